@@ -1,0 +1,45 @@
+# Compiles each file of cuda/kernels for each target with NVRTC, and embeds the results.
+set(TFBS_CUDA_ARCHS "sm_75;sm_80;sm_90;sm_100;sm_120;compute_120"
+    CACHE STRING "sm_XX for a cubin, compute_XX for PTX, or none")
+set(TFBS_CUDA_IMAGES "" CACHE PATH "Embed the images in this folder, and compile none")
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cc cuda/driver/*.cc cuda/launch/*.cc)
+file(GLOB cuda_modules CONFIGURE_DEPENDS cuda/kernels/*.cu)
+string(REGEX MATCHALL "[^;, ]+" cuda_targets "${TFBS_CUDA_ARCHS}")
+list(REMOVE_ITEM cuda_targets none)
+set(image_dir "${PROJECT_BINARY_DIR}/cuda")
+if(TFBS_CUDA_IMAGES)
+  set(image_dir "${TFBS_CUDA_IMAGES}")
+endif()
+
+set(images "")
+set(EMBEDDED "")
+set(LISTED "")
+foreach(target IN LISTS cuda_targets)
+  if(NOT target MATCHES "^(sm|compute)_(75|[89][0-9]|1[0-9][0-9])$")
+    message(FATAL_ERROR "A CUDA target must be like sm_90 or compute_90, from 75 up; got '${target}'")
+  endif()
+  foreach(source IN LISTS cuda_modules)
+    get_filename_component(module "${source}" NAME_WE)
+    set(image "${image_dir}/${module}.${target}")
+    if(NOT TFBS_CUDA_IMAGES)
+      add_custom_command(
+        OUTPUT "${image}"
+        COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/nvrtc.py"
+                "${PROJECT_SOURCE_DIR}" "${source}" "${target}" "${image}"
+        DEPENDS "${source}" "${PROJECT_SOURCE_DIR}/cmake/nvrtc.py"
+        DEPFILE "${image}.d"
+        COMMENT "Compiling ${module}.cu for ${target}")
+    endif()
+    list(APPEND images "${image}")
+    string(APPEND EMBEDDED "TFBS_EMBED(${module}, ${target}, \"${image}\")\n")
+    string(APPEND LISTED "TFBS_LIST(${module}, ${target}),\n")
+  endforeach()
+endforeach()
+
+configure_file(cmake/embedded_images.cc.in embedded_images.cc @ONLY)
+set_source_files_properties("${PROJECT_BINARY_DIR}/embedded_images.cc" PROPERTIES
+                            OBJECT_DEPENDS "${images}")
+target_sources(tf_blocksparse_kernels PRIVATE ${cuda_sources}
+               "${PROJECT_BINARY_DIR}/embedded_images.cc")
+target_link_libraries(tf_blocksparse_kernels PRIVATE ${CMAKE_DL_LIBS})

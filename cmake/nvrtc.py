@@ -1,0 +1,76 @@
+"""Compiles one CUDA source to a cubin (sm_XX) or to PTX (compute_XX) with NVRTC.
+
+Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT. Beside OUTPUT go a depfile (.d) and the compiler's
+report of registers and spills (.log).
+"""
+
+import ctypes
+import re
+import shutil
+import sys
+from pathlib import Path
+
+
+def load_nvrtc() -> ctypes.CDLL:
+    """NVRTC 12 from its wheel or, where that is not installed, the CUDA toolkit's."""
+    candidates = [Path(entry, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for entry in sys.path]
+    candidates.append(Path("/usr/local/cuda/lib64/libnvrtc.so"))
+    if nvcc := shutil.which("nvcc"):
+        candidates.insert(-1, Path(nvcc).resolve().parents[1] / "lib64/libnvrtc.so")
+    for path in candidates:
+        if path.exists():
+            return ctypes.CDLL(str(path))
+    sys.exit(
+        "NVRTC was not found. Run `pip install nvidia-cuda-nvrtc-cu12`, "
+        "or build for the CPU alone with TF_BLOCKSPARSE_CUDA_ARCHS=none."
+    )
+
+
+def includes(root: Path, source: Path, found: set[Path]) -> set[Path]:
+    """Adds the project headers that the source reaches to `found`."""
+    for name in re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE):
+        if root / name not in found:
+            found.add(root / name)
+            includes(root, root / name, found)
+    return found
+
+
+def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, str]:
+    """Returns the image and the compiler's report."""
+    nvrtc = load_nvrtc()
+    program = ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None
+    )
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer.raw
+
+    options = [f"-arch={target}", "-std=c++17", f"-I{root}", "-default-device", "-Xptxas=-v"]
+    # The driver's compile cache would skip the report.
+    options.append("--no-cache")
+    encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
+    log = fetch("ProgramLog").rstrip(b"\0").decode()
+    if failed:
+        sys.exit(f"NVRTC could not compile {source.name} for {target}:\n{log}")
+    return fetch("CUBIN" if target.startswith("sm_") else "PTX"), log
+
+
+def main() -> None:
+    root, source, target, output = sys.argv[1:]
+    image, log = compile_image(Path(root), Path(source), target)
+    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    Path(output).write_bytes(image)
+    Path(f"{output}.log").write_text(log)
+    paths = [output, *map(str, sorted(includes(Path(root), Path(source), set())))]
+    first, *headers = (path.replace(" ", "\\ ") for path in paths)
+    Path(f"{output}.d").write_text(f"{first}: {' '.join(headers)}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+#include <cmath>
+
+#include "core/layout_plan.h"
+#include "core/schemas.h"
+
+namespace tfbs {
+namespace {
+
+class L2NormalizeBase : public Op {
+ protected:
+  Status Configure(const Attributes& attributes) override {
+    epsilon_ = attributes.Get<float>("epsilon");
+    if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
+      return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
+    }
+    return GetPlan(attributes.Get<std::string>("layout"), plan_);
+  }
+
+  Status Check(const Tensor& weights, const Tensor& gain) const {
+    TFBS_RETURN_IF_ERROR(CheckFloat("weights", weights));
+    Shape expected = plan_->weight_shape();
+    if (weights.rank() > 3) {
+      expected.insert(expected.begin(), weights.shape.begin(), weights.shape.end() - 3);
+    }
+    TFBS_RETURN_IF_ERROR(CheckShape("weights", weights, expected));
+    return CheckParameter("gain", gain, weights.dtype, {plan_->outputs()});
+  }
+
+  static int64_t Taps(const Tensor& weights) {
+    return Product(weights.shape, 0, weights.rank() - 3);
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+  float epsilon_;
+};
+
+class L2Normalize : public L2NormalizeBase {
+  enum { kWeights, kGain };
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    out[0] = Like(in[kWeights]);
+    return Check(in[kWeights], in[kGain]);
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return L2NormalizeArgs{plan_.get(),       Taps(in[kWeights]), epsilon_,
+                           in[kWeights].in(), in[kGain].in(),     out[0].out()};
+  }
+};
+
+class L2NormalizeGrad : public L2NormalizeBase {
+  enum { kDy, kWeights, kGain };
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    TFBS_RETURN_IF_ERROR(Check(in[kWeights], in[kGain]));
+    out = {Like(in[kWeights]), Like(in[kGain])};
+    return CheckLike("dy", in[kDy], in[kWeights].dtype, in[kWeights].shape);
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return L2NormalizeGradArgs{plan_.get(),       Taps(in[kWeights]), epsilon_,     in[kDy].in(),
+                               in[kWeights].in(), in[kGain].in(),     out[0].out(), out[1].out()};
+  }
+};
+
+AttributeMap Defaults() { return {{"layout", std::string()}, {"epsilon", 1e-12f}}; }
+
+}  // namespace
+
+OpSchema L2NormalizeSchema() {
+  return {"L2Normalize", "l2_normalize", {{"weights"}, {"gain", kOptional}},
+          {{"y"}},       Defaults(),     MakeOp<L2Normalize>};
+}
+
+OpSchema L2NormalizeGradSchema() {
+  return {"L2NormalizeGrad",
+          "l2_normalize gradient",
+          {{"dy"}, {"weights"}, {"gain", kOptional}},
+          {{"dweights"}, {"dgain", kOptional}},
+          Defaults(),
+          MakeOp<L2NormalizeGrad>};
+}
+
+}  // namespace tfbs

@@ -1,0 +1,73 @@
+#include "core/plan.h"
+
+#include <list>
+#include <unordered_map>
+
+namespace tfbs {
+namespace {
+
+// Least recently used plans go first. An op keeps its own plan alive, so eviction only costs time.
+class PlanCache {
+ public:
+  std::shared_ptr<const Plan> Find(std::type_index type, std::string_view key) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return FindLocked(type, key);
+  }
+
+  // Returns the plan to use: another thread may have inserted its own in the meantime.
+  std::shared_ptr<const Plan> Insert(std::type_index type, std::string_view key,
+                                     std::shared_ptr<const Plan> plan) {
+    Entries evicted;  // freed after the lock, as freeing GPU tables waits for the device
+    std::lock_guard<std::mutex> lock(mutex_);
+    if (auto other = FindLocked(type, key)) return other;
+    entries_.push_front({type, std::string(key), plan, key.size() + plan->bytes()});
+    indices_[type][entries_.front().key] = entries_.begin();
+    bytes_ += entries_.front().bytes;
+    while (entries_.size() > kMaxPlans || (bytes_ > kMaxBytes && entries_.size() > 1)) {
+      const Entry& oldest = entries_.back();
+      bytes_ -= oldest.bytes;
+      indices_[oldest.type].erase(oldest.key);
+      evicted.splice(evicted.end(), entries_, std::prev(entries_.end()));
+    }
+    return plan;
+  }
+
+ private:
+  static constexpr size_t kMaxPlans = 2048;
+  static constexpr size_t kMaxBytes = size_t{512} << 20;
+
+  struct Entry {
+    std::type_index type;
+    std::string key;
+    std::shared_ptr<const Plan> plan;
+    size_t bytes;
+  };
+  using Entries = std::list<Entry>;
+
+  std::shared_ptr<const Plan> FindLocked(std::type_index type, std::string_view key) {
+    const auto& index = indices_[type];
+    const auto found = index.find(key);
+    if (found == index.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return found->second->plan;
+  }
+
+  std::mutex mutex_;
+  Entries entries_;
+  std::map<std::type_index, std::unordered_map<std::string_view, Entries::iterator>> indices_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace
+
+Status LookUpPlan(std::type_index type, std::string_view key, const PlanDecoder& decode,
+                  std::shared_ptr<const Plan>& plan) {
+  static auto* cache = new PlanCache;  // never freed: the driver may be gone at exit
+  plan = cache->Find(type, key);
+  if (plan) return {};
+  TFBS_RETURN_IF_ERROR(decode(plan));
+  plan = cache->Insert(type, key, plan);
+  return {};
+}
+
+}  // namespace tfbs

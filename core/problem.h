@@ -1,0 +1,18 @@
+#ifndef TFBS_CORE_PROBLEM_H_
+#define TFBS_CORE_PROBLEM_H_
+
+#include <variant>
+
+#include "core/matmul_args.h"
+#include "core/norm_args.h"
+
+namespace tfbs {
+
+// One checked call of an op. A back end has an overload for each alternative. It must write every
+// element of every output that is present, also when the batch is empty.
+using Problem = std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
+                             L2NormalizeGradArgs, NormArgs, NormGradArgs>;
+
+}  // namespace tfbs
+
+#endif  // TFBS_CORE_PROBLEM_H_

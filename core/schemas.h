@@ -1,0 +1,19 @@
+// Every op's schema; each is defined beside its op.
+#ifndef TFBS_CORE_SCHEMAS_H_
+#define TFBS_CORE_SCHEMAS_H_
+
+#include "core/op.h"
+
+namespace tfbs {
+
+OpSchema MatmulSchema();
+OpSchema SampledMatmulSchema();
+OpSchema EpilogueGradSchema();
+OpSchema L2NormalizeSchema();
+OpSchema L2NormalizeGradSchema();
+OpSchema NormSchema();
+OpSchema NormGradSchema();
+
+}  // namespace tfbs
+
+#endif  // TFBS_CORE_SCHEMAS_H_

@@ -1,0 +1,35 @@
+// The CPU back end, as its entry points see it.
+#ifndef TFBS_CPU_BACKEND_H_
+#define TFBS_CPU_BACKEND_H_
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+
+namespace tfbs::cpu {
+
+// The caller's thread pool. The calling thread claims work too and waits only for work that has
+// started, so a call finishes even if no scheduled function ever gets a thread.
+struct Threads {
+  int count = 1;  // the most that may work at once, the caller included
+  std::function<void(std::function<void()>)> schedule;
+};
+
+// Enough for a run on up to `threads` threads. The tensors need no data.
+int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads);
+
+Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
+           const Threads& threads);
+
+// The builds that this machine can run, best first.
+std::vector<std::string> SupportedIsas();
+// The build in use: the best that TF_BLOCKSPARSE_ISA allows, or an error if it names none.
+Status ActiveIsa(std::string& name);
+// Chooses one of SupportedIsas(). For tests and benchmarks, while no op is running.
+Status SetIsa(const std::string& name);
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_BACKEND_H_

@@ -1,0 +1,55 @@
+#include "cuda/launch/queue.h"
+
+#include <cstdlib>
+#include <limits>
+
+#include "cuda/launch/catalog.h"
+
+namespace tfbs::cuda {
+namespace {
+
+bool Debugging() {
+  static const bool debugging = [] {
+    const char* value = std::getenv("TF_BLOCKSPARSE_DEBUG");
+    return value && *value && std::string_view(value) != "0";
+  }();
+  return debugging;
+}
+
+}  // namespace
+
+Status Queue::Launch(const LaunchConfig& config, const void* parameters, size_t bytes) const {
+  if (config.blocks == 0) return {};
+  const auto launch = [&]() -> Status {
+    const Kernel* kernel = FindKernel(config.kernel);
+    if (!kernel || kernel->parameter_bytes != bytes || config.threads > kernel->max_threads) {
+      return Internal("the catalog has no such kernel");
+    }
+    if (config.blocks > std::numeric_limits<int32_t>::max()) {
+      return InvalidArgument("the problem is too large for one grid");
+    }
+    Handle function = nullptr;
+    TFBS_RETURN_IF_ERROR(context_.GetFunction(kernel->module, kernel->name, function));
+    void* arguments[] = {const_cast<void*>(parameters)};
+    TFBS_RETURN_IF_ERROR(TFBS_DRIVER_CALL(cuLaunchKernel, function, config.blocks, 1, 1,
+                                          config.threads, 1, 1, config.shared_bytes, stream_.handle,
+                                          arguments, nullptr));
+    kernel->launches.fetch_add(1, std::memory_order_relaxed);
+    return Debugging() ? TFBS_DRIVER_CALL(cuStreamSynchronize, stream_.handle) : Status();
+  };
+  const Status status = launch();
+  if (status.ok()) return status;
+  return status.In(Concat("kernel ", config.kernel, " (grid ", config.blocks, ", block ",
+                          config.threads, ", shared memory ", config.shared_bytes, " bytes)"));
+}
+
+Status Queue::Clear(const Output& array, int64_t elements) const {
+  const size_t bytes = elements * SizeOf(array.dtype);
+  return bytes ? TFBS_DRIVER_CALL(cuMemsetD8Async, array.data, 0, bytes, stream_.handle) : Status();
+}
+
+const char* Suffix(DType dtype) {
+  return dtype == DType::kFloat32 ? "f32" : dtype == DType::kFloat16 ? "f16" : "bf16";
+}
+
+}  // namespace tfbs::cuda

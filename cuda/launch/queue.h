@@ -1,0 +1,60 @@
+#ifndef TFBS_CUDA_LAUNCH_QUEUE_H_
+#define TFBS_CUDA_LAUNCH_QUEUE_H_
+
+#include <string>
+
+#include "core/types.h"
+#include "cuda/backend.h"
+#include "cuda/driver/context.h"
+#include "cuda/driver/table.h"
+
+namespace tfbs::cuda {
+
+// Grids have one axis, which is the only one that goes past 65535.
+struct LaunchConfig {
+  std::string kernel;
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes = 0;
+};
+
+// Puts one op's work on its stream.
+class Queue {
+ public:
+  Queue(Context& context, const Stream& stream) : context_(context), stream_(stream) {}
+
+  const Device& device() const { return context_.device(); }
+  bool allow_tf32() const { return stream_.allow_tf32; }
+
+  // An empty grid does nothing.
+  template <class Parameters>
+  Status Launch(const LaunchConfig& config, const Parameters& parameters) const {
+    return Launch(config, &parameters, sizeof(parameters));
+  }
+
+  // Sets the elements to zero; an absent array has none.
+  Status Clear(const Output& array, int64_t elements) const;
+
+  Status Upload(const Table& table, const void*& address) const {
+    return table.Get(context_, stream_.handle, address);
+  }
+
+ private:
+  Status Launch(const LaunchConfig& config, const void* parameters, size_t bytes) const;
+
+  Context& context_;
+  Stream stream_;
+};
+
+// "f32", "f16" or "bf16", as in the kernels' names.
+const char* Suffix(DType dtype);
+
+// Whether 16-byte accesses can be used from each of these addresses on.
+template <class... Arrays>
+bool Aligned(const Arrays&... arrays) {
+  return ((reinterpret_cast<uintptr_t>(arrays.data) % 16 == 0) && ...);
+}
+
+}  // namespace tfbs::cuda
+
+#endif  // TFBS_CUDA_LAUNCH_QUEUE_H_
