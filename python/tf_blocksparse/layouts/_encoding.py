@@ -1,0 +1,65 @@
+"""The two saved forms of a layout: the op attribute and the JSON config."""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tf_blocksparse.layouts._geometry import Cells, Grid
+
+_MAGIC = 0x594C5342
+_ATTRIBUTE_VERSION = 1
+_CONFIG_VERSION = 1
+
+
+def compressed_rows(grid: Grid, cells: Cells) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The mask in CSR form: where each row starts, and each block's column."""
+    edges = np.arange(grid.rows + 1, dtype=np.int64) * grid.columns
+    return np.searchsorted(cells, edges), cells % grid.columns
+
+
+def to_attribute(grid: Grid, cells: Cells) -> bytes:
+    """The format that core/layout_plan.h describes."""
+    header = np.array([_MAGIC, _ATTRIBUTE_VERSION, *grid.shape, *grid.block_size, len(cells)])
+    return np.concatenate([header, *compressed_rows(grid, cells)]).astype("<i4").tobytes()
+
+
+def to_config(grid: Grid, cells: Cells) -> dict[str, Any]:
+    # The gaps between blocks are small, so all but their lowest byte planes deflate to nothing.
+    planes = np.diff(cells, prepend=-1).astype("<i8").view(np.uint8).reshape(-1, 8).T
+    return {
+        "version": _CONFIG_VERSION,
+        "shape": list(grid.shape),
+        "block_size": list(grid.block_size),
+        "blocks": base64.b64encode(zlib.compress(planes.tobytes())).decode(),
+    }
+
+
+def from_config(config: Mapping[str, Any]) -> tuple[Grid, Cells]:
+    if not isinstance(config, Mapping):
+        raise TypeError(f"BlockLayout: config must be a dict, got {type(config).__name__}")
+    if config.get("version", _CONFIG_VERSION) != _CONFIG_VERSION:
+        raise ValueError(
+            f"BlockLayout: the config has format version {config['version']!r}, and this release "
+            f"reads {_CONFIG_VERSION}; upgrade tf-blocksparse"
+        )
+    if missing := [
+        key for key in ("version", "shape", "block_size", "blocks") if key not in config
+    ]:
+        raise ValueError(f"BlockLayout: the config lacks {', '.join(missing)}")
+    grid = Grid.of(config["shape"], config["block_size"])
+    try:
+        planes = np.frombuffer(zlib.decompress(base64.b64decode(config["blocks"])), np.uint8)
+        gaps = planes.reshape(8, -1).T.copy().view("<i8").ravel()
+    except (TypeError, ValueError, zlib.error) as error:
+        raise ValueError(f"BlockLayout: the config's blocks are damaged: {error}") from None
+    if (gaps < 1).any() or gaps.sum(dtype=np.float64) > grid.size:
+        raise ValueError(
+            f"BlockLayout: the config's blocks do not fit its mask of {grid.rows} by {grid.columns}"
+        )
+    return grid, np.cumsum(gaps) - 1

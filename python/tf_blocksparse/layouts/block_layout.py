@@ -1,0 +1,252 @@
+"""`BlockLayout`. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.layouts import _encoding, _packing, _patterns, _plot, _scipy
+from tf_blocksparse.layouts._geometry import BlockSize, Cells, Grid, Pair, block_pair, check_count
+
+
+def _numbers(label: str, value: Any) -> NDArray[Any]:
+    """Returns a list, array, eager tensor or variable as a NumPy array."""
+    if tf.is_symbolic_tensor(value):
+        raise TypeError(
+            f"{label} must be known when tracing, got a symbolic tensor; "
+            "build the layout outside tf.function"
+        )
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{label} must be a rectangular array: {error}") from None
+    if array.dtype.kind in "SU":
+        raise TypeError(f"{label} must hold numbers, got strings")
+    return array
+
+
+def _frozen(array: NDArray[Any]) -> NDArray[Any]:
+    array.flags.writeable = False
+    return array
+
+
+class BlockLayout:
+    """Which blocks of an `[inputs, outputs]` matrix exist. An immutable value.
+
+    Blocks are stored in the row-major order of the mask, which is also SciPy's BSR order.
+
+    Args:
+        mask: `[input blocks, output blocks]`; any non-zero entry is a block. A list, NumPy array,
+            eager tensor or SciPy sparse matrix.
+        block_size: an int, or `(rows, columns)`.
+        shape: `(inputs, outputs)`, where the last blocks overhang the matrix.
+    """
+
+    _grid: Grid
+    _cells: Cells
+
+    def __init__(self, mask: Any, block_size: BlockSize, shape: Sequence[int] | None = None):
+        sparse = _scipy.is_sparse(mask)
+        mask = mask if sparse else _numbers("BlockLayout: mask", mask)
+        if mask.ndim != 2:
+            raise ValueError(
+                "BlockLayout: mask must be 2-D, [input blocks, output blocks], "
+                f"got shape {mask.shape}"
+            )
+        block = block_pair(block_size)
+        whole = (mask.shape[0] * block[0], mask.shape[1] * block[1])
+        grid = Grid.of(whole if shape is None else shape, block)
+        if (grid.rows, grid.columns) != mask.shape:
+            raise ValueError(
+                f"BlockLayout: shape {grid.shape} in blocks of {block} needs a mask of shape "
+                f"{(grid.rows, grid.columns)}, got {mask.shape}"
+            )
+        self._set(grid, _scipy.nonzero_cells(mask) if sparse else np.flatnonzero(mask != 0))
+
+    def _set(self, grid: Grid, cells: Cells) -> BlockLayout:
+        check_count(len(cells))
+        self.__dict__.update(_grid=grid, _cells=_frozen(cells))
+        return self
+
+    @classmethod
+    def _of(cls, grid: Grid, cells: Cells) -> BlockLayout:
+        return cls.__new__(cls)._set(grid, cells)
+
+    @classmethod
+    def random(
+        cls, shape: Sequence[int], block_size: BlockSize, density: float, seed: int = 0
+    ) -> BlockLayout:
+        """Keeps `density` of the blocks, leaving no row or column empty if there are enough."""
+        grid = Grid.of(shape, block_size)
+        return cls._of(grid, _patterns.random(grid, density, seed))
+
+    @classmethod
+    def banded(cls, shape: Sequence[int], block_size: BlockSize, width: int) -> BlockLayout:
+        """Keeps the corner-to-corner diagonal and `width` blocks on each side of it in a row."""
+        grid = Grid.of(shape, block_size)
+        return cls._of(grid, _patterns.banded(grid, width))
+
+    @classmethod
+    def block_diagonal(
+        cls, shape: Sequence[int], block_size: BlockSize, groups: int
+    ) -> BlockLayout:
+        """Connects inputs to outputs within `groups` runs, as equal as whole blocks allow."""
+        grid = Grid.of(shape, block_size)
+        return cls._of(grid, _patterns.block_diagonal(grid, groups))
+
+    @classmethod
+    def small_world(
+        cls,
+        shape: Sequence[int],
+        block_size: BlockSize,
+        neighbours: int,
+        rewire: float,
+        seed: int = 0,
+    ) -> BlockLayout:
+        """A Watts-Strogatz graph of blocks, with the diagonal.
+
+        Each node of a ring is linked to `neighbours // 2` on each side, and each link then moves
+        to a random node with probability `rewire`.
+        """
+        grid = Grid.of(shape, block_size)
+        return cls._of(grid, _patterns.small_world(grid, neighbours, rewire, seed))
+
+    @classmethod
+    def scale_free(
+        cls, shape: Sequence[int], block_size: BlockSize, attachments: int, seed: int = 0
+    ) -> BlockLayout:
+        """A Barabasi-Albert graph of blocks, with the diagonal.
+
+        Each new node is linked to `attachments` earlier ones, drawn in proportion to their degree.
+        """
+        grid = Grid.of(shape, block_size)
+        return cls._of(grid, _patterns.scale_free(grid, attachments, seed))
+
+    @classmethod
+    def from_dense(
+        cls, weights: Any, block_size: BlockSize, density: float | None = None
+    ) -> BlockLayout:
+        """Keeps the non-zero blocks or, given a density, those of largest L2 norm.
+
+        `weights` is `[..., inputs, outputs]`; leading axes count towards a block's norm.
+        """
+        array = _numbers("BlockLayout.from_dense: weights", weights)
+        if array.ndim < 2:
+            raise ValueError(
+                "BlockLayout.from_dense: weights must have shape [..., inputs, outputs], "
+                f"got {array.shape}"
+            )
+        grid = Grid.of(array.shape[-2:], block_size)
+        return cls._of(grid, _patterns.from_dense(grid, array, density))
+
+    @classmethod
+    def from_scipy(
+        cls, matrix: Any, block_size: BlockSize | None = None
+    ) -> tuple[BlockLayout, NDArray[Any]]:
+        """Returns `(layout, blocks)`, with a block wherever `matrix` stores an entry.
+
+        `block_size` defaults to that of `matrix.tobsr()`.
+        """
+        grid, cells, blocks = _scipy.from_matrix(matrix, block_size)
+        return cls._of(grid, cells), blocks
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> BlockLayout:
+        """The layout that gave `config`."""
+        return cls._of(*_encoding.from_config(config))
+
+    def get_config(self) -> dict[str, Any]:
+        """A dict that JSON can hold, which lists the blocks in a byte or two each."""
+        return _encoding.to_config(self._grid, self._cells)
+
+    @property
+    def shape(self) -> Pair:
+        """`(inputs, outputs)` of the dense matrix."""
+        return self._grid.shape
+
+    @property
+    def block_size(self) -> Pair:
+        """`(rows, columns)` of a block."""
+        return self._grid.block_size
+
+    @property
+    def num_blocks(self) -> int:
+        """How many blocks exist."""
+        return len(self._cells)
+
+    @property
+    def density(self) -> float:
+        """The fraction of the mask that is set."""
+        return self.num_blocks / max(1, self._grid.size)
+
+    @property
+    def weight_shape(self) -> tuple[int, int, int]:
+        """`(num_blocks, rows, columns)`, the shape of the packed weights."""
+        return (self.num_blocks, *self.block_size)
+
+    @cached_property
+    def mask(self) -> NDArray[np.bool_]:
+        """Read-only booleans, `[input blocks, output blocks]`."""
+        mask = np.zeros((self._grid.rows, self._grid.columns), bool)
+        mask.ravel()[self._cells] = True
+        return _frozen(mask)
+
+    @cached_property
+    def coords(self) -> NDArray[np.int64]:
+        """The read-only `(row, column)` of each block, equal to `np.argwhere(mask)`."""
+        return _frozen(np.stack(np.divmod(self._cells, self._grid.columns), axis=1))
+
+    @cached_property
+    def _encoded(self) -> bytes:
+        return _encoding.to_attribute(self._grid, self._cells)
+
+    def pack(self, dense: Any) -> tf.Tensor:
+        """`[..., inputs, outputs]` to `[..., num_blocks, rows, columns]`; the overhang is zero."""
+        return _packing.pack(self._grid, self._cells, dense)
+
+    def unpack(self, blocks: Any) -> tf.Tensor:
+        """`[..., num_blocks, rows, columns]` to `[..., inputs, outputs]`, zero between blocks."""
+        return _packing.unpack(self._grid, self._cells, blocks)
+
+    def to_scipy(self, blocks: Any) -> Any:
+        """A copy as a SciPy BSR array, or as CSR where blocks overhang, which BSR cannot hold.
+
+        SciPy has no 16-bit floats, so those become float32.
+        """
+        array = _numbers("BlockLayout.to_scipy: blocks", blocks)
+        return _scipy.to_matrix(self._grid, self._cells, array)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the blocks on the Matplotlib axes `ax`, or on new ones, and returns the axes."""
+        return _plot.plot(self._grid, self.coords, ax)
+
+    def __repr__(self) -> str:
+        return (
+            f"BlockLayout(shape={self.shape}, block_size={self.block_size}, "
+            f"num_blocks={self.num_blocks}, density={self.density:.3g})"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, BlockLayout):
+            return NotImplemented
+        return self._encoded == other._encoded
+
+    def __hash__(self) -> int:
+        return hash(self._encoded)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"BlockLayout is immutable: cannot set {name}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"BlockLayout is immutable: cannot delete {name}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.get_config()
+
+    def __setstate__(self, config: Mapping[str, Any]) -> None:
+        self._set(*_encoding.from_config(config))
