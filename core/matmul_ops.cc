@@ -31,6 +31,10 @@ class Matmul : public Op {
     return {};
   }
 
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return input == kX && axis < in[kX].rank() - 1;
+  }
+
   Problem Bind(const Tensors& in, const Tensors& out) const override {
     return MatmulArgs{
         plan_.get(),      transpose_,     activation_,    in[kX].rows(), in[kX].in(),
@@ -59,6 +63,10 @@ class SampledMatmul : public Op {
     TFBS_RETURN_IF_ERROR(CheckLike("b", in[kB], a.dtype, shape));
     out[0] = {a.dtype, plan_->weight_shape()};
     return {};
+  }
+
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return axis < in[input].rank() - 1;
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
@@ -92,6 +100,10 @@ class EpilogueGrad : public Op {
     if (in[kSaved]) out[kDz] = Like(dy);
     out[kDbias] = Like(in[kBias]);
     return {};
+  }
+
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return input != kBias && axis != Axis(in[kDy]);
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {

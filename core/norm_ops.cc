@@ -12,6 +12,10 @@ class NormBase : public Op {
     TFBS_RETURN_IF_ERROR(attributes.GetChoice("kind", {"layer", "rms"}, spec_.kind));
     TFBS_RETURN_IF_ERROR(attributes.GetChoice("activation", {"none", "relu"}, spec_.relu));
     TFBS_RETURN_IF_ERROR(attributes.GetDropout(spec_.dropout));
+    TFBS_RETURN_IF_ERROR(attributes.GetChoice("save", {"input", "output"}, from_output_));
+    if (from_output_ && spec_.relu) {
+      return InvalidArgument("save='output' takes no activation, got 'relu'");
+    }
     axis_ = attributes.Get<int64_t>("axis");
     num_axes_ = attributes.Get<int64_t>("num_axes");
     spec_.groups = attributes.Get<int64_t>("groups");
@@ -57,9 +61,14 @@ class NormBase : public Op {
     return spec;
   }
 
+  bool Normalises(const Tensor& data, int axis) const {
+    return axis >= Begin(data) && axis < Begin(data) + num_axes_;
+  }
+
   bool has_dropout() const { return spec_.dropout.threshold > 0; }
 
   NormSpec spec_{};
+  bool from_output_;  // the forward op carries this for its gradient
 
  private:
   int Begin(const Tensor& data) const { return axis_ < 0 ? axis_ + data.rank() : axis_; }
@@ -86,6 +95,9 @@ class Norm : public NormBase {
     keep_unquantized_ = attributes.Get<bool>("keep_unquantized");
     if (!keep_unquantized_ && !quantize) {
       return InvalidArgument("keep_unquantized=False needs quantize, got none");
+    }
+    if (!keep_unquantized_ && from_output_) {
+      return InvalidArgument("save='output' needs y, got keep_unquantized=False");
     }
     return {};
   }
@@ -116,6 +128,10 @@ class Norm : public NormBase {
     return {};
   }
 
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return (input == kX || input == kResidual) && !Normalises(in[kX], axis);
+  }
+
   Problem Bind(const Tensors& in, const Tensors& out) const override {
     return NormArgs{
         Spec(in[kX], in[kSeed]), epsilon_,          in[kX].in(),        in[kGamma].in(),
@@ -138,10 +154,6 @@ class NormGrad : public NormBase {
 
   Status Configure(const Attributes& attributes) override {
     TFBS_RETURN_IF_ERROR(NormBase::Configure(attributes));
-    TFBS_RETURN_IF_ERROR(attributes.GetChoice("save", {"input", "output"}, from_output_));
-    if (from_output_ && spec_.relu) {
-      return InvalidArgument("save='output' takes no activation, got 'relu'");
-    }
     return attributes.GetChoice("residual", {"none", "same", "float32"}, residual_);
   }
 
@@ -170,6 +182,11 @@ class NormGrad : public NormBase {
     return {};
   }
 
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    if (input == kMean || input == kRstd) return true;
+    return (input == kDy || input == kSaved || input == kDtotal) && !Normalises(in[kDy], axis);
+  }
+
   Problem Bind(const Tensors& in, const Tensors& out) const override {
     return NormGradArgs{Spec(in[kDy], in[kSeed]), from_output_,          in[kDy].in(),
                         in[kSaved].in(),          in[kMean].in(),        in[kRstd].in(),
@@ -178,7 +195,6 @@ class NormGrad : public NormBase {
                         out[kDbeta].out(),        out[kDbias].out()};
   }
 
-  bool from_output_;
   Residual residual_;
 };
 
@@ -189,6 +205,7 @@ AttributeMap WithSharedDefaults(AttributeMap own) {
               {"groups", int64_t{1}},
               {"gamma_offset", 0.0f},
               {"dropout", 0.0f},
+              {"save", std::string("input")},
               {"activation", std::string("none")}});
   return own;
 }
@@ -234,7 +251,7 @@ OpSchema NormGradSchema() {
            {"dgamma", kOptional},
            {"dbeta", kOptional},
            {"dbias", kOptional}},
-          WithSharedDefaults({{"save", std::string("input")}, {"residual", std::string("none")}}),
+          WithSharedDefaults({{"residual", std::string("none")}}),
           MakeOp<NormGrad>};
 }
 

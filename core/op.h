@@ -90,6 +90,12 @@ class Op {
   // The kernel's arguments, for tensors that Infer passed and gave. The op must outlive them.
   virtual Problem Bind(const Tensors& inputs, const Tensors& outputs) const = 0;
 
+  // Whether the true part of every result stays right when this axis of this input is padded with
+  // zeros. XLA pads a size that is only known at run time up to its bound.
+  virtual bool MayPad(const Tensors& /*inputs*/, int /*input*/, int /*axis*/) const {
+    return false;
+  }
+
  protected:
   virtual Status Configure(const Attributes& attributes) = 0;
   virtual Status InferOutputs(const Tensors& inputs, Tensors& outputs) const = 0;
