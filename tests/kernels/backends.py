@@ -7,7 +7,6 @@ import importlib.machinery
 import importlib.util
 import math
 import mmap
-import os
 import sys
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
 STAND_IN = ROOT / "build" / "stand_in"
-EMULATED_CHIPS = {"emulator": 90, "emulator-86": 86, "emulator-75": 75}
+EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
 POISON = 0xFF  # NaN in every float format
 GUARD = 256
 
@@ -199,10 +198,8 @@ class Gpu(Backend):
 class Emulator(Gpu):
     """The stand-in driver. Once it is loaded, it is the process's libcuda.so.1."""
 
-    def __init__(self, native, chip=90):
-        chips = list(EMULATED_CHIPS.values())
-        os.environ["TFBS_STAND_IN_CHIPS"] = ",".join(map(str, chips))
-        super().__init__(native, STAND_IN / "libcuda.so.1", chips.index(chip))
+    def __init__(self, native, ordinal):
+        super().__init__(native, STAND_IN / "libcuda.so.1", ordinal)
 
     def launch(self, call, inputs, outputs, workspace, tf32, again):
         self.driver.StandInReverseOrder(again)
@@ -213,4 +210,4 @@ class Emulator(Gpu):
 def open_backend(native, name):
     if name == "gpu":
         return Gpu(native)
-    return Emulator(native, EMULATED_CHIPS[name]) if name in EMULATED_CHIPS else Cpu(native, name)
+    return Emulator(native, EMULATORS[name]) if name in EMULATORS else Cpu(native, name)

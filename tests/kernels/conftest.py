@@ -12,7 +12,7 @@ def pytest_addoption(parser):
         "--backends",
         default="cpu",
         help="a list with commas: cpu (every instruction set) or one such as avx2; and either gpu "
-        f"or any of {', '.join(backends.EMULATED_CHIPS)}",
+        f"or any of {', '.join(backends.EMULATORS)}",
     )
     parser.addoption(
         "--native-dir", type=Path, default=backends.PACKAGE, help="the folder that holds _native"
@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc):
     isas = backends.load_native(metafunc.config.getoption("native_dir")).supported_isas()
     asked = metafunc.config.getoption("backends").split(",")
     names = [name for word in asked for name in (isas if word == "cpu" else [word])]
-    if not any(set(names) <= {*isas, *gpus} for gpus in (["gpu"], backends.EMULATED_CHIPS)):
+    if not any(set(names) <= {*isas, *gpus} for gpus in (["gpu"], backends.EMULATORS)):
         raise pytest.UsageError(f"--backends cannot be {','.join(asked)} here; see --help")
     metafunc.parametrize("backend", names, indirect=True)
 

@@ -1,0 +1,22 @@
+# The stand-in libcuda.so.1, with the kernels compiled for its emulator. None of it ships.
+set(stand_in_dir "${PROJECT_SOURCE_DIR}/build/stand_in")
+
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/simt/*.cc emulator/driver/*.cc)
+file(GLOB emulated_kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/kernels/*.cu" emulator/*.cu)
+add_library(stand_in SHARED ${emulator_sources} ${emulated_kernels})
+target_include_directories(stand_in BEFORE PRIVATE emulator/include)
+# A fortified longjmp refuses to leave a fiber's stack, and a shadow stack to switch to one.
+target_compile_options(stand_in PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE -fcf-protection=none)
+target_link_libraries(stand_in PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(stand_in PRIVATE -Wl,--no-undefined)
+set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 CXX_VISIBILITY_PRESET hidden
+                      LIBRARY_OUTPUT_DIRECTORY "${stand_in_dir}")
+
+set(kernel_options -O1 -fsanitize=alignment -fno-sanitize-recover=alignment -Wno-unknown-pragmas
+                   -Wno-sign-compare -Wno-maybe-uninitialized -Wno-missing-field-initializers)
+foreach(source IN LISTS emulated_kernels)
+  # Modules are never linked together on a GPU, so here each gets a namespace of its own.
+  get_filename_component(module "${source}" NAME_WE)
+  set_source_files_properties("${source}" PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}"
+                              COMPILE_DEFINITIONS "cuda=cuda_${module}")
+endforeach()

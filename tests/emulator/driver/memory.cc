@@ -1,0 +1,62 @@
+// Every allocation is poisoned, and lies between unreadable pages.
+#include "tests/emulator/simt/memory.h"
+
+#include <cstring>
+#include <map>
+#include <memory>
+
+#include "tests/emulator/driver/state.h"
+
+namespace stand_in {
+namespace {
+
+auto& allocations = *new std::map<void*, std::unique_ptr<simt::GuardedMemory>>;
+
+}  // namespace
+
+STAND_IN_API int cuMemAlloc_v2(void** address, size_t size) {
+  STAND_IN_ENTER();
+  if (!current_context) return kInvalidContext;
+  if (size == 0) return kInvalidValue;
+  auto memory = std::make_unique<simt::GuardedMemory>(size, 256);
+  memory->Poison();
+  *address = memory->data();
+  allocations[*address] = std::move(memory);
+  return kSuccess;
+}
+
+STAND_IN_API int cuMemFree_v2(void* address) {
+  STAND_IN_ENTER();
+  const auto entry = allocations.extract(address);
+  if (!entry) return kInvalidValue;
+  if (!entry.mapped()->MarginsHoldPoison()) {
+    RecordFault(Devices().front(), "a write outside an allocation");
+  }
+  return kSuccess;
+}
+
+#define STAND_IN_COPIES(function)                                       \
+  STAND_IN_API int function(void* to, const void* from, size_t bytes) { \
+    STAND_IN_ENTER();                                                   \
+    std::memmove(to, from, bytes);                                      \
+    return kSuccess;                                                    \
+  }
+STAND_IN_COPIES(cuMemcpyHtoD_v2)
+STAND_IN_COPIES(cuMemcpyDtoH_v2)
+STAND_IN_COPIES(cuMemcpyHtoDAsync_v2)
+STAND_IN_COPIES(cuMemcpyDtoHAsync_v2)
+STAND_IN_COPIES(cuMemcpyDtoDAsync_v2)
+
+STAND_IN_API int cuMemsetD8Async(void* address, unsigned char value, size_t count, Stream* stream) {
+  STAND_IN_ENTER();
+  if (call.from_product && !stream) Count("default stream");
+  std::memset(address, value, count);
+  return kSuccess;
+}
+
+STAND_IN_API int cuMemsetD32Async(unsigned* address, unsigned value, size_t count) {
+  std::fill_n(address, count, value);
+  return kSuccess;
+}
+
+}  // namespace stand_in

@@ -1,0 +1,61 @@
+// Small kernels with known bugs, which show what the emulator catches.
+#include "cuda/kernels/ptx.cuh"
+
+namespace tfbs::cuda {
+
+struct Planted {
+  const float* input;
+  float* output;
+  int bug;  // 0 for none
+};
+
+// Every warp reads what the first one staged. 1 omits the barrier.
+TFBS_DEVICE void Barrier(const Planted& p) {
+  float* staged = reinterpret_cast<float*>(SharedMemory());
+  staged[threadIdx.x] = p.input[threadIdx.x];
+  if (p.bug != 1) __syncthreads();
+  p.output[threadIdx.x] = staged[threadIdx.x % 32];
+}
+
+// A copy through shared memory, with an overrun or a misaligned access at each step.
+TFBS_DEVICE void Copy(const Planted& p) {
+  uint4* staged = reinterpret_cast<uint4*>(SharedMemory()) + (p.bug == 3);
+  const uint4* input = reinterpret_cast<const uint4*>(p.input + (p.bug == 4)) + (p.bug == 1);
+  staged[threadIdx.x] = input[threadIdx.x];
+  reinterpret_cast<uint4*>(p.output)[threadIdx.x + (p.bug == 2)] = staged[threadIdx.x];
+}
+
+// 1 leaves the copy's group pending, and 2 never commits it.
+TFBS_DEVICE void AsyncCopy(const Planted& p) {
+  uint4* staged = reinterpret_cast<uint4*>(SharedMemory()) + threadIdx.x;
+  *staged = {};
+  CopyAsync(staged, p.input + 4 * threadIdx.x, true);
+  if (p.bug != 2) CommitCopies();
+  p.bug == 1 ? WaitForCopies<1>() : WaitForCopies<0>();
+  reinterpret_cast<uint4*>(p.output)[threadIdx.x] = *staged;
+}
+
+// 1 keeps a lane out of a shuffle that names it.
+TFBS_DEVICE void Shuffle(const Planted& p) {
+  float value = p.input[threadIdx.x];
+  if (p.bug != 1 || threadIdx.x != 5) value = __shfl_xor_sync(0xFFFFFFFF, value, 1);
+  __syncthreads();
+  p.output[threadIdx.x] = value;
+}
+
+// Each input as float16, bfloat16 and float8, and then back from float16.
+TFBS_DEVICE void Convert(const Planted& p) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  const uint32_t half = PackPair(Half{}, p.input[i], 0);
+  reinterpret_cast<uint4*>(p.output)[i] = {half, PackPair(BFloat16{}, p.input[i], 0),
+                                           PackFloat8Pair(p.input[i], 0),
+                                           __float_as_uint(HalfToFloat(half))};
+}
+
+TFBS_DEFINE_KERNEL(planted_barrier, Planted, 256, 1, Barrier)
+TFBS_DEFINE_KERNEL(planted_copy, Planted, 256, 1, Copy)
+TFBS_DEFINE_KERNEL(planted_async_copy, Planted, 256, 1, AsyncCopy)
+TFBS_DEFINE_KERNEL(planted_shuffle, Planted, 256, 1, Shuffle)
+TFBS_DEFINE_KERNEL(planted_convert, Planted, 256, 1, Convert)
+
+}  // namespace tfbs::cuda
