@@ -85,8 +85,8 @@ STAND_IN_API int cuGetErrorString(int result, const char** text) {
   return Describe(result, &Error::text, text);
 }
 
-// `name` is a driver function without its version, "faults", "foreign launches", "default stream", or
-// "launches on " and a stream's handle in decimal.
+// `name` is a driver function without its version, "faults", "foreign launches", "default stream",
+// or "launches on " and a stream's handle in decimal.
 STAND_IN_API int StandInCount(const char* name) {
   STAND_IN_ENTER();
   return Global().counts[name];

@@ -60,7 +60,7 @@ class Call {
 
 #define STAND_IN_API extern "C" __attribute__((visibility("default")))
 
-#define STAND_IN_ENTER()                                             \
+#define STAND_IN_ENTER()                                              \
   const ::stand_in::Call call(__func__, __builtin_return_address(0)); \
   if (call.planted_result) return call.planted_result
 

@@ -13,10 +13,10 @@
 #define __noinline__
 #define __align__(bytes) alignas(bytes)
 
-#define SIMT_VECTORS(name, T)                                  \
-  struct alignas(8) name##2 { T x, y; };                       \
-  struct alignas(16) name##4 { T x, y, z, w; };                \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }   \
+#define SIMT_VECTORS(name, T)                                \
+  struct alignas(8) name##2 { T x, y; };                     \
+  struct alignas(16) name##4 { T x, y, z, w; };              \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 SIMT_VECTORS(float, float)
 SIMT_VECTORS(int, int)
@@ -54,7 +54,10 @@ inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0 :
 inline unsigned __float_as_uint(float x) { return simt::BitCast<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return simt::BitCast<float>(x); }
 inline int __float2int_rn(float x) {
-  return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : int(__builtin_rintf(x));
+  return x != x          ? 0
+         : x >= 0x1p31f  ? INT32_MAX
+         : x <= -0x1p31f ? INT32_MIN
+                         : int(__builtin_rintf(x));
 }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }

@@ -25,7 +25,8 @@ uint32_t Narrow(float value, uint32_t largest) {
 }
 
 void CheckAligned(const char* what, const void* address) {
-  if (reinterpret_cast<uintptr_t>(address) % 16) Fault("misaligned address %p in %s", address, what);
+  if (reinterpret_cast<uintptr_t>(address) % 16)
+    Fault("misaligned address %p in %s", address, what);
 }
 
 void CheckShared(const char* what, const void* address) {

@@ -1,0 +1,1 @@
+"""The CUDA back end, tested with no GPU."""

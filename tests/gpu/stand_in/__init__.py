@@ -1,0 +1,1 @@
+"""Tests for a process of its own, in which libcuda.so.1 is the stand-in."""
