@@ -20,3 +20,16 @@ foreach(source IN LISTS emulated_kernels)
   set_source_files_properties("${source}" PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}"
                               COMPILE_DEFINITIONS "cuda=cuda_${module}")
 endforeach()
+
+if(TFBS_TENSORFLOW)
+  # TensorFlow lists no GPU unless all of these open.
+  foreach(library cudart.so.12 nvidia-ml.so.1 cublas.so.12 cublasLt.so.12 cufft.so.11
+                  cusolver.so.11 cusparse.so.12 cudnn.so.9)
+    file(MAKE_DIRECTORY "${stand_in_dir}")
+    file(CREATE_LINK libcuda.so.1 "${stand_in_dir}/lib${library}" SYMBOLIC)
+  endforeach()
+  add_library(host_kernels MODULE emulator/host_kernels.cc)
+  target_compile_options(host_kernels PRIVATE -O0)
+  target_link_libraries(host_kernels PRIVATE tfbs_tensorflow)
+  set_target_properties(host_kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${stand_in_dir}")
+endif()
