@@ -15,8 +15,22 @@ def pytest_addoption(parser):
         f"or any of {', '.join(backends.EMULATORS)}",
     )
     parser.addoption(
+        "--every-kernel", action="store_true", help="fail if any CUDA kernel is never launched"
+    )
+    parser.addoption(
         "--native-dir", type=Path, default=backends.PACKAGE, help="the folder that holds _native"
     )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_chip: with the emulator, run on its older chips too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The census of kernels comes last, and only if it was asked for."""
+    census = [item for item in items if item.name == "test_every_kernel_was_launched"]
+    items[:] = [item for item in items if item not in census]
+    items += census if config.getoption("every_kernel") else []
 
 
 def pytest_generate_tests(metafunc):
@@ -27,6 +41,8 @@ def pytest_generate_tests(metafunc):
     names = [name for word in asked for name in (isas if word == "cpu" else [word])]
     if not any(set(names) <= {*isas, *gpus} for gpus in (["gpu"], backends.EMULATORS)):
         raise pytest.UsageError(f"--backends cannot be {','.join(asked)} here; see --help")
+    if "emulator" in names and metafunc.definition.get_closest_marker("every_chip"):
+        names += [name for name in backends.EMULATORS if name not in names]
     metafunc.parametrize("backend", names, indirect=True)
 
 
@@ -37,6 +53,9 @@ def native(request):
 
 @pytest.fixture
 def backend(request, native):
+    major = {"emulator-86": "8", "emulator-75": "7"}.get(request.param)
+    if major and not any(f"_{major}" in target for target in native.cuda_archs()):
+        pytest.skip(f"TF_BLOCKSPARSE_CUDA_ARCHS left out compute capability {major}")
     chosen = backends.open_backend(native, request.param)
     with chosen.selected():
         yield chosen

@@ -92,6 +92,7 @@ def test_block_sizes(backend, rng, dtype, block, transpose, batch):
 @each_dtype
 @each_direction
 @pytest.mark.parametrize("block", [8, 16, 32, 64, 128])
+@pytest.mark.every_chip
 def test_several_row_tiles(backend, rng, dtype, transpose, block):
     check_matmul(backend, rng, Layout.of([[1, 0], [1, 1]], block), dtype, 300, transpose)
 
@@ -110,6 +111,7 @@ OPTIONS = pairwise(
 )
 
 
+@pytest.mark.every_chip
 @pytest.mark.parametrize("case", OPTIONS, ids=case_id)
 def test_options(backend, rng, case):
     case = dict(case)
@@ -163,6 +165,7 @@ def test_long_lines(backend, rng, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("block", [16, 32, 64, 128])
+@pytest.mark.every_chip
 def test_more_tiles_than_processors(backend, rng, dtype, block):
     layout = Layout.random(rng, (256 // block, 256 // block), block, 0.3)
     batch = 140 * backend.processors + 3
@@ -209,6 +212,7 @@ SAMPLED_OPTIONS = pairwise(
 )
 
 
+@pytest.mark.every_chip
 @pytest.mark.parametrize("case", SAMPLED_OPTIONS, ids=case_id)
 def test_sampled_options(backend, rng, case):
     case = dict(case)

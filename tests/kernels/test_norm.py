@@ -121,6 +121,7 @@ def test_widths(backend, rng, dtype, width):
 
 @each_dtype
 @pytest.mark.parametrize("width", [*REGULAR, 3, 100, 769, 2049, 8191, 40001])
+@pytest.mark.every_chip
 def test_widths_with_every_stage(backend, rng, dtype, width):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -177,6 +178,7 @@ OPTIONS = pairwise(
 )
 
 
+@pytest.mark.every_chip
 @pytest.mark.parametrize("case", OPTIONS, ids=case_id)
 def test_options(backend, rng, case):
     case = dict(case)

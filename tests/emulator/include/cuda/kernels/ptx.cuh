@@ -14,7 +14,6 @@
 
 namespace tfbs::cuda {
 
-using simt::CopyAsync;
 using simt::HalfToFloat;
 
 inline char* SharedMemory() { return simt::current.shared; }
@@ -45,6 +44,11 @@ inline uint32_t PackFloat8Pair(float low, float high) {
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline void Prefetch(const void*) {}
+
+template <bool kReused = false>
+void CopyAsync(void* shared, const void* global, bool valid) {
+  simt::CopyAsync(shared, global, valid);
+}
 
 inline void CommitCopies() { simt::CommitGroup(); }
 
