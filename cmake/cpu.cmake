@@ -1,2 +1,31 @@
-file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS
+     "${CMAKE_CURRENT_LIST_DIR}/../cpu/*.cc" "${CMAKE_CURRENT_LIST_DIR}/../cpu/launch/*.cc")
 target_sources(tf_blocksparse_kernels PRIVATE ${cpu_sources})
+
+file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/../cpu/kernels/*.cc")
+
+# Compiles the kernels into namespace `isa`, on cpu/simd/<layer>.h, with the remaining flags.
+function(add_cpu_build isa layer lanes)
+  add_library(cpu_${isa} OBJECT ${cpu_kernel_sources})
+  target_compile_definitions(cpu_${isa} PRIVATE
+                             TFBS_ISA=${isa} TFBS_LANES=${lanes}
+                             TFBS_SIMD_HEADER="cpu/simd/${layer}.h")
+  # Only an explicit Fma is fused, so that an expression rounds alike wherever it is inlined.
+  target_compile_options(cpu_${isa} PRIVATE
+                         -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+                         -fvisibility=hidden ${ARGN})
+  # One file a build, because parsing the intrinsics takes longer than compiling most kernels.
+  set_target_properties(cpu_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_sources(tf_blocksparse_kernels PRIVATE $<TARGET_OBJECTS:cpu_${isa}>)
+endfunction()
+
+add_cpu_build(generic generic 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_build(avx2 avx2 8 ${avx2_flags})
+  add_cpu_build(avx512 avx512 16 ${avx512_flags})
+  add_cpu_build(avx512_bf16 avx512 16 ${avx512_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_cpu_build(neon neon 4)
+endif()

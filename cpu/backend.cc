@@ -1,15 +1,55 @@
 #include "cpu/backend.h"
 
+#include <algorithm>
+
+#include "core/call_counts.h"
+#include "cpu/builds.h"
+#include "cpu/launch/launchers.h"
+
 namespace tfbs::cpu {
+namespace {
 
-int64_t WorkspaceBytes(const Op&, const Tensors&, const Tensors&, int) { return 0; }
-
-Status Run(const Op& op, const Tensors&, const Tensors&, void*, const Threads&) {
-  return Unimplemented(op.schema().label, " has no CPU kernel");
+template <class Args>
+auto TryLaunch(const Args& args, Context& context, int) -> decltype(Launch(args, context), true) {
+  Launch(args, context);
+  return true;
 }
 
-std::vector<std::string> SupportedIsas() { return {}; }
-Status ActiveIsa(std::string&) { return Unimplemented("there are no CPU kernels"); }
-Status SetIsa(const std::string&) { return Unimplemented("there are no CPU kernels"); }
+template <class Args>
+bool TryLaunch(const Args&, Context&, ...) {
+  return false;
+}
+
+// False if the problem has no launcher.
+bool Dispatch(const Problem& problem, Context& context) {
+  return std::visit([&](const auto& args) { return TryLaunch(args, context, 0); }, problem);
+}
+
+}  // namespace
+
+// The most of any build, since a compiled function keeps its workspace across SetIsa.
+int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads) {
+  const Problem problem = op.Bind(inputs, outputs);
+  int64_t bytes = 0;
+  for (const Build* build : SupportedBuilds()) {
+    Context context{*build, Workspace(), threads, nullptr};
+    Dispatch(problem, context);
+    bytes = std::max(bytes, context.workspace.bytes());
+  }
+  return bytes;
+}
+
+Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
+           const Threads& threads) {
+  const Build* build;
+  TFBS_RETURN_IF_ERROR(ActiveBuild(build));
+  Team team(threads);
+  Context context{*build, Workspace(workspace), threads.count, &team};
+  if (!Dispatch(op.Bind(inputs, outputs), context)) {
+    return Unimplemented(op.schema().label, " has no CPU kernel");
+  }
+  ++CallCount(Backend::kCpu, op.schema());
+  return {};
+}
 
 }  // namespace tfbs::cpu

@@ -1,0 +1,69 @@
+// The activations and their slopes.
+#ifndef TFBS_CPU_KERNELS_ACTIVATION_H_
+#define TFBS_CPU_KERNELS_ACTIVATION_H_
+
+#include "cpu/simd/simd.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+// The coefficients are in falling order of degree.
+template <class... Rest>
+TFBS_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
+  Vec sum = Splat(first);
+  ((sum = Fma(sum, x, Splat(rest))), ...);
+  return sum;
+}
+
+// e^x for x <= 0, and 0 where that is subnormal. NaN passes.
+TFBS_INLINE Vec ExpOfNegative(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
+  const Vec shifted = Fma(x, Splat(1.44269504f), Splat(kRounder));
+  const Vec n = shifted - kRounder;
+  // ln 2 in two parts, the first of which multiplies n exactly.
+  const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
+  const Vec fraction =
+      Polynomial(r, 0.00139411184f, 0.00836916294f, 0.0416663528f, 0.166665051f, 0.5f, 1.0f, 1.0f);
+  return x < -87.0f ? Vec{} : fraction * Vec(Bits(shifted) << 23);
+}
+
+TFBS_INLINE Vec Bell(Vec x) { return ExpOfNegative(x * x * -0.5f); }
+
+// The normal distribution function, given Bell(x). The polynomial is a least-squares fit of the
+// tail over the bell, with a relative error under 3e-7.
+TFBS_INLINE Vec NormalCdf(Vec x, Vec bell) {
+  const Vec t = 1.0f / Fma(Abs(x), Splat(0.25f), Splat(1));
+  const Vec tail =
+      bell * t *
+      Polynomial(t, 0.0238534005f, -0.144319524f, 0.279807244f, -0.188495075f, 0.190737245f,
+                 0.0372458883f, 0.102733265f, 0.0986469452f, 0.0997904896f);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+TFBS_INLINE Vec Sigmoid(Vec x) {
+  const Vec e = ExpOfNegative(-Abs(x));
+  return (x < 0.0f ? e : Splat(1)) / (1.0f + e);
+}
+
+// NaN passes.
+TFBS_INLINE Vec Relu(Vec x) { return x < 0.0f ? Vec{} : x; }
+
+TFBS_INLINE Vec Activate(Activation activation, Vec z) {
+  if (activation == Activation::kNone) return z;
+  if (activation == Activation::kRelu) return Relu(z);
+  return z * (activation == Activation::kGelu ? NormalCdf(z, Bell(z)) : Sigmoid(z));
+}
+
+// dy times the slope at z, for any activation but kNone.
+TFBS_INLINE Vec ActivationGrad(Activation activation, Vec z, Vec dy) {
+  if (activation == Activation::kRelu) return z > 0.0f ? dy : Vec{};
+  if (activation == Activation::kGelu) {
+    const Vec bell = Bell(z);
+    return dy * Fma(z * bell, Splat(0.398942280f), NormalCdf(z, bell));
+  }
+  const Vec s = Sigmoid(z);
+  return dy * Fma(z * s, 1.0f - s, s);
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_ACTIVATION_H_

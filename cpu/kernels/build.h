@@ -1,0 +1,46 @@
+// One compilation of the kernels, for one instruction set.
+#ifndef TFBS_CPU_KERNELS_BUILD_H_
+#define TFBS_CPU_KERNELS_BUILD_H_
+
+#include "cpu/kernels/matmul_jobs.h"
+#include "cpu/kernels/sweep_jobs.h"
+
+// X(name, job): every kernel is `void name(const job&, int64_t task, int worker)`.
+#define TFBS_CPU_KERNELS(X)            \
+  X(Matmul, MatmulJob)                 \
+  X(PackSampled, SampledMatmulJob)     \
+  X(SampledMatmul, SampledMatmulJob)   \
+  X(L2Normalize, L2NormalizeJob)       \
+  X(EpilogueGrad, EpilogueGradJob)     \
+  X(StageParameter, StageParameterJob) \
+  X(Norm, NormJob)                     \
+  X(NormGrad, NormGradJob)             \
+  X(SumPartials, Partials)
+
+namespace tfbs::cpu {
+
+template <class Job>
+using Kernel = void(const Job& job, int64_t task, int worker);
+
+struct Build {
+  const char* name;
+  int lanes;       // float32 elements in a vector
+  int tile_lanes;  // the most lanes that the tile routine takes at once
+  bool has_pairs;  // the tile routine can multiply pairs of bfloat16
+
+#define TFBS_MEMBER(name, Job) Kernel<Job>* name;
+  TFBS_CPU_KERNELS(TFBS_MEMBER)
+#undef TFBS_MEMBER
+};
+
+#ifdef TFBS_ISA
+namespace TFBS_ISA {
+#define TFBS_DECLARE(name, Job) Kernel<Job> name;
+TFBS_CPU_KERNELS(TFBS_DECLARE)
+#undef TFBS_DECLARE
+}  // namespace TFBS_ISA
+#endif
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_KERNELS_BUILD_H_

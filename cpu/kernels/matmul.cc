@@ -1,0 +1,135 @@
+// y = activation(x W + bias). The lanes run along the rows of x, which is packed transposed, so any
+// block size fills the vectors and float32 weights are read where they lie.
+#include "cpu/kernels/build.h"
+#include "cpu/kernels/chunks.h"
+#include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/pack.h"
+#include "cpu/kernels/tile.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+// One worker's product of one panel. The panel is [tiles, inputs, tile_rows], and the sums of a
+// span are [tiles, span, tile_rows]. In a thin job they are [rows, inputs] and [rows, span].
+class PanelProduct {
+ public:
+  PanelProduct(const MatmulJob& job, int64_t panel, int worker)
+      : job_(job),
+        args_(job.args),
+        first_row_(panel * job.panel_rows),
+        rows_(Min(job.panel_rows, job.args.rows - first_row_)),
+        words_(job.lines.inputs >> job.pairs),
+        panel_(job.panel.of(worker)),
+        sums_(job.sums.of(worker)),
+        weights_(job.weights.of(worker)) {}
+
+  void Pack() const {
+    const int64_t inputs = job_.lines.inputs;
+    if (job_.thin) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, panel_, inputs);
+    for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
+      const Window tile{args_.x, (first_row_ + row) * inputs, inputs, TileRows(row), inputs};
+      (job_.pairs ? PackColumnPairs : PackColumns)(tile, panel_ + row * words_, job_.tile_rows);
+    }
+  }
+
+  // Stays a chunk ahead, to fetch its weights meanwhile.
+  void Run(int64_t begin, int64_t end) const {
+    ChunkWalk walk(job_, begin, end);
+    Chunk chunks[2];
+    bool more = walk.Next(chunks[0]);
+    for (int now = 0; more; now ^= 1) {
+      const Chunk &chunk = chunks[now], &next = chunks[now ^ 1];
+      more = walk.Next(chunks[now ^ 1]);
+      if (job_.thin) {
+        MultiplyThin(job_, chunk, next, panel_, sums_);
+      } else {
+        Multiply(chunk, next, walk.max_depth());
+      }
+      if (chunk.ends_span) Finish(chunk.span_begin, chunk.column + chunk.columns);
+    }
+  }
+
+ private:
+  int64_t TileRows(int64_t row) const { return Min(job_.tile_rows, rows_ - row); }
+
+  void Multiply(const Chunk& chunk, const Chunk& next, int64_t max_depth) const {
+    const Lines& lines = job_.lines;
+    const int64_t size = SizeOf(args_.blocks.dtype);
+    const int64_t stride = args_.transpose ? lines.in_block : lines.out_block;
+    const int64_t staged_stride = args_.transpose ? max_depth : chunk.columns;
+    Term terms[Chunk::kMaxPieces];
+    for (int i = 0; i < chunk.count; ++i) {
+      const Chunk::Piece& piece = chunk.pieces[i];
+      const void* scalars = args_.blocks.as<const char>() + piece.weight * size;
+      if (job_.staged) {
+        float* const staged = weights_ + i * (max_depth >> job_.pairs) * chunk.columns;
+        const Window window{args_.blocks, piece.weight, stride,
+                            args_.transpose ? chunk.columns : piece.depth,
+                            args_.transpose ? piece.depth : chunk.columns};
+        if (job_.pairs) {
+          PackRowPairs(window, staged, staged_stride);
+        } else {
+          PackRows(window, piece.gate, staged, staged_stride);
+        }
+        scalars = staged;
+      }
+      terms[i] = {panel_ + (piece.input >> job_.pairs) * job_.tile_rows,
+                  static_cast<const float*>(scalars), piece.depth >> job_.pairs,
+                  WeightsAhead(job_, next, i)};
+    }
+    const int64_t step = job_.staged ? staged_stride : stride >> job_.pairs;
+    TileProduct product;
+    product.terms = terms;
+    product.count = chunk.count;
+    product.pairs = job_.pairs;
+    product.accumulate = !chunk.first;
+    product.columns = chunk.columns;
+    product.vector_step = product.sums_step = job_.tile_rows;
+    product.scalar_step = args_.transpose ? 1 : step;
+    product.column_step = args_.transpose ? step : 1;
+    product.ahead_bytes = size << job_.pairs;
+    for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
+      product.lanes = TileRows(row);
+      product.vector_offset = row * words_;
+      product.sums = sums_ + row * job_.span + (chunk.column - chunk.span_begin) * job_.tile_rows;
+      MultiplyTile(product);
+    }
+  }
+
+  void Finish(int64_t begin, int64_t end) const {
+    Epilogue epilogue{args_.activation,   args_.bias, args_.y, args_.preactivation,
+                      job_.lines.outputs, first_row_, rows_,   begin,
+                      end - begin};
+    if (job_.thin) return FinishRows(epilogue, sums_, job_.span);
+    for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
+      epilogue.first_row = first_row_ + row;
+      epilogue.rows = TileRows(row);
+      FinishColumns(epilogue, sums_ + row * job_.span, job_.tile_rows);
+    }
+  }
+
+  const MatmulJob& job_;
+  const MatmulArgs& args_;
+  const int64_t first_row_, rows_, words_;
+  float *const panel_, *const sums_, *const weights_;
+};
+
+}  // namespace
+
+void Matmul(const MatmulJob& job, int64_t task, int worker) {
+  const int64_t outputs = job.lines.outputs, spans = CeilDiv(outputs, job.span);
+  int64_t panel = task, begin = 0, end = outputs;
+  if (task >= job.whole_panels) {
+    const int64_t part = (task - job.whole_panels) % job.parts;
+    panel = job.whole_panels + (task - job.whole_panels) / job.parts;
+    begin = spans * part / job.parts * job.span;
+    end = Min(spans * (part + 1) / job.parts * job.span, outputs);
+  }
+  const PanelProduct product(job, panel, worker);
+  int64_t& packed = *job.packed.of(worker);
+  if (packed != panel) product.Pack();
+  packed = panel;
+  product.Run(begin, end);
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA

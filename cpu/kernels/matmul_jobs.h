@@ -1,0 +1,77 @@
+// What the launchers tell the kernels that work on block-sparse weights.
+#ifndef TFBS_CPU_KERNELS_MATMUL_JOBS_H_
+#define TFBS_CPU_KERNELS_MATMUL_JOBS_H_
+
+#include "core/matmul_args.h"
+
+namespace tfbs::cpu {
+
+// An array for each worker.
+template <class T>
+struct Scratch {
+  T* data;
+  int64_t stride;
+
+  TFBS_INLINE T* of(int worker) const { return data + worker * stride; }
+};
+
+// BlockLines without its containers, whose inline code must stay out of the kernels.
+struct Lines {
+  struct Entry {
+    int32_t source, block;
+  };
+
+  int64_t inputs, outputs, in_block, out_block;
+  const int32_t* starts;
+  const Entry* entries;
+};
+
+// A panel is some rows of x, packed once and then multiplied by every line. A span is some outputs,
+// whose sums are finished and written together. The first `whole_panels` tasks take a panel each,
+// and the other panels are cut into `parts` runs of spans, which evens out the end of the call.
+struct MatmulJob {
+  // The most inputs and outputs in one call of the tile routine: its operands then stay near L1.
+  static constexpr int64_t kMaxDepth = 128, kMaxSpan = 128;
+
+  MatmulArgs args;
+  Lines lines;
+  bool thin;    // too few rows to fill a vector, so the lanes run along the weights instead
+  bool pairs;   // bfloat16 is multiplied as it is, two inputs to a lane
+  bool staged;  // the weights are converted, gated or paired on their way to the tile routine
+  int64_t tile_rows, panel_rows;
+  int64_t span;
+  int64_t whole_panels, parts;
+  Scratch<float> panel, sums, weights;
+  Scratch<int64_t> packed;  // which panel the worker holds
+};
+
+// One pass over `rows` rows. All workers first pack `a`, in pieces of up to kPiece rows of a block.
+// A task then packs one strip of b, and multiplies it by a share of the blocks of its column.
+struct SampledMatmulJob {
+  static constexpr int64_t kPiece = 32;
+  static constexpr int64_t kPackRows = 32;  // of a packing task
+
+  SampledMatmulArgs args;
+  Lines lines;
+  bool pairs;  // bfloat16 is multiplied as it is, two rows to a lane
+  int64_t first_row, rows;
+  int64_t piece, pieces;  // the height of a piece, and how many a block has
+  int64_t strip, strips;  // the width of a strip, and how many a block has
+  int64_t shares;
+  float* packed_a;  // [block rows, pieces, rows, piece]
+  Scratch<float> packed_b;
+  float* carried;  // the blocks' sums between passes
+};
+
+// The forward op, or with `dy` its gradient. A task is a block column.
+struct L2NormalizeJob {
+  Lines lines;
+  int64_t taps, num_blocks;
+  float epsilon;
+  Input weights, gain, dy;
+  Output result, dgain;
+};
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_KERNELS_MATMUL_JOBS_H_

@@ -1,0 +1,150 @@
+// The forward norms. Each stage is a sweep over a band, which only the first reads from memory.
+#include "cpu/kernels/activation.h"
+#include "cpu/kernels/build.h"
+#include "cpu/kernels/dropout.h"
+#include "cpu/kernels/norm_common.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+// The code of the nearest float8 e4m3fn, in the low byte. It saturates, and NaN stays NaN.
+TFBS_INLINE Bits EncodeFloat8(Vec v) {
+  const Vec magnitude = Min(Splat(448), Abs(v));
+  const Bits bits = Bits(magnitude);
+  const Bits normal = (bits - ((127 - 7) << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20;
+  // Beside 2^14, float32 has the spacing of the float8 subnormals.
+  const Bits finite = magnitude < 0x1p-6f ? Bits(magnitude + 0x1p14f) : normal;
+  return (v == v ? finite : Bits{} + 0x7F) | (Bits(v) >> 31 << 7);
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+TFBS_INLINE Bits EncodeInt8(Vec v) { return Bits(v + 0x1.8p23f); }
+
+// Magnitudes order as their bits do, and NaN is then the largest.
+struct LargerMagnitude {
+  Vec operator()(Vec a, Vec b) const { return Vec(Max(Ints(a), Ints(b))); }
+};
+
+template <class T, class U, class Band>
+TFBS_LOOP void WriteTotal(const NormJob& job, const Band band) {
+  const T* x = job.args.x.as<const T>();
+  const U* residual = Optional<const U>(job.args.residual);
+  U* total = job.args.total.as<U>();
+  const float* bias = job.bias;
+  const Dropper drop(job.args.spec.dropout);
+  band.Map([&](auto) {
+    return [=](auto at) {
+      Vec v = at.Get(x);
+      if (bias) v += at.Parameter(bias);
+      v = drop(v, at.offset);
+      if (residual) v += at.Get(residual);
+      at.Set(total, v);
+    };
+  });
+}
+
+// One sweep gives the variance as E[x^2] - mean^2 where the mean is no larger than the spread, so
+// that at most one bit cancels. The other rows are swept again, centred on that first mean.
+template <class U, class Band>
+void FindStatistics(const NormJob& job, const Band& band, const U* x, RowStatistics& statistics) {
+  const bool layer = job.args.spec.kind == NormKind::kLayer;
+  const int vectors = band.vectors();
+  PerRow centre, moments[2];
+  Moments<false>(band, x, nullptr, moments);
+  if (layer) {
+    Ints again{};
+    for (int v = 0; v < vectors; ++v) {
+      const Vec mean = moments[0][v], square = moments[1][v];
+      const Ints coarse = (2.0f * mean * mean > square) | (square == __builtin_inff());
+      centre[v] = coarse ? mean : Vec{};
+      again |= coarse;
+    }
+    if (Any(again)) Moments<true>(band, x, &centre, moments);
+  }
+  for (int v = 0; v < vectors; ++v) {
+    const Vec rest = layer ? moments[0][v] : Vec{};
+    const Vec variance = Relu(Fma(rest, -rest, moments[1][v]));
+    const Vec first = layer ? centre[v] : Vec{};
+    statistics.mean[v] = first + rest;
+    statistics.rstd[v] = 1.0f / Sqrt(variance + job.args.epsilon);
+    statistics.shift[v] = (statistics.mean[v] - first - rest) * statistics.rstd[v];
+  }
+}
+
+// Gives value(place), the unrounded y of a row, and fetches the next band's inputs meanwhile.
+template <class T, class U, class Row>
+auto NormValue(const NormJob& job, const U* source, const RowStatistics& statistics, Row row) {
+  const T* x = job.args.x.as<const T>();
+  const U* residual = Optional<const U>(job.args.residual);
+  return [=, normalize = statistics.Normalizer(row), gain = job.gain, beta = job.beta,
+          relu = job.args.spec.relu](auto at) {
+    at.Expect(x);
+    if (residual) at.Expect(residual);
+    const Vec y = Affine(at, normalize(at.Get(source)), gain, beta);
+    return relu ? Relu(y) : y;
+  };
+}
+
+template <class T, class U, class Band>
+TFBS_LOOP void WriteNormalised(const NormJob& job, const Band band, const U* source,
+                               const RowStatistics& statistics) {
+  T* y = job.args.y.as<T>();
+  band.Map([&](auto row) {
+    return
+        [y, value = NormValue<T>(job, source, statistics, row)](auto at) { at.Set(y, value(at)); };
+  });
+}
+
+template <class T, class U, class Band>
+TFBS_LOOP void WriteQuantized(const NormJob& job, const Band band, const U* source,
+                              const RowStatistics& statistics) {
+  const float* smooth = job.smooth_scale;
+  const auto smoothed = [smooth](auto at, Vec y) { return smooth ? y * at.Parameter(smooth) : y; };
+  PerRow scale[1], inverse;
+  band.Reduce(scale, LargerMagnitude{}, [&](auto row) {
+    return [=, value = NormValue<T>(job, source, statistics, row)](auto at, Vec* largest) {
+      *largest = LargerMagnitude{}(*largest, Abs(at.Valid(smoothed(at, value(at)))));
+    };
+  });
+  const bool int8 = job.args.quantized.dtype == DType::kInt8;
+  for (int v = 0; v < band.vectors(); ++v) {
+    scale[0][v] /= int8 ? 127.0f : 448.0f;
+    inverse[v] = scale[0][v] < __FLT_MIN__ ? Vec{} : 1.0f / scale[0][v];
+  }
+  band.Write(scale[0], job.args.scale.as<float>());
+
+  T* y = Optional<T>(job.args.y);
+  uint8_t* quantized = job.args.quantized.as<uint8_t>();
+  band.Map([&](auto row) {
+    return [=, value = NormValue<T>(job, source, statistics, row), by = row(inverse)](auto at) {
+      const Vec v = value(at), q = smoothed(at, v) * by;
+      if (y) at.Set(y, v);
+      Write(quantized + at.offset, at.count, LowBytes(int8 ? EncodeInt8(q) : EncodeFloat8(q)));
+    };
+  });
+}
+
+template <class T, class U, class Band>
+void NormBand(const NormJob& job, const Band& band) {
+  const NormArgs& args = job.args;
+  if (args.total) WriteTotal<T, U>(job, band);
+  const U* source = args.total ? args.total.as<const U>() : args.x.as<const U>();
+  RowStatistics statistics;
+  FindStatistics(job, band, source, statistics);
+  if (args.mean) band.Write(statistics.mean, args.mean.as<float>());
+  band.Write(statistics.rstd, args.rstd.as<float>());
+  if (args.quantized) return WriteQuantized<T>(job, band, source, statistics);
+  WriteNormalised<T>(job, band, source, statistics);
+}
+
+}  // namespace
+
+void Norm(const NormJob& job, int64_t task, int) {
+  const DType data = job.args.x.dtype;
+  WithNormTypes(data, job.args.total ? job.args.total.dtype : data, [&](auto type, auto total) {
+    ForBands(job.grid, task,
+             [&](const auto& band) { NormBand<decltype(type), decltype(total)>(job, band); });
+  });
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA

@@ -1,0 +1,126 @@
+// The gradient of the norms. With n the normalised value and g = dy * gain, the input's is
+// rstd * (g - mean(g) - n * mean(g * n)), without mean(g) for RMS norm.
+#include "cpu/kernels/build.h"
+#include "cpu/kernels/dropout.h"
+#include "cpu/kernels/norm_common.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+template <class U, class Band>
+void RecoverStatistics(const NormGradArgs& args, const Band& band, RowStatistics& statistics) {
+  const int vectors = band.vectors();
+  band.Read(args.rstd.as<const float>(), statistics.rstd);
+  for (int v = 0; v < vectors; ++v) statistics.mean[v] = statistics.shift[v] = Vec{};
+  if (!args.mean) return;
+  band.Read(args.mean.as<const float>(), statistics.mean);
+  const auto coarse = [&](int v) { return Abs(statistics.mean[v]) * statistics.rstd[v] > 1.0f; };
+  Ints any{};
+  for (int v = 0; v < vectors; ++v) any |= coarse(v);
+  if (!Any(any)) return;
+  PerRow moments[2];
+  Moments<true>(band, args.saved.as<const U>(), &statistics.mean, moments);
+  for (int v = 0; v < vectors; ++v) {
+    statistics.shift[v] = coarse(v) ? -moments[0][v] * statistics.rstd[v] : Vec{};
+  }
+}
+
+struct GradTerms {
+  Vec normalised, dy, g;  // dy is after the relu
+};
+
+// Gives terms(place) for a row.
+template <class T, class U, class Row>
+auto GradTermsOf(const NormGradJob& job, const RowStatistics& statistics, Row row) {
+  const T* dy = job.args.dy.as<const T>();
+  const void* saved = job.args.saved.data;
+  return [=, normalize = statistics.Normalizer(row), gain = job.gain, beta = job.beta,
+          inverse_gain = job.inverse_gain, relu = job.args.spec.relu](auto at) {
+    Vec n, d = at.Get(dy);
+    if (inverse_gain) {
+      n = at.Get(static_cast<const T*>(saved));
+      if (beta) n -= at.Parameter(beta);
+      n *= at.Parameter(inverse_gain);
+    } else {
+      n = normalize(at.Get(static_cast<const U*>(saved)));
+      if (relu) d = Affine(at, n, gain, beta) > 0.0f ? d : Vec{};
+    }
+    return GradTerms{n, d, d * at.Parameter(gain)};
+  };
+}
+
+// The means of g and of g * n, and the band's share of dgamma and dbeta.
+template <class T, class U, class Band>
+TFBS_LOOP void GradMeans(const NormGradJob& job, const Band band, const RowStatistics& statistics,
+                         const FeatureSums& sums, PerRow (&means)[2]) {
+  const auto prepare = [&](auto row) {
+    return [terms = GradTermsOf<T, U>(job, statistics, row)](auto at, Vec* partial) {
+      const GradTerms t = terms(at);
+      const Vec n = at.Valid(t.normalised);
+      partial[0] += t.g;
+      partial[1] = Fma(t.g, n, partial[1]);
+      at.AddToFeature(NormGradJob::kDgamma, t.dy * n);
+      at.AddToFeature(NormGradJob::kDbeta, t.dy);
+    };
+  };
+  band.Reduce(means, Plus{}, prepare, sums.Without(NormGradJob::kDbias));
+  const float width = band.width;
+  for (int v = 0; v < band.vectors(); ++v) {
+    means[0][v] = job.args.spec.kind == NormKind::kLayer ? means[0][v] / width : Vec{};
+    means[1][v] /= width;
+  }
+}
+
+template <class T, class U, class Band>
+TFBS_LOOP void WriteGradients(const NormGradJob& job, const Band band,
+                              const RowStatistics& statistics, const FeatureSums& sums,
+                              const PerRow (&means)[2]) {
+  const NormGradArgs& args = job.args;
+  const T* dy = args.dy.as<const T>();
+  const void* saved = args.saved.data;
+  const bool from_output = args.from_output;
+  const U* dtotal = Optional<const U>(args.dtotal);
+  T* dx = args.dx.as<T>();
+  U* dresidual = Optional<U>(args.dresidual);
+  const Dropper drop(args.spec.dropout);
+  const auto prepare = [&](auto row) {
+    return [=, terms = GradTermsOf<T, U>(job, statistics, row), rstd = row(statistics.rstd),
+            mean_g = row(means[0]), mean_gn = row(means[1])](auto at) {
+      at.Expect(dy);
+      from_output ? at.Expect(static_cast<const T*>(saved))
+                  : at.Expect(static_cast<const U*>(saved));
+      const GradTerms t = terms(at);
+      Vec g = Fma(t.normalised, -mean_gn, t.g - mean_g) * rstd;
+      if (dtotal) {
+        at.Expect(dtotal);
+        g += at.Get(dtotal);
+      }
+      if (dresidual) at.Set(dresidual, g);
+      g = drop(g, at.offset);
+      at.Set(dx, g);
+      at.AddToFeature(NormGradJob::kDbias, g);
+    };
+  };
+  band.Map(prepare, sums.Without(NormGradJob::kDgamma).Without(NormGradJob::kDbeta));
+}
+
+}  // namespace
+
+void NormGrad(const NormGradJob& job, int64_t task, int) {
+  const NormGradArgs& args = job.args;
+  const FeatureSums sums(job.partials, task);
+  const DType total = args.dresidual ? args.dresidual.dtype : args.dy.dtype;
+  WithNormTypes(args.dy.dtype, total, [&](auto type, auto total_type) {
+    using T = decltype(type);
+    using U = decltype(total_type);
+    ForBands(job.grid, task, [&](const auto& band) {
+      RowStatistics statistics;
+      PerRow means[2];
+      RecoverStatistics<U>(args, band, statistics);
+      GradMeans<T, U>(job, band, statistics, sums, means);
+      WriteGradients<T, U>(job, band, statistics, sums, means);
+    });
+  });
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA

@@ -1,0 +1,73 @@
+#include "cpu/kernels/pack.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+template <class T>
+TFBS_LOOP void CopyRows(const T* from, Window shape, float scale, float* to, int64_t step) {
+  if (shape.stride == shape.columns && step == shape.columns) {
+    shape.columns *= shape.rows;
+    shape.rows = 1;
+  }
+  for (int64_t row = 0; row < shape.rows; ++row, from += shape.stride, to += step) {
+    ForVectors(shape.columns,
+               [=](int64_t i, auto n) { Store(to + i, Load(from + i, n) * scale, n); });
+  }
+}
+
+template <class T>
+TFBS_LOOP void CopyColumns(const T* from, Window shape, float* to, int64_t step) {
+  constexpr int kAheadBytes = 256;
+  for (int64_t first = 0; first < shape.rows; first += kLanes) {
+    const int rows = Lanes(shape.rows - first);
+    for (int64_t column = 0; column < shape.columns; column += kLanes) {
+      const int columns = Lanes(shape.columns - column);
+      const T* in = from + first * shape.stride + column;
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i, in += shape.stride) {
+        square[i] = i < rows ? Load(in, columns) : Vec{};
+        Prefetch(in, kAheadBytes);
+      }
+      Transpose(square);
+      float* out = to + column * step + first;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i, out += step) {
+        if (i < columns) Store(out, square[i]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void PackRows(const Window& from, float scale, float* to, int64_t step) {
+  WithType(from.array.dtype, [&](auto type) {
+    CopyRows(from.array.as<const decltype(type)>() + from.offset, from, scale, to, step);
+  });
+}
+
+TFBS_LOOP void PackRowPairs(const Window& from, float* to, int64_t step) {
+  const Window shape = from;
+  for (int64_t row = 0; row < shape.rows; row += 2, to += step) {
+    const BFloat16* in = shape.array.as<const BFloat16>() + shape.offset + row * shape.stride;
+    const bool both = row + 1 < shape.rows;
+    ForVectors(shape.columns, [=](int64_t i, auto n) {
+      const Vec second = both ? Load(in + shape.stride + i, n) : Vec{};
+      Store(to + i, Vec(Widen(LoadRaw<Shorts>(in + i, n)) | Bits(second)), n);
+    });
+  }
+}
+
+void PackColumns(const Window& from, float* to, int64_t step) {
+  WithType(from.array.dtype, [&](auto type) {
+    CopyColumns(from.array.as<const decltype(type)>() + from.offset, from, to, step);
+  });
+}
+
+void PackColumnPairs(const Window& from, float* to, int64_t step) {
+  const Input words{from.array.as<const BFloat16>() + from.offset, DType::kFloat32};
+  PackColumns({words, 0, from.stride / 2, from.rows, from.columns / 2}, to, step);
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA

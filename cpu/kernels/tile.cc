@@ -1,0 +1,86 @@
+#include "cpu/kernels/tile.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+template <bool kPairs>
+TFBS_INLINE Vec MultiplyAdd(Vec vector, const float* scalar, Vec sum) {
+  uint32_t word;  // a pair is aligned as a bfloat16 only
+  __builtin_memcpy(&word, scalar, sizeof word);
+  const Vec spread = Vec(Bits{} + word);
+#ifdef TFBS_HAS_PAIRS
+  if (kPairs) return DotPairs(vector, spread, sum);
+#endif
+  return Fma(vector, spread, sum);
+}
+
+// The sums of kColumns columns stay in registers over all the terms.
+template <bool kPairs, bool kAdjacent, int kVectors, int kColumns>
+TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
+  const int64_t column_step = kAdjacent ? 1 : p.column_step;
+  const int64_t vector_step = p.vector_step, scalar_step = p.scalar_step;
+  const int64_t ahead_step = kColumns * p.ahead_bytes;
+  Vec sums[kColumns * kVectors];
+#pragma GCC unroll 32
+  for (Vec& sum : sums) sum = Vec{};
+  for (const Term* term = p.terms; term != p.terms + p.count; ++term) {
+    const float* vectors = term->vectors + p.vector_offset;
+    const float* scalars = term->scalars + first * column_step;
+    int64_t ahead = reinterpret_cast<intptr_t>(term->ahead) + first * term->depth * p.ahead_bytes;
+    for (int64_t k = term->depth; k > 0; --k) {
+      Vec in[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) in[v] = Load(vectors + v * kLanes);
+      Prefetch(nullptr, ahead);
+#pragma GCC unroll 32
+      for (int i = 0; i < kColumns * kVectors; ++i) {
+        sums[i] =
+            MultiplyAdd<kPairs>(in[i % kVectors], scalars + i / kVectors * column_step, sums[i]);
+      }
+      vectors += vector_step;
+      scalars += scalar_step;
+      ahead += ahead_step;
+    }
+  }
+  const int64_t sums_step = p.sums_step;
+  float* const out = p.sums + first * sums_step;
+  const auto at = [&](int i) { return out + i / kVectors * sums_step + i % kVectors * kLanes; };
+  if (p.accumulate) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kColumns * kVectors; ++i) sums[i] += Load(at(i));
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kColumns * kVectors; ++i) Store(at(i), sums[i]);
+}
+
+template <bool kPairs, bool kAdjacent, int kVectors, int kColumns>
+void MultiplyFrom(const TileProduct& p, int64_t first) {
+  for (; first + kColumns <= p.columns; first += kColumns) {
+    MultiplyColumns<kPairs, kAdjacent, kVectors, kColumns>(p, first);
+  }
+  // Leftover columns are rare, and share the code for any stride.
+  if constexpr (kColumns > 1) {
+    if (first < p.columns) MultiplyFrom<kPairs, false, kVectors, kColumns / 2>(p, first);
+  }
+}
+
+template <bool kPairs, int kVectors = kTileVectors>
+void MultiplyLanes(const TileProduct& p) {
+  if constexpr (kVectors > 1) {
+    if (p.lanes <= (kVectors - 1) * kLanes) return MultiplyLanes<kPairs, kVectors - 1>(p);
+  }
+  // Two FMA units with a latency of four need eight sums. The column count is a power of two, as
+  // block sizes are, that leaves registers for the vectors and a scalar.
+  constexpr int kColumns = 9 * kVectors + 1 <= kRegisters ? 8 : 4;
+  if (p.column_step == 1) return MultiplyFrom<kPairs, true, kVectors, kColumns>(p, 0);
+  MultiplyFrom<kPairs, false, kVectors, kColumns>(p, 0);
+}
+
+}  // namespace
+
+void MultiplyTile(const TileProduct& product) {
+  if (product.pairs) return MultiplyLanes<kHasPairs>(product);
+  MultiplyLanes<false>(product);
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA

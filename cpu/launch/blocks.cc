@@ -1,0 +1,159 @@
+// The ops on block-sparse weights.
+#include <cstddef>
+
+#include "core/layout_plan.h"
+#include "cpu/builds.h"
+#include "cpu/launch/launchers.h"
+
+namespace tfbs::cpu {
+namespace {
+
+// Half of a common L2 cache.
+constexpr int64_t kCachedFloats = 128 << 10;
+// With this many tasks each, workers end close together whatever the lengths of the lines.
+constexpr int64_t kTasksPerWorker = 8;
+
+Lines View(const BlockLines& lines) {
+  static_assert(sizeof(Lines::Entry) == sizeof(BlockLines::Entry) &&
+                offsetof(Lines::Entry, block) == offsetof(BlockLines::Entry, block));
+  return {lines.inputs,        lines.outputs,
+          lines.in_block,      lines.out_block,
+          lines.starts.data(), reinterpret_cast<const Lines::Entry*>(lines.entries.data())};
+}
+
+int64_t NumWeights(const LayoutPlan& plan) {
+  return int64_t{plan.num_blocks()} * plan.block_rows() * plan.block_columns();
+}
+
+// The elements in the two dense operands of a product and in its weights.
+int64_t NumElements(const LayoutPlan& plan, int64_t rows) {
+  return rows * (int64_t{plan.inputs()} + plan.outputs()) + NumWeights(plan);
+}
+
+// As many workers as the product pays for, and as have room for scratch in `spare_bytes`.
+int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
+                   int64_t scratch_floats, int64_t spare_bytes) {
+  const double cost = (static_cast<double>(rows) * NumWeights(plan) + 8 * NumElements(plan, rows)) /
+                      context.build.lanes;
+  const int64_t room = spare_bytes / (4 * scratch_floats + 8 * Workspace::kAlignment);
+  return std::clamp<int64_t>(room, 1, context.Workers(cost));
+}
+
+void LaunchL2Normalize(const LayoutPlan& plan, L2NormalizeJob job, Context& context) {
+  job.lines = View(plan.lines(false));
+  job.num_blocks = plan.num_blocks();
+  context.Run(context.build.L2Normalize, job, plan.lines(false).size(),
+              context.Workers(0.5 * job.taps * NumWeights(plan)));
+}
+
+}  // namespace
+
+void Launch(const MatmulArgs& args, Context& context) {
+  const Lines lines = View(args.plan->lines(args.transpose));
+  if (args.rows == 0 || lines.outputs == 0) return;
+  MatmulJob job{};
+  job.args = args;
+  job.lines = lines;
+  const int64_t contiguous = args.plan->block_columns();
+  job.thin = args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
+  const bool pairs = !job.thin && context.build.has_pairs && args.x.dtype == DType::kBFloat16 &&
+                     !args.gate && lines.inputs % 2 == 0 && lines.in_block % 2 == 0;
+  const Build& build =
+      pairs ? context.build : BuildForLanes(context.build, job.thin ? contiguous : args.rows);
+  job.pairs = pairs;
+  job.staged =
+      !job.thin && (pairs ? !args.transpose : args.gate || args.x.dtype != DType::kFloat32);
+
+  // Whole lines, enough of them to write a few cache lines of each row.
+  job.span = lines.out_block < 64 ? 64 / lines.out_block * lines.out_block
+                                  : std::min(lines.out_block, MatmulJob::kMaxSpan);
+  job.span = std::min(job.span, lines.outputs);
+  const int64_t words = lines.inputs >> pairs;
+  job.tile_rows = job.panel_rows = args.rows;
+  if (!job.thin) {
+    // A panel of several tiles reads and stages each weight once for all of them.
+    job.tile_rows = std::min<int64_t>(build.tile_lanes, RoundUp(args.rows, build.lanes));
+    const int64_t wanted = std::min({kCachedFloats / (words + 1), args.rows / 4, int64_t{128}});
+    job.panel_rows = std::max<int64_t>(1, (wanted + 1) / job.tile_rows) * job.tile_rows;
+  }
+
+  const int64_t panel = job.panel_rows * words;
+  const int64_t sums = job.panel_rows * job.span + build.lanes;
+  const int64_t staged =
+      job.staged ? std::min(MatmulJob::kMaxDepth, RoundUp(lines.inputs, lines.in_block)) *
+                       std::min(job.span, lines.out_block)
+                 : 0;
+  const int workers = ProductWorkers(context, *args.plan, args.rows, panel + sums + staged,
+                                     NumElements(*args.plan, args.rows) * SizeOf(args.x.dtype));
+  job.panel = context.TakeScratch<float>(workers, panel);
+  job.sums = context.TakeScratch<float>(workers, sums);
+  job.weights = context.TakeScratch<float>(workers, staged);
+  job.packed = context.TakeScratch<int64_t>(workers, 1);
+  if (context.sizing()) return;
+  for (int worker = 0; worker < workers; ++worker) *job.packed.of(worker) = -1;
+
+  const int64_t panels = CeilDiv(args.rows, job.panel_rows);
+  const int64_t split = workers == 1 ? 0 : panels < workers ? panels : workers - 1;
+  job.whole_panels = panels - split;
+  job.parts = std::min(CeilDiv(lines.outputs, job.span),
+                       CeilDiv(kTasksPerWorker * workers, std::max<int64_t>(split, 1)));
+  context.Run(build.Matmul, job, job.whole_panels + split * job.parts, workers);
+}
+
+void Launch(const SampledMatmulArgs& args, Context& context) {
+  const LayoutPlan& plan = *args.plan;
+  if (plan.num_blocks() == 0) return;
+  const Lines lines = View(plan.lines(false));
+  const int64_t size = SizeOf(args.a.dtype);
+  SampledMatmulJob job{};
+  job.args = args;
+  job.lines = lines;
+  job.pairs = context.build.has_pairs && args.a.dtype == DType::kBFloat16;
+  const Build& build = job.pairs ? context.build : BuildForLanes(context.build, lines.out_block);
+  job.pieces = CeilDiv(lines.in_block, SampledMatmulJob::kPiece);
+  job.piece = CeilDiv(lines.in_block, job.pieces);
+  job.strips = CeilDiv(lines.out_block, build.tile_lanes);
+  job.strip = RoundUp(CeilDiv(lines.out_block, job.strips), build.lanes);
+
+  // A pass is long enough to make light of rereading the blocks' sums. 16-bit blocks cannot carry
+  // those themselves, and one pass over everything may then take less room than a float32 copy.
+  const int64_t row_floats = CeilDiv(lines.inputs, lines.in_block) * job.pieces * job.piece;
+  const auto depth = [&](int64_t rows) { return (rows + job.pairs) >> job.pairs; };
+  int64_t pass_rows = std::clamp<int64_t>(kCachedFloats / row_floats / 256, 1, 4) * 256
+                      << job.pairs;
+  const int64_t copy = size == 4 ? 0 : NumWeights(plan);
+  if (depth(args.rows - pass_rows) * (row_floats + job.strip) <= copy) pass_rows = args.rows;
+  job.packed_a = context.workspace.Take<float>(depth(pass_rows) * row_floats);
+  job.carried = copy > 0 && pass_rows < args.rows ? context.workspace.Take<float>(copy)
+                                                  : args.blocks.as<float>();
+  const int64_t strip_floats = depth(pass_rows) * job.strip;
+  const int workers =
+      ProductWorkers(context, plan, args.rows, strip_floats,
+                     NumElements(plan, args.rows) * size - context.workspace.bytes());
+  job.packed_b = context.TakeScratch<float>(workers, strip_floats);
+  if (context.sizing()) return;
+
+  const int64_t strips = plan.lines(false).size() * job.strips;
+  job.shares = workers == 1 ? 1 : CeilDiv(2 * workers, strips);
+  do {
+    job.rows = std::min(pass_rows, args.rows - job.first_row);
+    context.Run(build.PackSampled, job, CeilDiv(job.rows, SampledMatmulJob::kPackRows), workers);
+    context.Run(build.SampledMatmul, job, strips * job.shares, workers);
+    job.first_row += job.rows;
+  } while (job.first_row < args.rows);
+}
+
+void Launch(const L2NormalizeArgs& args, Context& context) {
+  LaunchL2Normalize(*args.plan,
+                    {{}, args.taps, 0, args.epsilon, args.weights, args.gain, {}, args.y, {}},
+                    context);
+}
+
+void Launch(const L2NormalizeGradArgs& args, Context& context) {
+  LaunchL2Normalize(
+      *args.plan,
+      {{}, args.taps, 0, args.epsilon, args.weights, args.gain, args.dy, args.dweights, args.dgain},
+      context);
+}
+
+}  // namespace tfbs::cpu

@@ -1,0 +1,43 @@
+#ifndef TFBS_CPU_LAUNCH_CONTEXT_H_
+#define TFBS_CPU_LAUNCH_CONTEXT_H_
+
+#include <algorithm>
+
+#include "core/workspace.h"
+#include "cpu/kernels/build.h"
+#include "cpu/team.h"
+
+namespace tfbs::cpu {
+
+// What a launcher works with. It is called once without a team, to size the workspace, so the
+// workspace that it takes must not shrink as `threads` grows.
+struct Context {
+  // The rough cost, in vector operations, that pays for waking a thread.
+  static constexpr double kWorkerCost = 4e4;
+
+  bool sizing() const { return !team; }
+
+  int Workers(double cost) const {
+    return static_cast<int>(std::max(1.0, std::min<double>(cost / kWorkerCost, threads)));
+  }
+
+  template <class T>
+  Scratch<T> TakeScratch(int workers, int64_t count) {
+    const int64_t stride = RoundUp(count, Workspace::kAlignment / sizeof(T));
+    return {workspace.Take<T>(workers * stride), stride};
+  }
+
+  template <class Job>
+  void Run(Kernel<Job>* kernel, const Job& job, int64_t tasks, int workers) const {
+    if (team) team->For(tasks, workers, [kernel, &job](int64_t i, int w) { kernel(job, i, w); });
+  }
+
+  const Build& build;
+  Workspace workspace;
+  int threads;
+  Team* team;
+};
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_LAUNCH_CONTEXT_H_

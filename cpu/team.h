@@ -1,0 +1,33 @@
+#ifndef TFBS_CPU_TEAM_H_
+#define TFBS_CPU_TEAM_H_
+
+#include <functional>
+#include <memory>
+
+#include "cpu/backend.h"
+
+namespace tfbs::cpu {
+
+// The threads of one call: the caller, as worker 0, and helpers from its pool. Helpers wait briefly
+// for the next loop, so a call that has several wakes them once.
+class Team {
+ public:
+  using Task = std::function<void(int64_t task, int worker)>;
+
+  explicit Team(const Threads& threads) : threads_(threads) {}
+  Team(const Team&) = delete;
+  ~Team();
+
+  // Runs tasks 0 to count - 1, started in that order, on workers 0 to workers - 1.
+  void For(int64_t count, int workers, const Task& task);
+
+ private:
+  struct Board;
+
+  const Threads& threads_;
+  std::shared_ptr<Board> board_;  // a helper may start after the call has returned
+};
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_TEAM_H_
