@@ -23,7 +23,7 @@ def _range(count: int) -> Indices:
 def distinct(values: Indices) -> Cells:
     """As `np.unique`, whose hash table takes a second for a million integers."""
     ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=-1) != 0]
+    return np.compress(np.diff(ordered, prepend=-1) != 0, ordered)
 
 
 def random(grid: Grid, density: float, seed: int) -> Cells:
@@ -49,7 +49,7 @@ def _runs(grid: Grid, begins: Indices, ends: Indices) -> Cells:
     lengths = ends - begins
     count = check_count(int(lengths.sum()))
     firsts = _range(grid.rows) * grid.columns + begins
-    return np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + _range(count)
+    return np.asarray(np.repeat(firsts + lengths - np.cumsum(lengths), lengths) + _range(count))
 
 
 def banded(grid: Grid, width: int) -> Cells:
@@ -91,7 +91,7 @@ def small_world(grid: Grid, neighbours: int, rewire: float, seed: int) -> Cells:
     moving = np.flatnonzero(stream.chances(fraction("rewire", rewire), len(sources)))
 
     def links(a: Indices, b: Indices) -> Indices:
-        return np.minimum(a, b) * nodes + np.maximum(a, b)
+        return np.asarray(np.minimum(a, b) * nodes + np.maximum(a, b))
 
     # A link that finds no free target in these rounds stays, as in a nearly complete graph.
     for _ in range(16):
