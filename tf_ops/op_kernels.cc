@@ -1,0 +1,115 @@
+// The OpKernels, which run an op eagerly and in a graph that XLA does not compile.
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/platform/tensor_float_32_utils.h"
+#include "tensorflow/core/platform/threadpool.h"
+#include "tf_ops/register_kernel.h"
+#include "xla/stream_executor/stream.h"
+
+namespace tfbs::tf_ops {
+namespace {
+
+class Kernel : public tf::OpKernel {
+ public:
+  explicit Kernel(tf::OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, node_.Init(context->def()));
+  }
+
+  void Compute(tf::OpKernelContext* context) final {
+    Tensors inputs = node_.blank_inputs(), outputs;
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      const tf::Tensor& given = context->input(i);
+      Tensor& input = inputs[node_.input_slots()[i]];
+      const auto sizes = given.shape().dim_sizes();
+      input.shape.assign(sizes.begin(), sizes.end());
+      input.data = given.data();
+    }
+    OP_REQUIRES_OK(context, node_.Infer(inputs, outputs));
+    for (int i = 0; i < context->num_outputs(); ++i) {
+      OP_REQUIRES_OK(context, Allocate(context, i, outputs[node_.output_slots()[i]]));
+    }
+    tf::Tensor workspace;
+    if (const int64_t bytes = WorkspaceBytes(context, inputs, outputs)) {
+      OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_INT8, {bytes}, &workspace));
+    }
+    OP_REQUIRES_OK(context, ToTensorFlow(Run(context, inputs, outputs, workspace.data())));
+  }
+
+ protected:
+  const Op& op() const { return node_.op(); }
+
+  virtual int64_t WorkspaceBytes(tf::OpKernelContext* context, const Tensors& inputs,
+                                 const Tensors& outputs) const = 0;
+  virtual Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
+                     void* workspace) const = 0;
+
+ private:
+  // Takes over an input's buffer if the schema allows it and nothing else holds that buffer.
+  absl::Status Allocate(tf::OpKernelContext* context, int index, Tensor& output) const {
+    absl::InlinedVector<int, 2> donors;
+    for (const OpSchema::Alias& alias : op().schema().aliases) {
+      if (alias.output != node_.output_slots()[index]) continue;
+      for (int i = 0; i < context->num_inputs(); ++i) {
+        if (alias.input == node_.input_slots()[i]) donors.push_back(i);
+      }
+    }
+    tf::TensorShape shape;
+    TF_RETURN_IF_ERROR(tf::TensorShape::BuildTensorShape(output.shape, &shape));
+    tf::Tensor* tensor = nullptr;
+    TF_RETURN_IF_ERROR(context->forward_input_or_allocate_output(donors, index, shape, &tensor));
+    output.data = tensor->data();
+    return absl::OkStatus();
+  }
+
+  Node node_;
+};
+
+class CpuKernel final : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+ private:
+  static const auto& Pool(tf::OpKernelContext* context) {
+    return *context->device()->tensorflow_cpu_worker_threads();
+  }
+
+  int64_t WorkspaceBytes(tf::OpKernelContext* context, const Tensors& inputs,
+                         const Tensors& outputs) const override {
+    return cpu::WorkspaceBytes(op(), inputs, outputs, Pool(context).num_threads);
+  }
+
+  Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
+             void* workspace) const override {
+    const auto schedule = [workers = Pool(context).workers](std::function<void()> work) {
+      workers->Schedule(std::move(work));
+    };
+    return cpu::Run(op(), inputs, outputs, workspace, {Pool(context).num_threads, schedule});
+  }
+};
+
+class GpuKernel final : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+ private:
+  int64_t WorkspaceBytes(tf::OpKernelContext*, const Tensors& inputs,
+                         const Tensors& outputs) const override {
+    return cuda::WorkspaceBytes(op(), inputs, outputs);
+  }
+
+  Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
+             void* workspace) const override {
+    void* stream = context->op_device_context()->stream()->platform_specific_handle().stream;
+    return cuda::Run(op(), inputs, outputs, workspace,
+                     {stream, tf::tensor_float_32_execution_enabled()});
+  }
+};
+
+[[maybe_unused]] const bool kOnCpu = RegisterKernel<CpuKernel>(tf::DEVICE_CPU, "CpuKernel");
+// In a build without CUDA, TensorFlow then places the ops on the CPU.
+[[maybe_unused]] const bool kOnGpu =
+    !cuda::Architectures().empty() && RegisterKernel<GpuKernel>(tf::DEVICE_GPU, "GpuKernel");
+
+}  // namespace
+}  // namespace tfbs::tf_ops
