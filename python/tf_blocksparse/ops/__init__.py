@@ -1,0 +1,1 @@
+"""The ops' Python wrappers and gradients. Private: `tf_blocksparse` exports the public names."""

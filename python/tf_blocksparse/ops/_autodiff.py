@@ -1,0 +1,91 @@
+"""Connects an op's gradient to TensorFlow's tapes and graphs."""
+
+import functools
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
+
+from tf_blocksparse.ops._signature import Attributes, Signature
+from tf_blocksparse.reference._common import Tensors, pull_back
+
+
+class Call(NamedTuple):
+    inputs: Tensors
+    outputs: Tensors
+    attributes: Attributes
+    wanted: Set[str]  # the inputs whose gradients may be asked for
+
+
+# From the outputs' gradients to the inputs', by name. Of the outputs, only the first is sure to be
+# there. A tape keeps a Backward alive, so it should close over no tensor that it does not need.
+Backward = Callable[[Tensors], Tensors]
+Gradient = Callable[[Call], Backward]
+
+tape_may_record: Callable[[], bool] = record.could_possibly_record
+
+# A tape fills the gradient of each unused output with zeros, except for an op of this name: there
+# it gives None for the four outputs after the first. The name has no other effect.
+_TAKES_NONE = "FusedBatchNorm"
+_DIFFERENTIABLE = (tf.float32, tf.float16, tf.bfloat16)
+
+
+def record_eager_call(
+    gradient: Gradient, inputs: Tensors, outputs: Tensors, attributes: Attributes
+) -> None:
+    """TensorFlow's own record of a custom op would keep all its inputs and outputs alive."""
+    wanted = {name for name, tensor in inputs.items() if PossibleTapeGradientTypes([tensor])}
+    if not wanted:
+        return
+    backward = gradient(Call(inputs, outputs, attributes, wanted))
+    sources = list(inputs)
+    targets = [name for name, tensor in outputs.items() if tensor.dtype in _DIFFERENTIABLE]
+
+    def flat_backward(*gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
+        pairs = zip(targets, gradients, strict=True)
+        results = backward({name: tf.convert_to_tensor(g) for name, g in pairs if g is not None})
+        return [results.get(name) for name in sources]
+
+    recorded = [outputs[name] for name in targets]
+    record.record_operation(_TAKES_NONE, recorded, list(inputs.values()), flat_backward)
+
+
+def register_gradient(signature: Signature, gradient: Gradient) -> None:
+    def flat_gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
+        inputs = dict(zip(signature.present(signature.inputs, op), op.inputs, strict=True))
+        outputs = dict(zip(signature.present(signature.outputs, op), op.outputs, strict=True))
+        skipped = getattr(op, "skip_input_indices", None) or ()
+        wanted = {name for index, name in enumerate(inputs) if index not in skipped}
+        given = {
+            name: tf.convert_to_tensor(value)
+            for index, (name, value) in enumerate(zip(outputs, gradients, strict=True))
+            if value is not None and (index == 0 or not _is_filler(value))
+        }
+        results = gradient(Call(inputs, outputs, signature.attributes(op), wanted))(given)
+        return [results.get(name) for name in inputs]
+
+    tf.RegisterGradient(signature.type)(flat_gradient)
+
+
+def _is_filler(gradient: tf.Tensor) -> bool:
+    """Whether this is the zeros that a graph has for an unused output. Unread, they are pruned."""
+    if not tf.is_symbolic_tensor(gradient) or PossibleTapeGradientTypes([gradient]):
+        return False
+    op = gradient.op
+    if op.type == "Fill":
+        op = op.inputs[1].op
+    if op.type == "Const":
+        return not tf.get_static_value(op.outputs[0]).any()
+    return bool(op.type == "ZerosLike")
+
+
+def through_reference(reference: Callable[..., Tensors]) -> Gradient:
+    """The gradient of an op that has no kernel for one: that of its plain-TensorFlow form."""
+
+    def gradient(call: Call) -> Backward:
+        function = functools.partial(reference, **call.attributes)
+        return functools.partial(pull_back, function, call.inputs)
+
+    return gradient

@@ -1,0 +1,37 @@
+"""Converters for `tf.vectorized_map` and Jacobians."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.parallel_for import pfor
+
+from tf_blocksparse.ops._signature import Attributes, Signature
+
+# From the names of a call's inputs, and its attributes, to the inputs on which a new first axis is
+# just more rows. There are none if that would change a result, as it does a sum over the rows.
+RowInputs = Callable[[Collection[str], Attributes], Collection[str]]
+
+
+def register_converter(signature: Signature, row_inputs: RowInputs | None) -> None:
+    """Iterations become rows of one call where they can, and otherwise a call each."""
+
+    def convert(node: Any) -> Any:
+        names = signature.present(signature.inputs, node.op)
+        attributes = signature.attributes(node.op)
+        rows = row_inputs(names, attributes) if row_inputs else ()
+        pairs = zip(names, node.inputs, strict=True)
+        if any(value.is_stacked and name not in rows for name, value in pairs):
+            return pfor._fallback_converter(node, warn=False)
+        node.stack_inputs([index for index, name in enumerate(names) if name in rows])
+        if attributes.get("axis", -1) >= 0:
+            attributes["axis"] += 1
+        inputs = {name: value.t for name, value in zip(names, node.inputs, strict=True)}
+        outputs = signature.present(signature.outputs, node.op)
+        dtypes: dict[str, tf.DType] = {
+            name: output.dtype for name, output in zip(outputs, node.outputs, strict=True)
+        }
+        results = signature.add_to_graph(inputs, dtypes, attributes)
+        return [pfor.wrap(result, True) for result in results.values()]
+
+    pfor.RegisterPFor(signature.type)(convert)
