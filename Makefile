@@ -1,0 +1,53 @@
+# Each target does its own set-up, in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/make
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)/python
+BIN := $(VENV)/bin
+CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPARSE_CUDA_ARCHS)",-UTFBS_CUDA_ARCHS)
+CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests \
+                -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build test test-slow lint demo bench FORCE
+.NOTPARALLEL:
+
+build: $(BUILD)/configured
+	$(BIN)/cmake --build $(BUILD)
+
+test: lint build
+	$(BIN)/pytest tests/kernels
+	$(BIN)/pytest --ignore tests/kernels
+
+test-slow: build
+	$(BIN)/pytest -m slow tests/kernels
+	$(BIN)/pytest -m slow --ignore tests/kernels
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/mypy python/tf_blocksparse cmake setup.py $(wildcard examples benchmarks)
+
+demo: build
+	$(BIN)/python examples/char_lm.py $(ARGS)
+
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --group build --group dev
+	touch $@
+
+# Changes only when the setting does, so that CMake runs again only then.
+$(BUILD)/cuda_archs: FORCE
+	@mkdir -p $(BUILD)
+	@echo $(CUDA_ARCHS) | cmp -s - $@ || echo $(CUDA_ARCHS) > $@
+
+$(BUILD)/configured: $(VENV)/installed $(BUILD)/cuda_archs
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DTFBS_TESTS=ON $(CUDA_ARCHS) \
+	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	touch $@
