@@ -1,5 +1,6 @@
 """Block-sparse products and fused norms for TensorFlow. Importing this registers the ops."""
 
+from tf_blocksparse import layers
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
 from tf_blocksparse.layouts import BlockLayout
@@ -15,6 +16,7 @@ __all__ = [
     "info",
     "l2_normalize",
     "layer_norm",
+    "layers",
     "matmul",
     "rms_norm",
     "sampled_matmul",

@@ -1,0 +1,129 @@
+"""`ResidualNormalization`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tf_blocksparse.ops._norms import fused_norm
+
+from tf_blocksparse.layers._saving import serializable
+from tf_blocksparse.layers._weight_options import WeightOptions
+
+_OP_OPTIONS = ("kind", "axis", "epsilon", "gamma_offset", "groups", "activation", "save")
+_LAYER_OPTIONS = ("center", "scale", "use_bias", "dropout", "seed")
+
+
+def _first_shape(shapes: Sequence[Any]) -> tuple[Any, ...]:
+    """The shape of `x`, from its own or from those of the pair `(x, residual)`."""
+    paired = len(shapes) > 0 and isinstance(shapes[0], tuple | list | tf.TensorShape)
+    return tuple(shapes[0] if paired else shapes)
+
+
+@serializable
+class ResidualNormalization(WeightOptions):
+    """Adds to a residual stream and normalises it in one pass: `y, total = layer(x, residual)`.
+
+    `total = dropout(x + bias) + residual`, and `y` is its norm. The inputs may also come as one
+    pair, and `residual` may be left out, as at the start of a stack. A float32 residual stays
+    float32 under a 16-bit policy. Both outputs carry the Keras mask of `x`.
+
+    Args:
+        kind: `"layer"` or `"rms"`.
+        center: whether to learn `beta`; by default a layer norm does and an RMS norm does not.
+        scale: whether to learn `gamma`, which starts at `1 - gamma_offset`.
+        use_bias: whether to learn `bias`.
+        dropout: the rate, applied in training only.
+        seed: seeds the dropout.
+        **kwargs: `gamma_`, `beta_` and `bias_` initialisers, regularisers and constraints, and
+            `Layer`'s arguments.
+
+    `axis`, `epsilon`, `gamma_offset`, `groups`, `activation` and `save` are those of `fused_norm`.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        *,
+        axis: int | Sequence[int] = -1,
+        epsilon: float | None = None,
+        center: bool | None = None,
+        scale: bool = True,
+        use_bias: bool = False,
+        dropout: float = 0.0,
+        seed: int | None = None,
+        gamma_offset: float = 0.0,
+        groups: int = 1,
+        activation: str | None = None,
+        save: str = "input",
+        **kwargs: Any,
+    ) -> None:
+        if kind not in ("layer", "rms"):
+            raise ValueError(f"ResidualNormalization: kind must be 'layer' or 'rms', got {kind!r}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"ResidualNormalization: dropout must be in [0, 1), got {dropout}")
+        kwargs.setdefault("gamma_initializer", keras.initializers.Constant(1.0 - gamma_offset))
+        super().__init__(("gamma", "beta", "bias"), **kwargs)
+        self.kind = kind
+        self.axis = axis
+        self.epsilon = epsilon
+        self.center = kind == "layer" if center is None else center
+        self.scale = scale
+        self.use_bias = use_bias
+        self.dropout = dropout
+        self.seed = seed
+        self.gamma_offset = gamma_offset
+        self.groups = groups
+        self.activation = activation
+        self.save = save
+        self.seed_generator = keras.random.SeedGenerator(seed) if dropout else None
+        self.supports_masking = True
+        self.autocast = False  # Keras would round a float32 residual to the policy's dtype
+
+    def build(self, input_shape: Sequence[Any]) -> None:
+        shape = _first_shape(input_shape)
+        axes = tf.nest.flatten(self.axis)
+        if not all(-len(shape) <= axis < len(shape) and shape[axis] is not None for axis in axes):
+            raise ValueError(
+                f"ResidualNormalization: axis must name axes of known size in x, got {self.axis} "
+                f"for shape {shape}"
+            )
+        sizes = tuple(shape[axis] for axis in sorted(axis % len(shape) for axis in axes))
+        self.gamma = self._add("gamma", sizes, autocast=False) if self.scale else None
+        self.beta = self._add("beta", sizes, autocast=False) if self.center else None
+        self.bias = self._add("bias", sizes, autocast=False) if self.use_bias else None
+
+    def call(
+        self, x: Any, residual: Any = None, training: bool | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        if isinstance(x, tuple | list):
+            if len(x) != 2 or residual is not None:
+                raise ValueError(
+                    "ResidualNormalization takes x and residual, or one pair of them, got "
+                    f"{len(x) + (residual is not None)} inputs"
+                )
+            x, residual = x
+        x = tf.cast(x, self.compute_dtype)
+        if residual is not None and not (residual.dtype == tf.float32 and x.dtype.size == 2):
+            residual = tf.cast(residual, x.dtype)
+        options = {name: getattr(self, name) for name in _OP_OPTIONS}
+        if training and self.seed_generator is not None:
+            options.update(dropout=self.dropout, seed=self.seed_generator.next())
+        result = fused_norm(x, self.gamma, self.beta, bias=self.bias, residual=residual, **options)
+        return result.y, x if result.total is None else result.total
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> tuple[Any, Any]:
+        return _first_shape(input_shape), _first_shape(input_shape)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # Tracing `call` finds the dtype of `total`, and lets the op check its options.
+        return keras.Operation.compute_output_spec(self, *args, **kwargs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> list[Any]:
+        return [tf.nest.flatten(previous_mask)[0]] * 2
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in _OP_OPTIONS + _LAYER_OPTIONS}
+        return {**super().get_config(), **own}
