@@ -7,7 +7,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 BIN := $(VENV)/bin
 CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPARSE_CUDA_ARCHS)",-UTFBS_CUDA_ARCHS)
-CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests \
+CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build test test-slow lint demo bench FORCE

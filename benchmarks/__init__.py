@@ -1,0 +1,1 @@
+"""CPU benchmarks; docs/performance.md gives the method."""

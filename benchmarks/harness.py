@@ -1,0 +1,151 @@
+"""Checks a result, then times it in rounds that alternate with its baselines and its floor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+Run = Callable[[], Any]
+Line = dict[str, str]  # one line of a table, by column
+
+TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+_TURN_SECONDS = 0.03  # how long one contender runs before the next takes over
+_seeds = itertools.count()
+
+
+@dataclass(frozen=True)
+class Row:
+    """A name whose words select it, and a function from a number of rounds to table lines."""
+
+    name: str
+    measure: Callable[[int], list[Line]]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What to compare with. The target is a speed-up of `faster`, or a time ratio of `within`."""
+
+    name: str
+    run: Run
+    faster: float | None = None
+    within: float | None = None
+    same_result: bool = True
+
+
+def normal(shape: Sequence[int], dtype: str = "float32", stddev: float = 1.0) -> tf.Tensor:
+    return tf.cast(tf.random.stateless_normal(shape, (0, next(_seeds)), stddev=stddev), dtype)
+
+
+def traced(function: Callable[..., Any], *inputs: tf.Tensor, xla: bool = False) -> Run:
+    """`function(*inputs)` as one graph. Captured tensors cost less per call than arguments."""
+    # XLA gets them as arguments, so that it cannot fold them as constants.
+    body = tf.function(function, jit_compile=True, autograph=False) if xla else function
+    run: Run = tf.function(lambda: body(*inputs), autograph=False).get_concrete_function()
+    return run
+
+
+def with_gradients(function: Callable[..., Any], outputs: int = 1) -> Callable[..., Any]:
+    """Takes the outputs' gradients after the inputs; returns the outputs and input gradients."""
+
+    def both(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        inputs, upstream = list(tensors[:-outputs]), list(tensors[-outputs:])
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            results = tf.nest.flatten(function(*inputs))
+        return [*results, *tape.gradient(results, inputs, upstream)]
+
+    return both
+
+
+def in_float64(function: Callable[..., Any], *inputs: tf.Tensor) -> list[tf.Tensor]:
+    return list(tf.nest.flatten(function(*(tf.cast(x, tf.float64) for x in inputs))))
+
+
+def moving(size: int, *reads: int) -> Run:
+    """For each of `reads`, a plain op that reads so many tensors of `size` bytes and writes one."""
+    passes = [[normal([size // 4]) for _ in range(count)] for count in reads]
+    return traced(lambda: [-xs[0] if len(xs) == 1 else tf.add_n(xs) for xs in passes])
+
+
+def check(name: str, results: Any, exact: Sequence[Any], tolerance: float) -> None:
+    for index, (result, value) in enumerate(zip(tf.nest.flatten(results), exact, strict=True)):
+        error = np.linalg.norm(tf.cast(result, tf.float64) - value) / np.linalg.norm(value)
+        if not error <= tolerance:
+            raise AssertionError(f"{name}: result {index} is off by {error:.2g}, over {tolerance}")
+
+
+def _seconds(run: Run, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def alternate(runs: Sequence[Run], rounds: int) -> list[list[float]]:
+    """Seconds a call, for each run and round, after a warm-up."""
+    for run in runs:
+        run()
+    calls = [math.ceil(_TURN_SECONDS / _seconds(run, 2)) for run in runs]
+    turns = [[_seconds(*turn) for turn in zip(runs, calls, strict=True)] for _ in range(rounds)]
+    return [list(times) for times in zip(*turns, strict=True)]
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def verdict(met: bool) -> str:
+    return "yes" if met else "**no**"
+
+
+def _judge(baseline: Baseline, speedup: float) -> Line:
+    if baseline.within is not None:
+        ratio, target = f"{1 / speedup:.2f}x its time", f"at most {baseline.within:g}x"
+        return {"Ratio": ratio, "Target": target, "Met": verdict(1 / speedup <= baseline.within)}
+    ratio = f"{speedup:.2f}x its speed"
+    if baseline.faster is None:
+        return {"Ratio": ratio, "Target": "", "Met": ""}
+    target = f"at least {baseline.faster:g}x"
+    return {"Ratio": ratio, "Target": target, "Met": verdict(speedup >= baseline.faster)}
+
+
+def compare(
+    ours: Run,
+    baselines: Sequence[Baseline],
+    rounds: int,
+    *,
+    exact: Sequence[Any],
+    tolerance: float,
+    traffic: Run,
+    arithmetic: float = 0.0,
+) -> list[Line]:
+    """A line for each baseline.
+
+    The floor is the longer of `traffic`, which moves the same bytes, and `arithmetic` seconds.
+    """
+    check("tf_blocksparse", ours(), exact, tolerance)
+    for baseline in baselines:
+        if baseline.same_result:  # their accuracy is not ours to promise: this finds wrong maths
+            check(baseline.name, baseline.run(), exact, max(1e-3, 3 * tolerance))
+    runs = list(dict.fromkeys([ours, traffic, *(baseline.run for baseline in baselines)]))
+    times = dict(zip(runs, alternate(runs, rounds), strict=True))
+    floor = max(arithmetic, statistics.median(times[traffic]))
+    own = {"Time": duration(statistics.median(times[ours])), "Floor": duration(floor)}
+    return [
+        {
+            **(dict.fromkeys(own, "") if index else own),
+            "Baseline": baseline.name,
+            "Its time": duration(statistics.median(times[baseline.run])),
+            **_judge(baseline, float(np.median(np.divide(times[baseline.run], times[ours])))),
+        }
+        for index, baseline in enumerate(baselines)
+    ]

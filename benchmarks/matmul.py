@@ -1,0 +1,92 @@
+"""`bs.matmul` against the dense product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from benchmarks import harness
+from benchmarks.harness import Baseline, Line, Row, normal, traced
+from benchmarks.machine import peak_flops
+
+TITLE = "Matrix products"
+
+
+@dataclass(frozen=True)
+class Product:
+    target: float | None = None
+    shape: tuple[int, int] = (4096, 4096)
+    block: int = 32
+    density: float = 0.1
+    batch: int = 512
+    dtype: str = "float32"
+    gradients: bool = False
+    chain: int = 1  # products in one call, which share the cost of calling a tf.function
+
+    @property
+    def name(self) -> str:
+        return (
+            f"matmul {self.shape[0]}x{self.shape[1]} block={self.block} {self.density:.0%} "
+            f"batch={self.batch} {self.dtype} {'gradients' if self.gradients else 'forward'}"
+            + (f" chain={self.chain}" if self.chain > 1 else "")
+        )
+
+    def _work(self, product: Callable[..., tf.Tensor]) -> Callable[..., Any]:
+        def forward(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+            return functools.reduce(product, [weights] * self.chain, x)
+
+        return harness.with_gradients(forward) if self.gradients else forward
+
+    def measure(self, rounds: int) -> list[Line]:
+        layout = bs.BlockLayout.random(self.shape, self.block, self.density)
+        x = normal([self.batch, self.shape[0]], self.dtype)
+        blocks = normal(layout.weight_shape, self.dtype, (self.shape[0] * self.density) ** -0.5)
+        upstream = [normal([self.batch, self.shape[1]], self.dtype)] * self.gradients
+        sparse = self._work(lambda x, blocks: bs.matmul(x, blocks, layout))
+        unpacked = self._work(lambda x, blocks: tf.matmul(x, layout.unpack(blocks)))
+        dense = traced(self._work(tf.matmul), x, layout.unpack(blocks), *upstream)
+        products = self.chain * (3 if self.gradients else 1)
+        weights = int(tf.size(blocks))
+        words = normal([weights * blocks.dtype.size // 4])  # float32, so nothing is converted
+        return harness.compare(
+            traced(sparse, x, blocks, *upstream),
+            # Its weight gradient is the dense one, which is not the same result.
+            [Baseline("`tf.matmul`", dense, self.target, same_result=not self.gradients)],
+            rounds,
+            exact=harness.in_float64(unpacked, x, blocks, *upstream),
+            tolerance=harness.TOLERANCES[self.dtype],
+            traffic=traced(lambda: _read(words, products)),
+            arithmetic=2 * self.batch * weights * products / peak_flops(self.dtype),
+        )
+
+
+def _read(words: tf.Tensor, times: int) -> list[tf.Tensor]:
+    # Slices of different lengths copy nothing, and keep the graph optimiser from merging the sums.
+    return [tf.reduce_sum(words[: words.shape[0] - 16 * i]) for i in range(times)]
+
+
+PRODUCTS = (
+    Product(8),
+    Product(7, gradients=True),
+    Product(10, batch=1),
+    Product(10, batch=16),
+    Product(batch=1, chain=8),
+    Product(batch=16, chain=8),
+    Product(6.5, block=16),
+    Product(6, dtype="bfloat16"),
+    Product(1.7, density=0.5),
+    Product(0.85, density=1.0),
+    Product(block=8),
+    Product(block=64),
+    Product(shape=(768, 3000), density=0.25, batch=1000, gradients=True),
+)
+
+
+def rows() -> Iterator[Row]:
+    for product in PRODUCTS:
+        yield Row(product.name, product.measure)
