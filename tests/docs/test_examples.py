@@ -1,0 +1,65 @@
+"""Runs what the manual tells users to run."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from benchmarks.__main__ import main as benchmark
+
+ROOT = Path(__file__).resolve().parents[2]
+FENCE = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    p for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if FENCE.search(p.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    # A real file, because tf.function reads the source of what it traces.
+    script = tmp_path / f"{page.stem}.py"
+    script.write_text(
+        "\n".join(textwrap.dedent(code) for _, code in FENCE.findall(page.read_text()))
+    )
+    spec = importlib.util.spec_from_file_location(f"manual_{page.stem}", script)
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def char_lm(*arguments):
+    command = [sys.executable, ROOT / "examples" / "char_lm.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
+    (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 50)[:650])
+    result = char_lm("--text", tmp_path / "text", "--steps", "20")
+    assert result.returncode == 0, result.stderr
+    stock, sparse = (line.replace(",", "").split() for line in result.stdout.splitlines()[-2:])
+    assert int(sparse[-4]) < int(stock[-4]) / 4
+    assert float(sparse[-1]) < 1 and float(stock[-1]) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("absent", "No such file"), ("short", "too short"), ("", "directory")]
+)
+def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
+    (tmp_path / "short").write_bytes(b"x" * 649)
+    result = char_lm("--text", tmp_path / name)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+
+
+def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["benchmarks", "norm rms 4096x768 float32 forward", "--rounds=1"]
+    )
+    benchmark()
+    header, rule, row = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
+    assert row.startswith("| norm rms 4096x768 float32 forward |")
+    assert header.count("|") == rule.count("|") == row.count("|")
