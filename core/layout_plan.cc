@@ -6,12 +6,6 @@
 namespace tfbs {
 namespace {
 
-Status CheckRange(const char* what, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return {};
-  return InvalidArgument("the layout's ", what, " must be from ", low, " to ", high, ", got ",
-                         value);
-}
-
 void OrderLongestFirst(BlockLines& lines) {
   lines.order.resize(lines.starts.size() - 1);
   std::iota(lines.order.begin(), lines.order.end(), 0);
@@ -40,24 +34,20 @@ BlockLines Transposed(const BlockLines& lines) {
 Status LayoutPlan::Decode(std::string_view encoded) {
   WordReader reader(encoded);
   std::vector<int32_t> header;
-  if (!reader.Read(7, header) || header[0] != kMagic) {
-    return InvalidArgument("the layout attribute is not an encoded BlockLayout");
-  }
-  if (header[1] != kVersion) {
-    return InvalidArgument("the layout has format version ", header[1], ", and this release reads ",
-                           kVersion, "; upgrade tf-blocksparse");
-  }
-  const int32_t inputs = header[2], outputs = header[3];
-  const int32_t block_rows = header[4], block_columns = header[5], blocks = header[6];
-  TFBS_RETURN_IF_ERROR(CheckRange("inputs", inputs, 0, kMaxFeatures));
-  TFBS_RETURN_IF_ERROR(CheckRange("outputs", outputs, 0, kMaxFeatures));
-  TFBS_RETURN_IF_ERROR(CheckRange("block height", block_rows, 1, kMaxBlockElements));
-  TFBS_RETURN_IF_ERROR(CheckRange("block width", block_columns, 1, kMaxBlockElements / block_rows));
+  TFBS_RETURN_IF_ERROR(reader.ReadHeader("layout", kMagic, kVersion, 5, header));
+  const int32_t inputs = header[0], outputs = header[1];
+  const int32_t block_rows = header[2], block_columns = header[3], blocks = header[4];
+  TFBS_RETURN_IF_ERROR(CheckRange("the layout's inputs", inputs, 0, kMaxFeatures));
+  TFBS_RETURN_IF_ERROR(CheckRange("the layout's outputs", outputs, 0, kMaxFeatures));
+  TFBS_RETURN_IF_ERROR(CheckRange("the layout's block height", block_rows, 1, kMaxBlockElements));
+  TFBS_RETURN_IF_ERROR(
+      CheckRange("the layout's block width", block_columns, 1, kMaxBlockElements / block_rows));
   const int64_t mask_rows = CeilDiv(inputs, block_rows);
   const int64_t mask_columns = CeilDiv(outputs, block_columns);
-  TFBS_RETURN_IF_ERROR(CheckRange("number of block rows", mask_rows, 0, kMaxLines));
-  TFBS_RETURN_IF_ERROR(CheckRange("number of block columns", mask_columns, 0, kMaxLines));
-  TFBS_RETURN_IF_ERROR(CheckRange("number of blocks", blocks, 0, kMaxBlocks));
+  TFBS_RETURN_IF_ERROR(CheckRange("the layout's number of block rows", mask_rows, 0, kMaxLines));
+  TFBS_RETURN_IF_ERROR(
+      CheckRange("the layout's number of block columns", mask_columns, 0, kMaxLines));
+  TFBS_RETURN_IF_ERROR(CheckRange("the layout's number of blocks", blocks, 0, kMaxBlocks));
 
   rows_ = {outputs, inputs, block_columns, block_rows, {}, {}, {}};
   std::vector<int32_t>& starts = rows_.starts;

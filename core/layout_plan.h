@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/entries.h"
 #include "core/plan.h"
 #include "core/tensor.h"
 
@@ -12,10 +13,7 @@ namespace tfbs {
 // The blocks of a layout as one product walks them. A line is the blocks that add into one run of
 // `out_block` outputs: a block column of W, or a block row when W is transposed.
 struct BlockLines {
-  struct Entry {
-    int32_t source;  // reads inputs from source * in_block
-    int32_t block;   // its index in the weights
-  };
+  using Entry = BlockEntry;
 
   int32_t inputs, outputs;
   int32_t in_block, out_block;

@@ -60,6 +60,19 @@ class PlanCache {
 
 }  // namespace
 
+Status WordReader::ReadHeader(const char* what, int32_t magic, int32_t version, int count,
+                              std::vector<int32_t>& words) {
+  if (!Read(2, words) || words[0] != magic) {
+    return InvalidArgument("the ", what, " attribute is not an encoded ", what, " for this op");
+  }
+  if (words[1] != version) {
+    return InvalidArgument("the ", what, " has format version ", words[1],
+                           ", and this release reads ", version, "; upgrade tf-blocksparse");
+  }
+  if (Read(count, words)) return {};
+  return InvalidArgument("the ", what, " is damaged: its header is cut short");
+}
+
 Status LookUpPlan(std::type_index type, std::string_view key, const PlanDecoder& decode,
                   std::shared_ptr<const Plan>& plan) {
   static auto* cache = new PlanCache;  // never freed: the driver may be gone at exit

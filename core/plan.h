@@ -71,6 +71,10 @@ class WordReader {
     return true;
   }
 
+  // Checks the magic word and the version, and reads the `count` words after them.
+  Status ReadHeader(const char* what, int32_t magic, int32_t version, int count,
+                    std::vector<int32_t>& words);
+
  private:
   std::string_view bytes_;
 };

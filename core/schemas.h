@@ -13,6 +13,8 @@ OpSchema L2NormalizeSchema();
 OpSchema L2NormalizeGradSchema();
 OpSchema NormSchema();
 OpSchema NormGradSchema();
+OpSchema ConvSchema();
+OpSchema ConvFilterGradSchema();
 
 }  // namespace tfbs
 

@@ -1,6 +1,7 @@
 #ifndef TFBS_CORE_STATUS_H_
 #define TFBS_CORE_STATUS_H_
 
+#include <cstdint>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -48,6 +49,11 @@ Status Unimplemented(const Parts&... parts) {
 template <class... Parts>
 Status Internal(const Parts&... parts) {
   return {Status::Code::kInternal, Concat(parts...)};
+}
+
+inline Status CheckRange(const char* what, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return {};
+  return InvalidArgument(what, " must be from ", low, " to ", high, ", got ", value);
 }
 
 }  // namespace tfbs

@@ -73,12 +73,25 @@ TFBS_DEVICE float Exp2(float x) {
   return y;
 }
 
-// Starts copying 16 aligned bytes. If not `valid`, it writes zeros and does not read.
+// Asks for a line to be brought into L2; it needs no register to land in.
+TFBS_DEVICE void Prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Starts copying 16 aligned bytes. If not `valid`, it writes zeros and does not read. kReused
+// keeps them in L1 as well.
+template <bool kReused = false>
 TFBS_DEVICE void CopyAsync(void* shared, const void* global, bool valid) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
-               "l"(global), "r"(valid ? 16 : 0)
-               : "memory");
+  if constexpr (kReused) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+                 "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+                 "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
+  }
 #else
   *static_cast<uint4*>(shared) = valid ? *static_cast<const uint4*>(global) : uint4{};
 #endif

@@ -2,11 +2,28 @@
 
 #include <unordered_map>
 
+#include "cuda/kernels/columns.h"
+#include "cuda/kernels/norm.h"
+#include "cuda/kernels/product.h"
+
 namespace tfbs::cuda {
 
 const std::deque<Kernel>& Catalog() {
   static const auto* catalog = [] {
     auto* kernels = new std::deque<Kernel>;
+    const char* module = nullptr;
+#define TFBS_ADD(name, Parameters, max_threads, min_blocks, ...) \
+  kernels->emplace_back(module, #name, sizeof(Parameters), max_threads, min_blocks);
+#define TFBS_ADD_MODULE(stem, KERNELS) \
+  module = #stem;                      \
+  KERNELS(TFBS_ADD)
+    TFBS_ADD_MODULE(columns, TFBS_COLUMNS_KERNELS)
+    TFBS_ADD_MODULE(conv, TFBS_CONV_KERNELS)
+    TFBS_ADD_MODULE(gather, TFBS_GATHER_KERNELS)
+    TFBS_ADD_MODULE(matmul, TFBS_MATMUL_KERNELS)
+    TFBS_ADD_MODULE(norm_backward, TFBS_NORM_BACKWARD_KERNELS)
+    TFBS_ADD_MODULE(norm_forward, TFBS_NORM_FORWARD_KERNELS)
+    TFBS_ADD_MODULE(sampled, TFBS_SAMPLED_KERNELS)
     return kernels;
   }();
   return *catalog;

@@ -10,13 +10,18 @@
 namespace tfbs::cuda {
 
 struct Kernel {
-  Kernel(const char* module, const char* name, size_t parameter_bytes, int max_threads)
-      : module(module), name(name), parameter_bytes(parameter_bytes), max_threads(max_threads) {}
+  Kernel(const char* module, const char* name, size_t parameter_bytes, int max_threads,
+         int min_blocks)
+      : module(module),
+        name(name),
+        parameter_bytes(parameter_bytes),
+        max_threads(max_threads),
+        min_blocks(min_blocks) {}
 
   const char* module;
   const char* name;
   size_t parameter_bytes;
-  int max_threads;
+  int max_threads, min_blocks;  // its launch bounds
   mutable std::atomic<int64_t> launches{0};
 };
 

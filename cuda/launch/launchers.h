@@ -8,13 +8,21 @@
 
 namespace tfbs::cuda {
 
-template <class Args>
-void Reserve(const Args&, Workspace&) {}
+#define TFBS_DECLARE_LAUNCHER(Args)                     \
+  void Reserve(const Args& args, Workspace& workspace); \
+  Status Launch(const Args& args, Workspace workspace, const Queue& queue)
 
-template <class Args>
-Status Launch(const Args&, Workspace, const Queue&) {
-  return Unimplemented("there is no GPU kernel");
-}
+TFBS_DECLARE_LAUNCHER(MatmulArgs);
+TFBS_DECLARE_LAUNCHER(SampledMatmulArgs);
+TFBS_DECLARE_LAUNCHER(ConvArgs);
+TFBS_DECLARE_LAUNCHER(ConvFilterGradArgs);
+TFBS_DECLARE_LAUNCHER(EpilogueGradArgs);
+TFBS_DECLARE_LAUNCHER(L2NormalizeArgs);
+TFBS_DECLARE_LAUNCHER(L2NormalizeGradArgs);
+TFBS_DECLARE_LAUNCHER(NormArgs);
+TFBS_DECLARE_LAUNCHER(NormGradArgs);
+
+#undef TFBS_DECLARE_LAUNCHER
 
 }  // namespace tfbs::cuda
 

@@ -46,6 +46,14 @@ class Queue {
   Stream stream_;
 };
 
+inline int Tune(const char* name, int fallback) {
+  const char* value = getenv(name);
+  return value ? atoi(value) : fallback;
+}
+
+// Work is split for a GPU of about an H100's size, because workspace is sized without one at hand.
+inline constexpr int kNominalMultiprocessors = 132;
+
 // "f32", "f16" or "bf16", as in the kernels' names.
 const char* Suffix(DType dtype);
 

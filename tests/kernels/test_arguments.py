@@ -24,7 +24,7 @@ def with_word(index, value):
 @pytest.mark.parametrize(
     ("index", "value", "message"),
     [
-        (0, 0, "not an encoded BlockLayout"),
+        (0, 0, "not an encoded layout"),
         (1, 2, "format version 2"),
         (2, -1, "inputs must be from 0"),
         (2, 17, "damaged: expected"),

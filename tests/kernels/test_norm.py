@@ -61,8 +61,9 @@ def check_backward(backend, dy, inputs, options, dtotal=None, save="input", offs
     attributes = {**options, "save": save, "residual": form}
     outputs = backend.run("NormGrad", arrays, attributes, offset=offset)
     exact = dense.norm_grad(dy, total, **shared, **options, y=y)
-    # Rows of one or two have next to no gradient: it is what is left when its terms cancel.
-    cancels = 0 < dy.size <= 2 * forward["rstd"].size
+    # Rows of one or two have next to no gradient, and nor has a dy that equals x: it is what is
+    # left when its terms cancel.
+    cancels = dy.size > 0 and (dy.size <= 2 * forward["rstd"].size or np.array_equal(dy, total))
     floor = np.sqrt(np.mean(forward["rstd"] ** 2)) if cancels else 0
     for name, actual in outputs.items():
         assert_close(actual, exact[name], name, floor=floor * (name not in ("dgamma", "dbeta")))

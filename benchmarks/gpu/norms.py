@@ -1,0 +1,91 @@
+"""Norms against the bandwidth of a plain copy, and against PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .harness import Line, Op, Tables, check, microseconds, normal
+
+ROWS = 32768
+
+
+def torch_norm(x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None = None) -> Any:
+    if beta is None:
+        return torch.nn.functional.rms_norm(x, gamma.shape, gamma, 1e-5)
+    return torch.nn.functional.layer_norm(x, gamma.shape, gamma, beta, 1e-5)
+
+
+def both_passes(attributes: dict[str, Any], dy: torch.Tensor, **inputs: torch.Tensor) -> list[Op]:
+    forward = Op("Norm", attributes, **inputs)
+    given = {name: inputs[name] for name in ("gamma", "beta", "bias") if name in inputs}
+    given |= {name: forward.out[name] for name in ("mean", "rstd") if name in forward.out}
+    if "residual" in inputs:
+        attributes, given["dtotal"] = {**attributes, "residual": "same"}, torch.randn_like(dy)
+    saved = forward.out.get("total", inputs["x"])
+    return [forward, Op("NormGrad", attributes, dy=dy, saved=saved, **given)]
+
+
+def shares(ops: list[Op], x: torch.Tensor) -> Line:
+    """Each op's time, and its bandwidth as a share of a copy's."""
+    target = torch.empty_like(x)
+    # An element-wise kernel copies faster than the copy engine's driver call on some sizes.
+    *times, copy, negate = microseconds(
+        *ops, lambda: target.copy_(x), lambda: torch.neg(x, out=target)
+    )
+    line: Line = {}
+    for name, op, time in zip(("forward", "backward"), ops, times, strict=True):
+        moved = sum(t.nbytes for t in [*op.inputs.values(), *op.out.values()] if t.shape == x.shape)
+        line[f"{name} µs"] = round(time, 1)
+        line[f"{name}, of copy"] = f"{moved / time / (2 * x.nbytes / min(copy, negate)):.0%}"
+    return line
+
+
+def against_torch(kind: str, width: int) -> Line:
+    x, dy = normal(ROWS, width), normal(ROWS, width)
+    inputs = {"x": x, "gamma": normal(width)} | ({"beta": normal(width)} if kind == "layer" else {})
+    forward, backward = ops = both_passes({"kind": kind}, dy, **inputs)
+    line = {"kind": kind, "width": width, **shares(ops, x)}
+    leaves = [t.detach().requires_grad_() for t in inputs.values()]
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # or its backward pass could run only once
+    for name, function in ("eager", torch_norm), ("compiled", torch.compile(torch_norm)):
+        y = function(*leaves)
+
+        def gradients(y: torch.Tensor = y) -> Any:
+            return torch.autograd.grad(y, leaves, dy, retain_graph=True)
+
+        check(forward.out["y"], y.detach())
+        for ours, theirs in zip(inputs, gradients(), strict=True):
+            check(backward.out[f"d{ours}"], theirs)
+        times = microseconds(forward, lambda f=function: f(*leaves), backward, gradients)  # type: ignore[misc]
+        line[f"over {name}"] = f"{times[1] / times[0]:.2f}, {times[3] / times[2]:.2f}"
+    return line
+
+
+def other(name: str, shape: tuple[int, ...], dtype: torch.dtype, **attributes: Any) -> Line:
+    x, width = normal(*shape, dtype=dtype), shape[attributes.get("axis", -1)]
+    inputs = {"x": x, "gamma": normal(width, dtype=dtype), "beta": normal(width, dtype=dtype)}
+    total = x.float()
+    if "residual" in name:
+        inputs |= {"bias": normal(width, dtype=dtype), "residual": torch.randn_like(x)}
+        total = total + inputs["bias"] + inputs["residual"]
+    ops = both_passes(attributes, torch.randn_like(x), **inputs)
+    expected = torch_norm(total.movedim(1, -1), inputs["gamma"].float(), inputs["beta"].float())
+    check(ops[0].out["y"], expected.movedim(-1, 1))
+    return {"layer norm": name, "shape": list(shape), **shares(ops, x)}
+
+
+def tables() -> Tables:
+    widths = (1024, 2048, 4096, 8192, 16384)
+    lines = [against_torch(kind, width) for kind in ("layer", "rms") for width in widths]
+    yield f"Norms, bfloat16, {ROWS} rows", lines
+    half = torch.bfloat16
+    lines = [
+        other("bfloat16", (2**27 // width, width), half) for width in (64, 768, 5120, 769, 65536)
+    ]
+    lines += [other("float32", (ROWS, width), torch.float32) for width in (1024, 8192)]
+    lines += [other("bias and residual", (ROWS, width), half) for width in (1024, 8192)]
+    lines.append(other("over axis 1", (64, 256, 4096), half, axis=1))
+    yield "Other norms", lines

@@ -1,0 +1,51 @@
+#include <algorithm>
+#include <numeric>
+
+#include "core/conv_args.h"
+
+namespace tfbs {
+namespace {
+
+int32_t NumResidues(const ConvAxis& axis) { return std::min(axis.stride, axis.input); }
+
+PhaseAxis Forward(const ConvAxis& a) {
+  return {a.output, 0, 1, a.taps, 0, 1, -a.pad, a.stride, a.dilation, a.input, a.output, a.taps};
+}
+
+// Input position p gets tap t of output position (p + pad - t * dilation) / stride, if that is
+// whole.
+PhaseAxis Adjoint(const ConvAxis& a, int32_t residue) {
+  const int32_t common = std::gcd(a.stride, a.dilation), period = a.stride / common;
+  const auto positions = static_cast<int32_t>(CeilDiv(a.input - residue, a.stride));
+  PhaseAxis axis{positions, residue, a.stride, 0, 0, period, 0, 1, -a.dilation / common,
+                 a.output,  a.input, a.taps};
+  for (int32_t tap = 0; tap < std::min(a.taps, period); ++tap) {
+    const int64_t reach = int64_t{residue} + a.pad - int64_t{tap} * a.dilation;
+    if (reach % a.stride != 0) continue;
+    axis.taps = CeilDiv(a.taps - tap, period);
+    axis.first_tap = tap;
+    axis.origin = reach / a.stride;
+    break;
+  }
+  return axis;
+}
+
+}  // namespace
+
+int64_t NumPhases(const ConvGeometry& geometry, bool transpose) {
+  int64_t count = 1;
+  for (const ConvAxis& axis : geometry.axes) count *= transpose ? NumResidues(axis) : 1;
+  return count;
+}
+
+ConvPhase GetPhase(const ConvGeometry& geometry, bool transpose, int64_t index) {
+  ConvPhase phase;
+  for (int d = 2; d >= 0; --d) {
+    const ConvAxis& axis = geometry.axes[d];
+    phase.axes[d] = transpose ? Adjoint(axis, index % NumResidues(axis)) : Forward(axis);
+    if (transpose) index /= NumResidues(axis);
+  }
+  return phase;
+}
+
+}  // namespace tfbs

@@ -1,0 +1,41 @@
+#ifndef TFBS_CUDA_KERNELS_ACTIVATION_CUH_
+#define TFBS_CUDA_KERNELS_ACTIVATION_CUH_
+
+#include "cuda/kernels/ptx.cuh"
+
+namespace tfbs::cuda {
+
+inline constexpr float kLog2E = 1.4426950409f;
+
+// Passes a NaN on.
+TFBS_DEVICE float Relu(float z) { return z < 0 ? 0 : z; }
+TFBS_DEVICE float Sigmoid(float z) { return __fdividef(1, 1 + Exp2(-kLog2E * z)); }
+// erfc keeps the precision of the left tail, where 1 + erf cancels.
+TFBS_DEVICE float NormalCdf(float z) { return 0.5f * erfcf(-0.7071067812f * z); }
+
+template <int N>
+TFBS_DEVICE void Activate(Activation activation, float (&z)[N]) {
+  if (activation == Activation::kRelu) {
+#pragma unroll
+    for (float& value : z) value = Relu(value);
+  } else if (activation == Activation::kGelu) {
+#pragma unroll
+    for (float& value : z) value *= NormalCdf(value);
+  } else if (activation == Activation::kSilu) {
+#pragma unroll
+    for (float& value : z) value *= Sigmoid(value);
+  }
+}
+
+TFBS_DEVICE float ActivationGrad(Activation activation, float z, float dy) {
+  if (activation == Activation::kRelu) return z > 0 ? dy : 0;
+  if (activation == Activation::kGelu) {
+    return dy * (NormalCdf(z) + 0.3989422804f * z * Exp2(-0.5f * kLog2E * z * z));
+  }
+  const float s = Sigmoid(z);
+  return dy * s * (1 + z * (1 - s));
+}
+
+}  // namespace tfbs::cuda
+
+#endif  // TFBS_CUDA_KERNELS_ACTIVATION_CUH_

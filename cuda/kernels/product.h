@@ -1,0 +1,186 @@
+// Parameters and catalogs of the block-sparse products: matmul.cu, conv.cu, sampled.cu (weight
+// gradients) and gather.cu. A matmul is a convolution of images that have one position.
+#ifndef TFBS_CUDA_KERNELS_PRODUCT_H_
+#define TFBS_CUDA_KERNELS_PRODUCT_H_
+
+#include "core/conv_args.h"
+#include "core/entries.h"
+#include "cuda/kernels/parameters.h"
+
+// Y(name, rows, columns, bytes of depth a step, warps down, warps across, stages)
+#define TFBS_TILE_SHAPES(Y)         \
+  Y(tall64, 256, 64, 128, 4, 1, 2)  \
+  Y(tall32, 256, 32, 64, 4, 1, 4)   \
+  Y(tall16, 256, 16, 64, 4, 1, 3)   \
+  Y(short32, 64, 32, 128, 4, 1, 4)  \
+  Y(gather32, 128, 32, 64, 4, 1, 2) \
+  Y(xa64, 256, 64, 64, 4, 1, 4)     \
+  Y(xb64, 256, 64, 128, 8, 1, 2)    \
+  Y(xc64, 256, 64, 128, 8, 1, 5)    \
+  Y(xd64, 128, 64, 128, 4, 1, 3)    \
+  Y(xe64, 512, 64, 128, 8, 1, 3)    \
+  Y(xf64, 256, 64, 64, 8, 1, 5)     \
+  Y(xa32, 256, 32, 128, 4, 1, 2)    \
+  Y(xb32, 512, 32, 64, 8, 1, 3)     \
+  Y(xc32, 256, 32, 64, 8, 1, 3)     \
+  Y(xd32, 256, 32, 64, 4, 1, 3)     \
+  Y(xe32, 128, 32, 64, 4, 1, 4)
+
+namespace tfbs::cuda {
+
+template <int M, int N, int DepthBytes, int WarpsM, int WarpsN, int Stages>
+struct TileShape {
+  static constexpr int kM = M, kN = N, kDepthBytes = DepthBytes, kStages = Stages;
+  static constexpr int kWarpsM = WarpsM, kWarpsN = WarpsN, kThreads = 32 * WarpsM * WarpsN;
+  // The results take the place of the pipeline.
+  static constexpr int kPipelineBytes = Stages * (M + N) * DepthBytes;
+  static constexpr int kBytes = kPipelineBytes > 4 * M* N ? kPipelineBytes : 4 * M * N;
+  // As many as an H100's shared memory holds, so that registers are not what limits them.
+  static constexpr int kBlocks = 224 * 1024 / kBytes < 4 ? 224 * 1024 / kBytes : 4;
+};
+
+namespace shapes {
+#define TFBS_DEFINE_SHAPE(name, ...) using name = TileShape<__VA_ARGS__>;
+TFBS_TILE_SHAPES(TFBS_DEFINE_SHAPE)
+#undef TFBS_DEFINE_SHAPE
+}  // namespace shapes
+
+// BlockLines or, if there are terms, GroupLines, which are lines of blocks one input high.
+struct Lines {
+  const int32_t* starts;
+  const BlockEntry* entries;
+  const GroupTerm* terms;
+  const int32_t* columns;
+  const int32_t* output_ids;
+  int count, inputs, outputs, out_block;
+  Divisor in_block;
+  int input_stride, output_stride;  // within a block
+  int64_t weights;                  // of one tap
+};
+
+// The rows of a product: the positions of one phase, in every image.
+struct Rows {
+  ConvPhase phase;
+  int64_t count;
+  Divisor positions[3], image_positions;  // of the phase
+  Divisor taps[3], all_taps;              // of the phase, with 1 in place of 0
+  int source_positions, result_positions;
+  bool has_taps, channels_first;
+};
+
+// Some entries of a line. A line that is cut into several leaves each one's sums in its own slot.
+struct alignas(16) Segment {
+  int32_t line, begin, end;
+  int32_t slot;  // negative for a whole line
+};
+
+struct Epilogue {
+  Activation activation;
+  Input bias;
+  Output y, preactivation;
+};
+
+struct ProductParameters {
+  Lines lines;
+  Rows rows;
+  const Segment* segments;
+  int num_segments;
+  Input x, weights;
+  Epilogue epilogue;
+  bool wide_stores;
+  int prefetch;
+  float* partials;  // [slots, rows, out_block]
+};
+
+// Finishes the lines that were cut; `lines` holds each one's range of slots.
+struct JoinParameters {
+  const Segment* lines;
+  int64_t num_lines, rows;
+  int outputs, out_block;
+  const float* partials;
+  Epilogue epilogue;
+};
+
+// Scales the blocks by their gates, and takes those gated to zero out of the segments.
+struct GateParameters {
+  const Segment* segments;
+  const BlockEntry* entries;
+  int num_segments;
+  int64_t num_blocks, block_size;
+  Input gate, blocks;
+  Segment* open_segments;
+  BlockEntry* open_entries;
+  Output scaled;
+};
+
+// A block takes a tile of one line's inputs and taps, over one part of the rows.
+struct SampledParameters {
+  Lines lines;
+  Rows rows;
+  int64_t tiles, rows_per_part;
+  Input a, b;
+  Output result;  // [parts, taps, weights]; float32 if there are several parts
+};
+
+// After the pipeline, shared memory holds a site for each row of a convolution's tile or, in the
+// gathering kernels, a place for each row and each step of depth.
+inline constexpr int kSiteBytes = 16, kPlaceBytes = 32;
+inline constexpr int kHelperThreads = 256;
+inline constexpr int kGateRun = 256;  // weights that a warp scales at a time
+
+}  // namespace tfbs::cuda
+
+// Each arithmetic is K(X, ..., name, element type, on tensor cores).
+#define TFBS_FOR_TENSOR_CORES(K, X, shape) \
+  K(X, shape, f16, Half, true) K(X, shape, bf16, BFloat16, true) K(X, shape, tf32, float, true)
+#define TFBS_FOR_ARITHMETIC(K, X, shape) \
+  TFBS_FOR_TENSOR_CORES(K, X, shape) K(X, shape, f32, float, false)
+#define TFBS_X16(K, X, shape) K(X, shape, bf16, BFloat16, true)
+// The shapes of the kernels that copy 16 bytes at a time. With FMAs, 64 columns gain nothing.
+#define TFBS_FOR_WIDE_TILES(K, X)                                                             \
+  TFBS_FOR_TENSOR_CORES(K, X, tall64)                                                         \
+  TFBS_FOR_ARITHMETIC(K, X, tall32)                                                           \
+  TFBS_FOR_ARITHMETIC(K, X, tall16)                                                           \
+  TFBS_FOR_ARITHMETIC(K, X, short32) TFBS_X16(K, X, xa64) TFBS_X16(K, X, xb64)                \
+      TFBS_X16(K, X, xc64) TFBS_X16(K, X, xd64) TFBS_X16(K, X, xe64) TFBS_X16(K, X, xf64)     \
+          TFBS_X16(K, X, xa32) TFBS_X16(K, X, xb32) TFBS_X16(K, X, xc32) TFBS_X16(K, X, xd32) \
+              TFBS_X16(K, X, xe32)
+// The kernels that gather element by element take anything. Turing has no bfloat16 tensor cores.
+#define TFBS_FOR_GATHERS(K, X) \
+  TFBS_FOR_ARITHMETIC(K, X, gather32) K(X, gather32, bf16fma, BFloat16, false)
+
+#define TFBS_TILE_KERNEL(X, family, Parameters, shape, math, ...)                           \
+  X(family##_##shape##_##math, Parameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    __VA_ARGS__)
+
+#define TFBS_MATMUL_FOR(X, shape, math, T, cores)                      \
+  TFBS_TILE_KERNEL(X, matmul, ProductParameters, shape, math,          \
+                   WideProduct<T, cores, shapes::shape, false, false>) \
+  TFBS_TILE_KERNEL(X, matmul_t, ProductParameters, shape, math,        \
+                   WideProduct<T, cores, shapes::shape, true, false>)
+#define TFBS_CONV_FOR(X, shape, math, T, cores)                       \
+  TFBS_TILE_KERNEL(X, conv, ProductParameters, shape, math,           \
+                   WideProduct<T, cores, shapes::shape, false, true>) \
+  TFBS_TILE_KERNEL(X, conv_t, ProductParameters, shape, math,         \
+                   WideProduct<T, cores, shapes::shape, true, true>)
+#define TFBS_SAMPLED_FOR(X, shape, math, T, cores)                  \
+  TFBS_TILE_KERNEL(X, sampled, SampledParameters, shape, math,      \
+                   WideSampled<T, cores, shapes::shape, false>)     \
+  TFBS_TILE_KERNEL(X, sampled_conv, SampledParameters, shape, math, \
+                   WideSampled<T, cores, shapes::shape, true>)
+#define TFBS_GATHER_FOR(X, shape, math, T, cores)              \
+  TFBS_TILE_KERNEL(X, product, ProductParameters, shape, math, \
+                   GatherProduct<T, cores, shapes::shape>)     \
+  TFBS_TILE_KERNEL(X, sampled, SampledParameters, shape, math, \
+                   GatherSampled<T, cores, shapes::shape>)
+#define TFBS_MATMUL_HELPERS_FOR(X, suffix, T)                          \
+  X(join_##suffix, JoinParameters, kHelperThreads, 1, JoinSegments<T>) \
+  X(gate_##suffix, GateParameters, kHelperThreads, 1, ApplyGate<T>)
+
+#define TFBS_MATMUL_KERNELS(X) \
+  TFBS_FOR_WIDE_TILES(TFBS_MATMUL_FOR, X) TFBS_FOR_DTYPES(TFBS_MATMUL_HELPERS_FOR, X)
+#define TFBS_CONV_KERNELS(X) TFBS_FOR_WIDE_TILES(TFBS_CONV_FOR, X)
+#define TFBS_SAMPLED_KERNELS(X) TFBS_FOR_WIDE_TILES(TFBS_SAMPLED_FOR, X)
+#define TFBS_GATHER_KERNELS(X) TFBS_FOR_GATHERS(TFBS_GATHER_FOR, X)
+
+#endif  // TFBS_CUDA_KERNELS_PRODUCT_H_

@@ -1,0 +1,137 @@
+// Matmul and convolution.
+#include <algorithm>
+
+#include "cuda/launch/launchers.h"
+#include "cuda/launch/tiles.h"
+
+namespace tfbs::cuda {
+namespace {
+
+// Queues one phase; `p` lacks only what depends on the tile.
+Status LaunchProduct(ProductParameters p, const LineTable& lines, bool transpose, bool images,
+                     const Queue& queue) {
+  TFBS_RETURN_IF_ERROR(CheckDepth(lines, p.rows.all_taps.value));
+  const DType dtype = p.x.dtype;
+  const Epilogue& epilogue = p.epilogue;
+  const bool aligned =
+      FitsWideCopies(lines, p.rows, shapes::tall64::kM, dtype) && Aligned(p.x, p.weights);
+  const TileChoice tile =
+      ChooseTile({dtype, aligned, p.lines.out_block, p.rows.count, p.num_segments}, queue.device(),
+                 queue.allow_tf32());
+  p.wide_stores =
+      p.lines.outputs % 4 == 0 && Aligned(epilogue.y, epilogue.preactivation, epilogue.bias);
+  p.prefetch = Tune("PREFETCH", 1);
+  std::string family = images ? "conv" : "matmul";
+  if (transpose) family += "_t";
+  const int64_t blocks =
+      CeilDiv(p.rows.count, tile.rows) * p.num_segments * CeilDiv(p.lines.out_block, tile.columns);
+  return queue.Launch(tile.Config(tile.gathers ? "product" : family, blocks, images), p);
+}
+
+struct MatmulWorkspace {
+  const LineTables& tables;
+  const LineTable& lines;
+  bool cuts;
+  Table::Part<Segment> segments;
+  float* partials = nullptr;
+  Segment* open_segments = nullptr;
+  BlockEntry* open_entries = nullptr;
+  char* scaled = nullptr;
+
+  MatmulWorkspace(const MatmulArgs& args, Workspace& workspace)
+      : tables(LineTables::Of({args.plan, nullptr})), lines(tables.directions[args.transpose]) {
+    const Lines& sizes = lines.sizes;
+    const int element = SizeOf(args.x.dtype);
+    // Cutting pays if the longest line would outlast a fair share of all the work.
+    const double runs = CeilDiv(args.rows, shapes::tall64::kM);
+    const double sums = 1.0 * lines.slots * args.rows * sizes.out_block;
+    cuts = lines.slots > 0 &&
+           runs * lines.total() < 4.0 * kNominalMultiprocessors * lines.longest &&
+           4 * sums < 1.0 * element * args.rows * (int64_t{sizes.inputs} + sizes.outputs) +
+                          (args.gate ? 0 : element * sizes.weights);
+    segments = cuts ? lines.cut : lines.whole;
+    if (cuts) partials = workspace.Take<float>(sums);
+    if (!args.gate) return;
+    open_segments = workspace.Take<Segment>(segments.size);
+    open_entries = workspace.Take<BlockEntry>(lines.entries.size);
+    scaled = workspace.Take<char>(element * sizes.weights);
+  }
+};
+
+}  // namespace
+
+void Reserve(const MatmulArgs& args, Workspace& workspace) { MatmulWorkspace(args, workspace); }
+
+Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
+  if (args.rows == 0) return {};
+  const MatmulWorkspace scratch(args, workspace);
+  const void* table = nullptr;
+  TFBS_RETURN_IF_ERROR(queue.Upload(scratch.tables.table, table));
+  const ConvGeometry geometry = MatmulGeometry(args.rows);
+  const std::string suffix = Suffix(args.x.dtype);
+  ProductParameters p{scratch.lines.In(table),
+                      MakeRows(geometry, GetPhase(geometry, false, 0)),
+                      scratch.segments.In(table),
+                      static_cast<int>(scratch.segments.size),
+                      args.x,
+                      args.blocks,
+                      {args.activation, args.bias, args.y, args.preactivation},
+                      false,
+                      0,
+                      scratch.partials};
+  if (args.gate && p.lines.weights > 0) {
+    const int64_t blocks = args.plan->num_blocks(), block_size = p.lines.weights / blocks;
+    const int64_t warps = std::max<int64_t>(
+        p.num_segments, std::min<int64_t>(blocks * CeilDiv(block_size, kGateRun), 1 << 16));
+    TFBS_RETURN_IF_ERROR(
+        queue.Launch({"gate_" + suffix, CeilDiv(32 * warps, kHelperThreads), kHelperThreads},
+                     GateParameters{p.segments,
+                                    p.lines.entries,
+                                    p.num_segments,
+                                    blocks,
+                                    block_size,
+                                    args.gate,
+                                    args.blocks,
+                                    scratch.open_segments,
+                                    scratch.open_entries,
+                                    {scratch.scaled, args.x.dtype}}));
+    p.segments = scratch.open_segments;
+    p.lines.entries = scratch.open_entries;
+    p.weights.data = scratch.scaled;
+  }
+  TFBS_RETURN_IF_ERROR(LaunchProduct(p, scratch.lines, args.transpose, false, queue));
+  if (!scratch.cuts) return {};
+  const Table::Part<Segment>& joins = scratch.lines.joins;
+  return queue.Launch(
+      {"join_" + suffix, CeilDiv(joins.size * args.rows * p.lines.out_block, kHelperThreads),
+       kHelperThreads},
+      JoinParameters{joins.In(table), joins.size, args.rows, p.lines.outputs, p.lines.out_block,
+                     p.partials, p.epilogue});
+}
+
+void Reserve(const ConvArgs&, Workspace&) {}
+
+Status Launch(const ConvArgs& args, Workspace, const Queue& queue) {
+  if (args.geometry.batch == 0) return {};
+  const LineTables& tables = LineTables::Of(args.connections);
+  const LineTable& lines = tables.directions[args.transpose];
+  const void* table = nullptr;
+  TFBS_RETURN_IF_ERROR(queue.Upload(tables.table, table));
+  for (int64_t phase = 0; phase < NumPhases(args.geometry, args.transpose); ++phase) {
+    const ProductParameters p{
+        lines.In(table),
+        MakeRows(args.geometry, GetPhase(args.geometry, args.transpose, phase)),
+        lines.whole.In(table),
+        static_cast<int>(lines.whole.size),
+        args.x,
+        args.filters,
+        {args.activation, args.bias, args.y, args.preactivation},
+        false,
+        0,
+        nullptr};
+    TFBS_RETURN_IF_ERROR(LaunchProduct(p, lines, args.transpose, true, queue));
+  }
+  return {};
+}
+
+}  // namespace tfbs::cuda

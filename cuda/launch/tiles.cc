@@ -1,0 +1,69 @@
+#include "cuda/launch/tiles.h"
+
+#include <algorithm>
+
+namespace tfbs::cuda {
+namespace {
+
+#define TFBS_DESCRIBE(name, ...)                                                               \
+  constexpr TileChoice name{#name, shapes::name::kM, shapes::name::kN, shapes::name::kThreads, \
+                            shapes::name::kBytes};
+TFBS_TILE_SHAPES(TFBS_DESCRIBE)
+#undef TFBS_DESCRIBE
+
+const char* Arithmetic(DType dtype, const Device& device, bool allow_tf32) {
+  if (dtype == DType::kFloat32 && allow_tf32 && device.capability >= 80) return "tf32";
+  if (dtype == DType::kBFloat16 && device.capability < 80) return "bf16fma";
+  return Suffix(dtype);
+}
+
+}  // namespace
+
+LaunchConfig TileChoice::Config(const std::string& family, int64_t blocks, bool images) const {
+  const int extra = gathers  ? (rows + 32) * kPlaceBytes
+                    : images ? std::max(rows, threads) * kSiteBytes
+                             : 0;
+  return {family + "_" + shape + "_" + arithmetic, blocks, threads, shared_bytes + extra};
+}
+
+TileChoice ChooseTile(const TileRequest& request, const Device& device, bool allow_tf32) {
+  const char* arithmetic = Arithmetic(request.dtype, device, allow_tf32);
+  const auto is = [&](std::string_view name) { return name == arithmetic; };
+  const auto suits = [&](const TileChoice& tile) {
+    const int64_t blocks = request.repeats * CeilDiv(request.height, tile.rows) *
+                           CeilDiv(request.out_block, tile.columns);
+    return tile.shared_bytes + tile.rows * kSiteBytes <= device.max_shared_bytes &&
+           2 * request.height > tile.rows && blocks >= device.multiprocessors;
+  };
+  TileChoice tile = short32;
+  if (!request.aligned || is("bf16fma")) {
+    tile = gather32;
+    tile.gathers = true;
+  } else if (request.out_block > 32 && !is("f32") && suits(tall64)) {
+    tile = tall64;
+  } else if (request.out_block > 16 && suits(tall32)) {
+    tile = tall32;
+  } else if (request.out_block <= 16 && suits(tall16)) {
+    tile = tall16;
+  }
+#define TFBS_FORCE(name, ...) \
+  if (getenv("TILE") && std::string(getenv("TILE")) == #name) tile = name;
+  TFBS_TILE_SHAPES(TFBS_FORCE)
+  tile.arithmetic = arithmetic;
+  return tile;
+}
+
+bool FitsWideCopies(const LineTable& lines, const Rows& rows, int64_t most_rows, DType dtype) {
+  const int vector = 16 / SizeOf(dtype);
+  const int64_t images = most_rows / rows.image_positions.value + 2;
+  return !lines.has_groups && !rows.channels_first && lines.sizes.inputs % vector == 0 &&
+         lines.sizes.in_block.value % vector == 0 && lines.sizes.out_block % vector == 0 &&
+         images * rows.source_positions < int64_t{1} << 32;
+}
+
+Status CheckDepth(const LineTable& lines, int64_t taps) {
+  const int64_t depth = int64_t{lines.longest} * lines.sizes.in_block.value * taps;
+  return CheckRange("the number of weights of one output on a GPU", depth, 0, 2'000'000'000);
+}
+
+}  // namespace tfbs::cuda
