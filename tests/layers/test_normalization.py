@@ -93,6 +93,14 @@ def test_integers_and_masks_go_as_in_keras(name):
     np.testing.assert_array_equal(*(getattr(f(x), "_keras_mask", None) for f in (ours, stock)))
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("kind", [np.array, tf.Variable, keras.Variable])
+def test_arrays_and_variables_run_fused(name, kind):
+    ours, stock = twins(name)
+    with runs_natively("Norm"):
+        assert_close(ours(kind(normal(*SHAPE))), stock(normal(*SHAPE)))
+
+
 def test_a_large_mean_does_not_cancel():
     y = bs.layers.LayerNormalization(epsilon=0)(np.array([[40000.0, 40001, 40002, 40003]]))
     np.testing.assert_allclose(f64(y)[0], [-1.3416, -0.4472, 0.4472, 1.3416], atol=1e-4)

@@ -43,6 +43,31 @@ def test_trains_and_resumes_from_a_keras_file(tmp_path, policy, jit_compile):
     assert loaded.evaluate(X, X, verbose=0) == model.evaluate(X, X, verbose=0)
 
 
+@keras.saving.register_keras_serializable("tests")
+class Block(keras.Model):
+    def __init__(self, layout, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = BlockSparseDense(40, layout=layout)
+        self.norm = bs.layers.ResidualNormalization("rms", axis=[-1])
+
+    def call(self, x):
+        return self.norm(self.dense(x), residual=x)[0]
+
+    def get_config(self):
+        return {"layout": keras.saving.serialize_keras_object(self.dense.layout)}
+
+    @classmethod
+    def from_config(cls, config):
+        return cls(keras.saving.deserialize_keras_object(config["layout"]))
+
+
+def test_a_subclassed_model_that_is_given_a_layout(tmp_path):
+    model = Block(bs.BlockLayout.random((40, 40), 8, 0.3))
+    model(X)
+    randomize(model).save(tmp_path / "model.keras")
+    np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))
+
+
 def test_pickles_and_clones():
     model = randomize(model_of_every_layer())
     clone = keras.models.clone_model(model)

@@ -51,7 +51,7 @@ class BlockSparseLayer(WeightOptions):
             raise TypeError(f"{label}: layout must be a BlockLayout, got {type(layout).__name__}")
         if not isinstance(seed, int | np.integer | None):
             raise TypeError(f"{label}: seed must be an integer, got {seed!r}")
-        self.layout = layout
+        self._layout = layout
         self.density = None if density is None else fraction("density", density)
         self.block_size = block_pair(block_size) if layout is None else layout.block_size
         # Never drawn from a global generator: workers that were seeded apart must still agree.
@@ -59,13 +59,18 @@ class BlockSparseLayer(WeightOptions):
         self.activation = keras.activations.get(activation)
         self.use_bias = use_bias
 
+    @property
+    def layout(self) -> BlockLayout | None:
+        """The kernel's layout; with `density`, `None` until the layer is built."""
+        return self._layout
+
     def _build_weights(self, shape: Pair, outputs: int, taps: tuple[int, ...] = ()) -> None:
         """Settles a layout of `shape`; makes a kernel `[*taps, *weight_shape]` and the bias."""
         label = f"{type(self).__name__} '{self.name}'"
         if None in shape:
             raise ValueError(f"{label} needs a known number of input features, got None")
         if self.density is not None and (self.layout is None or self.layout.shape != shape):
-            self.layout = BlockLayout.random(shape, self.block_size, self.density, self.seed)
+            self._layout = BlockLayout.random(shape, self.block_size, self.density, self.seed)
         layout = self.layout
         assert layout is not None
         if layout.shape != shape:
@@ -104,7 +109,7 @@ class BlockSparseLayer(WeightOptions):
         layout = keras.saving.deserialize_keras_object(config.get("layout"))
         drawn = config.get("density") is not None
         layer = cls(**{**config, "layout": None if drawn else layout})
-        layer.layout = layout
+        layer._layout = layout
         return layer
 
     def save_own_variables(self, store: Any) -> None:

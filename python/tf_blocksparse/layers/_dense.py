@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tf_blocksparse.ops._matmul import matmul
 
 from tf_blocksparse.layers._base import BlockSparseLayer
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import BlockSize
+from tf_blocksparse.ops._matmul import matmul
 
 
 @serializable

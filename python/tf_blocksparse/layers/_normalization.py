@@ -10,9 +10,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tf_blocksparse.ops._norms import layer_norm, rms_norm
 
 from tf_blocksparse.layers._saving import serializable
+from tf_blocksparse.ops._norms import layer_norm, rms_norm
+
+
+def _value(x: Any) -> Any:
+    return tf.convert_to_tensor(x) if isinstance(x, tf.Variable | keras.Variable) else x
 
 
 def _fusable_axes(x: Any, axis: int | Sequence[int]) -> list[int]:
@@ -42,6 +46,7 @@ class LayerNormalization(keras.layers.LayerNormalization):  # type: ignore[misc]
     """`keras.layers.LayerNormalization`, fused, with its arguments, defaults and weights."""
 
     def call(self, inputs: Any) -> Any:
+        inputs = _value(inputs)
         axes = _fusable_axes(inputs, self.axis)
         # The deprecated rms_scaling divides uncentred data by its deviation, which is neither norm.
         if self.rms_scaling or not axes:
@@ -56,6 +61,7 @@ class RMSNormalization(keras.layers.RMSNormalization):  # type: ignore[misc]
     """`keras.layers.RMSNormalization`, fused, with its arguments, defaults and weights."""
 
     def call(self, x: Any) -> Any:
+        x = _value(x)
         axes = _fusable_axes(x, self.axis)
         # Keras broadcasts the scale against the last axes, whichever ones it normalises.
         if not axes or axes != list(range(axes[0], x.shape.rank)):

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tf_blocksparse.ops._norms import fused_norm
 
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layers._weight_options import WeightOptions
+from tf_blocksparse.ops._norms import fused_norm
 
 _OP_OPTIONS = ("kind", "axis", "epsilon", "gamma_offset", "groups", "activation", "save")
 _LAYER_OPTIONS = ("center", "scale", "use_bias", "dropout", "seed")
@@ -106,8 +106,10 @@ class ResidualNormalization(WeightOptions):
                 )
             x, residual = x
         x = tf.cast(x, self.compute_dtype)
-        if residual is not None and not (residual.dtype == tf.float32 and x.dtype.size == 2):
-            residual = tf.cast(residual, x.dtype)
+        if residual is not None:
+            residual = tf.convert_to_tensor(residual)
+            if not (residual.dtype == tf.float32 and x.dtype.size == 2):
+                residual = tf.cast(residual, x.dtype)
         options = {name: getattr(self, name) for name in _OP_OPTIONS}
         if training and self.seed_generator is not None:
             options.update(dropout=self.dropout, seed=self.seed_generator.next())
