@@ -19,7 +19,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 WIDTH, HIDDEN, DEPTH, DENSITY = 512, 2048, 2, 0.125
 LENGTH, BATCH = 64, 8  # bytes in a sequence, and sequences in a step
-STEPS = 700
+STEPS = 900
 HELD_OUT_SEQUENCES = 512  # at most, from the last tenth of the text
 MIN_BYTES = 10 * (LENGTH + 1)
 
@@ -90,8 +90,8 @@ def train(sparse: bool, training: Pairs, held_out: Pairs) -> tuple[int, float, f
     model.compile(keras.optimizers.Adam(rate), loss)
     times: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: times.append(time.perf_counter()),
-        on_epoch_end=lambda *_: times.append(time.perf_counter()),
+        on_train_batch_begin=lambda batch, logs: times.append(time.perf_counter()),
+        on_epoch_end=lambda epoch, logs: times.append(time.perf_counter()),
     )
     model.fit(*training, batch_size=BATCH, shuffle=False, callbacks=[clock])
     held_out_loss = model.evaluate(*held_out, verbose=0)
