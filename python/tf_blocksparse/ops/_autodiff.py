@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
 from tf_blocksparse.ops._signature import Attributes, Signature
@@ -30,6 +30,11 @@ tape_may_record: Callable[[], bool] = record.could_possibly_record
 # it gives None for the four outputs after the first. The name has no other effect.
 _TAKES_NONE = "FusedBatchNorm"
 _DIFFERENTIABLE = (tf.float32, tf.float16, tf.bfloat16)
+
+
+def has_tangents(inputs: Tensors) -> bool:
+    """Forward mode needs TensorFlow's own record of a call: under ours, it stops inner tapes."""
+    return bool(forwardprop_util.pack_tangents(list(inputs.values()))[1])
 
 
 def record_eager_call(

@@ -34,10 +34,11 @@ class Op:
             self._check(inputs, attributes)
             outputs = self._reference(**inputs, **attributes)
             return {name: tf.cast(outputs[name], dtype) for name, dtype in dtypes.items()}
-        if not tf.executing_eagerly():
-            return self._signature.add_to_graph(inputs, dtypes, attributes)
-        outputs = self._signature.run_eagerly(inputs, dtypes, attributes)
-        if _autodiff.tape_may_record():
+        recording = _autodiff.tape_may_record()
+        if not tf.executing_eagerly() or (recording and _autodiff.has_tangents(inputs)):
+            return self._signature.run(inputs, dtypes, attributes)
+        outputs = self._signature.run_unrecorded(inputs, dtypes, attributes)
+        if recording:
             _autodiff.record_eager_call(self._gradient, inputs, outputs, attributes)
         return outputs
 

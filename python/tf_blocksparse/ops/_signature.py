@@ -29,8 +29,8 @@ class Signature:
             if attribute.name not in self._type_names.values()
         }
 
-    def run_eagerly(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
-        """No tape sees this call."""
+    def run_unrecorded(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
+        """An eager call that no tape sees."""
         flat: list[Any] = []
         for item in attributes.items():
             flat += item
@@ -43,7 +43,8 @@ class Signature:
         results = execute.execute(self.type, len(dtypes), given, tuple(flat), context.context())
         return self._name_outputs(dtypes, results)
 
-    def add_to_graph(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
+    def run(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
+        """A call as TensorFlow's own ops make it: in a graph or eagerly, and seen by tapes."""
         arguments = {slot: self._wrap(slot, inputs) for slot in self.inputs}
         arguments |= {self._type_names[slot]: self._wrap(slot, dtypes) for slot in self.outputs}
         results = getattr(RAW_OPS, self.type)(**arguments, **attributes)

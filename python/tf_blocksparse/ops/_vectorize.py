@@ -31,7 +31,7 @@ def register_converter(signature: Signature, row_inputs: RowInputs | None) -> No
         dtypes: dict[str, tf.DType] = {
             name: output.dtype for name, output in zip(outputs, node.outputs, strict=True)
         }
-        results = signature.add_to_graph(inputs, dtypes, attributes)
+        results = signature.run(inputs, dtypes, attributes)
         return [pfor.wrap(result, True) for result in results.values()]
 
     pfor.RegisterPFor(signature.type)(convert)
