@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -82,20 +81,19 @@ def check(name: str, results: Any, exact: Sequence[Any], tolerance: float) -> No
             raise AssertionError(f"{name}: result {index} is off by {error:.2g}, over {tolerance}")
 
 
-def _seconds(run: Run, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
+def _turn(run: Run) -> float:
+    run()  # untimed: it finds the caches and threads as the previous contender left them
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _TURN_SECONDS or not calls:
         run()
-    return (time.perf_counter() - start) / calls
+        calls += 1
+    return elapsed / calls
 
 
 def alternate(runs: Sequence[Run], rounds: int) -> list[list[float]]:
-    """Seconds a call, for each run and round, after a warm-up."""
-    for run in runs:
-        run()
-    calls = [math.ceil(_TURN_SECONDS / _seconds(run, 2)) for run in runs]
-    turns = [[_seconds(*turn) for turn in zip(runs, calls, strict=True)] for _ in range(rounds)]
-    return [list(times) for times in zip(*turns, strict=True)]
+    """Seconds a call, for each run and round, after a round of warm-up."""
+    turns = [[_turn(run) for run in runs] for _ in range(1 + rounds)]
+    return [list(times) for times in zip(*turns[1:], strict=True)]
 
 
 def duration(seconds: float) -> str:

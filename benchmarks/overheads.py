@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -57,15 +55,15 @@ def _eager(op: str, rounds: int) -> list[Line]:
     return _line(duration(ours), f"`tf.negative`: {duration(plain)}", "under 100 µs", ours < 1e-4)
 
 
-def _resident_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def _stack_memory(rounds: int) -> list[Line]:
-    """The peak that one training step of 12 norms and products adds to the resident memory."""
-    # Tensors of 40 MiB are mapped and unmapped one by one, so resident memory follows them.
+    """The peak that one training step of 12 norms and products adds to the allocated memory."""
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+    except ValueError:  # without oneDNN, the default allocator keeps no statistics
+        note = "needs `TF_CPU_ALLOCATOR_USE_BFC=true`"
+        return [{"Measured": note, "Beside": "", "Target": "", "Met": ""}]
     layout = bs.BlockLayout.banded((1024, 1024), 32, 0)
-    x, blocks = normal([10240, 1024]), normal(layout.weight_shape, stddev=32**-0.5)
+    x, blocks = normal([4096, 1024]), normal(layout.weight_shape, stddev=32**-0.5)
 
     def step(save: str, x: tf.Tensor, blocks: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
@@ -77,10 +75,10 @@ def _stack_memory(rounds: int) -> list[Line]:
     peaks, results = [], []
     for save in ("output", "input"):
         run = harness.traced(functools.partial(step, save), x, blocks)
-        Path("/proc/self/clear_refs").write_text("5")  # restarts this process's high-water mark
-        before = _resident_mib("VmRSS")
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
         results.append(run())
-        peaks.append(_resident_mib("VmHWM") - before)
+        peaks.append((tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 2**20)
     harness.check("save=output", results[0], [tf.cast(results[1], tf.float64)], 1e-4)
     beside = f'`save="input"`: {peaks[1]:.0f} MiB'
     return _line(f"{peaks[0]:.0f} MiB", beside, "less", peaks[0] < peaks[1])
@@ -90,4 +88,4 @@ def rows() -> Iterator[Row]:
     yield Row("layout of a million blocks built and planned", _million_blocks)
     for op in ("matmul", "layer_norm", "rms_norm"):
         yield Row(f"eager {op} 2x32", functools.partial(_eager, op))
-    yield Row("peak memory of 12 norms and products 10240x1024 save=output", _stack_memory)
+    yield Row("peak memory of 12 norms and products 4096x1024 save=output", _stack_memory)
