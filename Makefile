@@ -10,15 +10,20 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-slow lint demo bench FORCE
+.PHONY: build test test-emulator test-slow lint demo bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
 	$(BIN)/cmake --build $(BUILD)
 
-test: lint build
+test: lint build test-emulator
 	$(BIN)/pytest tests/kernels
 	$(BIN)/pytest --ignore tests/kernels
+
+# The CUDA back end, on the stand-in driver. A process has one driver, so these run apart.
+test-emulator: build
+	$(BIN)/pytest tests/kernels --backends emulator --every-kernel
+	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
 
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels
@@ -40,6 +45,7 @@ $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	$(BIN)/python -m pip install --group build --group dev
+	$(BIN)/python -m pip install --no-deps --group cuda-tools
 	touch $@
 
 # Changes only when the setting does, so that CMake runs again only then.

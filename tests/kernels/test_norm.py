@@ -140,6 +140,14 @@ def test_widths_with_every_stage(backend, rng, dtype, width):
     check(backend, rng, shape, dtype, kind=pick(*KINDS), **stages)
 
 
+@pytest.mark.every_chip
+@each_dtype
+@pytest.mark.parametrize("width", [8192, 12296, 16384])
+def test_wide_rows_with_few_parameters(backend, rng, dtype, width):
+    """A GPU holds wider rows on chip when less shared memory goes to parameters."""
+    check(backend, rng, (4, width), dtype, kind="rms", beta=None, residual="same", dtotal=True)
+
+
 def is_allowed(case):
     needs_quantize = case["smooth_scale"] or not case["keep_unquantized"]
     if needs_quantize and case["quantize"] == "none":

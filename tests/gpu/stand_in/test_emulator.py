@@ -5,6 +5,7 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
+
 from kernels.backends import EMULATORS, Emulator, load_native
 
 INPUT = np.arange(256, dtype=np.float32)
