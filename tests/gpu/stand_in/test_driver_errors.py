@@ -113,7 +113,7 @@ def test_the_stream_decides_the_context():
     first, second = Emulator(load_native(), 0), Emulator(load_native(), 1)
     with driver.failing("cuCtxSetCurrent", 201):
         assert norm(second).tolist() == [[-1, 1]]
-        with pytest.raises(RuntimeError, match="cuCtxSetCurrent .*INVALID_CONTEXT"):
+        with pytest.raises(RuntimeError, match=r"cuCtxSetCurrent .*INVALID_CONTEXT"):
             norm(first)
     with driver.counting("cuCtxSetCurrent", "cuLaunchKernel") as calls:
         assert norm(first).tolist() == [[-1, 1]]
