@@ -4,10 +4,14 @@ import numbers
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
+import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.ops._autodiff import tape_may_record
 from tf_blocksparse.reference._common import Tensors
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -56,7 +60,7 @@ class Arguments:
         tensor = self._convert("seed", value, tf.int64)
         if not tensor.dtype.is_integer:
             raise TypeError(self.message("seed", "two integers", tensor.dtype.name))
-        return tf.cast(tensor, tf.int64)
+        return tensor if tensor.dtype is tf.int64 else tf.cast(tensor, tf.int64)
 
     def layout(self, value: object) -> bytes:
         if not isinstance(value, BlockLayout):
@@ -99,8 +103,13 @@ class Arguments:
         return tensor
 
     def _convert(self, name: str, value: Any, preferred: tf.DType | None) -> tf.Tensor:
-        if isinstance(value, tf.__internal__.EagerTensor) and tf.executing_eagerly():
-            return value
+        # The general conversion of two variables would cost more than the rest of a small call.
+        if tf.executing_eagerly():
+            if isinstance(value, tf.__internal__.EagerTensor):
+                return value
+            variable = value.value if isinstance(value, keras.Variable) else value
+            if type(variable) is ResourceVariable and not tape_may_record():
+                return read_variable_op(variable.handle, variable.dtype)
         try:
             return tf.convert_to_tensor(value, dtype_hint=preferred)
         except (TypeError, ValueError) as error:

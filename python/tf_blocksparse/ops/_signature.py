@@ -1,5 +1,7 @@
 """Maps an op's named slots to the flat lists that TensorFlow uses. See tf_ops/node.h."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,6 +25,7 @@ class Signature:
         self.outputs: list[str] = [slot.name for slot in definition.output_arg]
         self._optional = {slot.name for slot in slots if slot.type_list_attr}
         self._type_names = {slot.name: slot.type_list_attr or slot.type_attr for slot in slots}
+        self._flat_types = functools.cache(self._flatten_types)
         self.defaults = {
             attribute.name: _default(attribute.default_value)
             for attribute in definition.attr
@@ -31,16 +34,18 @@ class Signature:
 
     def run_unrecorded(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
         """An eager call that no tape sees."""
-        flat: list[Any] = []
-        for item in attributes.items():
-            flat += item
-        known = {name: tensor.dtype for name, tensor in inputs.items()} | dict(dtypes)
-        for slot, type_name in self._type_names.items():
-            dtype = known.get(slot)
-            value = () if dtype is None else (dtype.as_datatype_enum,)
-            flat += type_name, (value if slot in self._optional else value[0])
         given = [inputs[slot] for slot in self.inputs if slot in inputs]
-        results = execute.execute(self.type, len(dtypes), given, tuple(flat), context.context())
+        flat = self._flat_types(
+            (*inputs, *dtypes),
+            (
+                *[tensor._datatype_enum() for tensor in inputs.values()],
+                *[dtype.as_datatype_enum for dtype in dtypes.values()],
+            ),
+        )
+        for name, value in attributes.items():
+            if value != self.defaults[name]:
+                flat += name, value
+        results = execute.execute(self.type, len(dtypes), given, flat, context.context())
         return self._name_outputs(dtypes, results)
 
     def run(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
@@ -60,6 +65,12 @@ class Signature:
             name: value.decode() if isinstance(self.defaults[name], str) else value
             for name, value in values.items()
         }
+
+    def _flatten_types(self, slots: tuple[str, ...], enums: tuple[int, ...]) -> tuple[Any, ...]:
+        """The name and then the value of each type attribute."""
+        known = dict(zip(slots, enums, strict=True))
+        pairs = [(name, self._wrap(slot, known)) for slot, name in self._type_names.items()]
+        return tuple(itertools.chain(*pairs))
 
     def _wrap(self, slot: str, values: Mapping[str, Any]) -> Any:
         if slot in self._optional:
