@@ -1,0 +1,206 @@
+"""Calls of each public op, with their results and gradients in dense float64 NumPy.
+
+The rules that hold for every op are tested on all of CASES, so a new op adds a class and entries.
+"""
+
+import numpy as np
+
+import tf_blocksparse as bs
+from kernels import dense
+from kernels.checks import normal
+from kernels.layouts import Layout
+
+# With an empty block row and column, and blocks that overhang on both sides.
+MASK = [[1, 0, 0, 1], [0, 0, 0, 0], [1, 1, 0, 1]]
+DENSE = Layout.of(MASK, (8, 16), overhang=(3, 5))
+LAYOUT = bs.BlockLayout(MASK, DENSE.block, DENSE.shape)
+
+
+def parameter_dtype(dtype):
+    return "float64" if dtype == "float64" else "float32"
+
+
+class Case:
+    """Subclasses give inputs, __call__, exact and exact_gradients."""
+
+    ops = frozenset()  # the native ops that the result and its gradients take
+    rows = ("x", "residual", "a", "b", "y", "total")  # tensors whose first axis is the batch
+    differentiable = ("y",)
+
+    def make(self, rng, dtype="float32", batch=5):
+        """Inputs, and a gradient for each differentiable output."""
+        inputs = self.inputs(rng, dtype, batch)
+        exact = self.exact(**inputs)
+        dtypes = {"total": inputs["residual"].dtype} if "residual" in inputs else {}
+        seeds = {n: normal(rng, exact[n].shape, dtypes.get(n, dtype)) for n in self.differentiable}
+        return inputs, seeds
+
+
+class Matmul(Case):
+    def __init__(self, *parameters, **options):
+        self.parameters, self.options = parameters, options
+        has_epilogue = "bias" in parameters or "activation" in options
+        self.ops = {"Matmul", "SampledMatmul", *["EpilogueGrad"] * has_epilogue}
+
+    def inputs(self, rng, dtype, batch):
+        inputs, outputs = DENSE.shape[:: -1 if self.options.get("transpose") else 1]
+        arrays = {"x": normal(rng, (batch, 3, inputs), dtype), "blocks": DENSE.weights(rng, dtype)}
+        if "bias" in self.parameters:
+            arrays["bias"] = normal(rng, outputs, parameter_dtype(dtype))
+        if "gate" in self.parameters:
+            arrays["gate"] = np.array([0.5, 0, 2, -1, 1], parameter_dtype(dtype))
+        return arrays
+
+    def __call__(self, **inputs):
+        return {"y": bs.matmul(layout=LAYOUT, **inputs, **self.options)}
+
+    def exact(self, **inputs):
+        return dense.matmul(layout=DENSE, **inputs, **self.options)
+
+    def exact_gradients(self, inputs, seeds):
+        x, blocks, gate = (dense.wide(inputs.get(name)) for name in ("x", "blocks", "gate"))
+        transpose = self.options.get("transpose", False)
+        z = self.exact(**inputs)["preactivation"]
+        epilogue = dense.epilogue_grad(seeds["y"], z, self.options.get("activation"))
+        dz = epilogue["dz"]
+        ungated = dense.sampled_matmul(*((dz, x) if transpose else (x, dz)), DENSE)["blocks"]
+        return {
+            "x": dense.matmul(dz, blocks, DENSE, gate=gate, transpose=not transpose)["y"],
+            "blocks": ungated if gate is None else ungated * gate[:, None, None],
+            "bias": epilogue["dbias"],
+            "gate": (ungated * np.where(DENSE.inside(), blocks, 0)).sum((1, 2)),
+        }
+
+
+class SampledMatmul(Case):
+    ops = frozenset({"SampledMatmul", "Matmul"})
+    differentiable = ("blocks",)
+
+    def inputs(self, rng, dtype, batch):
+        sizes = zip("ab", DENSE.shape, strict=True)
+        return {name: normal(rng, (batch, 3, size), dtype) for name, size in sizes}
+
+    def __call__(self, a, b):
+        return {"blocks": bs.sampled_matmul(a, b, LAYOUT)}
+
+    def exact(self, a, b):
+        return dense.sampled_matmul(a, b, DENSE)
+
+    def exact_gradients(self, inputs, seeds):
+        return {
+            "a": dense.matmul(inputs["b"], seeds["blocks"], DENSE, transpose=True)["y"],
+            "b": dense.matmul(inputs["a"], seeds["blocks"], DENSE)["y"],
+        }
+
+
+class L2Normalize(Case):
+    ops = frozenset({"L2Normalize", "L2NormalizeGrad"})
+    rows = ()
+
+    def __init__(self, taps=(), gain=False):
+        self.taps, self.gain = taps, gain
+
+    def inputs(self, rng, dtype, batch):
+        arrays = {"weights": DENSE.weights(rng, dtype, self.taps)}
+        if self.gain:
+            arrays["gain"] = normal(rng, DENSE.shape[1], parameter_dtype(dtype))
+        return arrays
+
+    def __call__(self, **inputs):
+        return {"y": bs.l2_normalize(layout=LAYOUT, **inputs)}
+
+    def exact(self, **inputs):
+        return dense.l2_normalize(layout=DENSE, **inputs)
+
+    def exact_gradients(self, inputs, seeds):
+        results = self.exact(**inputs, dy=seeds["y"])
+        return {name: results[f"d{name}"] for name in inputs}
+
+
+class Norm(Case):
+    """`parameters` names the optional inputs; "residual32" is a float32 residual."""
+
+    ops = frozenset({"Norm", "NormGrad"})
+
+    def __init__(self, kind, *parameters, axis=(2,), shape=(3, 22), **options):
+        self.kind, self.parameters, self.axis, self.shape = kind, parameters, axis, shape
+        self.options = options
+        if options.get("dropout") or {"bias", "residual", "residual32"} & set(parameters):
+            self.differentiable = ("y", "total")
+
+    def inputs(self, rng, dtype, batch):
+        shape = (batch, *self.shape)
+        features = [shape[axis] for axis in self.axis]
+        arrays = {"x": normal(rng, shape, dtype, mean=0.5)}
+        for name in self.parameters:
+            if name.startswith("residual"):
+                own = dtype if name == "residual" else parameter_dtype(dtype)
+                arrays["residual"] = normal(rng, shape, own)
+            else:
+                mean = 1.0 if name == "gamma" else 0.0
+                arrays[name] = normal(rng, features, parameter_dtype(dtype), mean, 0.2)
+        return arrays
+
+    def __call__(self, **inputs):
+        result = bs.fused_norm(kind=self.kind, axis=self.axis, **inputs, **self.options)
+        return {name: value for name, value in result._asdict().items() if value is not None}
+
+    def exact(self, **inputs):
+        return self._dense(dense.norm, inputs)
+
+    def exact_gradients(self, inputs, seeds):
+        arrays = {name: inputs[name] for name in ("gamma", "beta") if name in inputs}
+        arrays |= {f"d{name}": seed for name, seed in seeds.items()}
+        results = self._dense(dense.norm_grad, {**arrays, "total": self.exact(**inputs)["total"]})
+        return {name: results[f"d{name}"] for name in inputs}
+
+    def _dense(self, function, arrays):
+        """Axes that are not adjacent are moved to the end."""
+        count = len(self.axis)
+        adjacent = self.axis[-1] - self.axis[0] < count
+        place = self.axis if adjacent else range(-count, 0)
+
+        def move(values, source, target):
+            data = {"x", "residual", "y", "total"}
+            return {
+                name: np.moveaxis(value, source, target) if name.lstrip("d") in data else value
+                for name, value in values.items()
+            }
+
+        options = {name: value for name, value in self.options.items() if name != "save"}
+        options.setdefault("epsilon", {"layer": 1e-5, "rms": 1e-6}[self.kind])
+        moved = move(arrays, self.axis, place)
+        results = function(**moved, kind=self.kind, axis=place[0], num_axes=count, **options)
+        return move(results, place, self.axis)
+
+
+class PlainNorm(Norm):
+    def __call__(self, **inputs):
+        function = bs.layer_norm if self.kind == "layer" else bs.rms_norm
+        return {"y": function(**inputs)}
+
+
+DROPOUT = {"dropout": 0.3, "seed": (-7, 2**40 + 1)}
+CASES = {
+    "matmul": Matmul(),
+    "matmul-gelu": Matmul("bias", "gate", activation="gelu"),
+    "matmul-transposed": Matmul("bias", activation="relu", transpose=True),
+    "sampled_matmul": SampledMatmul(),
+    "l2_normalize": L2Normalize(taps=(2,), gain=True),
+    "layer_norm": PlainNorm("layer", "gamma", "beta"),
+    "rms_norm": PlainNorm("rms"),
+    "fused_norm": Norm("layer", "gamma", "beta", "bias", "residual", **DROPOUT),
+    "fused_norm-output": Norm("rms", "gamma", "beta", "residual32", save="output", groups=2),
+}
+# Options that reach no new code in any one mode, so they are run in fewer.
+VARIANTS = {
+    "matmul-silu": Matmul("gate", activation="silu", transpose=True),
+    "matmul-bias": Matmul("bias"),
+    "l2_normalize-plain": L2Normalize(),
+    "norm-middle": Norm("layer", "gamma", "beta", axis=(1,), shape=(12, 5), groups=3),
+    "norm-two-axes": Norm("rms", "gamma", "bias", axis=(1, 2), gamma_offset=1.0),
+    "norm-apart": Norm("layer", "gamma", "residual", axis=(1, 3), shape=(3, 4, 5), **DROPOUT),
+    "norm-relu": Norm("layer", "gamma", "beta", activation="relu", epsilon=0.1),
+    "norm-output": Norm("layer", "gamma", "beta", "residual", save="output", gamma_offset=0.5),
+    "norm-dropout": Norm("rms", **DROPOUT),
+}
