@@ -65,9 +65,6 @@ class Call {
   if (call.planted_result) return call.planted_result
 
 #define STAND_IN_SUCCEEDS(function) \
-  STAND_IN_API int function() {     \
-    STAND_IN_ENTER();               \
-    return ::stand_in::kSuccess;    \
-  }
+  STAND_IN_API int function() { return ::stand_in::kSuccess; }
 
 #endif  // TFBS_TESTS_EMULATOR_DRIVER_STATE_H_
