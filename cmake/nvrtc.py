@@ -50,7 +50,10 @@ def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, str]:
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
-    options = [f"-arch={target}", "-std=c++17", f"-I{root}", "-default-device", "-Xptxas=-v"]
+    # Hopper's warpgroup instructions need sm_90a, which runs wherever sm_90 does.
+    arch = "sm_90a" if target == "sm_90" else target
+    options = [f"-arch={arch}", "-std=c++17", f"-I{root}", "-default-device", "-Xptxas=-v"]
+    options.append("-diag-suppress=128")  # code for other chips is unreachable
     # The driver's compile cache would skip the report.
     options.append("--no-cache")
     encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))

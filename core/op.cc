@@ -54,9 +54,9 @@ Status CheckSeed(const Dropout& dropout, const Tensor& seed) {
 
 const std::vector<OpSchema>& OpSchemas() {
   static const auto* schemas = new std::vector<OpSchema>{
-      MatmulSchema(),          SampledMatmulSchema(), EpilogueGradSchema(), L2NormalizeSchema(),
-      L2NormalizeGradSchema(), NormSchema(),          NormGradSchema(),     ConvSchema(),
-      ConvFilterGradSchema(),
+      MatmulSchema(),          SampledMatmulSchema(), EpilogueGradSchema(),  L2NormalizeSchema(),
+      L2NormalizeGradSchema(), NormSchema(),          NormGradSchema(),      ConvSchema(),
+      ConvFilterGradSchema(),  AttentionSchema(),     AttentionGradSchema(),
   };
   return *schemas;
 }

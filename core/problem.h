@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "core/attention_args.h"
 #include "core/conv_args.h"
 #include "core/matmul_args.h"
 #include "core/norm_args.h"
@@ -11,9 +12,9 @@ namespace tfbs {
 
 // One checked call of an op. A back end has an overload for each alternative. It must write every
 // element of every output that is present, also when the batch is empty.
-using Problem =
-    std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
-                 L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs, ConvFilterGradArgs>;
+using Problem = std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
+                             L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs,
+                             ConvFilterGradArgs, AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

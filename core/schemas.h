@@ -15,6 +15,8 @@ OpSchema NormSchema();
 OpSchema NormGradSchema();
 OpSchema ConvSchema();
 OpSchema ConvFilterGradSchema();
+OpSchema AttentionSchema();
+OpSchema AttentionGradSchema();
 
 }  // namespace tfbs
 

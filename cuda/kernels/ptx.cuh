@@ -18,7 +18,7 @@ namespace tfbs::cuda {
 
 // All shared memory is dynamic.
 TFBS_DEVICE char* SharedMemory() {
-  extern __shared__ __align__(128) char shared_memory[];
+  extern __shared__ __align__(1024) char shared_memory[];
   return shared_memory;
 }
 

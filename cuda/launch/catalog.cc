@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "cuda/kernels/attention.h"
 #include "cuda/kernels/columns.h"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/product.h"
@@ -17,6 +18,8 @@ const std::deque<Kernel>& Catalog() {
 #define TFBS_ADD_MODULE(stem, KERNELS) \
   module = #stem;                      \
   KERNELS(TFBS_ADD)
+    TFBS_ADD_MODULE(attention_chunked, TFBS_ATTENTION_CHUNKED_KERNELS)
+    TFBS_ADD_MODULE(attention_resident, TFBS_ATTENTION_RESIDENT_KERNELS)
     TFBS_ADD_MODULE(columns, TFBS_COLUMNS_KERNELS)
     TFBS_ADD_MODULE(conv, TFBS_CONV_KERNELS)
     TFBS_ADD_MODULE(gather, TFBS_GATHER_KERNELS)

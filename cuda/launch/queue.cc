@@ -52,4 +52,10 @@ const char* Suffix(DType dtype) {
   return dtype == DType::kFloat32 ? "f32" : dtype == DType::kFloat16 ? "f16" : "bf16";
 }
 
+const char* Arithmetic(DType dtype, const Device& device, bool allow_tf32) {
+  if (dtype == DType::kFloat32 && allow_tf32 && device.capability >= 80) return "tf32";
+  if (dtype == DType::kBFloat16 && device.capability < 80) return "bf16fma";
+  return Suffix(dtype);
+}
+
 }  // namespace tfbs::cuda

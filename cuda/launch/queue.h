@@ -56,6 +56,8 @@ inline constexpr int kNominalMultiprocessors = 132;
 
 // "f32", "f16" or "bf16", as in the kernels' names.
 const char* Suffix(DType dtype);
+// The same for kernels that multiply tiles, which also have "tf32" and "bf16fma".
+const char* Arithmetic(DType dtype, const Device& device, bool allow_tf32);
 
 // Whether 16-byte accesses can be used from each of these addresses on.
 template <class... Arrays>

@@ -11,12 +11,6 @@ namespace {
 TFBS_TILE_SHAPES(TFBS_DESCRIBE)
 #undef TFBS_DESCRIBE
 
-const char* Arithmetic(DType dtype, const Device& device, bool allow_tf32) {
-  if (dtype == DType::kFloat32 && allow_tf32 && device.capability >= 80) return "tf32";
-  if (dtype == DType::kBFloat16 && device.capability < 80) return "bf16fma";
-  return Suffix(dtype);
-}
-
 }  // namespace
 
 LaunchConfig TileChoice::Config(const std::string& family, int64_t blocks, bool images) const {

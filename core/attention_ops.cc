@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <cmath>
+
+#include "core/mask_plan.h"
+#include "core/schemas.h"
+
+namespace tfbs {
+namespace {
+
+constexpr int64_t kMaxHeads = 1 << 20;
+
+// An unknown size passes.
+Status CheckSize(const char* what, int64_t size, int64_t low, int64_t high) {
+  return size < 0 ? Status() : CheckRange(what, size, low, high);
+}
+
+class AttentionBase : public Op {
+ protected:
+  enum { kQuery, kKey, kValue, kKeyMask, kSegmentIds, kQueryOffset, kBias, kSeed, kShared };
+
+  Status Configure(const Attributes& attributes) override {
+    scale_ = attributes.Get<float>("scale");
+    scale_by_size_ = attributes.Get<bool>("scale_by_size");
+    if (!std::isfinite(scale_)) return InvalidArgument("scale must be finite, got ", scale_);
+    TFBS_RETURN_IF_ERROR(attributes.GetDropout(dropout_));
+    return GetPlan(attributes.Get<std::string>("mask"), mask_);
+  }
+
+  // Checks the shared inputs, and gives the forward op's outputs.
+  Status Check(const Tensors& in, Tensor& output, Tensor& logsumexp) const {
+    TFBS_RETURN_IF_ERROR(CheckFloat("query", in[kQuery]));
+    for (int slot : {kQuery, kKey, kValue}) {
+      if (in[slot].rank() == 4) continue;
+      return InvalidArgument(schema().inputs[slot].name,
+                             " must be [batch, length, heads, size], got shape ",
+                             ToString(in[slot].shape));
+    }
+    const DType dtype = in[kQuery].dtype;
+    const Shape &q = in[kQuery].shape, &k = in[kKey].shape, &v = in[kValue].shape;
+    TFBS_RETURN_IF_ERROR(CheckLike("key", in[kKey], dtype, {q[0], k[1], k[2], q[3]}));
+    TFBS_RETURN_IF_ERROR(CheckLike("value", in[kValue], dtype, {q[0], k[1], k[2], v[3]}));
+    TFBS_RETURN_IF_ERROR(CheckSize("the head size of query", q[3], 1, kMaxHeadSize));
+    TFBS_RETURN_IF_ERROR(CheckSize("the head size of value", v[3], 0, kMaxHeadSize));
+    TFBS_RETURN_IF_ERROR(CheckSize("the number of heads of query", q[2], 1, kMaxHeads));
+    TFBS_RETURN_IF_ERROR(CheckSize("the number of heads of key", k[2], 1, kMaxHeads));
+    TFBS_RETURN_IF_ERROR(CheckSize("the length of query", q[1], 0, MaskPlan::kMaxLength));
+    TFBS_RETURN_IF_ERROR(CheckSize("the length of key", k[1], 0, MaskPlan::kMaxLength));
+    if (q[2] > 0 && k[2] > 0 && q[2] % k[2] != 0) {
+      return InvalidArgument("the heads of key must divide the ", q[2], " heads of query, got ",
+                             k[2]);
+    }
+    TFBS_RETURN_IF_ERROR(mask_->Check(q[2], q[1], k[1]));
+    TFBS_RETURN_IF_ERROR(CheckLike("key_mask", in[kKeyMask], DType::kBool, {q[0], k[1]}));
+    TFBS_RETURN_IF_ERROR(CheckLike("segment_ids", in[kSegmentIds], DType::kInt64, {q[0], k[1]}));
+    TFBS_RETURN_IF_ERROR(CheckLike("query_offset", in[kQueryOffset], DType::kInt64, {}));
+    TFBS_RETURN_IF_ERROR(CheckSeed(dropout_, in[kSeed]));
+    const Shape scores{q[0], q[2], q[1], k[1]}, &bias = in[kBias].shape;
+    const auto broadcasts = [](int64_t from, int64_t to) {
+      return from == 1 || Compatible(from, to);
+    };
+    if (in[kBias] &&
+        (bias.size() > 4 || !std::equal(bias.rbegin(), bias.rend(), scores.rbegin(), broadcasts))) {
+      return InvalidArgument("bias must broadcast to [batch, heads, query length, key length], ",
+                             ToString(scores), ", got shape ", ToString(bias));
+    }
+    output = {dtype, {q[0], q[1], q[2], v[3]}};
+    logsumexp = {DType::kFloat32, {q[0], q[2], q[1], 2}};
+    return CheckParameter("bias", in[kBias], dtype, bias);
+  }
+
+  // Padded examples have zero gradients. A padded length would change what dropout draws.
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return axis == 0 && input != kSeed && (input != kBias || in[kBias].rank() == 4);
+  }
+
+  AttentionInputs Inputs(const Tensors& in) const {
+    const Shape &q = in[kQuery].shape, &k = in[kKey].shape;
+    AttentionInputs inputs{};
+    inputs.mask = mask_.get();
+    inputs.batch = q[0], inputs.query_length = q[1], inputs.heads = q[2], inputs.key_size = q[3];
+    inputs.key_length = k[1], inputs.key_heads = k[2], inputs.value_size = in[kValue].shape[3];
+    inputs.scale = scale_by_size_ ? scale_ / std::sqrt(static_cast<double>(q[3])) : scale_;
+    inputs.query = in[kQuery].in(), inputs.key = in[kKey].in(), inputs.value = in[kValue].in();
+    inputs.key_mask = in[kKeyMask].in(), inputs.segment_ids = in[kSegmentIds].in();
+    inputs.query_offset = in[kQueryOffset].in(), inputs.bias = in[kBias].in();
+    const Tensor& bias = in[kBias];
+    for (int axis = 0; axis < bias.rank(); ++axis) {
+      inputs.bias_strides[4 - bias.rank() + axis] =
+          bias.shape[axis] == 1 ? 0 : Product(bias.shape, axis + 1, bias.rank());
+    }
+    inputs.dropout = dropout_;
+    if (dropout_.threshold > 0) inputs.dropout.seed = in[kSeed].in();
+    return inputs;
+  }
+
+ private:
+  std::shared_ptr<const MaskPlan> mask_;
+  float scale_;
+  bool scale_by_size_;
+  Dropout dropout_;
+};
+
+class Attention : public AttentionBase {
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    return Check(in, out[0], out[1]);
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return AttentionArgs{Inputs(in), out[0].out(), out[1].out()};
+  }
+};
+
+class AttentionGrad : public AttentionBase {
+  enum { kDoutput = kShared, kOutput, kLogsumexp };
+
+  Status Configure(const Attributes& attributes) override {
+    bias_grad_ = attributes.Get<bool>("bias_grad");
+    return AttentionBase::Configure(attributes);
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    Tensor output, logsumexp;
+    TFBS_RETURN_IF_ERROR(Check(in, output, logsumexp));
+    TFBS_RETURN_IF_ERROR(CheckLike("doutput", in[kDoutput], output.dtype, output.shape));
+    TFBS_RETURN_IF_ERROR(CheckLike("output", in[kOutput], output.dtype, output.shape));
+    out = {Like(in[kQuery]), Like(in[kKey]), Like(in[kValue]),
+           bias_grad_ ? Like(in[kBias]) : Tensor{}};
+    return CheckLike("logsumexp", in[kLogsumexp], logsumexp.dtype, logsumexp.shape);
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return AttentionGradArgs{Inputs(in),          in[kDoutput].in(), in[kOutput].in(),
+                             in[kLogsumexp].in(), out[0].out(),      out[1].out(),
+                             out[2].out(),        out[3].out(),      in[kBias].size()};
+  }
+
+  bool bias_grad_;
+};
+
+// "scale_by_size" divides the scale by the square root of the head size.
+OpSchema SharedSchema(const char* name, const char* label, std::unique_ptr<Op> (*make)()) {
+  return {name,
+          label,
+          {{"query"},
+           {"key"},
+           {"value"},
+           {"key_mask", kOptional},
+           {"segment_ids", kOptional},
+           {"query_offset", kOptional},
+           {"bias", kOptional},
+           {"seed", kOptional}},
+          {},
+          {{"mask", std::string()}, {"scale", 1.0f}, {"scale_by_size", true}, {"dropout", 0.0f}},
+          make};
+}
+
+}  // namespace
+
+OpSchema AttentionSchema() {
+  OpSchema schema = SharedSchema("Attention", "attention", MakeOp<Attention>);
+  schema.outputs = {{"output"}, {"logsumexp"}};
+  return schema;
+}
+
+OpSchema AttentionGradSchema() {
+  OpSchema schema = SharedSchema("AttentionGrad", "attention gradient", MakeOp<AttentionGrad>);
+  schema.inputs.insert(schema.inputs.end(), {{"doutput"}, {"output"}, {"logsumexp"}});
+  schema.outputs = {{"dquery"}, {"dkey"}, {"dvalue"}, {"dbias", kOptional}};
+  schema.defaults["bias_grad"] = true;
+  return schema;
+}
+
+}  // namespace tfbs

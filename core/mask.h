@@ -1,0 +1,212 @@
+// Attention masks as small programs, which every back end evaluates itself. Nothing is tabulated
+// by length, so lengths and the query offset may be unknown until the kernel runs.
+#ifndef TFBS_CORE_MASK_H_
+#define TFBS_CORE_MASK_H_
+
+#include "core/dropout.h"
+#include "core/types.h"
+
+namespace tfbs {
+
+// Programs are postfix. With i a query's position and j a key's, each leaf keeps:
+enum class MaskKind : int32_t {
+  kAnd,
+  kOr,
+  kBand,     // a <= j - i <= b
+  kChunked,  // i / a == j / a
+  kStrided,  // j % a >= a - b
+  kGlobal,   // i < a or j < a
+  kRandom,   // Shuffle(j / a) < b, among the keys' blocks of size a, by seed c and i / a
+  kBitmap,   // cell (i / a, j / a) of the bitmap at pool[b]
+};
+// kChunked, kRandom and kBitmap keep nothing for a negative i, and kBitmap nothing outside itself.
+//
+// A bitmap is: its query length and key length, in positions; then, row by row, one word for each
+// tile of 32 by 32 cells. That word is kEmptyTile, kFullTile, or the index in the pool of the
+// tile's 32 rows, each a word with its first cell in bit 0.
+inline constexpr int32_t kEmptyTile = -1, kFullTile = -2;
+
+struct alignas(16) MaskNode {
+  MaskKind kind;
+  int32_t a, b, c;
+};
+
+inline constexpr int kMaskStack = 6;  // the most values that a program holds at once
+
+// What a rectangle of scores holds. & and | of two are right for the masks' & and |, except that
+// kPartial may turn out to be either of the others.
+enum Coverage : uint32_t { kEmpty = 0, kPartial = 1, kFull = 3 };
+
+TFBS_INLINE Coverage Covers(bool any, bool all) { return any ? (all ? kFull : kPartial) : kEmpty; }
+
+// First and last, both included.
+struct Span {
+  int32_t first, last;
+};
+
+// The bits from `first` to `last` of a word, as far as they lie in it.
+TFBS_INLINE uint32_t BitRange(int64_t first, int64_t last) {
+  if (first > last || first > 31 || last < 0) return 0;
+  return (first > 0 ? ~0u << first : ~0u) & (last < 31 ? ~0u >> (31 - last) : ~0u);
+}
+
+// A permutation of [0, count): a bijection of the next power of two, repeated until it lands.
+TFBS_INLINE uint32_t Shuffle(uint32_t index, uint32_t count, uint32_t seed, uint32_t row) {
+  int bits = 1;
+  while (1u << bits < count) ++bits;
+  const uint32_t key = Mix32<uint32_t>(Mix32<uint32_t>(seed) + row);
+  do {
+    for (uint32_t round = 0; round < 4; ++round) {
+      const uint32_t salt = Mix32<uint32_t>(key + round * 0x9E3779B9u);
+      index = (index * (salt >> 16 | 1) + salt) & ((1u << bits) - 1);
+      index ^= index >> (bits + 1) / 2;
+    }
+  } while (index >= count);
+  return index;
+}
+
+struct MaskProgram {
+  int32_t low, high;  // nothing is kept unless low <= j - i <= high
+  int32_t programs;   // 0 if that band is the whole mask; else 1, or one for each head
+  const int32_t* starts;
+  const MaskNode* nodes;
+  const int32_t* pool;
+
+  TFBS_INLINE Coverage Classify(int head, Span queries, Span keys, int key_length) const {
+    const Coverage band = ClassifyBand(low, high, queries, keys);
+    if (band == kEmpty || programs == 0) return band;
+    return static_cast<Coverage>(band &
+                                 Evaluate(head, Classifier{pool, queries, keys, key_length}));
+  }
+
+  // Bit n says whether query position i sees key first + n. `first` is below the key length.
+  TFBS_INLINE uint32_t Bits(int head, int i, int first, int key_length) const {
+    const uint32_t band = BandBits(low, high, i, first) & BitRange(0, key_length - 1 - first);
+    if (band == 0 || programs == 0) return band;
+    return band & Evaluate(head, Row{pool, i, first, key_length});
+  }
+
+ private:
+  TFBS_INLINE static Coverage ClassifyBand(int64_t low, int64_t high, Span i, Span j) {
+    return Covers(j.last >= i.first + low && j.first <= i.last + high,
+                  j.first >= i.last + low && j.last <= i.first + high);
+  }
+
+  TFBS_INLINE static uint32_t BandBits(int64_t low, int64_t high, int i, int first) {
+    return BitRange(i + low - first, i + high - first);
+  }
+
+  // The word of cells (row, 32 tile) to (row, 32 tile + 31), which must exist.
+  TFBS_INLINE static uint32_t Cells(const int32_t* pool, const MaskNode& node, int row, int tile) {
+    const int32_t* bitmap = pool + node.b;
+    const int32_t code = bitmap[2 + row / 32 * ((bitmap[1] - 1) / node.a / 32 + 1) + tile];
+    return code == kEmptyTile ? 0 : code == kFullTile ? ~0u : pool[code + row % 32];
+  }
+
+  TFBS_INLINE static bool Drawn(const MaskNode& node, int row, int column, int key_length) {
+    const uint32_t place = Shuffle(column, (key_length - 1) / node.a + 1, node.c, row);
+    return place < static_cast<uint32_t>(node.b);
+  }
+
+  struct Classifier {
+    const int32_t* pool;
+    Span i, j;
+    int key_length;
+
+    TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
+      const int a = node.a;
+      if (node.kind == MaskKind::kBand) return ClassifyBand(a, node.b, i, j);
+      if (node.kind == MaskKind::kGlobal) {
+        return Covers(i.first < a || j.first < a, i.last < a || j.last < a);
+      }
+      const Span columns{j.first / a, j.last / a};
+      if (node.kind == MaskKind::kStrided) {
+        const bool wraps = columns.first != columns.last;
+        return Covers(node.b > 0 && (wraps || j.last % a >= a - node.b),
+                      node.b >= a || (!wraps && j.first % a >= a - node.b));
+      }
+      if (i.last < 0) return kEmpty;
+      Span rows{i.first < 0 ? 0 : i.first / a, i.last / a};
+      bool any = false, all = i.first >= 0;
+      if (node.kind == MaskKind::kChunked) {
+        return Covers(rows.first <= columns.last && columns.first <= rows.last,
+                      all && rows.first == columns.last && columns.first == rows.last);
+      }
+      if (node.kind == MaskKind::kBitmap && i.last >= pool[node.b]) {
+        if (i.first >= pool[node.b]) return kEmpty;
+        rows.last = (pool[node.b] - 1) / a, all = false;
+      }
+      for (int row = rows.first; row <= rows.last && (all || !any); ++row) {
+        if (node.kind == MaskKind::kRandom) {
+          for (int column = columns.first; column <= columns.last && (all || !any); ++column) {
+            const bool kept = Drawn(node, row, column, key_length);
+            any |= kept, all &= kept;
+          }
+          continue;
+        }
+        for (int tile = columns.first / 32; tile <= columns.last / 32; ++tile) {
+          const uint32_t asked = BitRange(columns.first - 32 * tile, columns.last - 32 * tile);
+          const uint32_t kept = Cells(pool, node, row, tile) & asked;
+          any |= kept != 0, all &= kept == asked;
+        }
+      }
+      return Covers(any, all);
+    }
+  };
+
+  struct Row {
+    const int32_t* pool;
+    int i, first, key_length;
+
+    TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
+      const int a = node.a;
+      if (node.kind == MaskKind::kBand) return BandBits(a, node.b, i, first);
+      if (node.kind == MaskKind::kGlobal) return i < a ? ~0u : BitRange(0, a - 1 - first);
+      if (node.kind != MaskKind::kStrided && i < 0) return 0;
+      const int row = i / a;
+      if (node.kind == MaskKind::kBitmap) {
+        if (i >= pool[node.b]) return 0;
+        if (a == 1 && first % 32 == 0) return Cells(pool, node, row, first / 32);
+      }
+      // The rest go block by block.
+      uint32_t bits = 0;
+      int column = first / a;
+      for (int start = column * a - first; start < 32 && first + start < key_length; start += a) {
+        int skipped = 0;
+        if (node.kind == MaskKind::kStrided) {
+          skipped = node.b < a ? a - node.b : 0;
+        } else if (node.kind == MaskKind::kChunked ? column != row
+                   : node.kind == MaskKind::kRandom
+                       ? !Drawn(node, row, column, key_length)
+                       : (Cells(pool, node, row, column / 32) >> column % 32 & 1) == 0) {
+          skipped = a;
+        }
+        bits |= BitRange(start + skipped, start + a - 1);
+        ++column;
+      }
+      return bits;
+    }
+  };
+
+  // The stack shifts, so that a GPU can keep it in registers.
+  template <class Leaf>
+  TFBS_INLINE uint32_t Evaluate(int head, const Leaf& leaf) const {
+    uint32_t stack[kMaskStack] = {};
+    const int32_t* range = starts + (programs > 1 ? head : 0);
+    for (int n = range[0]; n < range[1]; ++n) {
+      const MaskNode node = nodes[n];
+      if (node.kind > MaskKind::kOr) {
+        for (int k = kMaskStack - 1; k > 0; --k) stack[k] = stack[k - 1];
+        stack[0] = leaf(node);
+      } else {
+        stack[0] = node.kind == MaskKind::kAnd ? stack[0] & stack[1] : stack[0] | stack[1];
+        for (int k = 1; k < kMaskStack - 1; ++k) stack[k] = stack[k + 1];
+      }
+    }
+    return stack[0];
+  }
+};
+
+}  // namespace tfbs
+
+#endif  // TFBS_CORE_MASK_H_

@@ -1,0 +1,54 @@
+#ifndef TFBS_CORE_MASK_PLAN_H_
+#define TFBS_CORE_MASK_PLAN_H_
+
+#include <set>
+#include <string_view>
+#include <vector>
+
+#include "core/mask.h"
+#include "core/plan.h"
+
+namespace tfbs {
+
+// A checked mask. Its attribute is empty for no mask, or little-endian int32 words:
+//   kMagic, kVersion, heads (0 if all heads share one program), number of nodes, size of the pool,
+//   the first node of each program and the end of the last, the nodes, the pool. See mask.h.
+class MaskPlan : public Plan {
+ public:
+  static constexpr int32_t kMagic = 0x4B4D5342;  // "BSMK"
+  static constexpr int32_t kVersion = 1;
+  // With these, positions and their differences fit in int32.
+  static constexpr int32_t kMaxLength = 1 << 28;
+  static constexpr int32_t kMaxSize = 1 << 30;  // of a block, a stride or a count
+  static constexpr int32_t kMaxNodes = 255;     // of one program
+
+  Status Decode(std::string_view encoded);
+  size_t bytes() const override { return 4 * (starts.size() + 4 * nodes.size() + pool.size()); }
+
+  // Refuses a problem that the mask was not made for. Negative sizes are unknown.
+  Status Check(int64_t query_heads, int64_t query_length, int64_t key_length) const;
+
+  // With pointers into the vectors below.
+  MaskProgram program() const;
+
+  std::vector<int32_t> starts, pool;
+  std::vector<MaskNode> nodes;
+
+ private:
+  struct Band {
+    int32_t low = INT32_MIN, high = INT32_MAX;
+  };
+
+  Status CheckLeaf(const MaskNode& node);
+  Status CheckProgram(int32_t begin, int32_t end, Band& band);
+
+  int32_t heads_ = 0;
+  Band band_;
+  bool only_band_ = true;
+  int32_t max_lengths_[2] = {kMaxLength, kMaxLength};      // what the bitmaps cover
+  std::set<std::pair<int32_t, int32_t>> checked_bitmaps_;  // many heads may share one
+};
+
+}  // namespace tfbs
+
+#endif  // TFBS_CORE_MASK_PLAN_H_
