@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-FAMILIES = ("norms", "matmul", "conv")
+FAMILIES = ("norms", "matmul", "conv", "attention")
 
 
 def parse_arguments() -> argparse.Namespace:
