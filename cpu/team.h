@@ -8,7 +8,7 @@
 
 namespace tfbs::cpu {
 
-// The threads of one call: the caller, as worker 0, and helpers from its pool. Helpers wait briefly
+// The threads of one call: the caller, and helpers from its pool. Helpers wait briefly
 // for the next loop, so a call that has several wakes them once.
 class Team {
  public:
