@@ -55,12 +55,17 @@ struct Place {
   void Expect(const T* tensor) const {
     Prefetch(tensor, (offset + ahead) * sizeof(T));
   }
+  // Fetches this place, which a later sweep over the band will reach.
+  template <class T>
+  void Reserve(const T* tensor) const {
+    Prefetch(tensor, offset * sizeof(T));
+  }
   Vec Parameter(const float* parameter) const {
     return kStrided ? Splat(parameter[feature]) : Load(parameter + feature, count);
   }
   Vec Valid(Vec v) const { return Keep(v, count); }
   void AddToFeature(int k, Vec v) const {
-    if (!sums.rows[k]) return;
+    if (TFBS_RARELY(!sums.rows[k])) return;
     if (kStrided) {
       lane_sums[k] += Valid(v);
     } else {
@@ -73,6 +78,10 @@ struct Place {
   int64_t ahead;
   FeatureSums sums;
   Vec* lane_sums;
+};
+
+struct Plus {
+  Vec operator()(int, Vec a, Vec b) const { return a + b; }
 };
 
 // Where a band lies. Statistics are at first_statistic + row * statistic_step.
@@ -115,7 +124,8 @@ class RowBand : public BandShape {
     });
   }
 
-  // body(place, partial) folds into kResults vectors, which start as zero and meet in `combine`.
+  // body(place, partial) folds into kResults vectors, which start as zero. Two partial results
+  // for results[k] meet in combine(k, a, b).
   template <int kResults, class Combine, class Prepare>
   void Reduce(PerRow (&results)[kResults], Combine combine, Prepare prepare,
               const FeatureSums sums = {}) const {
@@ -138,10 +148,13 @@ class RowBand : public BandShape {
         }
         for (; i < end; i += kLanes) body(at(i, Lanes(end - i)), even);
 #pragma GCC unroll 4
-        for (int k = 0; k < kResults; ++k) totals[k] = combine(totals[k], combine(even[k], odd[k]));
+        for (int k = 0; k < kResults; ++k)
+          totals[k] = combine(k, totals[k], combine(k, even[k], odd[k]));
       }
 #pragma GCC unroll 4
-      for (int k = 0; k < kResults; ++k) results[k].data()[index] = Fold(totals[k], combine);
+      for (int k = 0; k < kResults; ++k) {
+        results[k].data()[index] = Fold(totals[k], [=](Vec a, Vec b) { return combine(k, a, b); });
+      }
     });
   }
 
@@ -194,10 +207,10 @@ class StridedBand : public BandShape {
         Vec partial[kResults] = {};
         for_places([&](auto place) { body(place, partial); });
 #pragma GCC unroll 4
-        for (int k = 0; k < kResults; ++k) run[k][v] = combine(run[k][v], partial[k]);
+        for (int k = 0; k < kResults; ++k) run[k][v] = combine(k, run[k][v], partial[k]);
       });
       for (int k = 0; k < kResults; ++k) {
-        for (int v = 0; v < vectors(); ++v) results[k][v] = combine(results[k][v], run[k][v]);
+        for (int v = 0; v < vectors(); ++v) results[k][v] = combine(k, results[k][v], run[k][v]);
       }
     }
   }
@@ -233,7 +246,7 @@ class StridedBand : public BandShape {
         };
         visit(v, [v](const PerRow& values) { return values[v]; }, for_places);
       }
-      for_sums([](Vec& lanes, float& sum) { sum += Fold(lanes, Plus{}); });
+      for_sums([](Vec& lanes, float& sum) { sum += Sum(lanes); });
     }
   }
 

@@ -16,7 +16,7 @@ class Dropper {
 
   // Drops out the elements whose flat indices rise from `index`.
   Vec operator()(Vec v, int64_t index) const {
-    if (!active_) return v;
+    if (TFBS_MOSTLY(!active_)) return v;
     const Bits lanes = Bits(Iota()), low = lanes + static_cast<uint32_t>(index);
     // A comparison gives -1 where it holds, here where `low` has wrapped.
     const Bits high = static_cast<uint32_t>(index >> 32) - Bits(low < lanes);

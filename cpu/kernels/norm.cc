@@ -1,4 +1,6 @@
 // The forward norms. Each stage is a sweep over a band, which only the first reads from memory.
+#include <type_traits>
+
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/dropout.h"
@@ -21,8 +23,11 @@ TFBS_INLINE Bits EncodeFloat8(Vec v) {
 TFBS_INLINE Bits EncodeInt8(Vec v) { return Bits(v + 0x1.8p23f); }
 
 // Magnitudes order as their bits do, and NaN is then the largest.
-struct LargerMagnitude {
-  Vec operator()(Vec a, Vec b) const { return Vec(Max(Ints(a), Ints(b))); }
+TFBS_INLINE Vec Larger(Vec a, Vec b) { return Vec(Max(Ints(a), Ints(b))); }
+
+template <int kSums>
+struct SumsThenLargest {
+  Vec operator()(int k, Vec a, Vec b) const { return k < kSums ? a + b : Larger(a, b); }
 };
 
 template <class T, class U, class Band>
@@ -35,9 +40,9 @@ TFBS_LOOP void WriteTotal(const NormJob& job, const Band band) {
   band.Map([&](auto) {
     return [=](auto at) {
       Vec v = at.Get(x);
-      if (bias) v += at.Parameter(bias);
+      if (TFBS_MOSTLY(bias)) v += at.Parameter(bias);
       v = drop(v, at.offset);
-      if (residual) v += at.Get(residual);
+      if (TFBS_MOSTLY(residual)) v += at.Get(residual);
       at.Set(total, v);
     };
   });
@@ -45,12 +50,13 @@ TFBS_LOOP void WriteTotal(const NormJob& job, const Band band) {
 
 // One sweep gives the variance as E[x^2] - mean^2 where the mean is no larger than the spread, so
 // that at most one bit cancels. The other rows are swept again, centred on that first mean.
-template <class U, class Band>
-void FindStatistics(const NormJob& job, const Band& band, const U* x, RowStatistics& statistics) {
+template <class T, class U, class Band>
+void FindStatistics(const NormJob& job, const Band& band, const U* x, const T* y,
+                    RowStatistics& statistics) {
   const bool layer = job.args.spec.kind == NormKind::kLayer;
   const int vectors = band.vectors();
   PerRow centre, moments[2];
-  Moments<false>(band, x, nullptr, moments);
+  Moments<false>(band, x, nullptr, moments, y);
   if (layer) {
     Ints again{};
     for (int v = 0; v < vectors; ++v) {
@@ -79,9 +85,12 @@ auto NormValue(const NormJob& job, const U* source, const RowStatistics& statist
   return [=, normalize = statistics.Normalizer(row), gain = job.gain, beta = job.beta,
           relu = job.args.spec.relu](auto at) {
     at.Expect(x);
-    if (residual) at.Expect(residual);
+    if (TFBS_RARELY(residual)) {
+      at.Expect(residual);
+      at.Expect(source);
+    }
     const Vec y = Affine(at, normalize(at.Get(source)), gain, beta);
-    return relu ? Relu(y) : y;
+    return TFBS_RARELY(relu) ? Relu(y) : y;
   };
 }
 
@@ -95,31 +104,76 @@ TFBS_LOOP void WriteNormalised(const NormJob& job, const Band band, const U* sou
   });
 }
 
+template <class At>
+Vec Smoothed(At at, Vec y, const float* smooth) {
+  return TFBS_RARELY(smooth) ? y * at.Parameter(smooth) : y;
+}
+
+// Writes the rows' scales, given their largest magnitudes, and gives the reciprocals.
+void WriteScales(const NormArgs& args, const BandShape& band, PerRow& largest, PerRow& inverse) {
+  for (int v = 0; v < band.vectors(); ++v) {
+    largest[v] /= args.quantized.dtype == DType::kInt8 ? 127.0f : 448.0f;
+    inverse[v] = largest[v] < __FLT_MIN__ ? Vec{} : 1.0f / largest[v];
+  }
+  band.Write(largest, args.scale.as<float>());
+}
+
+template <class At>
+void Quantize(At at, Vec quotient, Output quantized) {
+  const bool int8 = quantized.dtype == DType::kInt8;
+  const Bits codes = TFBS_MOSTLY(int8) ? EncodeInt8(quotient) : EncodeFloat8(quotient);
+  Write(quantized.as<uint8_t>() + at.offset, at.count, LowBytes(codes));
+}
+
 template <class T, class U, class Band>
 TFBS_LOOP void WriteQuantized(const NormJob& job, const Band band, const U* source,
                               const RowStatistics& statistics) {
   const float* smooth = job.smooth_scale;
-  const auto smoothed = [smooth](auto at, Vec y) { return smooth ? y * at.Parameter(smooth) : y; };
-  PerRow scale[1], inverse;
-  band.Reduce(scale, LargerMagnitude{}, [&](auto row) {
-    return [=, value = NormValue<T>(job, source, statistics, row)](auto at, Vec* largest) {
-      *largest = LargerMagnitude{}(*largest, Abs(at.Valid(smoothed(at, value(at)))));
+  PerRow largest[1], inverse;
+  band.Reduce(largest, SumsThenLargest<0>{}, [&](auto row) {
+    return [=, value = NormValue<T>(job, source, statistics, row)](auto at, Vec* partial) {
+      *partial = Larger(*partial, Abs(at.Valid(Smoothed(at, value(at), smooth))));
     };
   });
-  const bool int8 = job.args.quantized.dtype == DType::kInt8;
-  for (int v = 0; v < band.vectors(); ++v) {
-    scale[0][v] /= int8 ? 127.0f : 448.0f;
-    inverse[v] = scale[0][v] < __FLT_MIN__ ? Vec{} : 1.0f / scale[0][v];
-  }
-  band.Write(scale[0], job.args.scale.as<float>());
+  WriteScales(job.args, band, largest[0], inverse);
 
   T* y = Optional<T>(job.args.y);
-  uint8_t* quantized = job.args.quantized.as<uint8_t>();
+  const Output quantized = job.args.quantized;
   band.Map([&](auto row) {
     return [=, value = NormValue<T>(job, source, statistics, row), by = row(inverse)](auto at) {
-      const Vec v = value(at), q = smoothed(at, v) * by;
+      const Vec v = value(at);
       if (y) at.Set(y, v);
-      Write(quantized + at.offset, at.count, LowBytes(int8 ? EncodeInt8(q) : EncodeFloat8(q)));
+      Quantize(at, Smoothed(at, v, smooth) * by, quantized);
+    };
+  });
+}
+
+// Where y is x * gain * rstd and is not kept, its largest magnitude is found beside the mean
+// square, which saves a sweep.
+template <class U>
+TFBS_LOOP void QuantizeRms(const NormJob& job, const RowBand band, const U* x) {
+  const float *gain = job.gain, *smooth = job.smooth_scale;
+  const Output quantized = job.args.quantized;
+  const auto scaled = [=](auto at) { return Smoothed(at, at.Get(x) * at.Parameter(gain), smooth); };
+  PerRow found[2], inverse;
+  PerRow &rstd = found[0], &largest = found[1];
+  band.Reduce(found, SumsThenLargest<1>{}, [&](auto) {
+    return [=](auto at, Vec* partial) {
+      at.Reserve(quantized.as<uint8_t>());
+      partial[0] = Fma(at.Get(x), at.Get(x), partial[0]);
+      partial[1] = Larger(partial[1], Abs(scaled(at)));
+    };
+  });
+  for (int v = 0; v < band.vectors(); ++v) {
+    rstd[v] = 1.0f / Sqrt(rstd[v] / static_cast<float>(band.width) + job.args.epsilon);
+    largest[v] *= rstd[v];
+  }
+  band.Write(rstd, job.args.rstd.as<float>());
+  WriteScales(job.args, band, largest, inverse);
+  band.Map([&](auto row) {
+    return [=, by = row(inverse) * row(rstd)](auto at) {
+      at.Expect(x);
+      Quantize(at, scaled(at) * by, quantized);
     };
   });
 }
@@ -129,8 +183,13 @@ void NormBand(const NormJob& job, const Band& band) {
   const NormArgs& args = job.args;
   if (args.total) WriteTotal<T, U>(job, band);
   const U* source = args.total ? args.total.as<const U>() : args.x.as<const U>();
+  if constexpr (std::is_same_v<Band, RowBand>) {
+    if (args.spec.kind == NormKind::kRms && !args.y && !args.beta && !args.spec.relu) {
+      return QuantizeRms(job, band, source);
+    }
+  }
   RowStatistics statistics;
-  FindStatistics(job, band, source, statistics);
+  FindStatistics(job, band, source, Optional<const T>(args.y), statistics);
   if (args.mean) band.Write(statistics.mean, args.mean.as<float>());
   band.Write(statistics.rstd, args.rstd.as<float>());
   if (args.quantized) return WriteQuantized<T>(job, band, source, statistics);

@@ -29,12 +29,15 @@ struct RowStatistics {
   PerRow mean, rstd, shift;
 };
 
-// The means of x, less its centre with kCentred, and of the square of that.
-template <bool kCentred, class Band, class T>
-TFBS_LOOP void Moments(const Band band, const T* x, const PerRow* centre, PerRow (&moments)[2]) {
+// The means of x, less its centre with kCentred, and of the square of that. The first sweep
+// also fetches the output.
+template <bool kCentred, class Band, class U, class T = U>
+TFBS_LOOP void Moments(const Band band, const U* x, const PerRow* centre, PerRow (&moments)[2],
+                       const T* output = nullptr) {
   band.Reduce(moments, Plus{}, [&](auto row) {
-    return [x, c = kCentred ? row(*centre) : Vec{}](auto at, Vec* sums) {
+    return [=, c = kCentred ? row(*centre) : Vec{}](auto at, Vec* sums) {
       const Vec d = kCentred ? at.Valid(at.Get(x) - c) : at.Get(x);
+      if (!kCentred && TFBS_MOSTLY(output)) at.Reserve(output);
       sums[0] += d;
       sums[1] = Fma(d, d, sums[1]);
     };
@@ -44,7 +47,7 @@ TFBS_LOOP void Moments(const Band band, const T* x, const PerRow* centre, PerRow
   }
 }
 
-TFBS_INLINE bool Any(Ints mask) { return Fold(mask ? Splat(1) : Vec{}, Plus{}) > 0; }
+TFBS_INLINE bool Any(Ints mask) { return Sum(mask ? Splat(1) : Vec{}) > 0; }
 
 template <class At>
 Vec Affine(At at, Vec normalised, const float* gain, const float* beta) {

@@ -1,5 +1,7 @@
 // The gradient of the norms. With n the normalised value and g = dy * gain, the input's is
 // rstd * (g - mean(g) - n * mean(g * n)), without mean(g) for RMS norm.
+#include <type_traits>
+
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/dropout.h"
 #include "cpu/kernels/norm_common.h"
@@ -25,37 +27,44 @@ void RecoverStatistics(const NormGradArgs& args, const Band& band, RowStatistics
   }
 }
 
+template <bool kFromOutput, class T, class U>
+using Saved = std::conditional_t<kFromOutput, T, U>;
+
 struct GradTerms {
   Vec normalised, dy, g;  // dy is after the relu
 };
 
 // Gives terms(place) for a row.
-template <class T, class U, class Row>
+template <bool kFromOutput, class T, class U, class Row>
 auto GradTermsOf(const NormGradJob& job, const RowStatistics& statistics, Row row) {
   const T* dy = job.args.dy.as<const T>();
-  const void* saved = job.args.saved.data;
+  const U* saved = job.args.saved.as<const U>();
   return [=, normalize = statistics.Normalizer(row), gain = job.gain, beta = job.beta,
           inverse_gain = job.inverse_gain, relu = job.args.spec.relu](auto at) {
-    Vec n, d = at.Get(dy);
-    if (inverse_gain) {
-      n = at.Get(static_cast<const T*>(saved));
+    Vec n = at.Get(saved), d = at.Get(dy);
+    if (kFromOutput) {
       if (beta) n -= at.Parameter(beta);
       n *= at.Parameter(inverse_gain);
     } else {
-      n = normalize(at.Get(static_cast<const U*>(saved)));
-      if (relu) d = Affine(at, n, gain, beta) > 0.0f ? d : Vec{};
+      n = normalize(n);
+      if (TFBS_RARELY(relu)) d = Affine(at, n, gain, beta) > 0.0f ? d : Vec{};
     }
     return GradTerms{n, d, d * at.Parameter(gain)};
   };
 }
 
 // The means of g and of g * n, and the band's share of dgamma and dbeta.
-template <class T, class U, class Band>
+template <bool kFromOutput, class T, class U, class Band>
 TFBS_LOOP void GradMeans(const NormGradJob& job, const Band band, const RowStatistics& statistics,
                          const FeatureSums& sums, PerRow (&means)[2]) {
+  const T* dx = job.args.dx.as<const T>();
+  const U* dtotal = Optional<const U>(job.args.dtotal);
   const auto prepare = [&](auto row) {
-    return [terms = GradTermsOf<T, U>(job, statistics, row)](auto at, Vec* partial) {
+    return [=, terms = GradTermsOf<kFromOutput, T, Saved<kFromOutput, T, U>>(job, statistics, row)](
+               auto at, Vec* partial) {
       const GradTerms t = terms(at);
+      at.Reserve(dx);
+      if (TFBS_RARELY(dtotal)) at.Reserve(dtotal);
       const Vec n = at.Valid(t.normalised);
       partial[0] += t.g;
       partial[1] = Fma(t.g, n, partial[1]);
@@ -71,34 +80,30 @@ TFBS_LOOP void GradMeans(const NormGradJob& job, const Band band, const RowStati
   }
 }
 
-template <class T, class U, class Band>
+template <bool kFromOutput, class T, class U, class Band>
 TFBS_LOOP void WriteGradients(const NormGradJob& job, const Band band,
                               const RowStatistics& statistics, const FeatureSums& sums,
                               const PerRow (&means)[2]) {
   const NormGradArgs& args = job.args;
   const T* dy = args.dy.as<const T>();
-  const void* saved = args.saved.data;
-  const bool from_output = args.from_output;
+  const auto* saved = args.saved.as<const Saved<kFromOutput, T, U>>();
   const U* dtotal = Optional<const U>(args.dtotal);
   T* dx = args.dx.as<T>();
   U* dresidual = Optional<U>(args.dresidual);
+  const bool has_dbias{args.dbias};
   const Dropper drop(args.spec.dropout);
   const auto prepare = [&](auto row) {
-    return [=, terms = GradTermsOf<T, U>(job, statistics, row), rstd = row(statistics.rstd),
-            mean_g = row(means[0]), mean_gn = row(means[1])](auto at) {
+    return [=, terms = GradTermsOf<kFromOutput, T, Saved<kFromOutput, T, U>>(job, statistics, row),
+            rstd = row(statistics.rstd), mean_g = row(means[0]), mean_gn = row(means[1])](auto at) {
       at.Expect(dy);
-      from_output ? at.Expect(static_cast<const T*>(saved))
-                  : at.Expect(static_cast<const U*>(saved));
+      at.Expect(saved);
       const GradTerms t = terms(at);
       Vec g = Fma(t.normalised, -mean_gn, t.g - mean_g) * rstd;
-      if (dtotal) {
-        at.Expect(dtotal);
-        g += at.Get(dtotal);
-      }
-      if (dresidual) at.Set(dresidual, g);
+      if (TFBS_RARELY(dtotal)) g += at.Get(dtotal);
+      if (TFBS_RARELY(dresidual)) at.Set(dresidual, g);
       g = drop(g, at.offset);
       at.Set(dx, g);
-      at.AddToFeature(NormGradJob::kDbias, g);
+      if (TFBS_RARELY(has_dbias)) at.AddToFeature(NormGradJob::kDbias, g);
     };
   };
   band.Map(prepare, sums.Without(NormGradJob::kDgamma).Without(NormGradJob::kDbeta));
@@ -117,8 +122,11 @@ void NormGrad(const NormGradJob& job, int64_t task, int) {
       RowStatistics statistics;
       PerRow means[2];
       RecoverStatistics<U>(args, band, statistics);
-      GradMeans<T, U>(job, band, statistics, sums, means);
-      WriteGradients<T, U>(job, band, statistics, sums, means);
+      const auto sweep = [&](auto from_output) {
+        GradMeans<from_output, T, U>(job, band, statistics, sums, means);
+        WriteGradients<from_output, T, U>(job, band, statistics, sums, means);
+      };
+      args.from_output ? sweep(std::true_type{}) : sweep(std::false_type{});
     });
   });
 }

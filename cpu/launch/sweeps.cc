@@ -18,13 +18,13 @@ class Sweep {
     // Contiguous bands fit L1 with those of the other tensors. Strided ones fit L2, as far as runs
     // of a few cache lines allow.
     if (inner == 1) {
-      grid_.band_rows = std::clamp<int64_t>(1024 / width, 1, Grid::kMaxBandRows);
+      grid_.band_rows = std::clamp<int64_t>(2048 / width, 1, Grid::kMaxBandRows);
       grid_.bands = CeilDiv(outer * groups, grid_.band_rows);
     } else {
       grid_.band_rows = std::clamp<int64_t>(1024 / width * 64, 64, Grid::kMaxBandRows);
       grid_.bands = outer * groups * CeilDiv(inner, grid_.band_rows);
     }
-    CutInto(elements_ / kTaskElements);
+    CutInto(std::min<int64_t>(elements_ / kTaskElements, 32 * workers_));
   }
 
   const Grid& grid() const { return grid_; }

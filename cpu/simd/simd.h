@@ -146,9 +146,9 @@ TFBS_INLINE float Fold(Vec v, Combine combine) {
   return v[0];
 }
 
-struct Plus {
-  TFBS_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
-};
+TFBS_INLINE float Sum(Vec v) {
+  return Fold(v, [](Vec a, Vec b) { return a + b; });
+}
 
 template <int kRun = kLanes / 2>
 TFBS_INLINE void Transpose(Vec (&rows)[kLanes]) {
@@ -175,6 +175,10 @@ TFBS_INLINE Vec SumEach(Vec (&rows)[kLanes]) {
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA
+
+// Keeps an optional stage out of the way of a hot loop that runs without it, or the reverse.
+#define TFBS_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+#define TFBS_MOSTLY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 
 // A hot loop nest: compiled on its own, with every lambda and helper inlined into it.
 #define TFBS_LOOP __attribute__((noinline, flatten))
