@@ -10,7 +10,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-slow lint demo bench FORCE
+.PHONY: build test test-emulator test-arm test-slow lint demo bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -24,6 +24,12 @@ test: lint build test-emulator
 test-emulator: build
 	$(BIN)/pytest tests/kernels --backends emulator --every-kernel
 	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
+
+# The NEON kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(VENV)/installed
+	$(BIN)/cmake -S tests/arm -B build/arm -G Ninja
+	$(BIN)/cmake --build build/arm
+	$(BIN)/pytest tests/kernels --native-dir=tests/arm --backends=neon
 
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels

@@ -1,6 +1,7 @@
 """Stands in for the CPU half of the pybind11 module, with the AArch64 runner under qemu.
 
-`pytest tests/kernels --native-dir tests/arm` then checks the Arm kernels.
+`pytest tests/kernels --native-dir=tests/arm` then checks the Arm kernels. Every buffer is
+copied through a pipe, so it cannot serve the slow tests, whose buffers take gigabytes.
 """
 
 import collections
