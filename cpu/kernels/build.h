@@ -2,19 +2,25 @@
 #ifndef TFBS_CPU_KERNELS_BUILD_H_
 #define TFBS_CPU_KERNELS_BUILD_H_
 
+#include "cpu/kernels/attention_jobs.h"
 #include "cpu/kernels/matmul_jobs.h"
 #include "cpu/kernels/sweep_jobs.h"
 
 // X(name, job): every kernel is `void name(const job&, int64_t task, int worker)`.
-#define TFBS_CPU_KERNELS(X)            \
-  X(Matmul, MatmulJob)                 \
-  X(PackSampled, SampledMatmulJob)     \
-  X(SampledMatmul, SampledMatmulJob)   \
-  X(L2Normalize, L2NormalizeJob)       \
-  X(EpilogueGrad, EpilogueGradJob)     \
-  X(StageParameter, StageParameterJob) \
-  X(Norm, NormJob)                     \
-  X(NormGrad, NormGradJob)             \
+#define TFBS_CPU_KERNELS(X)                 \
+  X(Matmul, MatmulJob)                      \
+  X(PackSampled, SampledMatmulJob)          \
+  X(SampledMatmul, SampledMatmulJob)        \
+  X(L2Normalize, L2NormalizeJob)            \
+  X(EpilogueGrad, EpilogueGradJob)          \
+  X(StageParameter, StageParameterJob)      \
+  X(Norm, NormJob)                          \
+  X(NormGrad, NormGradJob)                  \
+  X(Attention, AttentionJob)                \
+  X(MergeAttention, AttentionJob)           \
+  X(PrepareAttentionGrad, AttentionGradJob) \
+  X(AttentionGrad, AttentionGradJob)        \
+  X(RoundSums, RoundSumsJob)                \
   X(SumPartials, Partials)
 
 namespace tfbs::cpu {

@@ -16,6 +16,8 @@ void Launch(const L2NormalizeGradArgs& args, Context& context);
 void Launch(const EpilogueGradArgs& args, Context& context);
 void Launch(const NormArgs& args, Context& context);
 void Launch(const NormGradArgs& args, Context& context);
+void Launch(const AttentionArgs& args, Context& context);
+void Launch(const AttentionGradArgs& args, Context& context);
 
 }  // namespace tfbs::cpu
 

@@ -162,15 +162,15 @@ TFBS_INLINE void Transpose(Vec (&rows)[kLanes]) {
   if constexpr (kRun > 1) Transpose<kRun / 2>(rows);
 }
 
-// Lane i is the sum of rows[i], which is overwritten.
-template <int kRun = kLanes / 2>
-TFBS_INLINE Vec SumEach(Vec (&rows)[kLanes]) {
+// Lane i is the lanes of rows[i] combined. The rows are overwritten.
+template <int kRun = kLanes / 2, class Combine>
+TFBS_INLINE Vec FoldEach(Vec (&rows)[kLanes], Combine combine) {
 #pragma GCC unroll 16
   for (int i = 0; i < kRun; ++i) {
-    rows[i] = Shuffle<Runs<kRun, 0>>(rows[i], rows[i + kRun], LaneIndices{}) +
-              Shuffle<Runs<kRun, 1>>(rows[i], rows[i + kRun], LaneIndices{});
+    rows[i] = combine(Shuffle<Runs<kRun, 0>>(rows[i], rows[i + kRun], LaneIndices{}),
+                      Shuffle<Runs<kRun, 1>>(rows[i], rows[i + kRun], LaneIndices{}));
   }
-  if constexpr (kRun > 1) return SumEach<kRun / 2>(rows);
+  if constexpr (kRun > 1) return FoldEach<kRun / 2>(rows, combine);
   return rows[0];
 }
 

@@ -1,0 +1,182 @@
+// Attention. Whatever shapes a sum depends on the problem alone, never on the number of threads.
+#include "core/mask_plan.h"
+#include "cpu/launch/launchers.h"
+
+namespace tfbs::cpu {
+namespace {
+
+constexpr int kSide = AttentionShared::kSide;
+// Work is cut finer than is best for one thread only while there are fewer tasks than this.
+constexpr int64_t kEnoughTasks = 32;
+// The most rows in a strip whose scores are made without transposing the keys.
+constexpr int kThinRows = 4;
+
+// The largest divisor of `number` that is at most `limit`, or 1.
+int Divisor(int number, int limit) {
+  int divisor = std::clamp(limit, 1, number);
+  while (number % divisor != 0) --divisor;
+  return divisor;
+}
+
+// The most keys in the reach of this many adjacent queries.
+int64_t KeysInReach(const AttentionShared& job, int queries) {
+  return std::clamp<int64_t>(int64_t{job.mask.high} - job.mask.low + queries, 0, job.in.key_length);
+}
+
+// How many heads have their queries in one strip of the forward pass.
+int StripHeads(const AttentionInputs& in) {
+  return Divisor(in.heads / in.key_heads, kSide / std::max(in.query_length, 1));
+}
+
+struct SummaryJob {
+  const AttentionInputs& in;
+  KeySummary* summaries;
+};
+
+void SummarizeExample(const SummaryJob& job, int64_t example, int) {
+  const int64_t count = SummariesPerExample(job.in);
+  for (int64_t i = example * count; i < (example + 1) * count; ++i) {
+    job.summaries[i] = Summarize(job.in, i);
+  }
+}
+
+void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
+  job.in = in;
+  job.mask = in.mask->program();
+  job.key_step = RoundUp(in.key_size, context.build.lanes);
+  job.value_step = RoundUp(in.value_size, context.build.lanes);
+  // Both passes must round a score alike, or a large bias would make them disagree on its weight.
+  job.thin = StripHeads(in) * in.query_length <= kThinRows;
+  job.chunk = AttentionShared::kMaxChunk / (in.key_size + in.value_size > 128 ? 2 : 1);
+  job.chunk = std::clamp<int>(RoundUp(in.key_length, kSide), kSide, job.chunk);
+  const int64_t count = in.batch * SummariesPerExample(in);
+  KeySummary* summaries = context.workspace.Take<KeySummary>(count);
+  job.summaries = summaries;
+  context.Run(SummarizeExample, SummaryJob{in, summaries}, count > 0 ? in.batch : 0,
+              context.Workers(64.0 * count));
+}
+
+// As many workers as the products pay for, and as have room for scratch within the size of the op's
+// tensors. The gradient has each of those twice, and over twice the products.
+int AttentionWorkers(const Context& context, const AttentionShared& job, int passes,
+                     int64_t scratch_floats) {
+  const AttentionInputs& in = job.in;
+  const int64_t sizes = passes * (in.key_size + in.value_size);
+  const int64_t queries = in.batch * in.heads * in.query_length,
+                key_heads = in.batch * in.key_heads;
+  const double cost =
+      (queries + 8.0 * key_heads) * (KeysInReach(job, kSide) + kSide) * sizes / context.build.lanes;
+  const int64_t spare = (queries + key_heads * in.key_length) * sizes * SizeOf(in.query.dtype) -
+                        context.workspace.bytes();
+  const int64_t room = spare / (4 * scratch_floats + 8 * Workspace::kAlignment);
+  return std::clamp<int64_t>(room, 1, context.Workers(cost));
+}
+
+// Float32 sums for an output, which holds them itself if it can.
+RoundSumsJob TakeSums(Output output, int64_t size, Context& context) {
+  const bool own = output.dtype == DType::kFloat32;
+  return {own ? output.as<float>() : context.workspace.Take<float>(size), output, size};
+}
+
+void ClearSums(const RoundSumsJob& job, int64_t task, int) {
+  const int64_t first = task * RoundSumsJob::kPiece;
+  std::fill_n(job.sums + first, std::min(RoundSumsJob::kPiece, job.size - first), 0.0f);
+}
+
+void ForPieces(Kernel<RoundSumsJob>* kernel, const RoundSumsJob& job, const Context& context) {
+  context.Run(kernel, job, CeilDiv(job.size, RoundSumsJob::kPiece),
+              context.Workers(0.25 * job.size));
+}
+
+}  // namespace
+
+void Launch(const AttentionArgs& args, Context& context) {
+  const AttentionInputs& in = args.inputs;
+  const int64_t rows = in.batch * in.heads * in.query_length;
+  if (rows == 0) return;
+  AttentionJob job{};
+  Begin(in, job, context);
+  job.output = args.output;
+  job.logsumexp = args.logsumexp.as<float>();
+
+  job.strip_heads = job.block_heads = StripHeads(in);
+  job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
+  const auto blocks = [&] {
+    return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
+  };
+  if (in.query_length <= kSide) {
+    // Decoding is bound by memory, and the heads of a key lie side by side in it.
+    const int strip_rows = job.strip_heads * in.query_length;
+    const int most = (job.thin ? AttentionJob::kMaxRows : 2 * kSide) / strip_rows;
+    job.block_heads *= Divisor(in.heads / job.strip_heads, most);
+  }
+  while (job.block_queries > 2 * kSide && blocks() < kEnoughTasks) {
+    job.block_queries = RoundUp(job.block_queries / 2, kSide);
+  }
+  // A share is long enough that its partial sums are small beside its keys.
+  const int64_t share = std::max<int64_t>(256, 8 * (rows / in.batch / in.key_heads));
+  job.splits = std::clamp<int64_t>(KeysInReach(job, job.block_queries) / share, 1,
+                                   CeilDiv(kEnoughTasks, blocks()));
+  if (job.splits > 1) {
+    job.partials = context.workspace.Take<float>(rows * job.splits * (2 + in.value_size));
+  }
+
+  const int64_t block_rows = job.block_heads * job.block_queries;
+  const int workers =
+      AttentionWorkers(context, job, 1, (block_rows + job.chunk) * (job.key_step + job.value_step));
+  job.queries = context.TakeScratch<float>(workers, block_rows * job.key_step);
+  job.sums = context.TakeScratch<float>(workers, block_rows * job.value_step);
+  job.keys = context.TakeScratch<float>(workers, job.chunk * job.key_step);
+  job.values = context.TakeScratch<float>(workers, job.chunk * job.value_step);
+  context.Run(context.build.Attention, job, blocks() * job.splits, workers);
+  if (job.splits > 1) context.Run(context.build.MergeAttention, job, rows, workers);
+}
+
+void Launch(const AttentionGradArgs& args, Context& context) {
+  const AttentionInputs& in = args.inputs;
+  AttentionGradJob job{};
+  Begin(in, job, context);
+  job.doutput = args.doutput, job.output = args.output;
+  job.logsumexp = args.logsumexp.as<const float>();
+  job.dkey = args.dkey, job.dvalue = args.dvalue;
+  const int64_t rows = in.batch * in.heads * in.query_length;
+  job.deltas = context.workspace.Take<float>(rows);
+  const RoundSumsJob dquery = TakeSums(args.dquery, rows * in.key_size, context);
+  const RoundSumsJob dbias = TakeSums(args.dbias, args.dbias ? args.bias_size : 0, context);
+  job.dquery = dquery.sums;
+
+  // A softmax ignores what is added to all its keys alike.
+  const bool bias_grad = args.dbias && in.bias_strides[3] != 0;
+  job.dbias = bias_grad ? dbias.sums : nullptr;
+  job.task_examples = bias_grad && in.bias_strides[0] == 0 ? std::max<int64_t>(in.batch, 1) : 1;
+  job.task_key_heads = bias_grad && in.bias_strides[1] == 0 ? in.key_heads : 1;
+  job.chains = in.batch / job.task_examples * (in.key_heads / job.task_key_heads);
+  const auto tasks = [&] { return job.chains * CeilDiv(in.key_length, job.chunk); };
+  while (job.chunk > 2 * kSide && tasks() < kEnoughTasks) job.chunk = RoundUp(job.chunk / 2, kSide);
+  job.progress = context.workspace.Take<int64_t>(tasks());
+
+  const int64_t keys = job.chunk * job.key_step, values = job.chunk * job.value_step;
+  const int64_t strip = std::min(kSide, in.query_length);
+  const int workers = AttentionWorkers(
+      context, job, 2, 3 * keys + 2 * values + strip * (2 * job.key_step + job.value_step));
+  for (Scratch<float>* scratch : {&job.key_columns, &job.keys, &job.dkeys}) {
+    *scratch = context.TakeScratch<float>(workers, keys);
+  }
+  job.value_columns = context.TakeScratch<float>(workers, values);
+  job.dvalues = context.TakeScratch<float>(workers, values);
+  job.queries = context.TakeScratch<float>(workers, strip * job.key_step);
+  job.dqueries = context.TakeScratch<float>(workers, strip * job.key_step);
+  job.doutputs = context.TakeScratch<float>(workers, strip * job.value_step);
+  if (context.sizing()) return;
+
+  std::fill_n(job.progress, tasks(), 0);
+  ForPieces(ClearSums, dbias, context);
+  context.Run(context.build.PrepareAttentionGrad, job, CeilDiv(in.batch * in.query_length, kSide),
+              workers);
+  context.Run(context.build.AttentionGrad, job, tasks(), workers);
+  for (const RoundSumsJob& sums : {dquery, dbias}) {
+    if (sums.output.dtype != DType::kFloat32) ForPieces(context.build.RoundSums, sums, context);
+  }
+}
+
+}  // namespace tfbs::cpu
