@@ -160,8 +160,7 @@ class QueryBlock {
       for (int i = 0; i < size; i += kLanes) Store(sums + i, Load(sums + i) * decay);
     }
     Store(peaks_ + block_row, peaks, rows);
-    Store(totals_ + block_row,
-          Fma(Load(totals_ + block_row, rows), decays, FoldEach(by_row, Plus{})), rows);
+    Store(totals_ + block_row, Fma(Load(totals_ + block_row, rows), decays, SumEach(by_row)), rows);
   }
 
   TFBS_LOOP void Drop(const QueryRows& strip, int tiles) {

@@ -225,7 +225,7 @@ TFBS_LOOP void PrepareAttentionGrad(const AttentionGradJob& job, int64_t task, i
       ForVectors(in.value_size, [&](int64_t i, auto n) {
         sum = Fma(Load(job.doutput, start + i, n), Load(job.output, start + i, n), sum);
       });
-      deltas[head * in.query_length] = Fold(sum, Plus{});
+      deltas[head * in.query_length] = Sum(sum);
     }
   }
 }

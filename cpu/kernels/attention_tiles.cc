@@ -32,7 +32,7 @@ TFBS_LOOP void DotKeys(FloatRows queries, int count, FloatRows keys, int size, S
           key += k < last ? keys.step : 0;
         }
       }
-      Store(tile.at[row] + first, FoldEach(dots, Plus{}));
+      Store(tile.at[row] + first, SumEach(dots));
     }
   }
 }

@@ -68,7 +68,7 @@ TFBS_LOOP void ThinInputs(const MatmulJob& job, const Chunk& chunk, const Chunk&
       }
     });
   }
-  const Vec total = FoldEach(totals, Plus{});
+  const Vec total = SumEach(totals);
   Store(sums + column, chunk.first ? total : total + Load(sums + column, columns), columns);
 }
 

@@ -174,6 +174,10 @@ TFBS_INLINE Vec FoldEach(Vec (&rows)[kLanes], Combine combine) {
   return rows[0];
 }
 
+TFBS_INLINE Vec SumEach(Vec (&rows)[kLanes]) {
+  return FoldEach(rows, [](Vec a, Vec b) { return a + b; });
+}
+
 }  // namespace tfbs::cpu::TFBS_ISA
 
 // Keeps an optional stage out of the way of a hot loop that runs without it, or the reverse.
