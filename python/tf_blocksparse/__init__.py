@@ -1,9 +1,10 @@
-"""Block-sparse products and fused norms for TensorFlow. Importing this registers the ops."""
+"""Block-sparse products, attention and fused norms for TensorFlow. Importing registers the ops."""
 
-from tf_blocksparse import layers
+from tf_blocksparse import layers, masks
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
 from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.ops._attention import attention
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
 from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_norm
@@ -12,11 +13,13 @@ __all__ = [
     "BlockLayout",
     "NormResult",
     "__version__",
+    "attention",
     "fused_norm",
     "info",
     "l2_normalize",
     "layer_norm",
     "layers",
+    "masks",
     "matmul",
     "rms_norm",
     "sampled_matmul",

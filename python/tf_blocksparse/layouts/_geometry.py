@@ -23,15 +23,17 @@ MAX_LINES = 1 << 24
 MAX_BLOCKS = 1 << 28
 
 
-def integer(name: str, value: Any, low: float, high: float = math.inf) -> int:
+def integer(
+    name: str, value: Any, low: float, high: float = math.inf, owner: str = "BlockLayout"
+) -> int:
     """Returns `value` as an int from `low` to `high`."""
     try:
         result = operator.index(value)
     except TypeError:
-        raise TypeError(f"BlockLayout: {name} must be an integer, got {value!r}") from None
+        raise TypeError(f"{owner}: {name} must be an integer, got {value!r}") from None
     if not low <= result <= high:
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"BlockLayout: {name} must be {bounds}, got {result}")
+        raise ValueError(f"{owner}: {name} must be {bounds}, got {result}")
     return result
 
 

@@ -13,15 +13,17 @@ from tf_blocksparse.layouts._geometry import Grid
 _MAX_PIXELS = 2048
 
 
+def new_axes(owner: str) -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError as error:
+        raise ImportError(f"{owner}.plot needs Matplotlib: pip install matplotlib") from error
+    return plt.subplots()[1]
+
+
 def plot(grid: Grid, coords: NDArray[np.int64], ax: Any) -> Any:
     if ax is None:
-        try:
-            import matplotlib.pyplot as plt
-        except ImportError as error:
-            raise ImportError(
-                "BlockLayout.plot needs Matplotlib: pip install matplotlib"
-            ) from error
-        ax = plt.subplots()[1]
+        ax = new_axes("BlockLayout")
     ax.set(xlabel="output feature", ylabel="input feature")
     if grid.size:
         lines = np.array([grid.rows, grid.columns])

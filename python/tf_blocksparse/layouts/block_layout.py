@@ -19,7 +19,7 @@ def _numbers(label: str, value: Any) -> NDArray[Any]:
     if tf.is_symbolic_tensor(value):
         raise TypeError(
             f"{label} must be known when tracing, got a symbolic tensor; "
-            "build the layout outside tf.function"
+            "make it outside tf.function"
         )
     try:
         array = np.asarray(value)

@@ -57,10 +57,23 @@ class Arguments:
     def seed(self, value: Any) -> tf.Tensor:
         if value is None:
             raise ValueError(self.message("seed", "two integers when there is dropout", None))
-        tensor = self._convert("seed", value, tf.int64)
+        return self.integers("seed", value, "two integers")
+
+    def rate(self, value: object) -> float:
+        """The dropout mask depends on the rate as the op's float32 attribute holds it."""
+        return float(np.float32(self.real("dropout", value)))
+
+    def integers(self, name: str, value: Any, expected: str = "integers") -> tf.Tensor:
+        tensor = self._convert(name, value, tf.int64)
         if not tensor.dtype.is_integer:
-            raise TypeError(self.message("seed", "two integers", tensor.dtype.name))
+            raise TypeError(self.message(name, expected, tensor.dtype.name))
         return tensor if tensor.dtype is tf.int64 else tf.cast(tensor, tf.int64)
+
+    def booleans(self, name: str, value: Any) -> tf.Tensor:
+        tensor = self._convert(name, value, None)
+        if tensor.dtype is not tf.bool:
+            raise TypeError(self.message(name, "boolean", tensor.dtype.name))
+        return tensor
 
     def layout(self, value: object) -> bytes:
         if not isinstance(value, BlockLayout):

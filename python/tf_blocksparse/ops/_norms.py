@@ -104,8 +104,7 @@ def fused_norm(
     inputs = {"x": x, **parameters}
     if residual is not None:
         inputs["residual"] = arguments.like(x, "residual", residual, or_float32=True)
-    # The mask depends on the rate as the op's float32 attribute holds it.
-    dropout = float(np.float32(arguments.real("dropout", dropout)))
+    dropout = arguments.rate(dropout)
     if 0 < dropout < 1:
         inputs["seed"] = arguments.seed(seed)
     kind = arguments.choice("kind", kind, _EPSILONS)

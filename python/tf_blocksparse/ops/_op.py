@@ -19,13 +19,14 @@ class Op:
         reference: Callable[..., Tensors],
         gradient: _autodiff.Gradient | None = None,
         row_inputs: _vectorize.RowInputs | None = None,
+        fixed_rank: bool = False,
     ) -> None:
         self._name = name
         self._signature = Signature(name)
         self._reference = reference
         self._gradient = gradient or _autodiff.through_reference(reference)
         _autodiff.register_gradient(self._signature, self._gradient)
-        _vectorize.register_converter(self._signature, row_inputs)
+        _vectorize.register_converter(self._signature, row_inputs, fixed_rank)
 
     def __call__(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
         """`inputs` starts with the data, and `dtypes` names each output that the op will give."""

@@ -13,8 +13,13 @@ from tf_blocksparse.ops._signature import Attributes, Signature
 RowInputs = Callable[[Collection[str], Attributes], Collection[str]]
 
 
-def register_converter(signature: Signature, row_inputs: RowInputs | None) -> None:
-    """Iterations become rows of one call where they can, and otherwise a call each."""
+def register_converter(
+    signature: Signature, row_inputs: RowInputs | None, fixed_rank: bool
+) -> None:
+    """Iterations become rows of one call where they can, and otherwise a call each.
+
+    An op of `fixed_rank` takes no new axis, so the iterations join its batch.
+    """
 
     def convert(node: Any) -> Any:
         names = signature.present(signature.inputs, node.op)
@@ -31,7 +36,20 @@ def register_converter(signature: Signature, row_inputs: RowInputs | None) -> No
         dtypes: dict[str, tf.DType] = {
             name: output.dtype for name, output in zip(outputs, node.outputs, strict=True)
         }
+        if fixed_rank:
+            leading = tf.shape(inputs[names[0]])[:2]
+            merged = [leading[0] * leading[1]]
+            inputs |= {
+                name: _with_leading(inputs[name], 2, merged) for name in names if name in rows
+            }
         results = signature.run(inputs, dtypes, attributes)
+        if fixed_rank:
+            results = {name: _with_leading(result, 1, leading) for name, result in results.items()}
         return [pfor.wrap(result, True) for result in results.values()]
 
     pfor.RegisterPFor(signature.type)(convert)
+
+
+def _with_leading(tensor: tf.Tensor, count: int, sizes: Any) -> tf.Tensor:
+    """Reshapes the first `count` axes."""
+    return tf.reshape(tensor, tf.concat([sizes, tf.shape(tensor)[count:]], 0))

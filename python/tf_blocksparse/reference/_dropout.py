@@ -28,20 +28,25 @@ def _mix64(x: tf.Tensor) -> tf.Tensor:
     return _fold(_fold(x, 27) * _word(0x94D049BB133111EB), 31)
 
 
-def _mix32(x: tf.Tensor) -> tf.Tensor:
+def mix32(x: tf.Tensor) -> tf.Tensor:
     x = _low(_fold(_low(x), 16) * _word(0x7FEB352D))
     return _fold(_low(_fold(x, 15) * _word(0x846CA68B)), 16)
 
 
-def drop(x: tf.Tensor, rate: float, seed: tf.Tensor | None) -> tf.Tensor:
-    """`rate` is exact in float32, as the op's attribute is."""
+def drop(
+    x: tf.Tensor, rate: float, seed: tf.Tensor | None, index: tf.Tensor | None = None
+) -> tf.Tensor:
+    """`rate` is exact in float32, as the op's attribute is.
+
+    If `x` is part of a larger tensor, `index` gives each element's flat position there.
+    """
     if not rate:
         return x
     words = tf.bitcast(seed, tf.uint64)
     key = _mix64(_mix64(words[0] + _word(0x9E3779B97F4A7C15)) + words[1])
-    index = tf.cast(tf.range(tf.size(x, tf.int64)), tf.uint64)
-    first = _mix32(bitwise_xor(index, key))
-    bits = _mix32(first + bitwise_xor(_high(index) * _word(0x9E3779B9), _high(key)))
+    index = tf.cast(tf.range(tf.size(x, tf.int64)) if index is None else index, tf.uint64)
+    first = mix32(bitwise_xor(index, key))
+    bits = mix32(first + bitwise_xor(_high(index) * _word(0x9E3779B9), _high(key)))
     kept = tf.cast(bits, tf.int64) >= tf.constant(math.ceil(rate * 2**32), tf.int64)
     kept = tf.reshape(kept, tf.shape(x, tf.int64))
     return tf.where(kept, x * (1 / (1 - rate)), tf.zeros([], x.dtype))

@@ -1,0 +1,108 @@
+"""The masks that are tables, and so hold up to some length."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tf_blocksparse.layouts._geometry import integer
+from tf_blocksparse.layouts._scipy import is_sparse
+from tf_blocksparse.layouts.block_layout import _numbers
+from tf_blocksparse.masks._bitmap import Bitmap, Pool
+from tf_blocksparse.masks.mask import MAX_SIZE, Mask, Postfix
+from tf_blocksparse.reference._mask import Kind, Node
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class _Table(Mask):
+    block_size: int
+    _bitmap: Bitmap
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The longest query and key lengths that it covers."""
+        return self._bitmap.rows * self.block_size, self._bitmap.columns * self.block_size
+
+    def _fill(
+        self, name: str, shape: Any, block_size: int, make: Callable[[int, int], Bitmap]
+    ) -> _Table:
+        label = type(self).__name__
+        size = integer("block_size", block_size, 1, MAX_SIZE, label)
+        rows, columns = (integer(name, side, 1, MAX_SIZE // size, label) for side in shape)
+        vars(self).update(block_size=size, _bitmap=make(rows, columns))
+        return self
+
+    def _lower(self, head: int, pool: Pool) -> Postfix:
+        place = pool.add(self._bitmap, self.block_size)
+        return Postfix([Node(Kind.BITMAP, self.block_size, place)])
+
+    def _fields(self) -> dict[str, Any]:
+        shape = [self._bitmap.rows, self._bitmap.columns]
+        return {"shape": shape, "block_size": self.block_size, "pattern": self._bitmap.to_text()}
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Mask:
+        def make(rows: int, columns: int) -> Bitmap:
+            return Bitmap.from_text(rows, columns, fields["pattern"])
+
+        return cls.__new__(cls)._fill("shape", fields["shape"], fields["block_size"], make)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(lengths={self.lengths}, block_size={self.block_size})"
+
+
+class Blocks(_Table):
+    """Keeps the pairs for which `mask[i // block_size, j // block_size]` is not zero.
+
+    `mask` is 2-D: a list, NumPy array, eager tensor or SciPy sparse matrix.
+    """
+
+    def __init__(self, mask: Any, block_size: int) -> None:
+        sparse = is_sparse(mask)
+        table = mask.tocsr() if sparse else _numbers("Blocks: mask", mask)
+        if table.ndim != 2:
+            raise ValueError(
+                f"Blocks: mask must be 2-D, [query blocks, key blocks], got shape {table.shape}"
+            )
+
+        def read(rows: slice) -> NDArray[np.bool_]:
+            return np.asarray((table[rows].toarray() if sparse else table[rows]) != 0)
+
+        self._fill("each size of mask", table.shape, block_size, lambda *s: Bitmap.of(*s, read))
+
+
+class FromFunction(_Table):
+    """Keeps the pairs for which `fn(i, j)` is true, up to `lengths`: an int, or (queries, keys).
+
+    `fn` is called here and never again, with a column of some query positions and a row of all key
+    positions as NumPy arrays. The mask, and its config, hold the pattern and not the function.
+    """
+
+    def __init__(self, fn: Callable[[Any, Any], Any], lengths: int | Sequence[int]) -> None:
+        if not callable(fn):
+            raise TypeError(f"FromFunction: fn must be callable, got {type(fn).__name__}")
+        shape = (lengths, lengths) if np.ndim(lengths) == 0 else lengths
+        if np.shape(shape) != (2,):
+            raise ValueError(f"FromFunction: lengths must be an int or a pair, got {lengths!r}")
+
+        def make(rows: int, columns: int) -> Bitmap:
+            return Bitmap.of(rows, columns, lambda strip: _evaluate(fn, strip, columns))
+
+        self._fill("lengths", shape, 1, make)
+
+
+def _evaluate(fn: Callable[[Any, Any], Any], rows: slice, columns: int) -> NDArray[np.bool_]:
+    shape = (rows.stop - rows.start, columns)
+    kept = np.asarray(fn(*np.ogrid[rows, :columns]))
+    if kept.dtype.kind not in "biu":
+        raise TypeError(f"FromFunction: fn must give booleans, got {kept.dtype}")
+    try:
+        return np.broadcast_to(kept.astype(bool, copy=False), shape)
+    except ValueError:
+        raise ValueError(
+            f"FromFunction: fn must give the broadcast shape of i and j, {shape}, got {kept.shape}"
+        ) from None

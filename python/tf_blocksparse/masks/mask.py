@@ -1,0 +1,219 @@
+"""`Mask`, and the masks made of others. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.layouts._geometry import integer
+from tf_blocksparse.layouts._plot import new_axes
+from tf_blocksparse.masks._bitmap import Pool, strips
+from tf_blocksparse.reference._mask import Kind, Node, Program
+
+# The limits of core/mask.h and core/mask_plan.h.
+MAX_SIZE, MAX_LENGTH = 1 << 30, 1 << 28
+_MAX_STACK, _MAX_TERMS = 6, 128
+
+_CONFIG_VERSION = 1
+KINDS: dict[str, type[Mask]] = {}  # by the class names that configs hold, which may never change
+
+
+class Postfix(NamedTuple):
+    nodes: list[Node]
+    depth: int = 1  # the most values that it holds at once
+
+
+class Mask(abc.ABC):
+    """Which keys each query sees. An immutable value; masks combine with `&` and `|`."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
+            KINDS[cls.__name__] = cls
+
+    def __and__(self, other: Mask) -> Mask:
+        return AllOf.join(self, other) if isinstance(other, Mask) else NotImplemented
+
+    def __or__(self, other: Mask) -> Mask:
+        return AnyOf.join(self, other) if isinstance(other, Mask) else NotImplemented
+
+    def to_dense(
+        self, query_length: int, key_length: int, *, query_offset: int = 0
+    ) -> NDArray[np.bool_]:
+        """`[query_length, key_length]`, after an axis of heads if there is a `PerHead` in it."""
+        rows = integer("query_length", query_length, 0, MAX_LENGTH, "to_dense")
+        columns = integer("key_length", key_length, 0, MAX_LENGTH, "to_dense")
+        offset = integer("query_offset", query_offset, -MAX_SIZE, MAX_SIZE, "to_dense")
+        program = Program.decode(encode(self))
+        most_rows, most_columns = program.limits()
+        if rows > most_rows or columns > most_columns:
+            raise ValueError(
+                f"to_dense: the mask covers up to {most_rows} queries and {most_columns} keys, "
+                f"got {rows} and {columns}"
+            )
+        dense = np.zeros((max(program.heads, 1), rows, columns), bool)
+        with tf.init_scope(), tf.device("/CPU:0"):
+            j = tf.range(columns, dtype=tf.int64)
+            for strip in strips(rows, columns) if columns else ():
+                i = tf.range(strip.start, strip.stop, dtype=tf.int64) + offset
+                dense[:, strip] = program.keeps(i[None], j[None], columns)[0]
+        return dense if program.heads else dense[0]
+
+    def plot(
+        self, query_length: int, key_length: int | None = None, *, head: int = 0, ax: Any = None
+    ) -> Any:
+        """Draws one head on the Matplotlib axes `ax`, or on new ones, and returns the axes."""
+        dense = self.to_dense(query_length, query_length if key_length is None else key_length)
+        if self._heads:
+            dense = dense[integer("head", head, 0, self._heads - 1, "plot")]
+        ax = new_axes("Mask") if ax is None else ax
+        ax.set(xlabel="key", ylabel="query")
+        if dense.size:
+            rows, columns = dense.shape
+            ax.imshow(dense, cmap="Greys", vmin=0, vmax=1, extent=(0, columns, rows, 0))
+        return ax
+
+    def get_config(self) -> dict[str, Any]:
+        """JSON, from which `Mask.from_config` makes an equal mask."""
+        return {"version": _CONFIG_VERSION, "kind": type(self).__name__, **self._fields()}
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> Mask:
+        if not isinstance(config, Mapping):
+            raise TypeError(f"Mask: config must be a dict, got {type(config).__name__}")
+        fields = dict(config)
+        try:
+            version, kind = fields.pop("version"), fields.pop("kind")
+            if version != _CONFIG_VERSION or kind not in KINDS:
+                raise ValueError(
+                    f"Mask: the config holds a {kind!r} of format version {version!r}, which this "
+                    "release cannot read; upgrade tf-blocksparse"
+                )
+            return KINDS[kind]._from_fields(**fields)
+        except KeyError as error:
+            raise ValueError(f"Mask: the config lacks {error}") from None
+        except TypeError as error:
+            raise ValueError(f"Mask: the config is damaged: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask.from_config, (self.get_config(),)
+
+    @property
+    def _heads(self) -> int:
+        """How many heads it is for, or 0 for any number."""
+        return 0
+
+    @abc.abstractmethod
+    def _lower(self, head: int, pool: Pool) -> Postfix: ...
+
+    def _fields(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Mask:
+        return cls(**fields)
+
+    def _settle(self, name: str, low: float, high: float = MAX_SIZE) -> None:
+        """Checks an integer field while the mask is being made."""
+        vars(self)[name] = integer(name, getattr(self, name), low, high, type(self).__name__)
+
+
+# Cached by value, because callers often write the mask out anew in each call.
+@functools.lru_cache(maxsize=64)
+def encode(mask: Mask) -> bytes:
+    """The op's attribute."""
+    pool = Pool()
+    programs = [mask._lower(head, pool) for head in range(max(mask._heads, 1))]
+    terms = math.ceil(max(len(program.nodes) for program in programs) / 2)
+    depth = max(program.depth for program in programs)
+    if terms > _MAX_TERMS or depth > _MAX_STACK:
+        raise ValueError(
+            f"Mask: a head's mask may have {_MAX_TERMS} terms and need {_MAX_STACK} of them at "
+            f"once, got {terms} and {depth}; use one Blocks or FromFunction in their place"
+        )
+    return Program(mask._heads, [program.nodes for program in programs], pool.words()).encode()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Compound(Mask):
+    masks: Sequence[Mask]
+
+    def __post_init__(self) -> None:
+        label = type(self).__name__
+        masks = tuple(self.masks) if np.iterable(self.masks) else None
+        if masks is None or not all(isinstance(mask, Mask) for mask in masks):
+            raise TypeError(f"{label}: masks must be a list of bs.masks values, got {self.masks!r}")
+        if not masks:
+            raise ValueError(f"{label}: masks must hold at least one mask, got none")
+        vars(self)["masks"] = masks
+        if len(counts := {mask._heads for mask in (self, *masks)} - {0}) > 1:
+            raise ValueError(
+                f"PerHead: masks that combine must be for as many heads, got {sorted(counts)}"
+            )
+
+    def _fields(self) -> dict[str, Any]:
+        return {"masks": [mask.get_config() for mask in self.masks]}
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Mask:
+        return cls([Mask.from_config(config) for config in fields["masks"]])
+
+
+class PerHead(_Compound):
+    """One mask for each query head."""
+
+    @property
+    def _heads(self) -> int:
+        return len(self.masks)
+
+    def _lower(self, head: int, pool: Pool) -> Postfix:
+        return self.masks[head]._lower(head, pool)
+
+    def __repr__(self) -> str:
+        return f"PerHead({list(self.masks)})"
+
+
+class _Combination(_Compound):
+    _OPERATOR: ClassVar[Kind]
+
+    @classmethod
+    def join(cls, *masks: Mask) -> Mask:
+        """A chain stays flat, and holds each term once."""
+        chains = [mask.masks if isinstance(mask, cls) else [mask] for mask in masks]
+        terms = list(dict.fromkeys(term for chain in chains for term in chain))
+        return cls(terms) if len(terms) > 1 else terms[0]
+
+    @property
+    def _heads(self) -> int:
+        return max(mask._heads for mask in self.masks)
+
+    def _lower(self, head: int, pool: Pool) -> Postfix:
+        # The deepest operand runs first, while the stack is still empty.
+        operands = [mask._lower(head, pool) for mask in self.masks]
+        (nodes, depth), *others = sorted(operands, key=lambda operand: -operand.depth)
+        for other in others:
+            nodes, depth = [*nodes, *other.nodes, Node(self._OPERATOR)], max(depth, other.depth + 1)
+        return Postfix(nodes, depth)
+
+    def __repr__(self) -> str:
+        terms = [f"({m})" if isinstance(m, _Combination) else repr(m) for m in self.masks]
+        return (" & " if self._OPERATOR == Kind.AND else " | ").join(terms)
+
+
+class AllOf(_Combination):
+    """What `&` gives."""
+
+    _OPERATOR = Kind.AND
+
+
+class AnyOf(_Combination):
+    """What `|` gives."""
+
+    _OPERATOR = Kind.OR

@@ -1,0 +1,191 @@
+"""Attention on a list of tiles of scores, without a loop, so that it has every derivative.
+
+The list holds just the tiles that the mask keeps if the lengths and the offset are known when
+tracing, and otherwise all the tiles of the mask's band around the diagonal.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.reference._common import Tensors, pull_back, widen
+from tf_blocksparse.reference._dropout import drop
+from tf_blocksparse.reference._mask import Program
+
+_TILE = 64
+_TILES_AT_ONCE = 1024  # while looking for the empty ones
+_MAX_OFFSET = 1 << 30  # as in core/visibility.h
+
+
+class _Axis(NamedTuple):
+    """The queries or the keys, cut into tiles. `length` is an int if it is known."""
+
+    length: Any
+    tile: int
+
+    @classmethod
+    def of(cls, tensor: tf.Tensor) -> "_Axis":
+        length = _size(tensor, 1)
+        return cls(length, min(max(length, 1), _TILE) if isinstance(length, int) else _TILE)
+
+    @property
+    def count(self) -> tf.Tensor:
+        return tf.cast((self.length + self.tile - 1) // self.tile, tf.int64)
+
+    def indices(self, tiles: tf.Tensor) -> tf.Tensor:
+        """`[tiles, tile]`. The last index stands in for those past the end."""
+        return tf.minimum(self._unclipped(tiles), self.length - 1)
+
+    def inside(self, tiles: tf.Tensor) -> tf.Tensor:
+        return self._unclipped(tiles) < self.length
+
+    def _unclipped(self, tiles: tf.Tensor) -> tf.Tensor:
+        return tiles[:, None] * self.tile + tf.range(self.tile, dtype=tf.int64)
+
+
+def _size(tensor: tf.Tensor, axis: int) -> Any:
+    return tf.shape(tensor, tf.int64)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+
+
+def _band_tiles(program: Program, queries: _Axis, keys: _Axis, offset: Any) -> tf.Tensor:
+    """`[tiles, 2]`: as many for each row, so that their number does not depend on the offset."""
+    low, high = program.band()
+    width = tf.minimum(keys.count, max(high - low + queries.tile - 1, 0) // keys.tile + 2)
+    rows = tf.range(queries.count)[:, None]
+    first = tf.clip_by_value(
+        (rows * queries.tile + offset + low) // keys.tile, 0, keys.count - width
+    )
+    columns = first + tf.range(width)
+    return tf.reshape(tf.stack([rows + tf.zeros_like(columns), columns], -1), [-1, 2])
+
+
+def _tiles(program: Program, queries: _Axis, keys: _Axis, offset: tf.Tensor | None) -> tf.Tensor:
+    known = 0 if offset is None else tf.get_static_value(offset)
+    is_static = isinstance(queries.length, int) and isinstance(keys.length, int)
+    if known is None or not is_static or not tf.compat.v1.executing_eagerly_outside_functions():
+        return _band_tiles(program, queries, keys, _clamp(offset))
+    with tf.init_scope(), tf.device("/CPU:0"):
+        start = _clamp(tf.constant(known, tf.int64))
+        band = _band_tiles(program, queries, keys, start).numpy()
+        used = np.zeros(len(band), bool)
+        for first in range(0, len(band), _TILES_AT_ONCE):
+            part = slice(first, first + _TILES_AT_ONCE)
+            i, j = queries.indices(band[part, 0]) + start, keys.indices(band[part, 1])
+            used[part] = tf.reduce_any(program.keeps(i, j, keys.length), [1, 2, 3])
+    return tf.constant(band[used])
+
+
+def _clamp(offset: tf.Tensor | None) -> Any:
+    return 0 if offset is None else tf.clip_by_value(offset, -_MAX_OFFSET, _MAX_OFFSET)
+
+
+def _take(tensor: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """`[batch, length, ...]` to `[tiles, batch, tile, ...]`."""
+    order = [1, 0, *range(2, tensor.shape.rank + 1)]
+    return tf.transpose(tf.gather(tensor, indices, axis=1), order)
+
+
+def _take_heads(tensor: tf.Tensor, indices: tf.Tensor, heads: Any) -> tf.Tensor:
+    """`[batch, length, own heads, size]` to `[tiles, batch, heads, tile, size]`."""
+    own = _size(tensor, 2)
+    if tensor.shape[2] is None or not isinstance(heads, int) or own != heads:
+        tensor = tf.gather(tensor, tf.range(heads, dtype=tf.int64) // (heads // own), axis=2)
+    return tf.transpose(_take(widen(tensor), indices), [0, 1, 3, 2, 4])
+
+
+def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
+    """To `[tiles, batch or 1, heads or 1, rows, columns]`."""
+    shape = tf.concat([tf.ones(4, tf.int64), tf.shape(bias, tf.int64)], 0)[-4:]
+    batch, heads, rows, columns = (shape[axis] for axis in range(4))
+    index = tf.minimum(i, rows - 1)[:, :, None] * columns + tf.minimum(j, columns - 1)[:, None, :]
+    flat = tf.reshape(widen(bias), [batch, heads, rows * columns])
+    return tf.transpose(tf.gather(flat, index, axis=2), [2, 0, 1, 3, 4])
+
+
+def _same_segment(segment_ids: tf.Tensor, at: tf.Tensor, j: tf.Tensor, length: Any) -> tf.Tensor:
+    clipped = tf.maximum(tf.minimum(at, length - 1), 0)
+    own, theirs = _take(segment_ids, clipped), _take(segment_ids, j)
+    has_id = tf.equal(at, clipped)[:, None, :, None]
+    return (tf.equal(own[:, :, :, None], theirs[:, :, None, :]) & has_id)[:, :, None]
+
+
+def _softmax(scores: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Unnormalised weights by tile; and by row of tiles, their shift and their sum."""
+    peak = tf.math.unsorted_segment_max(tf.reduce_max(tf.stop_gradient(scores), -1), rows, count)
+    shift = tf.where(tf.math.is_finite(peak), peak, tf.zeros([], peak.dtype))
+    weights = tf.exp(scores - tf.gather(shift, rows)[..., None])
+    return weights, shift, tf.math.unsorted_segment_sum(tf.reduce_sum(weights, -1), rows, count)
+
+
+def _untile(tensor: tf.Tensor, queries: _Axis) -> tf.Tensor:
+    """`[rows of tiles, batch, heads, tile, size]` to `[batch, length, heads, size]`."""
+    batch, heads, size = (_size(tensor, axis) for axis in (1, 2, 4))
+    shape = [batch, queries.count * queries.tile, heads, size]
+    return tf.reshape(tf.transpose(tensor, [1, 0, 3, 2, 4]), shape)[:, : queries.length]
+
+
+def attention(
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    key_mask: tf.Tensor | None = None,
+    segment_ids: tf.Tensor | None = None,
+    query_offset: tf.Tensor | None = None,
+    bias: tf.Tensor | None = None,
+    seed: tf.Tensor | None = None,
+    *,
+    mask: bytes,
+    scale: float,
+    scale_by_size: bool,
+    dropout: float,
+) -> Tensors:
+    query, key, value = (tf.ensure_shape(x, [None] * 4) for x in (query, key, value))
+    program, queries, keys = Program.decode(mask), _Axis.of(query), _Axis.of(key)
+    for axis, limit in zip((queries, keys), program.limits(), strict=True):
+        if not isinstance(axis.length, int):
+            message = f"attention: the mask covers lengths up to {limit}"
+            tf.debugging.assert_less_equal(axis.length, tf.constant(limit, tf.int64), message)
+    rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset), 2, axis=1)
+    i, j = queries.indices(rows), keys.indices(columns)
+    at = i + _clamp(query_offset)
+
+    kept = (program.keeps(at, j, keys.length) & keys.inside(columns)[:, None, None])[:, None]
+    if key_mask is not None:
+        kept &= _take(tf.ensure_shape(key_mask, [None] * 2), j)[:, :, None, None]
+    if segment_ids is not None:
+        kept &= _same_segment(tf.ensure_shape(segment_ids, [None] * 2), at, j, keys.length)
+
+    batch, heads = _size(query, 0), _size(query, 2)
+    q, k, v = (_take_heads(*pair, heads) for pair in ((query, i), (key, j), (value, j)))
+    scores = tf.matmul(q, k, transpose_b=True) * scale
+    if scale_by_size:
+        scores /= tf.sqrt(tf.cast(_size(query, 3), scores.dtype))
+    if bias is not None:
+        scores += _take_bias(bias, i, j)
+    scores = tf.where(kept, scores, tf.constant(-math.inf, scores.dtype))
+    weights, shift, total = _softmax(scores, rows, queries.count)
+    if dropout:
+        lines = tf.reshape(tf.range(batch * heads, dtype=tf.int64), [batch, heads, 1, 1])
+        index = (lines * queries.length + i[:, None, None, :, None]) * keys.length
+        weights = drop(weights, dropout, seed, index + j[:, None, None, None, :])
+
+    blind = tf.equal(total, 0)
+    total = tf.where(blind, tf.ones([], total.dtype), total)
+    sums = tf.math.unsorted_segment_sum(tf.matmul(weights, v), rows, queries.count)
+    output = _untile(sums / total[..., None], queries)
+    output.set_shape(query.shape[:3].concatenate(value.shape[3:]))
+    logarithm = tf.where(blind, tf.constant(math.inf, total.dtype), tf.math.log(total))
+    logsumexp = _untile(tf.stack([shift, logarithm], -1), queries)
+    return {"output": output, "logsumexp": tf.transpose(logsumexp, [0, 2, 1, 3])}
+
+
+def attention_grad(
+    doutput: tf.Tensor, output: tf.Tensor, logsumexp: tf.Tensor, bias_grad: bool, **arguments: Any
+) -> Tensors:
+    """Recomputes the forward results, so a derivative of this has no term through them."""
+    inputs = {n: arguments.pop(n) for n in ("query", "key", "value", "bias") if n in arguments}
+    gradients = pull_back(functools.partial(attention, **arguments), inputs, {"output": doutput})
+    return {f"d{name}": widen(tf.convert_to_tensor(g)) for name, g in gradients.items()}

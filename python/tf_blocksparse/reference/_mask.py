@@ -1,0 +1,172 @@
+"""The mask programs of core/mask.h: their encoding, and their evaluation on tiles of scores."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.bitwise import bitwise_and, bitwise_or, bitwise_xor, left_shift, right_shift
+
+from tf_blocksparse.reference._dropout import mix32
+
+_MAGIC, _VERSION = 0x4B4D5342, 1
+UNBOUNDED = 2**31 - 1
+TILE = 32  # cells on each side of a bitmap's tile
+EMPTY_TILE, FULL_TILE = -1, -2
+
+_Value = TypeVar("_Value")
+
+
+class Kind(enum.IntEnum):
+    AND, OR, BAND, CHUNKED, STRIDED, GLOBAL, RANDOM, BITMAP = range(8)
+
+
+class Node(NamedTuple):
+    kind: int
+    a: int = 0
+    b: int = 0
+    c: int = 0
+
+
+class Program(NamedTuple):
+    heads: int  # 0 if all heads share one list of nodes
+    nodes: list[list[Node]]
+    pool: NDArray[np.int32]
+
+    def encode(self) -> bytes:
+        """The attribute that core/mask_plan.h describes."""
+        starts = np.cumsum([0, *map(len, self.nodes)])
+        header = [_MAGIC, _VERSION, self.heads, starts[-1], len(self.pool)]
+        parts = [header, starts, np.concatenate(self.nodes).ravel(), self.pool]
+        return b"".join(np.asarray(part).astype("<i4").tobytes() for part in parts)
+
+    @classmethod
+    def decode(cls, attribute: bytes) -> Program:
+        if not attribute:
+            return cls(0, [[Node(Kind.BAND, -UNBOUNDED, UNBOUNDED)]], np.zeros(0, np.int32))
+        words = np.frombuffer(attribute, "<i4")
+        heads, count = words[2:4].tolist()
+        starts, flat, pool = np.split(words[5:], max(heads, 1) + 1 + np.array([0, 4 * count]))
+        nodes = [Node(*node) for node in flat.reshape(-1, 4).tolist()]
+        return cls(heads, [nodes[a:b] for a, b in itertools.pairwise(starts)], pool)
+
+    def band(self) -> tuple[int, int]:
+        """Nothing is kept unless `j - i` lies between these two."""
+
+        def leaf(node: Node) -> NDArray[np.int64]:
+            """How far back, and how far ahead."""
+            if node.kind == Kind.BAND:
+                return np.array([-node.a, node.b])
+            reach = node.a * (node.b + 1) - 1 if node.kind == Kind.CHUNKED else UNBOUNDED
+            return np.array([reach, reach])
+
+        back, ahead = np.max([_run(nodes, leaf, np.minimum, np.maximum) for nodes in self.nodes], 0)
+        return -int(back), int(ahead)
+
+    def limits(self) -> tuple[int, int]:
+        """The longest query and key lengths that all the bitmaps cover."""
+        starts = [node.b for node in itertools.chain(*self.nodes) if node.kind == Kind.BITMAP]
+        queries, keys = np.min([[UNBOUNDED] * 2, *(self.pool[b : b + 2] for b in starts)], 0)
+        return int(queries), int(keys)
+
+    def keeps(self, i: tf.Tensor, j: tf.Tensor, key_length: tf.Tensor | int) -> tf.Tensor:
+        """From int64 positions `[tiles, rows]` and `[tiles, columns]`, which rise by at most one a
+        step, to `[tiles, heads or 1, rows, columns]`. Each `j` is below `key_length`."""
+        leaves = _Leaves(i, j, tf.cast(key_length, tf.int64), self.pool)
+        distinct = dict.fromkeys(itertools.chain(*self.nodes))
+        kept = {node: leaves(node) for node in distinct if node.kind > Kind.OR}
+        heads = [_run(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
+        return tf.stack(heads, 1)
+
+
+def _run(
+    nodes: Iterable[Node],
+    leaf: Callable[[Node], _Value],
+    *operators: Callable[[_Value, _Value], _Value],
+) -> _Value:
+    stack: list[_Value] = []
+    for node in nodes:
+        is_leaf = node.kind > Kind.OR
+        stack.append(leaf(node) if is_leaf else operators[node.kind](stack.pop(), stack.pop()))
+    return stack.pop()
+
+
+class _Leaves(NamedTuple):
+    i: tf.Tensor
+    j: tf.Tensor
+    key_length: tf.Tensor
+    pool: NDArray[np.int32]
+
+    def __call__(self, node: Node) -> tf.Tensor:
+        kind, a, b, _ = node
+        i, j = self.i[:, :, None], self.j[:, None, :]
+        if kind == Kind.BAND:
+            return (j >= i + a) & (j <= i + b)
+        if kind == Kind.GLOBAL:
+            return (i < a) | (j < a)
+        if kind == Kind.STRIDED:
+            return (j % a >= a - b) & tf.ones_like(i, tf.bool)
+        if kind == Kind.CHUNKED:
+            return (tf.abs(i // a - j // a) <= b) & (i >= 0)
+        if kind == Kind.RANDOM:
+            return self._by_cells(node, self._drawn) & (i >= 0)
+        return self._by_cells(node, self._set) & (i >= 0) & (i < int(self.pool[b]))
+
+    def _by_cells(
+        self, node: Node, cell: Callable[[Node, tf.Tensor, tf.Tensor], tf.Tensor]
+    ) -> tf.Tensor:
+        """Evaluates each block that a tile touches once, and repeats it for its positions."""
+
+        def lines(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            blocks, count = positions // node.a, (positions.shape[1] + node.a - 2) // node.a + 1
+            touched = tf.minimum(blocks[:, :1] + tf.range(count, dtype=tf.int64), blocks[:, -1:])
+            return touched, blocks - blocks[:, :1]
+
+        (rows, row_of), (columns, column_of) = lines(self.i), lines(self.j)
+        kept = cell(node, tf.maximum(rows, 0)[:, :, None], columns[:, None, :])
+        kept = tf.gather(kept, row_of, axis=1, batch_dims=1)
+        return tf.gather(kept, column_of, axis=2, batch_dims=1)
+
+    def _drawn(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+        count = tf.maximum((self.key_length - 1) // node.a + 1, 1)
+        return _shuffle(columns, count, node.c, rows) < node.b
+
+    def _set(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+        height, width = ((self.pool[node.b : node.b + 2] - 1) // node.a + 1).tolist()
+        rows, columns = tf.minimum(rows, height - 1), tf.minimum(columns, width - 1)
+        pool = tf.constant(self.pool, tf.int64)
+        code = tf.gather(pool, node.b + 2 + rows // TILE * -(-width // TILE) + columns // TILE)
+        word = tf.gather(pool, (code + rows % TILE) * tf.cast(code >= 0, tf.int64))
+        is_set = tf.equal(right_shift(word, columns % TILE) % 2, 1)
+        return tf.equal(code, FULL_TILE) | (is_set & (code >= 0))
+
+
+def _shuffle(index: tf.Tensor, count: tf.Tensor, seed: int, row: tf.Tensor) -> tf.Tensor:
+    """`Shuffle` of core/mask.h. No product here leaves int64."""
+
+    def mix(x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(mix32(tf.cast(x, tf.uint64)), tf.int64)
+
+    one = tf.constant(1, tf.int64)
+    bits = 1 + tf.reduce_sum(tf.cast(count > 2 ** np.arange(1, 31, dtype=np.int64), tf.int64))
+    key = mix(mix(tf.constant(seed % 2**32, tf.int64)) + row)
+    salts = [mix(key + step * 0x9E3779B9) for step in range(4)]
+
+    def permute(index: tf.Tensor) -> tf.Tensor:
+        for salt in salts:
+            index = index * bitwise_or(salt // 2**16, one) + salt
+            index = bitwise_and(index, left_shift(one, bits) - 1)
+            index = bitwise_xor(index, right_shift(index, (bits + 1) // 2))
+        return index
+
+    (place,) = tf.while_loop(
+        lambda place: tf.reduce_any(place >= count),
+        lambda place: [tf.where(place >= count, permute(place), place)],
+        [permute(index)],
+    )
+    return place
