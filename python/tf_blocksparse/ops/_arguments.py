@@ -64,7 +64,8 @@ class Arguments:
         return float(np.float32(self.real("dropout", value)))
 
     def integers(self, name: str, value: Any, expected: str = "integers") -> tf.Tensor:
-        tensor = self._convert(name, value, tf.int64)
+        # Asked for int64, TensorFlow would truncate NumPy's floats.
+        tensor = self._convert(name, value, None if hasattr(value, "dtype") else tf.int64)
         if not tensor.dtype.is_integer:
             raise TypeError(self.message(name, expected, tensor.dtype.name))
         return tensor if tensor.dtype is tf.int64 else tf.cast(tensor, tf.int64)
