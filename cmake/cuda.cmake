@@ -37,6 +37,9 @@ foreach(target IN LISTS cuda_targets)
   endforeach()
 endforeach()
 
+# A target of their own lets the images compile beside everything else.
+add_custom_target(cuda_images DEPENDS ${images})
+add_dependencies(tf_blocksparse_kernels cuda_images)
 configure_file(cmake/embedded_images.cc.in embedded_images.cc @ONLY)
 set_source_files_properties("${PROJECT_BINARY_DIR}/embedded_images.cc" PROPERTIES
                             OBJECT_DEPENDS "${images}")

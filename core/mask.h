@@ -56,6 +56,7 @@ TFBS_INLINE uint32_t Shuffle(uint32_t index, uint32_t count, uint32_t seed, uint
   while (1u << bits < count) ++bits;
   const uint32_t key = Mix32<uint32_t>(Mix32<uint32_t>(seed) + row);
   do {
+    TFBS_ROLLED
     for (uint32_t round = 0; round < 4; ++round) {
       const uint32_t salt = Mix32<uint32_t>(key + round * 0x9E3779B9u);
       index = (index * (salt >> 16 | 1) + salt) & ((1u << bits) - 1);
@@ -136,14 +137,17 @@ struct MaskProgram {
         if (i.first >= pool[node.b]) return kEmpty;
         rows.last = (pool[node.b] - 1) / a, all = false;
       }
+      TFBS_ROLLED
       for (int row = rows.first; row <= rows.last && (all || !any); ++row) {
         if (node.kind == MaskKind::kRandom) {
+          TFBS_ROLLED
           for (int column = columns.first; column <= columns.last && (all || !any); ++column) {
             const bool kept = Drawn(node, row, column, key_length);
             any |= kept, all &= kept;
           }
           continue;
         }
+        TFBS_ROLLED
         for (int tile = columns.first / 32; tile <= columns.last / 32; ++tile) {
           const uint32_t asked = BitRange(columns.first - 32 * tile, columns.last - 32 * tile);
           const uint32_t kept = Cells(pool, node, row, tile) & asked;
@@ -171,6 +175,7 @@ struct MaskProgram {
       // The rest go block by block.
       uint32_t bits = 0;
       int column = first / a;
+      TFBS_ROLLED
       for (int start = column * a - first; start < 32 && first + start < key_length; start += a) {
         int skipped = 0;
         if (node.kind == MaskKind::kStrided) {
@@ -193,6 +198,7 @@ struct MaskProgram {
   TFBS_INLINE uint32_t Evaluate(int head, const Leaf& leaf) const {
     uint32_t stack[kMaskStack] = {};
     const int32_t* range = starts + (programs > 1 ? head : 0);
+    TFBS_ROLLED
     for (int n = range[0]; n < range[1]; ++n) {
       const MaskNode node = nodes[n];
       if (node.kind > MaskKind::kOr) {

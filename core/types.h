@@ -17,8 +17,10 @@ using uint64_t = unsigned long;
 // Always inlined, so that no copy built for one instruction set can serve another's callers.
 #ifdef __CUDACC__
 #define TFBS_INLINE __host__ __device__ __forceinline__
+#define TFBS_ROLLED _Pragma("unroll 1")  // keeps a loop that is off the hot path small
 #else
 #define TFBS_INLINE inline __attribute__((always_inline))
+#define TFBS_ROLLED
 #endif
 
 namespace tfbs {

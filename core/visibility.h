@@ -22,6 +22,7 @@ TFBS_INLINE KeySummary Summarize(const AttentionInputs& in, int64_t index) {
   const int64_t groups = SummariesPerExample(in), first = index % groups * 32;
   const int64_t base = index / groups * in.key_length + first;
   KeySummary summary{0, 0, 0};
+  TFBS_ROLLED
   for (int n = 0; n < 32 && first + n < in.key_length; ++n) {
     if (!in.key_mask || in.key_mask.as<const uint8_t>()[base + n]) summary.unpadded |= 1u << n;
     const int64_t id = in.segment_ids ? in.segment_ids.as<const int64_t>()[base + n] : 0;
@@ -70,12 +71,14 @@ struct Visibility {
       all = at.first >= 0 && at.last < in.key_length;
       const int first = at.first < 0 ? 0 : at.first / 32;
       own = summaries()[first];
+      TFBS_ROLLED
       for (int n = first + 1; 32 * n <= at.last && 32 * n < in.key_length; ++n) {
         if (summaries()[n].least_id < own.least_id) own.least_id = summaries()[n].least_id;
         if (summaries()[n].greatest_id > own.greatest_id)
           own.greatest_id = summaries()[n].greatest_id;
       }
     }
+    TFBS_ROLLED
     for (int n = keys.first / 32; n <= keys.last / 32; ++n) {
       const KeySummary& theirs = summaries()[n];
       const uint32_t asked = BitRange(0, keys.last - 32 * n), kept = theirs.unpadded & asked;
@@ -100,6 +103,7 @@ struct Visibility {
     const int64_t* ids = in.segment_ids.as<const int64_t>() + example * in.key_length;
     const int64_t id = ids[at];
     if (id < keys.least_id || id > keys.greatest_id) return 0;
+    TFBS_ROLLED
     for (int n = 0; keys.least_id != keys.greatest_id && n < 32 && bits >> n; ++n) {
       if (ids[first + n] != id) bits &= ~(1u << n);
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -71,7 +72,7 @@ def bench(options: argparse.Namespace, results: dict[str, Any]) -> None:
     from . import harness
 
     results["gpu"], results["driver"] = query_gpu("name"), query_gpu("driver_version")
-    results["torch"] = harness.torch.__version__
+    results["torch"] = importlib.metadata.version("torch")
     for family in options.families.split(","):
         for title, lines in importlib.import_module(f"{__package__}.{family}").tables():
             results[title] = lines

@@ -24,7 +24,11 @@ def measure(block: int, stride: int = 1, data_format: str = "channels_last") -> 
 
     layout = Layout(CHANNELS, block, DENSITY)
     x, dy, filters = images(SIZE), images(SIZE // stride), normal(3, 3, *layout.weight_shape)
-    attributes = {"layout": layout.encoded, "strides": [stride] * 2, "dilations": [1, 1]}
+    attributes: dict[str, Any] = {
+        "layout": layout.encoded,
+        "strides": [stride] * 2,
+        "dilations": [1, 1],
+    }
     attributes |= {"pads": [1] * 4, "data_format": data_format}
     ops = [
         Op("Conv", attributes, x=x, filters=filters),

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import _native
+import _native  # type: ignore[import-not-found]
 import numpy as np
 import torch
 

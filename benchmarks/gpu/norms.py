@@ -19,7 +19,9 @@ def torch_norm(x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None =
 
 def both_passes(attributes: dict[str, Any], dy: torch.Tensor, **inputs: torch.Tensor) -> list[Op]:
     forward = Op("Norm", attributes, **inputs)
-    given = {name: inputs[name] for name in ("gamma", "beta", "bias") if name in inputs}
+    given: dict[str, torch.Tensor] = {
+        name: inputs[name] for name in ("gamma", "beta", "bias") if name in inputs
+    }
     given |= {name: forward.out[name] for name in ("mean", "rstd") if name in forward.out}
     if "residual" in inputs:
         attributes, given["dtotal"] = {**attributes, "residual": "same"}, torch.randn_like(dy)

@@ -60,17 +60,18 @@ inline constexpr int kPrepareThreads = 256;
 #define TFBS_ATTENTION_RESIDENT_KERNELS(X) \
   TFBS_FOR_16_BITS(TFBS_RESIDENT_FOR, X)   \
   TFBS_FOR_DTYPES(TFBS_PREPARE_FOR, X)     \
-      X(attention_summarize, AttentionParameters, kPrepareThreads, 1, SummarizeKeys)
+  X(attention_summarize, AttentionParameters, kPrepareThreads, 1, SummarizeKeys)
 
 #define TFBS_CHUNKED_FOR(X, math, T, cores)                                                       \
-  X(attention_chunked_##math, AttentionParameters, 128, 3, Forward<ChunkedEngine<T, cores>>)      \
+  X(attention_chunked_##math, AttentionParameters, 128, 2, Forward<ChunkedEngine<T, cores>>)      \
   X(attention_dq_chunked_##math, AttentionParameters, 128, 2, QueryGrad<ChunkedEngine<T, cores>>) \
   X(attention_dkv_chunked_##math, AttentionParameters, 128, 2,                                    \
     KeyValueGrad<ChunkedEngine<T, cores>>)                                                        \
   X(attention_dbias_chunked_##math, AttentionParameters, 128, 2, BiasGrad<ChunkedEngine<T, cores>>)
-#define TFBS_ATTENTION_CHUNKED_KERNELS(X)                                     \
-  TFBS_CHUNKED_FOR(X, f32, float, false)                                      \
-  TFBS_CHUNKED_FOR(X, tf32, float, true) TFBS_CHUNKED_FOR(X, f16, Half, true) \
-      TFBS_CHUNKED_FOR(X, bf16, BFloat16, true) TFBS_CHUNKED_FOR(X, bf16fma, BFloat16, false)
+#define TFBS_ATTENTION_CHUNKED_KERNELS(X) \
+  TFBS_CHUNKED_FOR(X, f32, float, false)  \
+  TFBS_CHUNKED_FOR(X, tf32, float, true)  \
+  TFBS_CHUNKED_FOR(X, f16, Half, true)    \
+  TFBS_CHUNKED_FOR(X, bf16, BFloat16, true) TFBS_CHUNKED_FOR(X, bf16fma, BFloat16, false)
 
 #endif  // TFBS_CUDA_KERNELS_ATTENTION_H_

@@ -14,8 +14,9 @@ inline constexpr int kNormThreads = 512;
 struct ResidentGrid {
   int team;      // threads a row
   int capacity;  // floats that each parameter takes in shared memory
-  int blocks_per_group;
-  int prefetch;
+  int blocks_per_group, rounds;
+  uint32_t rows, row_step;  // over all groups
+  int64_t stride;           // elements from a team's row to its next
 };
 
 // Rows that are read again for each pass. A block takes `lanes` adjacent inner positions.

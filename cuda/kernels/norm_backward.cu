@@ -136,10 +136,7 @@ TFBS_DEVICE void GradResident(const ResidentGradParameters& p) {
   const bool wide_saved = kFused && sizeof(T) == 2 && a.saved.dtype == DType::kFloat32;
   TeamReducer reducer(p.grid.team);
   float column_sums[kVectors][kFused ? 3 : 2][N] = {};
-  for (int64_t first = thread.block * thread.teams; first < spec.outer; first += thread.step()) {
-    const int64_t outer = first + thread.team_index, row = outer * spec.groups + thread.group;
-    const int64_t base = row * thread.width;
-    const int width = outer < spec.outer ? thread.width : 0;
+  thread.ForEachRow([&](uint32_t row, int64_t base, int width, bool has_next) {
     const auto for_each = [&](const auto& visit) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
@@ -160,8 +157,8 @@ TFBS_DEVICE void GradResident(const ResidentGradParameters& p) {
     });
     Row grad{a};
     if (width > 0) grad.Load(row);
-    if (p.grid.prefetch && outer + thread.step() < spec.outer) {
-      const int64_t next = base + thread.step() * spec.groups * thread.width;
+    if (has_next) {
+      const int64_t next = base + p.grid.stride;
       for_each([&](int, int column) {
         Prefetch(a.dy.as<const T>() + next + column);
         Prefetch(a.saved, next + column);
@@ -202,7 +199,7 @@ TFBS_DEVICE void GradResident(const ResidentGradParameters& p) {
     prepared([&](int v, int column, auto& gain, auto& n, auto& g) {
       grad.Emit(base + column, key, gain, n, g, column_sums[v]);
     });
-  }
+  });
   WritePartials(thread, p.partials, column_sums);
 }
 

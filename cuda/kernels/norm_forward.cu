@@ -107,10 +107,7 @@ TFBS_DEVICE void NormResident(const NormParameters<ResidentGrid>& p) {
   const uint64_t key = kFused && spec.dropout ? DropoutKey(spec.dropout) : 0;
   const float inverse_width = 1.0f / thread.width;
   TeamReducer reducer(p.grid.team);
-  for (int64_t first = thread.block * thread.teams; first < spec.outer; first += thread.step()) {
-    const int64_t outer = first + thread.team_index, row = outer * spec.groups + thread.group;
-    const int64_t base = row * thread.width;
-    const int width = outer < spec.outer ? thread.width : 0;
+  thread.ForEachRow([&](uint32_t row, int64_t base, int width, bool has_next) {
     float values[kVectors][N];
     const auto for_each = [&](const auto& visit) {
 #pragma unroll
@@ -126,8 +123,8 @@ TFBS_DEVICE void NormResident(const NormParameters<ResidentGrid>& p) {
       if (column < width) x[v] = Vector<T, N>::Load(a.x.as<const T>() + base + column);
     }
     // The next row is on its way from memory while this one is reduced.
-    if (p.grid.prefetch && outer + thread.step() < spec.outer) {
-      const int64_t next = base + thread.step() * spec.groups * thread.width;
+    if (has_next) {
+      const int64_t next = base + p.grid.stride;
       for_each([&](auto&, int column) {
         Prefetch(a.x.as<const T>() + next + column);
         if (kFused) Prefetch(a.residual, next + column);
@@ -185,7 +182,7 @@ TFBS_DEVICE void NormResident(const NormParameters<ResidentGrid>& p) {
       if (leads) a.scale.as<float>()[row] = quantizer.scale;
       for_each([&](auto& value, int column) { quantizer.Store(base + column, value); });
     }
-  }
+  });
 }
 
 // A thread reads back only what it wrote, and y is written last, so buffers may be shared.

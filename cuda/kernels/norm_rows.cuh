@@ -41,7 +41,17 @@ struct ResidentThread {
         block(blockIdx.x % grid.blocks_per_group) {}
 
   TFBS_DEVICE int Column(int vector) const { return (rank + vector * grid.team) * N; }
-  TFBS_DEVICE int64_t step() const { return int64_t{grid.blocks_per_group} * teams; }
+
+  // Calls visit(row, base, width, has_next) for each of its rows. Barriers need every team in every
+  // round, so one that has run out gets a width of zero. The next row is grid.stride further on.
+  template <class Visit>
+  TFBS_DEVICE void ForEachRow(const Visit& visit) const {
+    uint32_t row = (block * teams + team_index) * static_cast<uint32_t>(spec.groups) + group;
+    for (int round = grid.rounds; round > 0; --round, row += grid.row_step) {
+      visit(row, uint64_t{row} * static_cast<uint32_t>(width), row < grid.rows ? width : 0,
+            row + grid.row_step < grid.rows);
+    }
+  }
 
   // Where a parameter lies in shared memory.
   TFBS_DEVICE float* Slot(int slot) const {

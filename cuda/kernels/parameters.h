@@ -13,6 +13,26 @@
 
 namespace tfbs::cuda {
 
+TFBS_INLINE constexpr bool Contains(const char* text, const char* part) {
+  for (; *text; ++text) {
+    int n = 0;
+    while (part[n] && text[n] == part[n]) ++n;
+    if (!part[n]) return true;
+  }
+  return false;
+}
+
+// Whether a kernel can be launched on a compute capability. Turing, which has neither bfloat16 nor
+// TF32 tensor cores and little shared memory, is the only one to differ.
+TFBS_INLINE constexpr bool RunsOn(const char* name, int capability) {
+  if (Contains(name, "bf16fma")) return capability < 80;
+  const bool multiplies = Contains(name, "tall") || Contains(name, "short") ||
+                          Contains(name, "gather") || Contains(name, "chunked");
+  return capability >= 80 ||
+         !(Contains(name, "resident") || Contains(name, "tall64") || Contains(name, "tall32") ||
+           Contains(name, "tf32") || (multiplies && Contains(name, "bf16")));
+}
+
 // Two halves, each with room for four values from each of 16 warps.
 inline constexpr int kTeamScratchBytes = 512;
 

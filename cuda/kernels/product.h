@@ -8,23 +8,12 @@
 #include "cuda/kernels/parameters.h"
 
 // Y(name, rows, columns, bytes of depth a step, warps down, warps across, stages)
-#define TFBS_TILE_SHAPES(Y)         \
-  Y(tall64, 256, 64, 128, 4, 1, 2)  \
-  Y(tall32, 256, 32, 64, 4, 1, 4)   \
-  Y(tall16, 256, 16, 64, 4, 1, 3)   \
-  Y(short32, 64, 32, 128, 4, 1, 4)  \
-  Y(gather32, 128, 32, 64, 4, 1, 2) \
-  Y(xa64, 256, 64, 64, 4, 1, 4)     \
-  Y(xb64, 256, 64, 128, 8, 1, 2)    \
-  Y(xc64, 256, 64, 128, 8, 1, 5)    \
-  Y(xd64, 128, 64, 128, 4, 1, 3)    \
-  Y(xe64, 512, 64, 128, 8, 1, 3)    \
-  Y(xf64, 256, 64, 64, 8, 1, 5)     \
-  Y(xa32, 256, 32, 128, 4, 1, 2)    \
-  Y(xb32, 512, 32, 64, 8, 1, 3)     \
-  Y(xc32, 256, 32, 64, 8, 1, 3)     \
-  Y(xd32, 256, 32, 64, 4, 1, 3)     \
-  Y(xe32, 128, 32, 64, 4, 1, 4)
+#define TFBS_TILE_SHAPES(Y)        \
+  Y(tall64, 256, 64, 128, 4, 1, 2) \
+  Y(tall32, 256, 32, 64, 4, 1, 4)  \
+  Y(tall16, 256, 16, 64, 4, 1, 3)  \
+  Y(short32, 64, 32, 128, 4, 1, 4) \
+  Y(gather32, 128, 32, 64, 4, 1, 2)
 
 namespace tfbs::cuda {
 
@@ -88,7 +77,6 @@ struct ProductParameters {
   Input x, weights;
   Epilogue epilogue;
   bool wide_stores;
-  int prefetch;
   float* partials;  // [slots, rows, out_block]
 };
 
@@ -135,16 +123,12 @@ inline constexpr int kGateRun = 256;  // weights that a warp scales at a time
   K(X, shape, f16, Half, true) K(X, shape, bf16, BFloat16, true) K(X, shape, tf32, float, true)
 #define TFBS_FOR_ARITHMETIC(K, X, shape) \
   TFBS_FOR_TENSOR_CORES(K, X, shape) K(X, shape, f32, float, false)
-#define TFBS_X16(K, X, shape) K(X, shape, bf16, BFloat16, true)
 // The shapes of the kernels that copy 16 bytes at a time. With FMAs, 64 columns gain nothing.
-#define TFBS_FOR_WIDE_TILES(K, X)                                                             \
-  TFBS_FOR_TENSOR_CORES(K, X, tall64)                                                         \
-  TFBS_FOR_ARITHMETIC(K, X, tall32)                                                           \
-  TFBS_FOR_ARITHMETIC(K, X, tall16)                                                           \
-  TFBS_FOR_ARITHMETIC(K, X, short32) TFBS_X16(K, X, xa64) TFBS_X16(K, X, xb64)                \
-      TFBS_X16(K, X, xc64) TFBS_X16(K, X, xd64) TFBS_X16(K, X, xe64) TFBS_X16(K, X, xf64)     \
-          TFBS_X16(K, X, xa32) TFBS_X16(K, X, xb32) TFBS_X16(K, X, xc32) TFBS_X16(K, X, xd32) \
-              TFBS_X16(K, X, xe32)
+#define TFBS_FOR_WIDE_TILES(K, X)     \
+  TFBS_FOR_TENSOR_CORES(K, X, tall64) \
+  TFBS_FOR_ARITHMETIC(K, X, tall32)   \
+  TFBS_FOR_ARITHMETIC(K, X, tall16)   \
+  TFBS_FOR_ARITHMETIC(K, X, short32)
 // The kernels that gather element by element take anything. Turing has no bfloat16 tensor cores.
 #define TFBS_FOR_GATHERS(K, X) \
   TFBS_FOR_ARITHMETIC(K, X, gather32) K(X, gather32, bf16fma, BFloat16, false)

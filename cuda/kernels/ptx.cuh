@@ -3,15 +3,22 @@
 #ifndef TFBS_CUDA_KERNELS_PTX_CUH_
 #define TFBS_CUDA_KERNELS_PTX_CUH_
 
-#include "cuda/kernels/formats.h"
+#include "cuda/kernels/parameters.h"
 
 #define TFBS_DEVICE __device__ __forceinline__
 
 // Defines a kernel from a line of a catalog; the rest of the line is the function that it calls.
+// A kernel that the launcher never picks for this target gets no body, which saves build time.
 #define TFBS_DEFINE_KERNEL(name, Parameters, max_threads, min_blocks, ...) \
   extern "C" __global__ void __launch_bounds__(max_threads, min_blocks)    \
       name(const __grid_constant__ Parameters parameters) {                \
-    __VA_ARGS__(parameters);                                               \
+    [](const auto& given) {                                                \
+      if constexpr (RunsOn(#name, __CUDA_ARCH__ / 10)) {                   \
+        __VA_ARGS__(given);                                                \
+      } else {                                                             \
+        __trap();                                                          \
+      }                                                                    \
+    }(parameters);                                                         \
   }
 
 namespace tfbs::cuda {
@@ -71,6 +78,12 @@ TFBS_DEVICE float Exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// In some loops the compiler would split a plain assignment into four stores.
+TFBS_DEVICE void StoreGlobal(uint4* address, uint4 value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 // Asks for a line to be brought into L2; it needs no register to land in.

@@ -38,11 +38,13 @@ struct Vector {
     return v;
   }
 
+  // Shared memory takes only vectors of less than 16 bytes.
   TFBS_DEVICE void Store(void* address) const {
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        static_cast<uint4*>(address)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+        StoreGlobal(static_cast<uint4*>(address) + i / 4,
+                    {words[i], words[i + 1], words[i + 2], words[i + 3]});
       }
     } else if constexpr (kBytes == 8) {
       *static_cast<uint2*>(address) = {words[0], words[1]};

@@ -46,10 +46,8 @@ TFBS_DEVICE void WideProduct(const ProductParameters& p) {
       if constexpr (kImages) {
         const Site site = sites[x_row + i];
         const T* from = source + uint64_t{site.position + shift.position} * uint32_t(inputs);
-        if (p.prefetch)
-          CopyAsync<true>(target, from, reads && Inside(p.rows, site, shift));
-        else
-          CopyAsync<false>(target, from, reads && Inside(p.rows, site, shift));
+        // The next taps read nearly the same rows.
+        CopyAsync<true>(target, from, reads && Inside(p.rows, site, shift));
       } else {
         CopyAsync(target, source, reads && x_row + i < run.size);
         source += int64_t{kPerSlot} * inputs;

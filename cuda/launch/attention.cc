@@ -73,8 +73,8 @@ Status LaunchPass(const std::string& pass, int length, int heads, int columns,
   const int rows = p.output ? kForwardRows : kBackwardRows;
   const int bytes = ResidentBytes(size, rows, p.output ? 1 : 2) + WalkBytes(2 * rows);
   const Device& device = queue.device();
-  if (dtype != DType::kFloat32 && p.aligned && size <= 128 && device.capability >= 80 &&
-      bytes <= device.max_shared_bytes) {
+  if (dtype != DType::kFloat32 && p.aligned && size <= 128 &&
+      RunsOn("resident", device.capability) && bytes <= device.max_shared_bytes) {
     p.tiles = CeilDiv(length, rows), p.slices = 1;
     return queue.Launch({pass + "_resident" + std::to_string(size) + "_" + Suffix(dtype),
                          in.batch * heads * p.tiles, 2 * rows, bytes},

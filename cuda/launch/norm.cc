@@ -24,17 +24,17 @@ int VectorSize(const NormSpec& spec, const Traits& traits) {
   return traits.aligned && spec.inner == 1 && spec.width % vector == 0 ? vector : 1;
 }
 
+int64_t NumRows(const NormSpec& spec) { return spec.outer * spec.groups * spec.inner; }
+
 struct Resident {
   LaunchConfig config;
   ResidentGrid grid;
 };
 
-// Nothing if rows do not fit in registers, or their parameters in shared memory. `waves` is the
-// grid's size in full machines.
+// Nothing if rows do not fit in registers, or their parameters in shared memory.
 std::optional<Resident> PlanResident(const NormSpec& spec, const Traits& traits, int preferred,
-                                     int waves, int64_t most_blocks_per_group,
-                                     const Device& device) {
-  if (spec.inner != 1) return {};
+                                     int64_t most_blocks_per_group, const Device& device) {
+  if (spec.inner != 1 || RoundUp(spec.outer, 256) * spec.groups > 1 << 30) return {};
   const int64_t capacity = RoundUp(spec.width, 8);
   const int64_t shared_bytes = kTeamScratchBytes + 4 * traits.slots * capacity;
   if (shared_bytes > device.max_shared_bytes) return {};
@@ -53,15 +53,19 @@ std::optional<Resident> PlanResident(const NormSpec& spec, const Traits& traits,
   if (team > kNormThreads) return {};
   team = team <= 32 ? PowerOfTwo(team, 32) : RoundUp(team, 32);
 
-  const int teams = std::max<int>(1, Tune("NORM_THREADS", 256) / team), threads = teams * team;
+  const int teams = std::max<int>(1, 256 / team), threads = teams * team;
   const int64_t resident = std::min<int64_t>(kernel->min_blocks * kNormThreads / threads,
                                              device.max_shared_bytes / shared_bytes);
   const int64_t blocks_per_group =
       std::min({CeilDiv(spec.outer, teams), most_blocks_per_group,
-                std::max<int64_t>(1, waves * resident * device.multiprocessors / spec.groups)});
-  return Resident{{kernel->name, blocks_per_group * spec.groups, threads, shared_bytes},
-                  {static_cast<int>(team), static_cast<int>(capacity),
-                   static_cast<int>(blocks_per_group), Tune("PREFETCH", 1)}};
+                std::max<int64_t>(1, resident * device.multiprocessors / spec.groups)});
+  const int64_t step = blocks_per_group * teams;
+  ResidentGrid grid;
+  grid.team = team, grid.capacity = capacity, grid.blocks_per_group = blocks_per_group;
+  grid.rounds = CeilDiv(spec.outer, step);
+  grid.rows = NumRows(spec), grid.row_step = step * spec.groups;
+  grid.stride = grid.row_step * spec.width;
+  return Resident{{kernel->name, blocks_per_group * spec.groups, threads, shared_bytes}, grid};
 }
 
 std::string StreamedKernel(const std::string& family, const NormSpec& spec, const Traits& traits) {
@@ -75,8 +79,6 @@ LaunchConfig PlanStreamed(const std::string& family, const NormSpec& spec, const
   return {StreamedKernel(family, spec, traits),
           spec.outer * spec.groups * CeilDiv(spec.inner, grid.lanes), threads, 3 * 4 * threads};
 }
-
-int64_t NumRows(const NormSpec& spec) { return spec.outer * spec.groups * spec.inner; }
 
 // The choice of kernel needs addresses and a device, so there is room for either.
 struct GradWorkspace {
@@ -114,8 +116,8 @@ Status Launch(const NormArgs& args, Workspace, const Queue& queue) {
                               args.smooth_scale, args.y, args.total, args.quantized),
                       args.total || args.quantized || spec.relu,
                       1 + bool{args.beta} + bool{args.bias} + bool{args.quantized}};
-  if (const auto resident = PlanResident(spec, traits, Tune("ELEMENTS", traits.fused ? 16 : 32),
-                                         Tune("WAVES", 1), spec.outer, queue.device())) {
+  if (const auto resident =
+          PlanResident(spec, traits, traits.fused ? 16 : 32, spec.outer, queue.device())) {
     return queue.Launch(resident->config, NormParameters<ResidentGrid>{args, resident->grid});
   }
   NormParameters<StreamedGrid> parameters{args, {}};
@@ -138,8 +140,7 @@ Status Launch(const NormGradArgs& args, Workspace workspace, const Queue& queue)
       args.from_output || spec.relu || spec.dropout || args.dtotal || args.dresidual ||
           args.dbias || args.saved.dtype != dtype,
       1 + reads_beta};
-  if (const auto resident =
-          PlanResident(spec, traits, Tune("ELEMENTS", 16), 1, scratch.most_parts, queue.device())) {
+  if (const auto resident = PlanResident(spec, traits, 16, scratch.most_parts, queue.device())) {
     TFBS_RETURN_IF_ERROR(queue.Launch(
         resident->config,
         ResidentGradParameters{

@@ -20,7 +20,6 @@ Status LaunchProduct(ProductParameters p, const LineTable& lines, bool transpose
                  queue.allow_tf32());
   p.wide_stores =
       p.lines.outputs % 4 == 0 && Aligned(epilogue.y, epilogue.preactivation, epilogue.bias);
-  p.prefetch = Tune("PREFETCH", 1);
   std::string family = images ? "conv" : "matmul";
   if (transpose) family += "_t";
   const int64_t blocks =
@@ -77,7 +76,6 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
                       args.blocks,
                       {args.activation, args.bias, args.y, args.preactivation},
                       false,
-                      0,
                       scratch.partials};
   if (args.gate && p.lines.weights > 0) {
     const int64_t blocks = args.plan->num_blocks(), block_size = p.lines.weights / blocks;
@@ -127,7 +125,6 @@ Status Launch(const ConvArgs& args, Workspace, const Queue& queue) {
         args.filters,
         {args.activation, args.bias, args.y, args.preactivation},
         false,
-        0,
         nullptr};
     TFBS_RETURN_IF_ERROR(LaunchProduct(p, lines, args.transpose, true, queue));
   }

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "cuda/kernels/parameters.h"
 #include "cuda/launch/catalog.h"
 
 namespace tfbs::cuda {
@@ -22,7 +23,8 @@ Status Queue::Launch(const LaunchConfig& config, const void* parameters, size_t 
   if (config.blocks == 0) return {};
   const auto launch = [&]() -> Status {
     const Kernel* kernel = FindKernel(config.kernel);
-    if (!kernel || kernel->parameter_bytes != bytes || config.threads > kernel->max_threads) {
+    if (!kernel || kernel->parameter_bytes != bytes || config.threads > kernel->max_threads ||
+        !RunsOn(kernel->name, device().capability)) {
       return Internal("the catalog has no such kernel");
     }
     if (config.blocks > std::numeric_limits<int32_t>::max()) {

@@ -46,11 +46,6 @@ class Queue {
   Stream stream_;
 };
 
-inline int Tune(const char* name, int fallback) {
-  const char* value = getenv(name);
-  return value ? atoi(value) : fallback;
-}
-
 // Work is split for a GPU of about an H100's size, because workspace is sized without one at hand.
 inline constexpr int kNominalMultiprocessors = 132;
 

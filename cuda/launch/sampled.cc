@@ -19,8 +19,8 @@ int64_t RowsPerPart(const ConvFilterGradArgs& args, const Lines& lines, int64_t 
   const int64_t data_bytes =
       SizeOf(args.x.dtype) *
       (geometry.batch * geometry.Volume(&ConvAxis::input) * lines.inputs + rows * lines.outputs);
-  const int64_t parts = std::min(
-      {Tune("PARTS", 4) * kNominalMultiprocessors / tiles, rows / 256, data_bytes / (4 * weights)});
+  const int64_t parts =
+      std::min({4 * kNominalMultiprocessors / tiles, rows / 256, data_bytes / (4 * weights)});
   return std::clamp<int64_t>(RoundUp(CeilDiv(rows, std::max<int64_t>(parts, 1)), 64), 64, 1 << 29);
 }
 

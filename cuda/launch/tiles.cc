@@ -26,7 +26,8 @@ TileChoice ChooseTile(const TileRequest& request, const Device& device, bool all
   const auto suits = [&](const TileChoice& tile) {
     const int64_t blocks = request.repeats * CeilDiv(request.height, tile.rows) *
                            CeilDiv(request.out_block, tile.columns);
-    return tile.shared_bytes + tile.rows * kSiteBytes <= device.max_shared_bytes &&
+    return RunsOn(tile.shape, device.capability) &&
+           tile.shared_bytes + tile.rows * kSiteBytes <= device.max_shared_bytes &&
            2 * request.height > tile.rows && blocks >= device.multiprocessors;
   };
   TileChoice tile = short32;
@@ -40,9 +41,6 @@ TileChoice ChooseTile(const TileRequest& request, const Device& device, bool all
   } else if (request.out_block <= 16 && suits(tall16)) {
     tile = tall16;
   }
-#define TFBS_FORCE(name, ...) \
-  if (getenv("TILE") && std::string(getenv("TILE")) == #name) tile = name;
-  TFBS_TILE_SHAPES(TFBS_FORCE)
   tile.arithmetic = arithmetic;
   return tile;
 }

@@ -43,6 +43,7 @@ inline uint32_t PackFloat8Pair(float low, float high) {
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline void StoreGlobal(uint4* address, uint4 value) { *address = value; }
 inline void Prefetch(const void*) {}
 
 template <bool kReused = false>
