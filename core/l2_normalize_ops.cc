@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/layout_plan.h"
+#include "core/connections.h"
 #include "core/schemas.h"
 
 namespace tfbs {
@@ -13,24 +13,26 @@ class L2NormalizeBase : public Op {
     if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
       return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
     }
-    return GetPlan(attributes.Get<std::string>("layout"), plan_);
+    return connections_.Configure(attributes.Get<std::string>("layout"));
   }
 
   Status Check(const Tensor& weights, const Tensor& gain) const {
     TFBS_RETURN_IF_ERROR(CheckFloat("weights", weights));
-    Shape expected = plan_->weight_shape();
-    if (weights.rank() > 3) {
-      expected.insert(expected.begin(), weights.shape.begin(), weights.shape.end() - 3);
+    Shape expected = WeightShape(connections_);
+    if (weights.rank() > TapRank()) {
+      expected.insert(expected.begin(), weights.shape.begin(), weights.shape.end() - TapRank());
     }
     TFBS_RETURN_IF_ERROR(CheckShape("weights", weights, expected));
-    return CheckParameter("gain", gain, weights.dtype, {plan_->outputs()});
+    return CheckParameter("gain", gain, weights.dtype, {Outputs(connections_)});
   }
 
-  static int64_t Taps(const Tensor& weights) {
-    return Product(weights.shape, 0, weights.rank() - 3);
+  int TapRank() const { return WeightShape(connections_).size(); }
+
+  int64_t Taps(const Tensor& weights) const {
+    return Product(weights.shape, 0, weights.rank() - TapRank());
   }
 
-  std::shared_ptr<const LayoutPlan> plan_;
+  ConnectionsPlan connections_;
   float epsilon_;
 };
 
@@ -43,7 +45,7 @@ class L2Normalize : public L2NormalizeBase {
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
-    return L2NormalizeArgs{plan_.get(),       Taps(in[kWeights]), epsilon_,
+    return L2NormalizeArgs{connections_,      Taps(in[kWeights]), epsilon_,
                            in[kWeights].in(), in[kGain].in(),     out[0].out()};
   }
 };
@@ -58,7 +60,7 @@ class L2NormalizeGrad : public L2NormalizeBase {
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
-    return L2NormalizeGradArgs{plan_.get(),       Taps(in[kWeights]), epsilon_,     in[kDy].in(),
+    return L2NormalizeGradArgs{connections_,      Taps(in[kWeights]), epsilon_,     in[kDy].in(),
                                in[kWeights].in(), in[kGain].in(),     out[0].out(), out[1].out()};
   }
 };

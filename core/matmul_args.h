@@ -3,11 +3,10 @@
 #ifndef TFBS_CORE_MATMUL_ARGS_H_
 #define TFBS_CORE_MATMUL_ARGS_H_
 
+#include "core/conv_args.h"
 #include "core/types.h"
 
 namespace tfbs {
-
-class LayoutPlan;
 
 // y = activation(x W + bias), or with W transposed.
 struct MatmulArgs {
@@ -39,9 +38,9 @@ struct EpilogueGradArgs {
   Output dbias;  // optional; the sum of dz before it is rounded
 };
 
-// y = gain * w / sqrt(max(sum(w^2), epsilon)) for each output feature, on [taps, blocks].
+// y = gain * w / sqrt(max(sum(w^2), epsilon)) for each output feature, on [taps, weights].
 struct L2NormalizeArgs {
-  const LayoutPlan* plan;
+  Connections connections;
   int64_t taps;
   float epsilon;
   Input weights;
@@ -50,7 +49,7 @@ struct L2NormalizeArgs {
 };
 
 struct L2NormalizeGradArgs {
-  const LayoutPlan* plan;
+  Connections connections;
   int64_t taps;
   float epsilon;
   Input dy, weights;
@@ -58,6 +57,11 @@ struct L2NormalizeGradArgs {
   Output dweights;
   Output dgain;  // present with gain
 };
+
+// One kernel serves both: without dy, it writes y.
+TFBS_INLINE L2NormalizeGradArgs WithoutDy(const L2NormalizeArgs& args) {
+  return {args.connections, args.taps, args.epsilon, {}, args.weights, args.gain, args.y, {}};
+}
 
 }  // namespace tfbs
 

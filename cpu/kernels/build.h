@@ -3,6 +3,7 @@
 #define TFBS_CPU_KERNELS_BUILD_H_
 
 #include "cpu/kernels/attention_jobs.h"
+#include "cpu/kernels/conv_jobs.h"
 #include "cpu/kernels/matmul_jobs.h"
 #include "cpu/kernels/sweep_jobs.h"
 
@@ -11,6 +12,8 @@
   X(Matmul, MatmulJob)                      \
   X(PackSampled, SampledMatmulJob)          \
   X(SampledMatmul, SampledMatmulJob)        \
+  X(Conv, ConvJob)                          \
+  X(ConvFilterGrad, ConvFilterGradJob)      \
   X(L2Normalize, L2NormalizeJob)            \
   X(EpilogueGrad, EpilogueGradJob)          \
   X(StageParameter, StageParameterJob)      \

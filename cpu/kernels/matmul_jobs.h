@@ -3,6 +3,7 @@
 #define TFBS_CPU_KERNELS_MATMUL_JOBS_H_
 
 #include "core/matmul_args.h"
+#include "cpu/kernels/strips.h"
 
 namespace tfbs::cpu {
 
@@ -63,10 +64,10 @@ struct SampledMatmulJob {
   float* carried;  // the blocks' sums between passes
 };
 
-// The forward op, or with `dy` its gradient. A task is a block column.
+// The forward op, or with `dy` its gradient. A task is a strip.
 struct L2NormalizeJob {
-  Lines lines;
-  int64_t taps, num_blocks;
+  Strips strips;
+  int64_t taps;
   float epsilon;
   Input weights, gain, dy;
   Output result, dgain;

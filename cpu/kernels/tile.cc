@@ -3,6 +3,8 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
+enum class Spacing { kAdjacent, kStrided, kListed };
+
 template <bool kPairs>
 TFBS_INLINE Vec MultiplyAdd(Vec vector, const float* scalar, Vec sum) {
   uint32_t word;  // a pair is aligned as a bfloat16 only
@@ -15,9 +17,15 @@ TFBS_INLINE Vec MultiplyAdd(Vec vector, const float* scalar, Vec sum) {
 }
 
 // The sums of kColumns columns stay in registers over all the terms.
-template <bool kPairs, bool kAdjacent, int kVectors, int kColumns>
+template <bool kPairs, Spacing kSpacing, int kVectors, int kColumns>
 TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
-  const int64_t column_step = kAdjacent ? 1 : p.column_step;
+  constexpr bool kListed = kSpacing == Spacing::kListed;
+  const int64_t column_step = kListed ? 0 : kSpacing == Spacing::kAdjacent ? 1 : p.column_step;
+  int64_t offsets[kColumns];
+#pragma GCC unroll 8
+  for (int c = 0; c < kColumns; ++c) {
+    offsets[c] = kListed ? p.column_offsets[first + c] : c * column_step;
+  }
   const int64_t vector_step = p.vector_step, scalar_step = p.scalar_step;
   const int64_t ahead_step = kColumns * p.ahead_bytes;
   Vec sums[kColumns * kVectors];
@@ -31,11 +39,10 @@ TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
       Vec in[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) in[v] = Load(vectors + v * kLanes);
-      Prefetch(nullptr, ahead);
+      if (!kListed) Prefetch(nullptr, ahead);
 #pragma GCC unroll 32
       for (int i = 0; i < kColumns * kVectors; ++i) {
-        sums[i] =
-            MultiplyAdd<kPairs>(in[i % kVectors], scalars + i / kVectors * column_step, sums[i]);
+        sums[i] = MultiplyAdd<kPairs>(in[i % kVectors], scalars + offsets[i / kVectors], sums[i]);
       }
       vectors += vector_step;
       scalars += scalar_step;
@@ -53,14 +60,15 @@ TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
   for (int i = 0; i < kColumns * kVectors; ++i) Store(at(i), sums[i]);
 }
 
-template <bool kPairs, bool kAdjacent, int kVectors, int kColumns>
+template <bool kPairs, Spacing kSpacing, int kVectors, int kColumns>
 void MultiplyFrom(const TileProduct& p, int64_t first) {
   for (; first + kColumns <= p.columns; first += kColumns) {
-    MultiplyColumns<kPairs, kAdjacent, kVectors, kColumns>(p, first);
+    MultiplyColumns<kPairs, kSpacing, kVectors, kColumns>(p, first);
   }
   // Leftover columns are rare, and share the code for any stride.
   if constexpr (kColumns > 1) {
-    if (first < p.columns) MultiplyFrom<kPairs, false, kVectors, kColumns / 2>(p, first);
+    constexpr Spacing kRest = kSpacing == Spacing::kListed ? kSpacing : Spacing::kStrided;
+    if (first < p.columns) MultiplyFrom<kPairs, kRest, kVectors, kColumns / 2>(p, first);
   }
 }
 
@@ -72,8 +80,9 @@ void MultiplyLanes(const TileProduct& p) {
   // Two FMA units with a latency of four need eight sums. The column count is a power of two, as
   // block sizes are, that leaves registers for the vectors and a scalar.
   constexpr int kColumns = 9 * kVectors + 1 <= kRegisters ? 8 : 4;
-  if (p.column_step == 1) return MultiplyFrom<kPairs, true, kVectors, kColumns>(p, 0);
-  MultiplyFrom<kPairs, false, kVectors, kColumns>(p, 0);
+  if (p.column_offsets) return MultiplyFrom<false, Spacing::kListed, kVectors, kColumns>(p, 0);
+  if (p.column_step == 1) return MultiplyFrom<kPairs, Spacing::kAdjacent, kVectors, kColumns>(p, 0);
+  MultiplyFrom<kPairs, Spacing::kStrided, kVectors, kColumns>(p, 0);
 }
 
 }  // namespace

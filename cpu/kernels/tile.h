@@ -36,6 +36,8 @@ struct TileProduct {
   int64_t columns;
   int64_t vector_offset, vector_step;
   int64_t scalar_step, column_step;
+  // If given, it replaces column * column_step. Not with pairs, and nothing is fetched ahead.
+  const int64_t* column_offsets = nullptr;
   int64_t ahead_bytes;  // how much of `ahead` to fetch for each scalar
   float* sums;
   int64_t sums_step;

@@ -4,6 +4,7 @@
 #include "core/layout_plan.h"
 #include "cpu/builds.h"
 #include "cpu/launch/launchers.h"
+#include "cpu/launch/strip_tables.h"
 
 namespace tfbs::cpu {
 namespace {
@@ -37,13 +38,6 @@ int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
                       context.build.lanes;
   const int64_t room = spare_bytes / (4 * scratch_floats + 8 * Workspace::kAlignment);
   return std::clamp<int64_t>(room, 1, context.Workers(cost));
-}
-
-void LaunchL2Normalize(const LayoutPlan& plan, L2NormalizeJob job, Context& context) {
-  job.lines = View(plan.lines(false));
-  job.num_blocks = plan.num_blocks();
-  context.Run(context.build.L2Normalize, job, plan.lines(false).size(),
-              context.Workers(0.5 * job.taps * NumWeights(plan)));
 }
 
 }  // namespace
@@ -143,17 +137,15 @@ void Launch(const SampledMatmulArgs& args, Context& context) {
   } while (job.first_row < args.rows);
 }
 
-void Launch(const L2NormalizeArgs& args, Context& context) {
-  LaunchL2Normalize(*args.plan,
-                    {{}, args.taps, 0, args.epsilon, args.weights, args.gain, {}, args.y, {}},
-                    context);
+void Launch(const L2NormalizeGradArgs& args, Context& context) {
+  const Strips& strips = StripsOf(args.connections, false);
+  const int64_t weights = args.taps * strips.tap_weights;
+  if (strips.overhangs) context.Clear(args.dweights, weights);
+  const L2NormalizeJob job{strips,    args.taps, args.epsilon,  args.weights,
+                           args.gain, args.dy,   args.dweights, args.dgain};
+  context.Run(context.build.L2Normalize, job, strips.num_strips, context.Workers(0.5 * weights));
 }
 
-void Launch(const L2NormalizeGradArgs& args, Context& context) {
-  LaunchL2Normalize(
-      *args.plan,
-      {{}, args.taps, 0, args.epsilon, args.weights, args.gain, args.dy, args.dweights, args.dgain},
-      context);
-}
+void Launch(const L2NormalizeArgs& args, Context& context) { Launch(WithoutDy(args), context); }
 
 }  // namespace tfbs::cpu

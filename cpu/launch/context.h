@@ -2,6 +2,7 @@
 #define TFBS_CPU_LAUNCH_CONTEXT_H_
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/workspace.h"
 #include "cpu/kernels/build.h"
@@ -25,6 +26,10 @@ struct Context {
   Scratch<T> TakeScratch(int workers, int64_t count) {
     const int64_t stride = RoundUp(count, Workspace::kAlignment / sizeof(T));
     return {workspace.Take<T>(workers * stride), stride};
+  }
+
+  void Clear(Output array, int64_t count) const {
+    if (team && count > 0) std::memset(array.data, 0, count * SizeOf(array.dtype));
   }
 
   template <class Job>

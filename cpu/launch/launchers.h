@@ -11,6 +11,8 @@ namespace tfbs::cpu {
 
 void Launch(const MatmulArgs& args, Context& context);
 void Launch(const SampledMatmulArgs& args, Context& context);
+void Launch(const ConvArgs& args, Context& context);
+void Launch(const ConvFilterGradArgs& args, Context& context);
 void Launch(const L2NormalizeArgs& args, Context& context);
 void Launch(const L2NormalizeGradArgs& args, Context& context);
 void Launch(const EpilogueGradArgs& args, Context& context);

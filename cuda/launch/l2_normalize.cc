@@ -8,7 +8,7 @@ void Reserve(const L2NormalizeArgs&, Workspace&) {}
 void Reserve(const L2NormalizeGradArgs&, Workspace&) {}
 
 Status Launch(const L2NormalizeGradArgs& args, Workspace, const Queue& queue) {
-  const LineTables& tables = LineTables::Of({args.plan, nullptr});
+  const LineTables& tables = LineTables::Of(args.connections);
   const void* table = nullptr;
   TFBS_RETURN_IF_ERROR(CheckDepth(tables.directions[0], 1));
   TFBS_RETURN_IF_ERROR(queue.Upload(tables.table, table));
@@ -22,12 +22,8 @@ Status Launch(const L2NormalizeGradArgs& args, Workspace, const Queue& queue) {
                             args.dgain});
 }
 
-// The same kernel, without dy.
 Status Launch(const L2NormalizeArgs& args, Workspace workspace, const Queue& queue) {
-  return Launch(
-      L2NormalizeGradArgs{
-          args.plan, args.taps, args.epsilon, {}, args.weights, args.gain, args.y, {}},
-      workspace, queue);
+  return Launch(WithoutDy(args), workspace, queue);
 }
 
 }  // namespace tfbs::cuda

@@ -38,6 +38,12 @@ class Groups:
     def pack(self, dense):
         return dense[self._cells()]
 
+    def apart(self):
+        """With inputs of its own for each group, so that no two weights share a cell."""
+        size = self.shape[0]
+        lists = [([g * size + i for i in ids], outs) for g, (ids, outs) in enumerate(self.lists)]
+        return Groups(lists, (len(lists) * size, self.shape[1]))
+
     def weights(self, rng, dtype, taps=()):
         fan_in = max(1, self.weight_shape[0] / self.shape[1])
         return (rng.standard_normal((*taps, *self.weight_shape)) / fan_in**0.5).astype(dtype)

@@ -6,6 +6,7 @@ import pytest
 from . import dense
 from .checks import DTYPES, assert_close, case_id, pairwise, parameter, present
 from .layouts import Layout
+from .test_conv import overlapping_groups
 
 OPTIONS = pairwise(
     dtype=DTYPES,
@@ -47,6 +48,20 @@ def test_features_below_epsilon(backend, rng, dtype):
     weights[..., 1] = 0
     weights[..., 2] *= np.asarray(1 / 64, dtype)
     check(backend, rng, layout, weights, parameter(rng, 24, dtype, "float32"), epsilon=1 / 64)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_channel_groups(backend, rng, dtype):
+    groups = overlapping_groups(rng)
+    weights, dy = (groups.weights(rng, dtype, (2, 3)) for _ in range(2))
+    gain = parameter(rng, groups.shape[1], dtype, "float32")
+    inputs, attributes = {"weights": weights, "gain": gain}, {"layout": groups.encode()}
+    outputs = backend.run("L2Normalize", inputs, attributes)
+    outputs |= backend.run("L2NormalizeGrad", {"dy": dy, **inputs}, attributes)
+    exact = dense.l2_normalize(weights, groups.apart(), gain, dy=dy)
+    assert outputs.keys() == exact.keys()
+    for name, actual in outputs.items():
+        assert_close(actual, exact[name], name)
 
 
 def test_empty_mask(backend, rng):
