@@ -13,7 +13,7 @@ enum class MaskKind : int32_t {
   kAnd,
   kOr,
   kBand,     // a <= j - i <= b
-  kChunked,  // i / a == j / a
+  kChunked,  // i / a and j / a differ by at most b
   kStrided,  // j % a >= a - b
   kGlobal,   // i < a or j < a
   kRandom,   // Shuffle(j / a) < b, among the keys' blocks of size a, by seed c and i / a
@@ -130,8 +130,9 @@ struct MaskProgram {
       Span rows{i.first < 0 ? 0 : i.first / a, i.last / a};
       bool any = false, all = i.first >= 0;
       if (node.kind == MaskKind::kChunked) {
-        return Covers(rows.first <= columns.last && columns.first <= rows.last,
-                      all && rows.first == columns.last && columns.first == rows.last);
+        return Covers(
+            rows.first - columns.last <= node.b && columns.first - rows.last <= node.b,
+            all && columns.last - rows.first <= node.b && rows.last - columns.first <= node.b);
       }
       if (node.kind == MaskKind::kBitmap && i.last >= pool[node.b]) {
         if (i.first >= pool[node.b]) return kEmpty;
@@ -180,7 +181,7 @@ struct MaskProgram {
         int skipped = 0;
         if (node.kind == MaskKind::kStrided) {
           skipped = node.b < a ? a - node.b : 0;
-        } else if (node.kind == MaskKind::kChunked ? column != row
+        } else if (node.kind == MaskKind::kChunked ? column - row > node.b || row - column > node.b
                    : node.kind == MaskKind::kRandom
                        ? !Drawn(node, row, column, key_length)
                        : (Cells(pool, node, row, column / 32) >> column % 32 & 1) == 0) {

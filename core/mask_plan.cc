@@ -58,8 +58,9 @@ Status MaskPlan::CheckProgram(int32_t begin, int32_t end, Band& band) {
       continue;
     }
     TFBS_RETURN_IF_ERROR(CheckLeaf(node));
+    const int32_t reach = std::min<int64_t>(node.a * (node.b + int64_t{1}) - 1, INT32_MAX);
     stack.push_back(node.kind == MaskKind::kBand      ? Band{node.a, node.b}
-                    : node.kind == MaskKind::kChunked ? Band{1 - node.a, node.a - 1}
+                    : node.kind == MaskKind::kChunked ? Band{-reach, reach}
                                                       : Band{});
     TFBS_RETURN_IF_ERROR(CheckRange("a mask's nesting", stack.size(), 1, kMaskStack));
   }

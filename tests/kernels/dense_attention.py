@@ -34,8 +34,8 @@ def band(low=-(2**31), high=0):
     return _leaf(lambda i, j: (low <= j - i) & (j - i <= high), 2, low, high)
 
 
-def chunked(size):
-    return _leaf(lambda i, j: i // size == j // size, 3, size)
+def chunked(size, reach=0):
+    return _leaf(lambda i, j: (abs(i // size - j // size) <= reach) & (i >= 0), 3, size, reach)
 
 
 def strided(stride, width):

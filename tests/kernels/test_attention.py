@@ -25,6 +25,7 @@ MASKS = {
     "window": band(-37, 5),
     "disjoint": band(-9, -3) & band(2, 8),
     "chunked": chunked(70),
+    "neighbouring chunks": chunked(48, 1),
     "strided": strided(150, 70) | strided(7, 2) & band(-20, 20),
     "longformer": band(-10, 10) | global_(3),
     "random": random_blocks(2, 24, 5),
