@@ -37,6 +37,12 @@ _CHECKS = {
         ),
         [(37, 150), (150,), (37, 150)],
     ),
+    "attention": _Check(
+        lambda query, key, value, bias: bs.attention(
+            query, key, value, bs.masks.longformer(80, 3), bias=bias, dropout=0.1, seed=[1, 2]
+        ),
+        [(2, 150, 4, 32), (2, 150, 2, 32), (2, 150, 2, 32), (4, 1, 150)],
+    ),
 }
 
 

@@ -6,7 +6,7 @@ The rules that hold for every op are tested on all of CASES, so a new op adds a 
 import numpy as np
 
 import tf_blocksparse as bs
-from kernels import dense
+from kernels import dense, dense_attention
 from kernels.checks import normal
 from kernels.layouts import Layout
 
@@ -180,6 +180,47 @@ class PlainNorm(Norm):
         return {"y": function(**inputs)}
 
 
+class Attention(Case):
+    """Four query heads on two key heads. `masks` is one mask of the package and of the tests."""
+
+    ops = frozenset({"Attention", "AttentionGrad"})
+    rows = ("query", "key", "value", "y")
+
+    def __init__(self, masks=(None, None), bias=None, lengths=(9, 70), **options):
+        self.masks, self.bias, self.lengths, self.options = masks, bias, lengths, options
+
+    def inputs(self, rng, dtype, batch):
+        queries, keys = self.lengths
+        shapes = {"query": (queries, 4, 6), "key": (keys, 2, 6), "value": (keys, 2, 5)}
+        arrays = {name: normal(rng, (batch, *shape), dtype) for name, shape in shapes.items()}
+        if self.bias is not None:
+            arrays["bias"] = normal(rng, self.bias, parameter_dtype(dtype))
+        return arrays
+
+    def __call__(self, **inputs):
+        return {"y": bs.attention(mask=self.masks[0], **inputs, **self.options)}
+
+    def exact(self, **inputs):
+        unused = np.zeros((*inputs["query"].shape[:3], 5))
+        return {"y": self._dense(inputs, unused)["output"]}
+
+    def exact_gradients(self, inputs, seeds):
+        results = self._dense(inputs, seeds["y"])
+        return {name: results[f"d{name}"] for name in inputs}
+
+    def _dense(self, inputs, doutput):
+        options = dict(self.options)
+        names = {"key_mask", "segment_ids", "query_offset"} & set(options)
+        shape = (len(doutput), 4, *self.lengths)
+        kept = dense_attention.visible(self.masks[1], shape, **{n: options.pop(n) for n in names})
+        return dense_attention.attention(**inputs, kept=kept, doutput=doutput, **options)
+
+
+SPARSE = (
+    bs.masks.Window(3, 1) | bs.masks.RandomBlocks(2, 4) & bs.masks.Strided(3, 2),
+    dense_attention.band(-3, 1)
+    | dense_attention.random_blocks(2, 4, 0) & dense_attention.strided(3, 2),
+)
 DROPOUT = {"dropout": 0.3, "seed": (-7, 2**40 + 1)}
 CASES = {
     "matmul": Matmul(),
@@ -191,6 +232,8 @@ CASES = {
     "rms_norm": PlainNorm("rms"),
     "fused_norm": Norm("layer", "gamma", "beta", "bias", "residual", **DROPOUT),
     "fused_norm-output": Norm("rms", "gamma", "beta", "residual32", save="output", groups=2),
+    "attention": Attention(SPARSE, query_offset=58),
+    "attention-bias": Attention(bias=(4, 9, 70), scale=0.3, **DROPOUT),
 }
 # Options that reach no new code in any one mode, so they are run in fewer.
 VARIANTS = {

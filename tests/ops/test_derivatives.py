@@ -33,7 +33,8 @@ def slope(function, point, direction):
     ("name", "how"),
     [(name, "eager") for name in ALL]
     + [(name, "function") for name in ("matmul-gelu", "l2_normalize", "fused_norm-output")]
-    + [("fused_norm", "xla"), ("layer_norm", "called")],
+    + [("fused_norm", "xla"), ("layer_norm", "called")]
+    + [("attention", "xla"), ("attention-bias", "called")],
 )
 def test_nested_tapes(name, how, rng):
     case = ALL[name]
@@ -59,7 +60,9 @@ def test_nested_tapes(name, how, rng):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", ["matmul-gelu", "sampled_matmul", "l2_normalize", "fused_norm"])
+@pytest.mark.parametrize(
+    "name", ["matmul-gelu", "sampled_matmul", "l2_normalize", "fused_norm", "attention"]
+)
 def test_forward_mode(name, compiled, rng):
     case = CASES[name]
     inputs, seeds = case.make(rng)

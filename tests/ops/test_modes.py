@@ -46,7 +46,9 @@ def test_dtypes(name, dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
-@pytest.mark.parametrize("name", ["matmul-gelu", "l2_normalize", "fused_norm", "norm-apart"])
+@pytest.mark.parametrize(
+    "name", ["matmul-gelu", "l2_normalize", "fused_norm", "norm-apart", "attention-bias"]
+)
 def test_dtypes_under_xla(name, dtype, rng):
     ran = check(ALL[name], MODES["xla"], rng, dtype)
     assert ran == (set() if dtype == "float64" else ALL[name].ops)
@@ -123,7 +125,7 @@ def test_dynamic_sizes_under_xla(name, rng):
         return {name: take(a) if name in case.rows else a for name, a in arrays.items()}
 
     def spoil(array):
-        return np.where(keep[:, None, None], array, np.nan).astype(array.dtype)
+        return np.where(keep, array.T, np.nan).T.astype(array.dtype)
 
     @tf.function(jit_compile=True, autograph=False)
     def step(arguments, keep):

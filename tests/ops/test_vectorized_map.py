@@ -43,6 +43,8 @@ def test_gradients_of_each_example(name, rng):
         ("norm-middle", "x", 1),
         ("fused_norm-output", "residual", 1),
         ("layer_norm", "gamma", 3),
+        ("attention", "query", 1),
+        ("attention-bias", "bias", 3),
     ],
 )
 def test_rows_fold_into_one_call(name, mapped, count, rng):

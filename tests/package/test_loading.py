@@ -29,7 +29,7 @@ def test_the_self_check_passes_on_a_capped_instruction_set():
     result = run("-m", "tf_blocksparse", TF_BLOCKSPARSE_ISA="generic")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "cpu_isa: generic" in result.stdout
-    for op in ("matmul", "sampled_matmul", "l2_normalize", "layer_norm", "rms_norm", "fused_norm"):
+    for op in command._CHECKS:
         assert re.search(rf"CPU:0 +{op} +ok", result.stdout)
 
 
