@@ -12,13 +12,8 @@
 #define TFBS_DEFINE_KERNEL(name, Parameters, max_threads, min_blocks, ...) \
   extern "C" __global__ void __launch_bounds__(max_threads, min_blocks)    \
       name(const __grid_constant__ Parameters parameters) {                \
-    [](const auto& given) {                                                \
-      if constexpr (RunsOn(#name, __CUDA_ARCH__ / 10)) {                   \
-        __VA_ARGS__(given);                                                \
-      } else {                                                             \
-        __trap();                                                          \
-      }                                                                    \
-    }(parameters);                                                         \
+    constexpr bool kRuns = RunsOn(#name, __CUDA_ARCH__ / 10);              \
+    kRuns ? __VA_ARGS__(parameters) : __trap();                            \
   }
 
 namespace tfbs::cuda {
