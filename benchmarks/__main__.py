@@ -1,14 +1,26 @@
-"""Times each op beside its baselines, and prints Markdown tables."""
+"""Times each op beside its baselines, prints Markdown tables, and writes JSON and plots."""
 
 from __future__ import annotations
 
 import argparse
+import json
 import sys
+from pathlib import Path
+from typing import Any
 
-from benchmarks import fused_norms, machine, matmul, norms, overheads
+from benchmarks import attention, curves, fused_norms, machine, matmul, norms, overheads, peers
 
 # A family is a module with a TITLE and a rows() that yields harness.Row.
-FAMILIES = (matmul, norms, fused_norms, overheads)
+FAMILIES: tuple[Any, ...] = (
+    matmul,
+    curves.DENSITY,
+    attention,
+    curves.LENGTH,
+    norms,
+    curves.WIDTH,
+    fused_norms,
+    overheads,
+)
 
 
 def main() -> None:
@@ -20,30 +32,39 @@ def main() -> None:
     )
     parser.add_argument("--list", action="store_true", help="print the rows' names and stop")
     parser.add_argument("--rounds", type=int, default=9, help="timed rounds a row (default: 9)")
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/bench"), help="default: %(default)s"
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be positive, got {options.rounds}")
     wanted = set(" ".join(options.words).split())
-    tables = {
-        family.TITLE: rows
+    tables = [
+        (family, rows)
         for family in FAMILIES
         if (rows := [row for row in family.rows() if wanted <= set(row.name.split())])
-    }
+    ]
     if not tables:
         sys.exit(f"no row has the words {' '.join(options.words)}; --list names the rows")
     if options.list:
-        print("\n".join(row.name for rows in tables.values() for row in rows))
+        print("\n".join(row.name for _, rows in tables for row in rows))
         return
-    print(machine.describe())
-    for title, rows in tables.items():
-        print(f"\n### {title}\n")
+    options.output.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {"machine": machine.describe(), "peers": peers.versions()}
+    print(results["machine"], *(f"{n} {version}." for n, version in results["peers"].items()))
+    for family, rows in tables:
+        print(f"\n### {family.TITLE}\n")
+        table = results[family.TITLE] = {}
         for index, row in enumerate(rows):
-            lines = row.measure(options.rounds)
+            lines = table[row.name] = row.measure(options.rounds)
             if index == 0:
                 print("| Work |", " | ".join(lines[0]), "|")
                 print("|---" * (1 + len(lines[0])) + "|")
             for name, line in zip([row.name, *[""] * len(lines)], lines, strict=False):
                 print(f"| {name} |", " | ".join(line.values()), "|", flush=True)
+        (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        if isinstance(family, curves.Curves):
+            family.plot(table, options.output)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Baseline:
     faster: float | None = None
     within: float | None = None
     same_result: bool = True
+    convert: Callable[[Any], Any] = lambda result: result  # for the check, outside the timing
 
 
 def normal(shape: Sequence[int], dtype: str = "float32", stddev: float = 1.0) -> tf.Tensor:
@@ -96,6 +97,17 @@ def alternate(runs: Sequence[Run], rounds: int) -> list[list[float]]:
     return [list(times) for times in zip(*turns[1:], strict=True)]
 
 
+def peak_memory(run: Run) -> int | None:
+    """The rise in the allocator's peak, in bytes. Without oneDNN it keeps no statistics."""
+    try:
+        tf.config.experimental.reset_memory_stats("CPU:0")
+    except ValueError:
+        return None
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    run()
+    return int(tf.config.experimental.get_memory_info("CPU:0")["peak"] - before)
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
@@ -133,7 +145,8 @@ def compare(
     check("tf_blocksparse", ours(), exact, tolerance)
     for baseline in baselines:
         if baseline.same_result:  # their accuracy is not ours to promise: this finds wrong maths
-            check(baseline.name, baseline.run(), exact, max(1e-3, 3 * tolerance))
+            result = baseline.convert(baseline.run())
+            check(baseline.name, result, exact, max(1e-3, 3 * tolerance))
     runs = list(dict.fromkeys([ours, traffic, *(baseline.run for baseline in baselines)]))
     times = dict(zip(runs, alternate(runs, rounds), strict=True))
     floor = max(arithmetic, statistics.median(times[traffic]))

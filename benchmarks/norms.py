@@ -12,12 +12,13 @@ import keras
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from benchmarks import harness
+from benchmarks import harness, peers
 from benchmarks.harness import Baseline, Line, Row, normal, traced
 
 TITLE = "Norms"
 KINDS = ("layer", "rms")
 DTYPES = ("float32", "bfloat16")
+SHAPES = ((4096, 768), (1024, 4096), (16384, 1024))
 EPSILON = 1e-5
 
 
@@ -69,9 +70,19 @@ def _forward(norm: Norm, rounds: int) -> list[Line]:
     inputs = [norm.data(), *norm.parameters()]
     within = 1.33 if norm.dtype == "float32" else 1.5
     negative = traced(tf.negative, inputs[0])
+    baselines = [Baseline("`tf.negative`", negative, within=within, same_result=False)]
+
+    def in_torch(torch: Any, x: Any, *parameters: Any) -> harness.Run:
+        function = getattr(torch.nn.functional, f"{norm.kind}_norm")
+        return functools.partial(function, x, norm.shape[1:], *parameters, eps=EPSILON)
+
+    if norm.shape == SHAPES[0]:
+        op = "LayerNormalization" if norm.kind == "layer" else "RMSNormalization"
+        baselines += peers.pytorch(f"`{norm.kind}_norm`", in_torch, inputs)
+        baselines += peers.onnx_runtime(op, *inputs, epsilon=EPSILON)
     return harness.compare(
         traced(norm.ours, *inputs),
-        [Baseline("`tf.negative`", negative, within=within, same_result=False)],
+        baselines,
         rounds,
         exact=harness.in_float64(norm.maths, *inputs),
         tolerance=norm.tolerance,
@@ -96,8 +107,7 @@ def _gradients(norm: Norm, rounds: int) -> list[Line]:
 
 
 def rows() -> Iterator[Row]:
-    shapes = ((4096, 768), (1024, 4096), (16384, 1024))
-    for case in itertools.product(KINDS, shapes, (*DTYPES, "float16")):
+    for case in itertools.product(KINDS, SHAPES, (*DTYPES, "float16")):
         yield Norm(*case).row("norm", "forward", _forward)
-    for case in itertools.product(KINDS, shapes, DTYPES):
+    for case in itertools.product(KINDS, SHAPES, DTYPES):
         yield Norm(*case).row("norm", "gradients", _gradients)

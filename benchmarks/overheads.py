@@ -57,11 +57,6 @@ def _eager(op: str, rounds: int) -> list[Line]:
 
 def _stack_memory(rounds: int) -> list[Line]:
     """The peak that one training step of 12 norms and products adds to the allocated memory."""
-    try:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-    except ValueError:  # without oneDNN, the default allocator keeps no statistics
-        note = "needs `TF_CPU_ALLOCATOR_USE_BFC=true`"
-        return [{"Measured": note, "Beside": "", "Target": "", "Met": ""}]
     layout = bs.BlockLayout.banded((1024, 1024), 32, 0)
     x, blocks = normal([4096, 1024]), normal(layout.weight_shape, stddev=32**-0.5)
 
@@ -72,16 +67,14 @@ def _stack_memory(rounds: int) -> list[Line]:
                 x = bs.matmul(bs.fused_norm(x, kind="rms", save=save).y, blocks, layout)
         return tape.gradient(x, blocks)
 
-    peaks, results = [], []
-    for save in ("output", "input"):
-        run = harness.traced(functools.partial(step, save), x, blocks)
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        results.append(run())
-        peaks.append((tf.config.experimental.get_memory_info("CPU:0")["peak"] - before) / 2**20)
-    harness.check("save=output", results[0], [tf.cast(results[1], tf.float64)], 1e-4)
-    beside = f'`save="input"`: {peaks[1]:.0f} MiB'
-    return _line(f"{peaks[0]:.0f} MiB", beside, "less", peaks[0] < peaks[1])
+    runs = [harness.traced(functools.partial(step, s), x, blocks) for s in ("output", "input")]
+    harness.check("save=output", runs[0](), [tf.cast(runs[1](), tf.float64)], 1e-4)
+    ours, usual = map(harness.peak_memory, runs)
+    if not ours or not usual:
+        note = "needs `TF_CPU_ALLOCATOR_USE_BFC=true`"
+        return [{"Measured": note, "Beside": "", "Target": "", "Met": ""}]
+    beside = f'`save="input"`: {usual / 2**20:.0f} MiB'
+    return _line(f"{ours / 2**20:.0f} MiB", beside, "less", ours < usual)
 
 
 def rows() -> Iterator[Row]:

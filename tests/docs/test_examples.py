@@ -1,6 +1,7 @@
 """Runs what the manual tells users to run."""
 
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -55,11 +56,18 @@ def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
     assert message in result.stderr
 
 
-def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys):
-    monkeypatch.setattr(
-        sys, "argv", ["benchmarks", "norm rms 4096x768 float32 forward", "--rounds=1"]
-    )
+def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys, tmp_path):
+    name = "norm rms 1024x4096 float32 forward"
+    monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--rounds=1", f"--output={tmp_path}"])
     benchmark()
     header, rule, row = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
-    assert row.startswith("| norm rms 4096x768 float32 forward |")
+    assert row.startswith(f"| {name} |")
     assert header.count("|") == rule.count("|") == row.count("|")
+    assert list(json.loads((tmp_path / "results.json").read_text())["Norms"]) == [name]
+
+
+def test_the_benchmark_plots_its_curves(monkeypatch, tmp_path):
+    words = ["curve norm rms", "--rounds=1", f"--output={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *words])
+    benchmark()
+    assert (tmp_path / "width.png").read_bytes().startswith(b"\x89PNG")
