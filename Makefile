@@ -10,7 +10,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-arm test-slow lint demo bench FORCE
+.PHONY: build test test-emulator test-arm test-slow fuzz sanitize lint demo bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -34,6 +34,28 @@ test-arm: $(VENV)/installed
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels
 	$(BIN)/pytest -m slow --ignore tests/kernels
+
+SANITIZERS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+FUZZ_SECONDS ?= 60
+BACKENDS ?= cpu,emulator
+
+# Needs Debian's clang and libclang-rt-dev, for libFuzzer.
+fuzz:
+	mkdir -p build/fuzz/corpus
+	clang++ -std=c++17 -I. $(SANITIZERS) -fsanitize=fuzzer -o build/fuzz/decoders \
+	  tests/fuzz/decoders.cc core/*plan.cc core/tensor.cc
+	cd build/fuzz && ./decoders corpus -max_len=256 -max_total_time=$(FUZZ_SECONDS) -verbosity=0
+
+# ARGS goes to pytest. Python leaks by design, and ASan must find the C++ runtime at the start.
+sanitize: fuzz build
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_TESTS=ON -DTFBS_TENSORFLOW=OFF \
+	  -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=$(SANITIZERS)" $(CUDA_ARCHS) \
+	  -DTFBS_CUDA_IMAGES=$(abspath $(BUILD))/cuda -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -DTFBS_OUTPUT_DIR=$(CURDIR)/build/sanitize -DTFBS_STAND_IN_DIR=$(CURDIR)/build/sanitize
+	$(BIN)/cmake --build build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 TFBS_STAND_IN_DIR=build/sanitize \
+	  $(BIN)/pytest tests/kernels --capture=sys --native-dir=build/sanitize --backends=$(BACKENDS) $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

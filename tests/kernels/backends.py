@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import math
 import mmap
+import os
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
-STAND_IN = ROOT / "build" / "stand_in"
+STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
 POISON = 0xFF  # NaN in every float format
 GUARD = 256
