@@ -3,17 +3,21 @@
 from tf_blocksparse import layers, masks
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
-from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.ops._attention import attention
+from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
 from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_norm
 
 __all__ = [
     "BlockLayout",
+    "ChannelGroups",
     "NormResult",
     "__version__",
     "attention",
+    "conv",
+    "conv_transpose",
     "fused_norm",
     "info",
     "l2_normalize",

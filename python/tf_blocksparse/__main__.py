@@ -12,6 +12,7 @@ import tf_blocksparse as bs
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
 _LAYOUT = bs.BlockLayout.random((96, 150), 32, density=0.5)
+_GROUPS = bs.ChannelGroups([(range(20), range(40)), (range(30, 9, -1), range(25, 60, 2))])
 
 
 class _Check(NamedTuple):
@@ -25,6 +26,18 @@ _CHECKS = {
         [(37, 96), _LAYOUT.weight_shape, (150,)],
     ),
     "sampled_matmul": _Check(lambda a, b: bs.sampled_matmul(a, b, _LAYOUT), [(37, 96), (37, 150)]),
+    "conv": _Check(
+        lambda x, filters, bias: bs.conv(
+            x, filters, _LAYOUT, strides=(1, 2), padding="same", bias=bias, activation="silu"
+        ),
+        [(2, 7, 9, 96), (3, 2, *_LAYOUT.weight_shape), (150,)],
+    ),
+    "conv_transpose": _Check(
+        lambda x, filters: bs.conv_transpose(
+            x, filters, _GROUPS, strides=2, dilations=3, data_format="channels_first"
+        ),
+        [(2, _GROUPS.shape[1], 19), (3, *_GROUPS.weight_shape)],
+    ),
     "l2_normalize": _Check(
         lambda weights, gain: bs.l2_normalize(weights, _LAYOUT, gain),
         [_LAYOUT.weight_shape, (150,)],

@@ -8,12 +8,18 @@ import numpy as np
 import tf_blocksparse as bs
 from kernels import dense, dense_attention
 from kernels.checks import normal
+from kernels.dense_conv import Geometry, Groups
 from kernels.layouts import Layout
 
 # With an empty block row and column, and blocks that overhang on both sides.
 MASK = [[1, 0, 0, 1], [0, 0, 0, 0], [1, 1, 0, 1]]
 DENSE = Layout.of(MASK, (8, 16), overhang=(3, 5))
 LAYOUT = bs.BlockLayout(MASK, DENSE.block, DENSE.shape)
+# Ragged, unordered and overlapping, with channels that no group has.
+DENSE_GROUPS = Groups(
+    [([4, 0, 2], [1, 5]), ([2], [6, 5, 0]), ([], [3]), ([1, 2, 5], [5, 2])], (7, 8)
+)
+GROUPS = bs.ChannelGroups(DENSE_GROUPS.lists, DENSE_GROUPS.shape)
 
 
 def parameter_dtype(dtype):
@@ -93,24 +99,78 @@ class SampledMatmul(Case):
         }
 
 
+class Conv(Case):
+    def __init__(self, geometry, layouts=(LAYOUT, DENSE), transpose=False, bias=False, **options):
+        self.geometry, self.transpose, self.bias = geometry, transpose, bias
+        self.layout, self.dense = layouts
+        self.options = options
+        self.ops = {"Conv", "ConvFilterGrad", *["EpilogueGrad"] * (bias or "activation" in options)}
+        self.axis = 1 if options.get("data_format") == "channels_first" else -1
+
+    def inputs(self, rng, dtype, batch):
+        sizes = self.geometry.outputs() if self.transpose else self.geometry.sizes
+        inputs, outputs = self.dense.shape[:: -1 if self.transpose else 1]
+        arrays = {
+            "x": np.moveaxis(normal(rng, (batch, *sizes, inputs), dtype), -1, self.axis),
+            "filters": self.dense.weights(rng, dtype, self.geometry.taps),
+        }
+        if self.bias:
+            arrays["bias"] = normal(rng, outputs, parameter_dtype(dtype))
+        return arrays
+
+    def __call__(self, **inputs):
+        options = {n: getattr(self.geometry, n) for n in ("strides", "dilations", "padding")}
+        options |= {"layout": self.layout, **self.options}
+        if self.transpose:
+            return {"y": bs.conv_transpose(output_shape=self.geometry.sizes, **inputs, **options)}
+        return {"y": bs.conv(**inputs, **options)}
+
+    def _linear(self, x, filters, transpose):
+        kernel = self.dense.unpack(dense.wide(filters))
+        return (self.geometry.adjoint if transpose else self.geometry.conv)(x, kernel)
+
+    def _last(self, images):
+        return np.moveaxis(dense.wide(images), self.axis, -1)
+
+    def _preactivation(self, x, filters, bias=None):
+        return self._linear(self._last(x), filters, self.transpose) + dense.wide(bias, 0)
+
+    def exact(self, **inputs):
+        y, _ = dense.activate(self._preactivation(**inputs), self.options.get("activation"))
+        return {"y": np.moveaxis(y, -1, self.axis)}
+
+    def exact_gradients(self, inputs, seeds):
+        z, activation = self._preactivation(**inputs), self.options.get("activation")
+        epilogue = dense.epilogue_grad(self._last(seeds["y"]), z, activation)
+        x, dz = self._last(inputs["x"]), epilogue["dz"]
+        kernel = self.geometry.kernel_grad(*((dz, x) if self.transpose else (x, dz)))
+        dx = self._linear(dz, inputs["filters"], not self.transpose)
+        return {
+            "x": np.moveaxis(dx, -1, self.axis),
+            "filters": self.dense.pack(kernel),
+            "bias": epilogue["dbias"],
+        }
+
+
 class L2Normalize(Case):
     ops = frozenset({"L2Normalize", "L2NormalizeGrad"})
     rows = ()
 
-    def __init__(self, taps=(), gain=False):
+    def __init__(self, taps=(), gain=False, layouts=(LAYOUT, DENSE)):
         self.taps, self.gain = taps, gain
+        self.layout, self.dense = layouts
 
     def inputs(self, rng, dtype, batch):
-        arrays = {"weights": DENSE.weights(rng, dtype, self.taps)}
+        arrays = {"weights": self.dense.weights(rng, dtype, self.taps)}
         if self.gain:
-            arrays["gain"] = normal(rng, DENSE.shape[1], parameter_dtype(dtype))
+            arrays["gain"] = normal(rng, self.dense.shape[1], parameter_dtype(dtype))
         return arrays
 
     def __call__(self, **inputs):
-        return {"y": bs.l2_normalize(layout=LAYOUT, **inputs)}
+        return {"y": bs.l2_normalize(layout=self.layout, **inputs)}
 
     def exact(self, **inputs):
-        return dense.l2_normalize(layout=DENSE, **inputs)
+        return dense.l2_normalize(layout=self.dense, **inputs)
 
     def exact_gradients(self, inputs, seeds):
         results = self.exact(**inputs, dy=seeds["y"])
@@ -227,6 +287,14 @@ CASES = {
     "matmul-gelu": Matmul("bias", "gate", activation="gelu"),
     "matmul-transposed": Matmul("bias", activation="relu", transpose=True),
     "sampled_matmul": SampledMatmul(),
+    "conv": Conv(Geometry((5, 6), (2, 2), (1, 2), (2, 2), "same"), bias=True, activation="gelu"),
+    "conv_transpose": Conv(
+        Geometry((9,), (2,), (2,), (3,), [(2, 1)]),
+        (GROUPS, DENSE_GROUPS),
+        transpose=True,
+        bias=True,
+        data_format="channels_first",
+    ),
     "l2_normalize": L2Normalize(taps=(2,), gain=True),
     "layer_norm": PlainNorm("layer", "gamma", "beta"),
     "rms_norm": PlainNorm("rms"),
@@ -240,6 +308,7 @@ VARIANTS = {
     "matmul-silu": Matmul("gate", activation="silu", transpose=True),
     "matmul-bias": Matmul("bias"),
     "l2_normalize-plain": L2Normalize(),
+    "l2_normalize-groups": L2Normalize((2, 3), True, (GROUPS, DENSE_GROUPS.apart())),
     "norm-middle": Norm("layer", "gamma", "beta", axis=(1,), shape=(12, 5), groups=3),
     "norm-two-axes": Norm("rms", "gamma", "bias", axis=(1, 2), gamma_offset=1.0),
     "norm-apart": Norm("layer", "gamma", "residual", axis=(1, 3), shape=(3, 4, 5), **DROPOUT),

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.layers._kernel import sparse_constraint, sparse_initializer
+from tf_blocksparse.layers._kernel import Layout, sparse_constraint, sparse_initializer
 from tf_blocksparse.layers._saving import LayoutRecord
 from tf_blocksparse.layers._weight_options import WeightOptions
 from tf_blocksparse.layouts import BlockLayout
@@ -30,10 +30,13 @@ class BlockSparseLayer(WeightOptions):
     A subclass calls `_build_weights` from `build` and `_apply` from `call`.
     """
 
+    _LAYOUTS: ClassVar[tuple[type, ...]] = (BlockLayout,)
+    _TRANSPOSED: ClassVar[bool] = False  # whether the data enters by the layout's outputs
+
     def __init__(
         self,
         *,
-        layout: BlockLayout | None,
+        layout: Layout | None,
         density: float | None,
         block_size: BlockSize,
         seed: int | None,
@@ -47,20 +50,21 @@ class BlockSparseLayer(WeightOptions):
         if (layout is None) == (density is None):
             got = "neither" if layout is None else "both"
             raise ValueError(f"{label} takes either layout or density, got {got}")
-        if not isinstance(layout, BlockLayout | None):
-            raise TypeError(f"{label}: layout must be a BlockLayout, got {type(layout).__name__}")
+        if layout is not None and not isinstance(layout, self._LAYOUTS):
+            kinds = " or ".join(kind.__name__ for kind in self._LAYOUTS)
+            raise TypeError(f"{label}: layout must be a {kinds}, got {type(layout).__name__}")
         if not isinstance(seed, int | np.integer | None):
             raise TypeError(f"{label}: seed must be an integer, got {seed!r}")
         self._layout = layout
         self.density = None if density is None else fraction("density", density)
-        self.block_size = block_pair(block_size) if layout is None else layout.block_size
+        self.block_size = block_pair(getattr(layout, "block_size", block_size))
         # Never drawn from a global generator: workers that were seeded apart must still agree.
         self.seed = int(seed or 0)
         self.activation = keras.activations.get(activation)
         self.use_bias = use_bias
 
     @property
-    def layout(self) -> BlockLayout | None:
+    def layout(self) -> Layout | None:
         """The kernel's layout; with `density`, `None` until the layer is built."""
         return self._layout
 
@@ -80,7 +84,7 @@ class BlockSparseLayer(WeightOptions):
         self.kernel = self._add(
             "kernel",
             taps + layout.weight_shape,
-            initializer=sparse_initializer(self.kernel_initializer, layout),
+            initializer=sparse_initializer(self.kernel_initializer, layout, self._TRANSPOSED),
             constraint=sparse_constraint(self.kernel_constraint, layout),
         )
         self.bias = self._add("bias", (outputs,), autocast=False) if self.use_bias else None

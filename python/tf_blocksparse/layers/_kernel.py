@@ -12,7 +12,10 @@ import tensorflow as tf
 from keras import constraints, initializers
 from numpy.typing import NDArray
 
-from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
+from tf_blocksparse.layouts._groups import cells
+
+Layout = BlockLayout | ChannelGroups
 
 
 def _extents(layout: BlockLayout, axis: int) -> NDArray[np.int64]:
@@ -21,16 +24,26 @@ def _extents(layout: BlockLayout, axis: int) -> NDArray[np.int64]:
     return np.minimum(size, layout.shape[axis] - layout.coords[:, axis] * size)
 
 
-def _fan(layout: BlockLayout, axis: int) -> NDArray[np.float64]:
-    """Per block, the inputs that feed its outputs (axis 0), or the outputs its inputs feed."""
+def _fan(layout: Layout, axis: int) -> NDArray[np.float64]:
+    """Per weight, the inputs that feed its output (axis 0), or the outputs that its input feeds."""
+    if isinstance(layout, ChannelGroups):
+        channel = cells(layout._groups, 1 - axis)
+        return np.bincount(channel)[channel].astype(np.float64)
     line = layout.coords[:, 1 - axis]
     return np.bincount(line, _extents(layout, axis))[line].reshape(-1, 1, 1).astype(np.float64)
 
 
-def _draw(initializer: Any, layout: BlockLayout, shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-    taps = shape[:-3]
+def _pack(layout: Layout, dense: Any) -> tf.Tensor:
+    return layout._pack(dense) if isinstance(layout, ChannelGroups) else layout.pack(dense)
+
+
+def _draw(
+    initializer: Any, layout: Layout, transposed: bool, shape: tuple[int, ...], dtype: str
+) -> tf.Tensor:
+    taps = shape[: -len(layout.weight_shape)]
+    source = int(transposed)
     if type(initializer).__call__ is initializers.VarianceScaling.__call__:
-        fan_in, fan_out = _fan(layout, 0), _fan(layout, 1)
+        fan_in, fan_out = _fan(layout, source), _fan(layout, 1 - source)
         fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
         # Keras takes a vector's length as its fan, so these values have the variance of a fan of 1.
         size = math.prod(shape)
@@ -40,41 +53,44 @@ def _draw(initializer: Any, layout: BlockLayout, shape: tuple[int, ...], dtype: 
         values = tf.reshape(unit((size,), dtype), shape)
         return values * tf.cast((fans[initializer.mode] * math.prod(taps)) ** -0.5, dtype)
     if isinstance(initializer, initializers.Identity):
-        return layout.pack(initializer(taps + layout.shape, dtype))
+        return _pack(layout, initializer(taps + layout.shape, dtype))
     if isinstance(initializer, initializers.Orthogonal):
-        values = layout.pack(initializer(taps + layout.shape, dtype))
-        return values * tf.cast(np.sqrt(layout.shape[0] / _fan(layout, 0)), dtype)
+        values = _pack(layout, initializer(taps + layout.shape, dtype))
+        return values * tf.cast(np.sqrt(layout.shape[source] / _fan(layout, source)), dtype)
     return tf.cast(initializer(shape, dtype=dtype), dtype)
 
 
-def sparse_initializer(initializer: Any, layout: BlockLayout) -> Callable[..., tf.Tensor]:
-    """`initializer` for `[*taps, *layout.weight_shape]`, scaled by each block's real fans."""
+def sparse_initializer(
+    initializer: Any, layout: Layout, transposed: bool = False
+) -> Callable[..., tf.Tensor]:
+    """`initializer` for `[*taps, *layout.weight_shape]`, scaled by each weight's real fans."""
 
     def initialize(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-        if not layout.num_blocks:
+        if not math.prod(shape):
             return tf.zeros(shape, dtype)
+        values = _draw(initializer, layout, transposed, tuple(shape), dtype)
+        if isinstance(layout, ChannelGroups):
+            return values
         # The overhang starts at zero and so stays there, out of regularisers' sums.
         rows, columns = (
             np.arange(layout.block_size[i]) < _extents(layout, i)[:, None] for i in (0, 1)
         )
         inside = tf.logical_and(rows[:, :, None], columns[:, None, :])
-        return tf.where(
-            inside, _draw(initializer, layout, tuple(shape), dtype), tf.zeros((), dtype)
-        )
+        return tf.where(inside, values, tf.zeros((), dtype))
 
     return initialize
 
 
 class _OnDenseKernel(keras.constraints.Constraint):  # type: ignore[misc]
-    def __init__(self, constraint: Any, layout: BlockLayout) -> None:
+    def __init__(self, constraint: Any, layout: Layout) -> None:
         self._constraint = constraint
         self._layout = layout
 
     def __call__(self, blocks: Any) -> tf.Tensor:
-        return self._layout.pack(self._constraint(self._layout.unpack(blocks)))
+        return _pack(self._layout, self._constraint(self._layout.unpack(blocks)))
 
 
-def sparse_constraint(constraint: Any, layout: BlockLayout) -> Any:
+def sparse_constraint(constraint: Any, layout: Layout) -> Any:
     """The norm constraints name an axis of the dense kernel; any other sees the blocks."""
     by_axis = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
     return _OnDenseKernel(constraint, layout) if isinstance(constraint, by_axis) else constraint

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -20,6 +20,7 @@ def serializable(cls: _Class) -> _Class:
 
 
 serializable(BlockLayout)
+serializable(ChannelGroups)
 
 
 class LayoutRecord(tf.train.experimental.PythonState):  # type: ignore[misc]
@@ -36,7 +37,8 @@ class LayoutRecord(tf.train.experimental.PythonState):  # type: ignore[misc]
         return json.dumps(self._layout.get_config())
 
     def deserialize(self, string_value: str | bytes) -> None:
-        saved = type(self._layout).from_config(json.loads(string_value))
+        config = json.loads(string_value)
+        saved = (ChannelGroups if "groups" in config else BlockLayout).from_config(config)
         if saved != self._layout:
             raise ValueError(
                 f"Layer '{self._layer_name}' has {self._layout}, but these weights were saved with "

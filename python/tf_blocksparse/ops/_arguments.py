@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.ops._autodiff import tape_may_record
 from tf_blocksparse.reference._common import Tensors
 
@@ -79,6 +79,12 @@ class Arguments:
     def layout(self, value: object) -> bytes:
         if not isinstance(value, BlockLayout):
             raise TypeError(self.message("layout", "a BlockLayout", type(value).__name__))
+        return value._encoded
+
+    def connections(self, value: object) -> bytes:
+        if not isinstance(value, (BlockLayout, ChannelGroups)):
+            expected = "a BlockLayout or ChannelGroups"
+            raise TypeError(self.message("layout", expected, type(value).__name__))
         return value._encoded
 
     def choice(self, name: str, value: object, choices: Collection[str | None]) -> str:

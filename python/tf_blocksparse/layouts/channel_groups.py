@@ -1,0 +1,160 @@
+"""`ChannelGroups`. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.layouts._geometry import Pair, integer
+from tf_blocksparse.layouts._groups import MAX_CHANNELS, MAX_WEIGHTS, Group, cells, to_attribute
+from tf_blocksparse.layouts._packing import fold, unfold
+from tf_blocksparse.layouts.block_layout import _numbers
+
+_CONFIG_VERSION = 1
+_SIDES = ("input", "output")
+
+
+def _ids(label: str, value: Any, channels: int) -> NDArray[np.int32]:
+    ids = _numbers(label, value)
+    if ids.ndim != 1:
+        raise ValueError(f"{label} must be a list of integers, got {value!r}")
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{label} must be integers, got {ids.dtype}")
+    if (outside := ids[(ids < 0) | (ids >= channels)]).size:
+        raise ValueError(f"{label} must be from 0 to {channels - 1}, got {outside[0]}")
+    values, counts = np.unique(ids, return_counts=True)
+    if (repeated := values[counts > 1]).size:
+        raise ValueError(f"{label} must be distinct, got {repeated[0]} more than once")
+    return ids.astype(np.int32)
+
+
+def _two(name: str, expected: str, value: Any) -> tuple[Any, Any]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise ValueError(f"ChannelGroups: {name} must be {expected}, got {value!r}") from None
+    return first, second
+
+
+class ChannelGroups:
+    """Which input channels of a convolution feed which output channels. An immutable value.
+
+    Each group connects all its inputs to all its outputs. The lists may be ragged, unordered and
+    overlapping; outputs that overlap add. Weights are `[..., *weight_shape]`: the groups in order,
+    each row-major `[inputs, outputs]`.
+
+    Args:
+        groups: `(input_ids, output_ids)` for each group.
+        shape: the numbers of input and output channels; by default one more than the largest ids.
+    """
+
+    _groups: tuple[Group, ...]
+    _shape: Pair
+
+    def __init__(self, groups: Iterable[Sequence[Any]], shape: Sequence[int] | None = None):
+        if not isinstance(groups, Iterable):
+            raise TypeError(
+                f"ChannelGroups: groups must be a list of pairs, got {type(groups).__name__}"
+            )
+        sizes = (MAX_CHANNELS,) * 2 if shape is None else _two("shape", "a pair of integers", shape)
+        limits = [integer("shape", size, 0, MAX_CHANNELS, "ChannelGroups") for size in sizes]
+        checked = []
+        for index, group in enumerate(groups):
+            lists = _two(f"group {index}", "a pair (input_ids, output_ids)", group)
+            inputs, outputs = (
+                _ids(f"ChannelGroups: the {side} ids of group {index}", ids, limit)
+                for side, ids, limit in zip(_SIDES, lists, limits, strict=True)
+            )
+            checked.append((inputs, outputs))
+        if shape is None:
+            limits = [
+                1 + max((int(group[side].max(initial=-1)) for group in checked), default=-1)
+                for side in (0, 1)
+            ]
+        self.__dict__.update(_groups=tuple(checked), _shape=tuple(limits))
+        integer("the number of weights", self.weight_shape[0], 0, MAX_WEIGHTS, "ChannelGroups")
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> ChannelGroups:
+        """The groups that gave `config`."""
+        if not isinstance(config, Mapping):
+            raise TypeError(f"ChannelGroups: config must be a dict, got {type(config).__name__}")
+        if config.get("version", _CONFIG_VERSION) != _CONFIG_VERSION:
+            raise ValueError(
+                f"ChannelGroups: the config has format version {config['version']!r}, and this "
+                f"release reads {_CONFIG_VERSION}; upgrade tf-blocksparse"
+            )
+        if missing := [key for key in ("version", "shape", "groups") if key not in config]:
+            raise ValueError(f"ChannelGroups: the config lacks {', '.join(missing)}")
+        return cls(config["groups"], config["shape"])
+
+    def get_config(self) -> dict[str, Any]:
+        """A dict that JSON can hold."""
+        groups = [[ids.tolist() for ids in group] for group in self._groups]
+        return {"version": _CONFIG_VERSION, "shape": list(self.shape), "groups": groups}
+
+    @property
+    def shape(self) -> Pair:
+        """The numbers of input and output channels."""
+        return self._shape
+
+    @cached_property
+    def weight_shape(self) -> tuple[int]:
+        """The shape of one tap's weights."""
+        return (sum(len(inputs) * len(outputs) for inputs, outputs in self._groups),)
+
+    @cached_property
+    def _encoded(self) -> bytes:
+        return to_attribute(self._groups, self.shape)
+
+    def _flat_cells(self) -> NDArray[np.int64]:
+        return cells(self._groups, 0).astype(np.int64) * self.shape[1] + cells(self._groups, 1)
+
+    def unpack(self, weights: Any) -> tf.Tensor:
+        """`[..., *weight_shape]` to `[..., inputs, outputs]`, adding where groups overlap."""
+        weights = tf.convert_to_tensor(weights)
+        x, leading = fold("ChannelGroups.unpack: weights", weights, self.weight_shape)
+        size = tf.constant(self.shape[0] * self.shape[1], tf.int64)
+        sums = tf.math.unsorted_segment_sum(tf.transpose(x), self._flat_cells(), size)
+        return unfold(tf.transpose(sums), leading, weights.shape[:-1], self.shape)
+
+    def _pack(self, dense: Any) -> tf.Tensor:
+        """The way back. Groups that share a cell take equal parts of it."""
+        dense = tf.convert_to_tensor(dense)
+        x, leading = fold("ChannelGroups: the dense kernel", dense, self.shape)
+        flat = self._flat_cells()
+        _, places, counts = np.unique(flat, return_inverse=True, return_counts=True)
+        x = tf.gather(tf.reshape(x, [-1, self.shape[0] * self.shape[1]]), flat, axis=1)
+        x /= tf.cast(counts[places], x.dtype)
+        return unfold(x, leading, dense.shape[:-2], self.weight_shape)
+
+    def __repr__(self) -> str:
+        return (
+            f"ChannelGroups(shape={self.shape}, groups={len(self._groups)}, "
+            f"weight_shape={self.weight_shape})"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ChannelGroups):
+            return NotImplemented
+        return self._encoded == other._encoded
+
+    def __hash__(self) -> int:
+        return hash(self._encoded)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"ChannelGroups is immutable: cannot set {name}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"ChannelGroups is immutable: cannot delete {name}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.get_config()
+
+    def __setstate__(self, config: Mapping[str, Any]) -> None:
+        self.__dict__.update(self.from_config(config).__dict__)
