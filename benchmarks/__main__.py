@@ -8,12 +8,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import attention, curves, fused_norms, machine, matmul, norms, overheads, peers
+from benchmarks import (
+    attention,
+    conv,
+    curves,
+    fused_norms,
+    machine,
+    matmul,
+    norms,
+    overheads,
+    peers,
+)
 
 # A family is a module with a TITLE and a rows() that yields harness.Row.
 FAMILIES: tuple[Any, ...] = (
     matmul,
     curves.DENSITY,
+    conv,
     attention,
     curves.LENGTH,
     norms,

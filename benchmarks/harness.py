@@ -37,6 +37,7 @@ class Baseline:
     faster: float | None = None
     within: float | None = None
     same_result: bool = True
+    work: float = 1.0  # ours over its, where the two do different amounts and rates are compared
     convert: Callable[[Any], Any] = lambda result: result  # for the check, outside the timing
 
 
@@ -118,6 +119,7 @@ def verdict(met: bool) -> str:
 
 
 def _judge(baseline: Baseline, speedup: float) -> Line:
+    speedup *= baseline.work
     if baseline.within is not None:
         ratio, target = f"{1 / speedup:.2f}x its time", f"at most {baseline.within:g}x"
         return {"Ratio": ratio, "Target": target, "Met": verdict(1 / speedup <= baseline.within)}

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,12 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     )
     spec = importlib.util.spec_from_file_location(f"manual_{page.stem}", script)
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def test_the_convolution_example_learns_with_each_layout(capsys):
+    runpy.run_path(ROOT / "examples" / "conv_blocks.py", run_name="__main__")
+    accuracies = re.findall(r"accuracy: (.*)", capsys.readouterr().out)
+    assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
 
 
 def char_lm(*arguments):

@@ -33,7 +33,7 @@ def slope(function, point, direction):
     ("name", "how"),
     [(name, "eager") for name in ALL]
     + [(name, "function") for name in ("matmul-gelu", "l2_normalize", "fused_norm-output")]
-    + [("fused_norm", "xla"), ("layer_norm", "called")]
+    + [("fused_norm", "xla"), ("layer_norm", "called"), ("conv", "function")]
     + [("attention", "xla"), ("attention-bias", "called")],
 )
 def test_nested_tapes(name, how, rng):
@@ -61,7 +61,7 @@ def test_nested_tapes(name, how, rng):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
-    "name", ["matmul-gelu", "sampled_matmul", "l2_normalize", "fused_norm", "attention"]
+    "name", ["matmul-gelu", "sampled_matmul", "conv", "l2_normalize", "fused_norm", "attention"]
 )
 def test_forward_mode(name, compiled, rng):
     case = CASES[name]

@@ -47,7 +47,7 @@ def test_dtypes(name, dtype, rng):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 @pytest.mark.parametrize(
-    "name", ["matmul-gelu", "l2_normalize", "fused_norm", "norm-apart", "attention-bias"]
+    "name", ["matmul-gelu", "conv", "l2_normalize", "fused_norm", "norm-apart", "attention-bias"]
 )
 def test_dtypes_under_xla(name, dtype, rng):
     ran = check(ALL[name], MODES["xla"], rng, dtype)

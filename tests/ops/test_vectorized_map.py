@@ -40,6 +40,9 @@ def test_gradients_of_each_example(name, rng):
     [
         ("matmul-gelu", "x", 1),
         ("matmul-gelu", "blocks", 3),
+        ("conv", "x", 1),
+        ("conv_transpose", "x", 1),
+        ("conv", "filters", 3),
         ("norm-middle", "x", 1),
         ("fused_norm-output", "residual", 1),
         ("layer_norm", "gamma", 3),

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tf_blocksparse.layouts._geometry import Cells, Grid
+from tf_blocksparse.layouts._value import check_config
 
 _MAGIC = 0x594C5342
 _ATTRIBUTE_VERSION = 1
@@ -41,17 +42,7 @@ def to_config(grid: Grid, cells: Cells) -> dict[str, Any]:
 
 
 def from_config(config: Mapping[str, Any]) -> tuple[Grid, Cells]:
-    if not isinstance(config, Mapping):
-        raise TypeError(f"BlockLayout: config must be a dict, got {type(config).__name__}")
-    if config.get("version", _CONFIG_VERSION) != _CONFIG_VERSION:
-        raise ValueError(
-            f"BlockLayout: the config has format version {config['version']!r}, and this release "
-            f"reads {_CONFIG_VERSION}; upgrade tf-blocksparse"
-        )
-    if missing := [
-        key for key in ("version", "shape", "block_size", "blocks") if key not in config
-    ]:
-        raise ValueError(f"BlockLayout: the config lacks {', '.join(missing)}")
+    check_config("BlockLayout", config, _CONFIG_VERSION, "shape", "block_size", "blocks")
     grid = Grid.of(config["shape"], config["block_size"])
     try:
         planes = np.frombuffer(zlib.decompress(base64.b64decode(config["blocks"])), np.uint8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tf_blocksparse.layouts import _encoding, _packing, _patterns, _plot, _scipy
 from tf_blocksparse.layouts._geometry import BlockSize, Cells, Grid, Pair, block_pair, check_count
+from tf_blocksparse.layouts._value import LayoutValue
 
 
 def _numbers(label: str, value: Any) -> NDArray[Any]:
@@ -35,7 +36,7 @@ def _frozen(array: NDArray[Any]) -> NDArray[Any]:
     return array
 
 
-class BlockLayout:
+class BlockLayout(LayoutValue):
     """Which blocks of an `[inputs, outputs]` matrix exist. An immutable value.
 
     Blocks are stored in the row-major order of the mask, which is also SciPy's BSR order.
@@ -230,20 +231,6 @@ class BlockLayout:
             f"BlockLayout(shape={self.shape}, block_size={self.block_size}, "
             f"num_blocks={self.num_blocks}, density={self.density:.3g})"
         )
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, BlockLayout):
-            return NotImplemented
-        return self._encoded == other._encoded
-
-    def __hash__(self) -> int:
-        return hash(self._encoded)
-
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError(f"BlockLayout is immutable: cannot set {name}")
-
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"BlockLayout is immutable: cannot delete {name}")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.get_config()

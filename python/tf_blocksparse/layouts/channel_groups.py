@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tf_blocksparse.layouts._geometry import Pair, integer
 from tf_blocksparse.layouts._groups import MAX_CHANNELS, MAX_WEIGHTS, Group, cells, to_attribute
 from tf_blocksparse.layouts._packing import fold, unfold
+from tf_blocksparse.layouts._value import LayoutValue, check_config
 from tf_blocksparse.layouts.block_layout import _numbers
 
 _CONFIG_VERSION = 1
@@ -41,7 +42,7 @@ def _two(name: str, expected: str, value: Any) -> tuple[Any, Any]:
     return first, second
 
 
-class ChannelGroups:
+class ChannelGroups(LayoutValue):
     """Which input channels of a convolution feed which output channels. An immutable value.
 
     Each group connects all its inputs to all its outputs. The lists may be ragged, unordered and
@@ -82,15 +83,7 @@ class ChannelGroups:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> ChannelGroups:
         """The groups that gave `config`."""
-        if not isinstance(config, Mapping):
-            raise TypeError(f"ChannelGroups: config must be a dict, got {type(config).__name__}")
-        if config.get("version", _CONFIG_VERSION) != _CONFIG_VERSION:
-            raise ValueError(
-                f"ChannelGroups: the config has format version {config['version']!r}, and this "
-                f"release reads {_CONFIG_VERSION}; upgrade tf-blocksparse"
-            )
-        if missing := [key for key in ("version", "shape", "groups") if key not in config]:
-            raise ValueError(f"ChannelGroups: the config lacks {', '.join(missing)}")
+        check_config("ChannelGroups", config, _CONFIG_VERSION, "shape", "groups")
         return cls(config["groups"], config["shape"])
 
     def get_config(self) -> dict[str, Any]:
@@ -129,7 +122,8 @@ class ChannelGroups:
         x, leading = fold("ChannelGroups: the dense kernel", dense, self.shape)
         flat = self._flat_cells()
         _, places, counts = np.unique(flat, return_inverse=True, return_counts=True)
-        x = tf.gather(tf.reshape(x, [-1, self.shape[0] * self.shape[1]]), flat, axis=1)
+        x = tf.reshape(x, [tf.reduce_prod(leading), self.shape[0] * self.shape[1]])
+        x = tf.gather(x, flat, axis=1)
         x /= tf.cast(counts[places], x.dtype)
         return unfold(x, leading, dense.shape[:-2], self.weight_shape)
 
@@ -138,20 +132,6 @@ class ChannelGroups:
             f"ChannelGroups(shape={self.shape}, groups={len(self._groups)}, "
             f"weight_shape={self.weight_shape})"
         )
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ChannelGroups):
-            return NotImplemented
-        return self._encoded == other._encoded
-
-    def __hash__(self) -> int:
-        return hash(self._encoded)
-
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError(f"ChannelGroups is immutable: cannot set {name}")
-
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"ChannelGroups is immutable: cannot delete {name}")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.get_config()

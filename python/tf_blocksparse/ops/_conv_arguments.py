@@ -115,9 +115,11 @@ def default_sizes(
 
 
 def given_sizes(arguments: Arguments, value: Any, rank: int) -> list[Size]:
-    """`output_shape`: ints or scalar tensors, or a vector."""
+    """`output_shape`: ints or scalar tensors, a vector, or in 1-D an int."""
     name, expected = "output_shape", f"the {rank} spatial sizes, without batch and channels"
-    if tf.is_tensor(value):
+    if rank == 1 and isinstance(value, int | np.integer):
+        value = [value]
+    elif tf.is_tensor(value):
         if not value.shape.is_compatible_with([rank]):
             raise ValueError(arguments.message(name, expected, f"a tensor of shape {value.shape}"))
         value = tf.unstack(tf.ensure_shape(value, [rank]))
