@@ -1,4 +1,4 @@
-"""Trains a byte-level language model twice, from stock Keras layers and from block-sparse ones."""
+"""Trains a byte-level transformer twice, from stock Keras layers and from block-sparse ones."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 # Keras and TensorFlow are imported where they are used, so that a bad argument fails at once.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-WIDTH, HIDDEN, DEPTH, DENSITY = 512, 2048, 2, 0.125
-LENGTH, BATCH = 64, 8  # bytes in a sequence, and sequences in a step
-STEPS = 900
-HELD_OUT_SEQUENCES = 512  # at most, from the last tenth of the text
+WIDTH, HIDDEN, DEPTH, DENSITY = 256, 1024, 2, 0.125
+HEADS, HEAD_SIZE, WINDOW = 2, 32, 64
+LENGTH, BATCH = 256, 2  # bytes in a sequence, and sequences in a step
+STEPS = 800
+HELD_OUT_SEQUENCES = 128  # at most, from the last tenth of the text
 MIN_BYTES = 10 * (LENGTH + 1)
 
 Bytes = NDArray[np.uint8]
@@ -28,10 +29,18 @@ Pairs = tuple[Bytes, Bytes]  # sequences, and the byte that follows each positio
 
 
 def build_model(sparse: bool) -> Any:
-    """Residual MLP blocks over a window of the last eight bytes."""
+    """A transformer with a sliding window. A causal convolution tells it the order of the bytes."""
     import keras
 
     import tf_blocksparse as bs
+
+    mask = bs.masks.Window(WINDOW - 1)
+
+    def attend(x: Any) -> Any:
+        if sparse:
+            return bs.layers.BlockSparseMultiHeadAttention(HEADS, HEAD_SIZE, mask)(x, x)
+        pairs = mask.to_dense(LENGTH, LENGTH)[None]
+        return keras.layers.MultiHeadAttention(HEADS, HEAD_SIZE)(x, x, attention_mask=pairs)
 
     def dense(units: int, seed: int, activation: str | None = None) -> Any:
         if sparse:
@@ -48,6 +57,7 @@ def build_model(sparse: bool) -> Any:
     total = keras.layers.Conv1D(WIDTH, 8, padding="causal")(keras.layers.Embedding(256, 24)(inputs))
     y = (bs.layers if sparse else keras.layers).LayerNormalization(epsilon=1e-5)(total)
     for block in range(DEPTH):
+        y, total = add_and_norm(attend(y), total)
         hidden = dense(HIDDEN, 2 * block, "gelu")(y)
         y, total = add_and_norm(dense(WIDTH, 2 * block + 1)(hidden), total)
     return keras.Model(inputs, keras.layers.Dense(256)(y))

@@ -45,11 +45,11 @@ def char_lm(*arguments):
 
 
 def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
-    (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 50)[:650])
+    (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:2570])
     result = char_lm("--text", tmp_path / "text", "--steps", "20")
     assert result.returncode == 0, result.stderr
     stock, sparse = (line.replace(",", "").split() for line in result.stdout.splitlines()[-2:])
-    assert int(sparse[-4]) < int(stock[-4]) / 4
+    assert int(sparse[-4]) < int(stock[-4]) / 3
     assert float(sparse[-1]) < 1 and float(stock[-1]) < 1
 
 
@@ -57,7 +57,7 @@ def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
     ("name", "message"), [("absent", "No such file"), ("short", "too short"), ("", "directory")]
 )
 def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
-    (tmp_path / "short").write_bytes(b"x" * 649)
+    (tmp_path / "short").write_bytes(b"x" * 2569)
     result = char_lm("--text", tmp_path / name)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
