@@ -10,7 +10,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-arm test-slow fuzz sanitize lint demo bench FORCE
+.PHONY: build test test-emulator test-arm test-slow test-release fuzz sanitize lint demo bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -34,6 +34,10 @@ test-arm: $(VENV)/installed
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels
 	$(BIN)/pytest -m slow --ignore tests/kernels
+
+# Installs the last commit in each way and beside each TensorFlow, with three builds in all.
+test-release: $(VENV)/installed
+	$(BIN)/pytest --capture=no --verbose tests/package/check_installs.py $(ARGS)
 
 SANITIZERS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 FUZZ_SECONDS ?= 60

@@ -45,7 +45,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
 
 
 setup(
-    install_requires=[tensorflow_requirement(), "keras>=3", "numpy"],
+    install_requires=[tensorflow_requirement(), "keras>=3.10", "numpy"],
     ext_modules=[Extension("tf_blocksparse._native", [])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -6,18 +6,16 @@ import re
 import runpy
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from benchmarks.__main__ import main as benchmark
 
+from .blocks import python_of
+
 ROOT = Path(__file__).resolve().parents[2]
-FENCE = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    p for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if FENCE.search(p.read_text())
-]
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if python_of(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,9 +24,7 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     # A real file, because tf.function reads the source of what it traces.
     script = tmp_path / f"{page.stem}.py"
-    script.write_text(
-        "\n".join(textwrap.dedent(code) for _, code in FENCE.findall(page.read_text()))
-    )
+    script.write_text(python_of(page))
     spec = importlib.util.spec_from_file_location(f"manual_{page.stem}", script)
     spec.loader.exec_module(importlib.util.module_from_spec(spec))
 

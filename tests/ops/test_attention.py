@@ -211,6 +211,55 @@ def test_float64_stays_sparse(mask, offset_is_known):
     assert size <= 5 * 64 * length
 
 
+def for_any_length(mask, dtype, jit_compile=False, **options):
+    def attend(query, key):
+        return bs.attention(query, key, key, mask, **options)
+
+    signature = [tf.TensorSpec([1, None, 2, 4], dtype)] * 2
+    return tf.function(attend, signature, autograph=False, jit_compile=jit_compile)
+
+
+PATTERNS = [
+    bs.masks.bigbird(),
+    bs.masks.longformer(128, 70),
+    bs.masks.PerHead([bs.masks.Strided(1000, 3), bs.masks.Chunked(90, neighbours=1)]),
+    bs.masks.Causal() & (bs.masks.RandomBlocks(1, 100) | bs.masks.Window(5)),
+]
+
+
+@pytest.mark.parametrize(
+    ("mask", "jit_compile"), [*((mask, False) for mask in PATTERNS), (PATTERNS[0], True)], ids=repr
+)
+def test_float64_leaves_out_no_tile_at_an_unknown_length(mask, jit_compile, rng):
+    function = for_any_length(mask, "float64", jit_compile, query_offset=-30)
+    for lengths in [(1100, 1500), (0, 5), (5, 0)]:
+        query, key = (normal(rng, (1, length, 2, 4), "float64") for length in lengths)
+        kept = mask.to_dense(*lengths, query_offset=-30)
+        assert_close(function(query, key), dense.attention(query, key, key, kept, query)["output"])
+
+
+@pytest.mark.parametrize("mask", PATTERNS, ids=repr)
+def test_float64_stays_sparse_at_an_unknown_length(mask):
+    function = for_any_length(mask, "float64").get_concrete_function()
+    (weights,) = (op.outputs[0] for op in function.graph.get_operations() if op.type == "Exp")
+    pruned = tf.compat.v1.wrap_function(
+        lambda x: tf.graph_util.import_graph_def(
+            function.graph.as_graph_def(), {"query": x, "key": x}, [weights.name]
+        ),
+        [tf.TensorSpec([1, None, 2, 4], tf.float64)],
+    )
+    (scores,) = pruned(tf.zeros((1, 4096, 2, 4), tf.float64))
+    assert scores.shape.num_elements() <= 2 * 4096**2 / 3
+
+
+def test_bigbird_on_a_sequence_whose_square_would_not_fit(rng):
+    length, mask = 2**17 + 5, bs.masks.bigbird(global_blocks=0)
+    x = normal(rng, (1, length, 2, 4), "float32")
+    y, last = for_any_length(mask, "float32")(x, x), x[:, -9:]
+    kept = mask.to_dense(9, length, query_offset=length - 9)
+    assert_close(y[:, -9:], dense.attention(last, x, x, kept, last)["output"])
+
+
 @BOTH
 def test_a_table_refuses_a_longer_sequence_when_it_runs(dtype):
     mask = bs.masks.Blocks([[1]], 8)

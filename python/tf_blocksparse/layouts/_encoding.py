@@ -10,12 +10,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tf_blocksparse.layouts._geometry import Cells, Grid
+from tf_blocksparse.layouts._geometry import MAX_BLOCKS, Cells, Grid
 from tf_blocksparse.layouts._value import check_config
 
 _MAGIC = 0x594C5342
 _ATTRIBUTE_VERSION = 1
 _CONFIG_VERSION = 1
+
+
+def deflate(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def inflate(text: str, most: int) -> bytes:
+    """Stops past `most` bytes, since damaged text may grow a thousandfold."""
+    stream = zlib.decompressobj()
+    try:
+        data = stream.decompress(base64.b64decode(text), most + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    if len(data) > most:
+        raise ValueError(f"expected at most {most} bytes, got more")
+    if not stream.eof:
+        raise ValueError("the text is cut short")
+    return data
 
 
 def compressed_rows(grid: Grid, cells: Cells) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -37,7 +55,7 @@ def to_config(grid: Grid, cells: Cells) -> dict[str, Any]:
         "version": _CONFIG_VERSION,
         "shape": list(grid.shape),
         "block_size": list(grid.block_size),
-        "blocks": base64.b64encode(zlib.compress(planes.tobytes())).decode(),
+        "blocks": deflate(planes.tobytes()),
     }
 
 
@@ -45,9 +63,9 @@ def from_config(config: Mapping[str, Any]) -> tuple[Grid, Cells]:
     check_config("BlockLayout", config, _CONFIG_VERSION, "shape", "block_size", "blocks")
     grid = Grid.of(config["shape"], config["block_size"])
     try:
-        planes = np.frombuffer(zlib.decompress(base64.b64decode(config["blocks"])), np.uint8)
+        planes = np.frombuffer(inflate(config["blocks"], 8 * min(grid.size, MAX_BLOCKS)), np.uint8)
         gaps = planes.reshape(8, -1).T.copy().view("<i8").ravel()
-    except (TypeError, ValueError, zlib.error) as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"BlockLayout: the config's blocks are damaged: {error}") from None
     if (gaps < 1).any() or gaps.sum(dtype=np.float64) > grid.size:
         raise ValueError(

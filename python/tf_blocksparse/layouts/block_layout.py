@@ -67,6 +67,8 @@ class BlockLayout(LayoutValue):
                 f"BlockLayout: shape {grid.shape} in blocks of {block} needs a mask of shape "
                 f"{(grid.rows, grid.columns)}, got {mask.shape}"
             )
+        if not sparse:
+            check_count(int(np.count_nonzero(mask)))
         self._set(grid, _scipy.nonzero_cells(mask) if sparse else np.flatnonzero(mask != 0))
 
     def _set(self, grid: Grid, cells: Cells) -> BlockLayout:

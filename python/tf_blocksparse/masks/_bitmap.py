@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import base64
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tf_blocksparse.layouts._encoding import deflate, inflate
 from tf_blocksparse.reference._mask import EMPTY_TILE, FULL_TILE, TILE
 
 _STRIP_CELLS = 1 << 22
@@ -48,15 +47,15 @@ class Bitmap(NamedTuple):
         return cls(rows, columns, b"".join(codes), b"".join(distinct))
 
     def to_text(self) -> str:
-        return base64.b64encode(zlib.compress(self.codes + self.tiles)).decode()
+        return deflate(self.codes + self.tiles)
 
     @classmethod
     def from_text(cls, rows: int, columns: int, text: Any) -> Bitmap:
-        try:
-            data = zlib.decompress(base64.b64decode(text))
-        except (TypeError, ValueError, zlib.error) as error:
-            raise ValueError(f"Mask: the config's pattern is damaged: {error}") from None
         size = 4 * -(-rows // TILE) * -(-columns // TILE)
+        try:
+            data = inflate(text, size + size // 4 * _TILE_BYTES)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Mask: the config's pattern is damaged: {error}") from None
         count, rest = divmod(len(data) - size, _TILE_BYTES)
         if count >= 0 and rest == 0:
             codes = np.frombuffer(data[:size], "<i4")

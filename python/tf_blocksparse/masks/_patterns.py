@@ -14,7 +14,7 @@ from tf_blocksparse.reference._mask import UNBOUNDED, Kind, Node
 class Causal(Mask):
     """Keeps `j <= i`."""
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.BAND, -UNBOUNDED - 1, 0)])
 
 
@@ -29,7 +29,7 @@ class Window(Mask):
         self._settle("left", 0, UNBOUNDED)
         self._settle("right", 0, UNBOUNDED)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.BAND, -self.left, self.right)])
 
 
@@ -44,7 +44,7 @@ class Chunked(Mask):
         self._settle("size", 1)
         self._settle("neighbours", 0)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.CHUNKED, self.size, self.neighbours)])
 
 
@@ -59,7 +59,7 @@ class Strided(Mask):
         self._settle("stride", 1)
         self._settle("width", 0)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.STRIDED, self.stride, self.width)])
 
 
@@ -72,7 +72,7 @@ class Global(Mask):
     def __post_init__(self) -> None:
         self._settle("count", 0)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.GLOBAL, self.count)])
 
 
@@ -92,7 +92,7 @@ class RandomBlocks(Mask):
         self._settle("block_size", 1)
         self._settle("seed", -(2**63), 2**64 - 1)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.RANDOM, self.block_size, self.per_row, self.seed % 2**32)])
 
 

@@ -16,6 +16,9 @@ from tf_blocksparse.masks._bitmap import Bitmap, Pool
 from tf_blocksparse.masks.mask import MAX_SIZE, Mask, Postfix
 from tf_blocksparse.reference._mask import Kind, Node
 
+# A strip of 32 rows is held densely, and each 1024 cells take a word of the op's attribute.
+_MAX_SIDE, _MAX_CELLS = 1 << 22, 1 << 36
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class _Table(Mask):
@@ -32,11 +35,13 @@ class _Table(Mask):
     ) -> _Table:
         label = type(self).__name__
         size = integer("block_size", block_size, 1, MAX_SIZE, label)
-        rows, columns = (integer(name, side, 1, MAX_SIZE // size, label) for side in shape)
+        most = min(MAX_SIZE // size, _MAX_SIDE)
+        rows, columns = (integer(name, side, 1, most, label) for side in shape)
+        integer("the number of cells", rows * columns, 1, _MAX_CELLS, label)
         vars(self).update(block_size=size, _bitmap=make(rows, columns))
         return self
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _lower(self, pool: Pool) -> Postfix:
         place = pool.add(self._bitmap, self.block_size)
         return Postfix([Node(Kind.BITMAP, self.block_size, place)])
 
@@ -63,16 +68,19 @@ class Blocks(_Table):
 
     def __init__(self, mask: Any, block_size: int) -> None:
         sparse = is_sparse(mask)
-        table = mask.tocsr() if sparse else _numbers("Blocks: mask", mask)
+        table = mask if sparse else _numbers("Blocks: mask", mask)
         if table.ndim != 2:
             raise ValueError(
                 f"Blocks: mask must be 2-D, [query blocks, key blocks], got shape {table.shape}"
             )
 
-        def read(rows: slice) -> NDArray[np.bool_]:
-            return np.asarray((table[rows].toarray() if sparse else table[rows]) != 0)
+        def make(rows: int, columns: int) -> Bitmap:
+            if not sparse:
+                return Bitmap.of(rows, columns, lambda strip: table[strip] != 0)
+            by_row = table.tocsr()
+            return Bitmap.of(rows, columns, lambda strip: by_row[strip].toarray() != 0)
 
-        self._fill("each size of mask", table.shape, block_size, lambda *s: Bitmap.of(*s, read))
+        self._fill("each size of mask", table.shape, block_size, make)
 
 
 class FromFunction(_Table):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +20,7 @@ from tf_blocksparse.reference._mask import Kind, Node, Program
 # The limits of core/mask.h and core/mask_plan.h.
 MAX_SIZE, MAX_LENGTH = 1 << 30, 1 << 28
 _MAX_STACK, _MAX_TERMS = 6, 128
+_CURE = "use one Blocks or FromFunction in their place"
 
 _CONFIG_VERSION = 1
 KINDS: dict[str, type[Mask]] = {}  # by the class names that configs hold, which may never change
@@ -33,6 +33,8 @@ class Postfix(NamedTuple):
 
 class Mask(abc.ABC):
     """Which keys each query sees. An immutable value; masks combine with `&` and `|`."""
+
+    _terms = 1  # at most, for any one head
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
@@ -99,7 +101,7 @@ class Mask(abc.ABC):
             return KINDS[kind]._from_fields(**fields)
         except KeyError as error:
             raise ValueError(f"Mask: the config lacks {error}") from None
-        except TypeError as error:
+        except (TypeError, RecursionError) as error:
             raise ValueError(f"Mask: the config is damaged: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,8 +112,13 @@ class Mask(abc.ABC):
         """How many heads it is for, or 0 for any number."""
         return 0
 
+    def _for_head(self, head: int) -> Mask:
+        """The same mask without any `PerHead`."""
+        return self
+
     @abc.abstractmethod
-    def _lower(self, head: int, pool: Pool) -> Postfix: ...
+    def _lower(self, pool: Pool) -> Postfix:
+        """Of a mask without any `PerHead`."""
 
     def _fields(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -130,14 +137,9 @@ class Mask(abc.ABC):
 def encode(mask: Mask) -> bytes:
     """The op's attribute."""
     pool = Pool()
-    programs = [mask._lower(head, pool) for head in range(max(mask._heads, 1))]
-    terms = math.ceil(max(len(program.nodes) for program in programs) / 2)
-    depth = max(program.depth for program in programs)
-    if terms > _MAX_TERMS or depth > _MAX_STACK:
-        raise ValueError(
-            f"Mask: a head's mask may have {_MAX_TERMS} terms and need {_MAX_STACK} of them at "
-            f"once, got {terms} and {depth}; use one Blocks or FromFunction in their place"
-        )
+    programs = [mask._for_head(head)._lower(pool) for head in range(max(mask._heads, 1))]
+    if (depth := max(program.depth for program in programs)) > _MAX_STACK:
+        raise ValueError(f"Mask: it may need {_MAX_STACK} terms at once, got {depth}; {_CURE}")
     return Program(mask._heads, [program.nodes for program in programs], pool.words()).encode()
 
 
@@ -169,12 +171,20 @@ class _Compound(Mask):
 class PerHead(_Compound):
     """One mask for each query head."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        masks = tuple(mask._for_head(head) for head, mask in enumerate(self.masks))
+        vars(self).update(masks=masks, _terms=max(mask._terms for mask in masks))
+
     @property
     def _heads(self) -> int:
         return len(self.masks)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
-        return self.masks[head]._lower(head, pool)
+    def _for_head(self, head: int) -> Mask:
+        return self.masks[head]
+
+    def _lower(self, pool: Pool) -> Postfix:
+        raise AssertionError("each head is lowered by itself")
 
     def __repr__(self) -> str:
         return f"PerHead({list(self.masks)})"
@@ -182,6 +192,13 @@ class PerHead(_Compound):
 
 class _Combination(_Compound):
     _OPERATOR: ClassVar[Kind]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Refused here, because an expression that uses itself twice doubles with each line.
+        vars(self)["_terms"] = terms = sum(mask._terms for mask in self.masks)
+        if terms > _MAX_TERMS:
+            raise ValueError(f"Mask: it may have {_MAX_TERMS} terms, got {terms}; {_CURE}")
 
     @classmethod
     def join(cls, *masks: Mask) -> Mask:
@@ -194,9 +211,12 @@ class _Combination(_Compound):
     def _heads(self) -> int:
         return max(mask._heads for mask in self.masks)
 
-    def _lower(self, head: int, pool: Pool) -> Postfix:
+    def _for_head(self, head: int) -> Mask:
+        return self.join(*(mask._for_head(head) for mask in self.masks)) if self._heads else self
+
+    def _lower(self, pool: Pool) -> Postfix:
         # The deepest operand runs first, while the stack is still empty.
-        operands = [mask._lower(head, pool) for mask in self.masks]
+        operands = [mask._lower(pool) for mask in self.masks]
         (nodes, depth), *others = sorted(operands, key=lambda operand: -operand.depth)
         for other in others:
             nodes, depth = [*nodes, *other.nodes, Node(self._OPERATOR)], max(depth, other.depth + 1)

@@ -1,7 +1,7 @@
-"""Attention on a list of tiles of scores, without a loop, so that it has every derivative.
+"""Attention on a list of tiles of scores, all at once, so that it has every derivative.
 
-The list holds just the tiles that the mask keeps if the lengths and the offset are known when
-tracing, and otherwise all the tiles of the mask's band around the diagonal.
+The list holds the tiles that the mask keeps. XLA must be able to tell its length from shapes, so it
+has spare tiles if a length is unknown when tracing, and the mask's whole band if the offset is.
 """
 
 import functools
@@ -51,7 +51,7 @@ def _size(tensor: tf.Tensor, axis: int) -> Any:
 
 
 def _band_tiles(program: Program, queries: _Axis, keys: _Axis, offset: Any) -> tf.Tensor:
-    """`[tiles, 2]`: as many for each row, so that their number does not depend on the offset."""
+    """`[rows, width, 2]`. The width does not depend on the offset."""
     low, high = program.band()
     width = tf.minimum(keys.count, max(high - low + queries.tile - 1, 0) // keys.tile + 2)
     rows = tf.range(queries.count)[:, None]
@@ -59,23 +59,38 @@ def _band_tiles(program: Program, queries: _Axis, keys: _Axis, offset: Any) -> t
         (rows * queries.tile + offset + low) // keys.tile, 0, keys.count - width
     )
     columns = first + tf.range(width)
-    return tf.reshape(tf.stack([rows + tf.zeros_like(columns), columns], -1), [-1, 2])
+    return tf.stack([rows + tf.zeros_like(columns), columns], -1)
 
 
 def _tiles(program: Program, queries: _Axis, keys: _Axis, offset: tf.Tensor | None) -> tf.Tensor:
+    """`[tiles, 2]`: the row and the column of each."""
     known = 0 if offset is None else tf.get_static_value(offset)
+    if known is None:
+        return tf.reshape(_band_tiles(program, queries, keys, _clamp(offset)), [-1, 2])
+    start = int(np.clip(known, -_MAX_OFFSET, _MAX_OFFSET))
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def are_used(tiles: tf.Tensor) -> tf.Tensor:
+        i, j = queries.indices(tiles[:, 0]) + start, keys.indices(tiles[:, 1])
+        return tf.reduce_any(program.keeps(i, j, keys.length), [1, 2, 3])
+
     is_static = isinstance(queries.length, int) and isinstance(keys.length, int)
-    if known is None or not is_static or not tf.compat.v1.executing_eagerly_outside_functions():
-        return _band_tiles(program, queries, keys, _clamp(offset))
-    with tf.init_scope(), tf.device("/CPU:0"):
-        start = _clamp(tf.constant(known, tf.int64))
-        band = _band_tiles(program, queries, keys, start).numpy()
-        used = np.zeros(len(band), bool)
-        for first in range(0, len(band), _TILES_AT_ONCE):
-            part = slice(first, first + _TILES_AT_ONCE)
-            i, j = queries.indices(band[part, 0]) + start, keys.indices(band[part, 1])
-            used[part] = tf.reduce_any(program.keeps(i, j, keys.length), [1, 2, 3])
-    return tf.constant(band[used])
+    if is_static and tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope(), tf.device("/CPU:0"):
+            band = _band_tiles(program, queries, keys, start).numpy().reshape(-1, 2)
+            parts = np.array_split(band, len(band) // _TILES_AT_ONCE + 1)
+            kept = np.concatenate([part[are_used(part).numpy()] for part in parts])
+        return tf.constant(kept)
+    band = _band_tiles(program, queries, keys, start)
+    tiles = tf.reshape(band, [-1, 2])
+    if not program.has_gaps():
+        return tiles
+    # With a spare row, because map_fn cannot stack no results.
+    used = tf.map_fn(are_used, tf.pad(band, [(0, 1), (0, 0), (0, 0)]), fn_output_signature=tf.bool)
+    most = program.most_tiles((queries.tile, keys.tile), queries.count, keys.count, start)
+    count = tf.cast(tf.minimum(most, tf.shape(tiles, tf.int64)[0]), tf.int32)
+    _, chosen = tf.math.top_k(tf.cast(tf.reshape(used[:-1], [-1]), tf.float32), count)
+    return tf.gather(tiles, chosen)
 
 
 def _clamp(offset: tf.Tensor | None) -> Any:

@@ -68,6 +68,35 @@ class Program(NamedTuple):
         back, ahead = np.max([_run(nodes, leaf, np.minimum, np.maximum) for nodes in self.nodes], 0)
         return -int(back), int(ahead)
 
+    def has_gaps(self) -> bool:
+        """Whether a formula in it leaves much of the band empty."""
+        scattered = (Kind.STRIDED, Kind.GLOBAL, Kind.RANDOM)
+        return any(node.kind in scattered for node in itertools.chain(*self.nodes))
+
+    def most_tiles(
+        self, tile: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor, offset: int
+    ) -> tf.Tensor:
+        """A bound on how many of `rows` by `columns` tiles hold a pair that some head keeps."""
+        height, width = tile
+
+        def leaf(node: Node) -> tf.Tensor:
+            kind, a, b, _ = node
+            per_row, whole_rows = columns, 0
+            if kind == Kind.BAND:
+                per_row = _touched(max(b - a, 0) + height, width)
+            elif kind == Kind.CHUNKED:
+                per_row = _touched((_touched(height, a) + 2 * b) * a, width)
+            elif kind == Kind.STRIDED:
+                per_row = (columns * width // a + 1) * _touched(b, width)
+            elif kind == Kind.RANDOM:
+                per_row = _touched(height, a) * b * _touched(a, width)
+            elif kind == Kind.GLOBAL:
+                per_row, whole_rows = -(-a // width), -(-max(a - offset, 0) // height)
+            return rows * tf.minimum(columns, per_row) + columns * whole_rows
+
+        distinct = dict.fromkeys(map(tuple, self.nodes))
+        return tf.add_n([_run(nodes, leaf, tf.minimum, tf.add) for nodes in distinct])
+
     def limits(self) -> tuple[int, int]:
         """The longest query and key lengths that all the bitmaps cover."""
         starts = [node.b for node in itertools.chain(*self.nodes) if node.kind == Kind.BITMAP]
@@ -82,6 +111,11 @@ class Program(NamedTuple):
         kept = {node: leaves(node) for node in distinct if node.kind > Kind.OR}
         heads = [_run(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
         return tf.stack(heads, 1)
+
+
+def _touched(length: int, size: int) -> int:
+    """The most blocks of `size` that a run of positions can touch."""
+    return (length + size - 2) // size + 1
 
 
 def _run(
@@ -123,7 +157,7 @@ class _Leaves(NamedTuple):
         """Evaluates each block that a tile touches once, and repeats it for its positions."""
 
         def lines(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            blocks, count = positions // node.a, (positions.shape[1] + node.a - 2) // node.a + 1
+            blocks, count = positions // node.a, _touched(positions.shape[1], node.a)
             touched = tf.minimum(blocks[:, :1] + tf.range(count, dtype=tf.int64), blocks[:, -1:])
             return touched, blocks - blocks[:, :1]
 
