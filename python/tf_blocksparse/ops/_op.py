@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _native
 from tf_blocksparse.ops import _autodiff, _vectorize
+from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._signature import Attributes, DTypes, Signature
 from tf_blocksparse.reference._common import Tensors
 
@@ -59,4 +60,4 @@ class Op:
 
 def _uses_reference(data: tf.Tensor) -> bool:
     """The one place that chooses between the native kernels and plain TensorFlow."""
-    return data.dtype is tf.float64
+    return data.dtype is tf.float64 or is_portable()

@@ -1,0 +1,1 @@
+"""Whole Keras models: converting their layers, and pruning them. Private."""

@@ -1,0 +1,2 @@
+def why_dense_is_faster(layer, layout):
+    return None
