@@ -47,7 +47,7 @@ inline constexpr int kPrepareThreads = 256;
 }  // namespace tfbs::cuda
 
 #define TFBS_RESIDENT_SIZE(X, size, suffix, T)                                                     \
-  X(attention_resident##size##_##suffix, AttentionParameters, 2 * kForwardRows, 2,                 \
+  X(attention_resident##size##_##suffix, AttentionParameters, 2 * kForwardRows, 128 / size,        \
     Forward<ResidentEngine<T, size, kForwardRows, 1>>)                                             \
   X(attention_dq_resident##size##_##suffix, AttentionParameters, 2 * kBackwardRows, 2 + 64 / size, \
     QueryGrad<ResidentEngine<T, size, kBackwardRows, 2>>)                                          \

@@ -158,11 +158,10 @@ TFBS_DEVICE void GradResident(const ResidentGradParameters& p) {
     Row grad{a};
     if (width > 0) grad.Load(row);
     if (has_next) {
-      const int64_t next = base + p.grid.stride;
-      for_each([&](int, int column) {
-        Prefetch(a.dy.as<const T>() + next + column);
-        Prefetch(a.saved, next + column);
-        if (kFused) Prefetch(a.dtotal, next + column);
+      thread.ForNextRow(base, sizeof(T), [&](int64_t index) {
+        Prefetch(a.dy.as<const T>() + index);
+        Prefetch(a.saved, index);
+        if (kFused) Prefetch(a.dtotal, index);
       });
     }
     const auto unpack_saved = [&](int v, float (&values)[N]) {

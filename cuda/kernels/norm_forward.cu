@@ -124,10 +124,9 @@ TFBS_DEVICE void NormResident(const NormParameters<ResidentGrid>& p) {
     }
     // The next row is on its way from memory while this one is reduced.
     if (has_next) {
-      const int64_t next = base + p.grid.stride;
-      for_each([&](auto&, int column) {
-        Prefetch(a.x.as<const T>() + next + column);
-        if (kFused) Prefetch(a.residual, next + column);
+      thread.ForNextRow(base, sizeof(T), [&](int64_t index) {
+        Prefetch(a.x.as<const T>() + index);
+        if (kFused) Prefetch(a.residual, index);
       });
     }
 #pragma unroll

@@ -53,6 +53,17 @@ struct ResidentThread {
     }
   }
 
+  // Calls visit(index) every 32 bytes of the next row, whose elements take `bytes` each.
+  // Unrolled, its addresses would be kept in registers from row to row.
+  template <class Visit>
+  TFBS_DEVICE void ForNextRow(int64_t base, int bytes, const Visit& visit) const {
+    const int sector = 32 / bytes;
+#pragma unroll 1
+    for (uint32_t column = rank * sector; column < spec.width; column += grid.team * sector) {
+      visit(base + grid.stride + column);
+    }
+  }
+
   // Where a parameter lies in shared memory.
   TFBS_DEVICE float* Slot(int slot) const {
     return reinterpret_cast<float*>(SharedMemory() + kTeamScratchBytes) + slot * grid.capacity;
