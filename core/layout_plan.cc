@@ -13,6 +13,15 @@ void OrderLongestFirst(BlockLines& lines) {
                    [&](int32_t a, int32_t b) { return lines.length(a) > lines.length(b); });
 }
 
+bool IsPermutation(const std::vector<int32_t>& values) {
+  std::vector<bool> seen(values.size());
+  for (uint32_t value : values) {
+    if (value >= seen.size() || seen[value]) return false;
+    seen[value] = true;
+  }
+  return true;
+}
+
 BlockLines Transposed(const BlockLines& lines) {
   BlockLines result{lines.outputs, lines.inputs, lines.out_block, lines.in_block, {}, {}, {}};
   result.starts.assign(CeilDiv(result.outputs, result.out_block) + 1, 0);
@@ -51,14 +60,18 @@ Status LayoutPlan::Decode(std::string_view encoded) {
 
   rows_ = {outputs, inputs, block_columns, block_rows, {}, {}, {}};
   std::vector<int32_t>& starts = rows_.starts;
-  std::vector<int32_t> columns;
-  if (!reader.Read(mask_rows + 1, starts) || !reader.Read(blocks, columns) || !reader.done()) {
+  std::vector<int32_t> columns, places;
+  if (!reader.Read(mask_rows + 1, starts) || !reader.Read(blocks, columns) ||
+      (!reader.done() && !reader.Read(blocks, places)) || !reader.done()) {
     return InvalidArgument("the layout is damaged: expected ", 4 * (8 + mask_rows + blocks),
                            " bytes, got ", encoded.size());
   }
   if (starts.front() != 0 || starts.back() != blocks ||
       !std::is_sorted(starts.begin(), starts.end())) {
     return InvalidArgument("the layout is damaged: its row starts must rise from 0 to ", blocks);
+  }
+  if (!IsPermutation(places)) {
+    return InvalidArgument("the layout is damaged: its order must name each block once");
   }
   rows_.entries.resize(blocks);
   for (int32_t row = 0; row < mask_rows; ++row) {
@@ -67,7 +80,7 @@ Status LayoutPlan::Decode(std::string_view encoded) {
         return InvalidArgument("the layout is damaged: the columns of block row ", row,
                                " must rise and stay below ", mask_columns, ", got ", columns[i]);
       }
-      rows_.entries[i] = {columns[i], i};
+      rows_.entries[i] = {columns[i], places.empty() ? i : places[i]};
     }
   }
   OrderLongestFirst(rows_);

@@ -28,7 +28,8 @@ struct BlockLines {
 // A checked block layout. Its attribute is little-endian int32 words:
 //   kMagic, kVersion, inputs, outputs, block rows, block columns, number of blocks,
 //   then the CSR form of the mask: ceil(inputs / block rows) + 1 row starts, and the column of
-//   each block, ascending within a row.
+//   each block, ascending within a row. The weights hold the blocks in that order, unless a last
+//   list gives each block's index in them.
 class LayoutPlan : public Plan {
  public:
   static constexpr int32_t kMagic = 0x594C5342;  // "BSLY"

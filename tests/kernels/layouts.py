@@ -12,6 +12,7 @@ class Layout:
     mask: np.ndarray
     block: tuple[int, int]
     shape: tuple[int, int]
+    places: np.ndarray | None = None  # of each block in the weights, if not in row-major order
 
     @classmethod
     def of(cls, mask, block, overhang=(0, 0)):
@@ -34,7 +35,8 @@ class Layout:
     def words(self):
         starts = np.cumsum([0, *self.mask.sum(axis=1)])
         header = [MAGIC, 1, *self.shape, *self.block, self.weight_shape[0]]
-        return np.concatenate([header, starts, np.nonzero(self.mask)[1]]).astype("<i4")
+        order = [] if self.places is None else self.places
+        return np.concatenate([header, starts, np.nonzero(self.mask)[1], order]).astype("<i4")
 
     def encode(self):
         """The `layout` attribute."""
@@ -48,13 +50,16 @@ class Layout:
 
     def unpack(self, blocks):
         matrix, tiles = self._padded(blocks.shape[:-3], blocks.dtype, 0)
-        tiles[..., self.mask, :, :] = blocks
+        tiles[..., self.mask, :, :] = (
+            blocks if self.places is None else blocks[..., self.places, :, :]
+        )
         return matrix[..., : self.shape[0], : self.shape[1]]
 
     def pack(self, dense, overhang=0):
         matrix, tiles = self._padded(dense.shape[:-2], dense.dtype, overhang)
         matrix[..., : self.shape[0], : self.shape[1]] = dense
-        return np.ascontiguousarray(tiles[..., self.mask, :, :])
+        order = slice(None) if self.places is None else np.argsort(self.places)
+        return np.ascontiguousarray(tiles[..., self.mask, :, :][..., order, :, :])
 
     def weights(self, rng, dtype, taps=()):
         """Random blocks that keep a product near unit size. Their overhang is NaN."""

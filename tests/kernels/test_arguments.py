@@ -47,6 +47,12 @@ def test_damaged_layout(native, index, value, message):
         matmul(native, with_word(index, value))
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2, 2], [0, 1, 2, 4], [-1, 0, 1, 2]])
+def test_an_order_that_is_no_permutation(native, order):
+    with pytest.raises(ValueError, match="order must name each block once"):
+        matmul(native, LAYOUT.encode() + np.array(order, "<i4").tobytes())
+
+
 def test_layout_of_the_wrong_length(native):
     whole = LAYOUT.encode()
     assert matmul(native, whole).outputs == {"y": ("float32", [4, 24])}

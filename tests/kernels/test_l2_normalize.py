@@ -67,3 +67,9 @@ def test_channel_groups(backend, rng, dtype):
 def test_empty_mask(backend, rng):
     layout = Layout.of(np.zeros((2, 2)), 8)
     check(backend, rng, layout, layout.weights(rng, "float32"), np.ones(16, "float32"))
+
+
+def test_blocks_stored_in_another_order(backend, rng):
+    layout = Layout.random(rng, (5, 4), 8, overhang=(3, 5))
+    layout.places = rng.permutation(layout.weight_shape[0])
+    check(backend, rng, layout, layout.weights(rng, "float32", (2,)), None)

@@ -228,3 +228,13 @@ def test_sampled_long_sums(backend, rng, dtype, block, batch):
 @each_dtype
 def test_sampled_many_blocks(backend, rng, dtype):
     check_sampled(backend, rng, Layout.random(rng, (30, 40), 16, 0.3), dtype, 33)
+
+
+@each_dtype
+@pytest.mark.parametrize("block", [3, 8, 32], ids=str)
+def test_blocks_stored_in_another_order(backend, rng, dtype, block):
+    layout = small_layout(rng, block, "eight")
+    layout.places = rng.permutation(layout.weight_shape[0])
+    check_matmul(backend, rng, layout, dtype, 2, gate="float32")
+    check_matmul(backend, rng, layout, dtype, 70, transpose=True)
+    check_sampled(backend, rng, layout, dtype, 70)

@@ -41,9 +41,11 @@ def sides(layout: bytes) -> tuple[Side, Side]:
     """Reads the attribute that core/layout_plan.h describes."""
     words = np.frombuffer(layout, "<i4")
     inputs, outputs, height, width, count = words[2:7].tolist()
-    starts, columns = np.split(words[7:], [len(words) - 7 - count])
-    rows = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
-    return Side(inputs, height, rows), Side(outputs, width, columns)
+    edges = -(-inputs // height) + 1
+    starts, columns, places = np.split(words[7:], [edges, edges + count])
+    rows = np.repeat(np.arange(edges - 1, dtype=np.int32), np.diff(starts))
+    order = np.argsort(places) if len(places) else slice(None)
+    return Side(inputs, height, rows[order]), Side(outputs, width, columns[order])
 
 
 def clear_overhang(blocks: tf.Tensor, inputs: Side, outputs: Side) -> tf.Tensor:
