@@ -1,6 +1,6 @@
-"""Block-sparse products, attention and fused norms for TensorFlow. Importing registers the ops."""
+"""Block-sparse ops and fused norms for TensorFlow. Importing registers the ops."""
 
-from tf_blocksparse import layers, masks
+from tf_blocksparse import compat, layers, masks
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
@@ -21,6 +21,7 @@ __all__ = [
     "__version__",
     "accelerate",
     "attention",
+    "compat",
     "conv",
     "conv_transpose",
     "densify",

@@ -1,5 +1,6 @@
 """What core/ refuses before any kernel runs."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

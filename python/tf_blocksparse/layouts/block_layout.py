@@ -208,6 +208,12 @@ class BlockLayout(LayoutValue):
     def _encoded(self) -> bytes:
         return _encoding.to_attribute(self._grid, self._cells)
 
+    def _stored_at(self, places: NDArray[Any]) -> BlockLayout:
+        """For the ops alone: this layout, with block i at `places[i]` of the weights."""
+        stored = self._of(self._grid, self._cells)
+        stored.__dict__.update(_encoded=self._encoded + places.astype("<i4").tobytes())
+        return stored
+
     def pack(self, dense: Any) -> tf.Tensor:
         """`[..., inputs, outputs]` to `[..., num_blocks, rows, columns]`; the overhang is zero."""
         return _packing.pack(self._grid, self._cells, dense)

@@ -1,0 +1,124 @@
+"""`ConvEdgeBias`. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.compat._tensors import shaped, wide_dtype
+from tf_blocksparse.layouts._geometry import integer
+from tf_blocksparse.ops._arguments import Arguments
+
+_OP = "ConvEdgeBias"
+_FORMATS = ("NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW")
+
+
+def _padded_taps(axis: Sequence[int], same: bool, deconv: bool) -> NDArray[np.bool_]:
+    """`[positions, taps]`: whether a tap of one axis falls into padding."""
+    outputs, inputs, taps, stride, dilation = axis
+    offsets = np.arange(taps) * dilation
+    if same:
+        offsets -= max((outputs - 1) * stride + offsets[-1] + 1 - inputs, 0) // 2
+    if deconv:
+        source, between = np.divmod(np.arange(inputs)[:, None] - offsets, stride)
+        return np.asarray((between == 0) & ((source < 0) | (source >= outputs)))
+    source = np.arange(outputs)[:, None] * stride + offsets
+    return np.asarray((source < 0) | (source >= inputs))
+
+
+def _number_edges(axes: Sequence[NDArray[np.bool_]]) -> NDArray[np.intp]:
+    """For each flat position, 0 if no tap is padded, or else its group, counted from 1."""
+    padded = np.zeros((1, 1), bool)
+    for axis in axes:
+        padded = (padded[:, None, :, None] | axis[None, :, None, :]).reshape(
+            len(padded) * len(axis), -1
+        )
+    inside = np.zeros_like(padded[:1])
+    patterns = np.packbits(np.concatenate([inside, padded]), axis=1)
+    _, firsts, groups = np.unique(patterns, return_index=True, return_inverse=True, axis=0)
+    return np.asarray(np.argsort(np.argsort(firsts))[groups.ravel()[1:]])
+
+
+class ConvEdgeBias:
+    """A gain and a bias for each way in which a dense convolution's filter meets the padding.
+
+    The arguments are those of `y = tf.nn.convolution(x, w, ...)`. It applies to `y`, or with
+    `deconv` to the result of the transposed convolution, which is shaped as `x`.
+
+    Attributes:
+        shape: of the gain and the bias; `(groups, K)` channels-last, and else `(K, groups)`.
+    """
+
+    def __init__(
+        self,
+        y_shape: Sequence[Any],
+        x_shape: Sequence[Any],
+        w_shape: Sequence[Any],
+        strides: Sequence[int] | None = None,
+        padding: str = "SAME",
+        data_format: str = "NHWC",
+        dilations: Sequence[int] | None = None,
+        deconv: bool = False,
+    ) -> None:
+        arguments = Arguments(_OP)
+        self._first = arguments.choice("data_format", data_format, _FORMATS)[1] == "C"
+        same = arguments.choice("padding", str(padding).upper(), ("SAME", "VALID")) == "SAME"
+        rank = integer("the rank of y_shape", len(y_shape), 3, 5, _OP)
+        spatial = slice(2, None) if self._first else slice(1, -1)
+
+        def sizes(name: str, values: Sequence[Any] | None, part: slice = spatial) -> list[int]:
+            values = [1] * rank if values is None else list(values)
+            if len(values) != rank:
+                raise ValueError(arguments.message(name, f"{rank} integers", values))
+            return [integer(name, size, 1, owner=_OP) for size in values[part]]
+
+        axes = zip(
+            sizes("y_shape", y_shape),
+            sizes("x_shape", x_shape),
+            sizes("w_shape", w_shape, slice(-2)),
+            sizes("strides", strides),
+            sizes("dilations", dilations),
+            strict=True,
+        )
+        self._groups = _number_edges([_padded_taps(axis, same, deconv) for axis in axes])
+        self._example = list(x_shape if deconv else y_shape)[1:]
+        channels = integer("the channels", self._example[0 if self._first else -1], 1, owner=_OP)
+        count = int(self._groups.max())
+        self.shape = (channels, count) if self._first else (count, channels)
+
+    def __call__(
+        self,
+        x: Any,
+        g: Any,
+        b: Any,
+        inference: bool = False,
+        bench: int = 0,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        """`x * g + b` at the edges, and `x` elsewhere."""
+        x = shaped(_OP, "x", x, [None, *self._example])
+        dtype = wide_dtype(x)
+
+        def spread(name: str, values: Any, inside: float) -> tf.Tensor:
+            table = tf.cast(shaped(_OP, name, values, self.shape), dtype)
+            table = table if self._first else tf.transpose(table)
+            table = tf.pad(table, [(0, 0), (1, 0)], constant_values=inside)
+            image = tf.gather(table, self._groups, axis=1)
+            return tf.reshape(image if self._first else tf.transpose(image), self._example)
+
+        with tf.name_scope(name or _OP):
+            return tf.cast(tf.cast(x, dtype) * spread("g", g, 1) + spread("b", b, 0), x.dtype)
+
+
+def conv_edge_bias_init(y: Any, x: Any, w: Any, *args: Any, **kwargs: Any) -> ConvEdgeBias:
+    """`ConvEdgeBias`, from the tensors of a convolution in place of their shapes."""
+    return ConvEdgeBias(y.shape, x.shape, w.shape, *args, **kwargs)
+
+
+def deconv_edge_bias_init(y: Any, x: Any, w: Any, *args: Any, **kwargs: Any) -> ConvEdgeBias:
+    """The same for a transposed convolution from `x` to `y`."""
+    return conv_edge_bias_init(x, y, w, *args, **kwargs, deconv=True)

@@ -1,0 +1,201 @@
+"""`BlocksparseMatMul`. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.compat._projection import SparseProj
+from tf_blocksparse.compat._tensors import flat, shaped, wide_dtype, with_features
+from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts._geometry import integer
+from tf_blocksparse.ops._arguments import public_op
+from tf_blocksparse.ops._l2_normalize import l2_normalize
+from tf_blocksparse.ops._matmul import matmul, sampled_matmul
+
+__all__ = ["BlocksparseMatMul", "SparseProj", "group_param_grads"]
+
+_OP = "BlocksparseMatMul"
+Initializer = Callable[..., NDArray[Any]]
+
+
+def _morton_keys(coords: NDArray[np.int64]) -> NDArray[np.int64]:
+    keys = np.zeros(len(coords), np.int64)
+    for bit in range(int(coords.max(initial=0)).bit_length()):
+        keys |= (coords >> bit & 1) @ [1, 2] << 2 * bit
+    return keys
+
+
+def _orthonormal(rows: int, columns: int) -> NDArray[np.float64]:
+    """Drawn from NumPy's global generator, which the old programs seed."""
+    normal = np.random.standard_normal((max(rows, columns), min(rows, columns)))  # noqa: NPY002
+    q, r = np.linalg.qr(normal)
+    q = q * np.sign(np.diag(r))
+    return q if rows >= columns else q.T
+
+
+def _initializer(expected: tuple[int, ...], make: Callable[[], Any]) -> Initializer:
+    def initialize(shape: Any, dtype: Any = None, partition_info: Any = None) -> NDArray[Any]:
+        if tuple(shape) != expected:
+            raise ValueError(f"{_OP}: this initialiser gives shape {expected}, not {tuple(shape)}")
+        return np.asarray(make()).astype(tf.as_dtype(dtype or tf.float32).as_numpy_dtype)
+
+    return initialize
+
+
+class BlocksparseMatMul:
+    """The product with a block-sparse `[C, K]` matrix, whose weights are `w_shape`.
+
+    Args:
+        layout: `[input blocks, output blocks]`; any non-zero entry is a block.
+        block_size: the side of a block.
+        feature_axis: 0 maps `[C, ...]` to `[K, ...]`, and 1 maps `[..., C]` to `[..., K]`.
+        z_order: blocks are stored in Morton order; if False, by output and then input block.
+        name: the name scope of its ops.
+    """
+
+    def __init__(
+        self,
+        layout: Any,
+        block_size: int = 32,
+        feature_axis: int = 0,
+        z_order: bool = True,
+        name: str | None = None,
+    ) -> None:
+        self.bsize = integer("block_size", block_size, 1, owner=_OP)
+        self.axis = integer("feature_axis", feature_axis, 0, 1, _OP)
+        self.z_order = z_order
+        self.name = name or _OP
+        native = self._native = BlockLayout(layout, self.bsize)
+        self.layout = native.mask.copy()
+        self.CB, self.KB = self.layout.shape
+        self.C, self.K = native.shape
+        self.blocks = native.num_blocks
+        self.w_shape, self.g_shape = native.weight_shape, (self.blocks,)
+        self.flops = 2 * self.blocks * self.bsize**2
+        self.sparsity = round(native.density, 3)
+        keys = _morton_keys(native.coords) if z_order else native.coords[:, 1]
+        order = np.argsort(keys, kind="stable")
+        self._coords, self._places = native.coords[order], np.argsort(order)
+        self._stored = native._stored_at(self._places)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.layout, self.bsize, self.axis, self.z_order, self.name
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        BlocksparseMatMul.__init__(self, *state)
+
+    def i_shape(self, N: Any) -> tuple[Any, Any]:
+        return (N, self.C) if self.axis else (self.C, N)
+
+    def o_shape(self, N: Any) -> tuple[Any, Any]:
+        return (N, self.K) if self.axis else (self.K, N)
+
+    def block_coord(self, block: int) -> tuple[int, int]:
+        """The input block and the output block of `W[block]`."""
+        return int(self._coords[block, 0]), int(self._coords[block, 1])
+
+    @public_op
+    def __call__(
+        self,
+        I: Any,
+        W: Any,
+        gate: Any = None,
+        gate_grad: bool = False,
+        dw_gated: bool = False,
+        name: str | None = None,
+        bench: int = 0,
+    ) -> tf.Tensor:
+        """`gate` scales each block, and its gradient too only with `dw_gated` or `gate_grad`."""
+        with tf.name_scope(name or self.name):
+            x = with_features(_OP, "I", I, -self.axis, self.C)
+            blocks = tf.cast(shaped(_OP, "W", W, self.w_shape), x.dtype)
+            if gate is not None:
+                gate = flat(_OP, "gate", gate, self.blocks, wide_dtype(x))
+                gate = gate if gate_grad else tf.stop_gradient(gate)
+            axes = list(range(x.shape.rank))
+            x = x if self.axis else tf.transpose(x, [*axes[1:], 0])
+            if gate is None or gate_grad or dw_gated:
+                y = matmul(x, blocks, self._stored, gate=gate)
+            else:
+                y = self._with_ungated_gradient(x, blocks, gate)
+            return y if self.axis else tf.transpose(y, [axes[-1], *axes[:-1]])
+
+    matmul = __call__
+
+    def _with_ungated_gradient(self, x: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> tf.Tensor:
+        """Blocks that are gated off go on learning, so that pruning can bring them back."""
+        layout = self._stored
+
+        def product(x: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> Any:
+            def backward(dy: tf.Tensor) -> Any:
+                dx = matmul(dy, blocks, layout, gate=gate, transpose=True)
+                return dx, sampled_matmul(x, dy, layout), None
+
+            return matmul(x, blocks, layout, gate=gate), backward
+
+        return tf.custom_gradient(product)(x, blocks, gate)
+
+    def l2_normalize(
+        self, W: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = tf.float32
+    ) -> tf.Tensor:
+        """`gain * W / sqrt(max(sum(W**2), epsilon))` for each output feature, in `dtype`."""
+        blocks = shaped(_OP, "W", W, self.w_shape)
+        blocks = tf.cast(blocks, wide_dtype(blocks))
+        gain = None if gain is None else flat(_OP, "gain", gain, self.K, blocks.dtype)
+        return tf.cast(l2_normalize(blocks, self._stored, gain, epsilon=epsilon), dtype)
+
+    def identity_init(self, scale: float = 1.0) -> Initializer:
+        """`scale` times the identity in the blocks `(c, k)` with `c % KB == k % CB`."""
+        c, k = self._coords.T
+        scales = scale * (c % self.KB == k % self.CB)
+        return _initializer(self.w_shape, lambda: scales[:, None, None] * np.eye(self.bsize))
+
+    def ortho_init(self) -> Initializer:
+        """Orthonormal columns in each stacked block column, or in the whole of a dense matrix."""
+
+        def make() -> NDArray[np.float64]:
+            size, (c, k) = self.bsize, self._coords.T
+            if self.blocks == self.CB * self.KB:
+                return _orthonormal(self.C, self.K).reshape(self.CB, size, self.KB, size)[c, :, k]
+            blocks = np.empty(self.w_shape)
+            for column in np.unique(k):
+                (members,) = np.nonzero(k == column)
+                blocks[members] = _orthonormal(len(members) * size, size).reshape(-1, size, size)
+            return blocks
+
+        return _initializer(self.w_shape, make)
+
+    def checker_init(self) -> Initializer:
+        """For a gate: 1 where the input block and the output block have equal parity."""
+        return _initializer(self.g_shape, lambda: self._coords.sum(1) % 2 == 0)
+
+    def prune(self, param: Any, gate: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Returns the blocks whose gate is not zero, and a gate of ones for them.
+
+        The others are cleared in `layout`. This object goes on taking the old weights; one that is
+        made from `layout`, or unpickled, takes the new.
+        """
+        param, gate = np.asarray(param), np.asarray(gate)
+        if (param.shape, gate.shape) != (self.w_shape, self.g_shape):
+            raise ValueError(
+                f"{_OP}.prune: param and gate must have shapes {self.w_shape} and {self.g_shape}, "
+                f"got {param.shape} and {gate.shape}"
+            )
+        kept = gate != 0
+        self.layout[tuple(self._coords.T)] = kept
+        return param[kept], np.ones(kept.sum(), gate.dtype)
+
+    def to_native(self, W: Any) -> tuple[BlockLayout, tf.Tensor]:
+        """`(layout, blocks)` for `bs.matmul`. Given a gate in place of `W`, it reorders that."""
+        values = with_features(_OP, "W", W, 0, self.blocks)
+        return self._native, tf.gather(values, self._places)
+
+
+def group_param_grads(grad: Any, group_size: int = 8) -> Any:
+    """Returns `grad`. This was a rewrite of the graph, which changed no value."""
+    return grad

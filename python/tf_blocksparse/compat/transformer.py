@@ -1,0 +1,232 @@
+"""`BlocksparseTransformer`. Pickles name this module, so it keeps its path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse import masks
+from tf_blocksparse.compat._tensors import shaped, wide_dtype
+from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts._geometry import Grid, check_count, integer
+from tf_blocksparse.layouts.block_layout import _numbers
+from tf_blocksparse.ops._arguments import public_op
+from tf_blocksparse.ops._matmul import matmul, sampled_matmul
+
+__all__ = ["BlocksparseTransformer"]
+
+_OP = "BlocksparseTransformer"
+MaskCallback = Callable[[tuple[int, int], int, int, int, int], Any]
+
+
+class BlocksparseTransformer:
+    """Attention in three steps, with scores of `[batch, heads, blocks, block_size, block_size]`.
+
+    Queries, keys and values are `[batch, length, heads * size]`. The scores of all examples and
+    heads are the blocks of one block-diagonal matrix, so each product is one native op.
+
+    Args:
+        layout: `[query blocks, key blocks]`, with or without a leading axis of 1 or `heads`.
+        block_size: the side of a block.
+        heads: by default, the layout's leading axis.
+        mask_callback: takes `(block shape, head, query block, key block, block index)`, and gives
+            a boolean block that is true where `masked_softmax` keeps a score.
+        name: the name scope of its ops.
+    """
+
+    def __init__(
+        self,
+        layout: Any,
+        block_size: int = 64,
+        heads: int | None = None,
+        mask_callback: MaskCallback | None = None,
+        name: str | None = None,
+    ) -> None:
+        layout = _numbers(f"{_OP}: layout", layout) != 0
+        if layout.ndim == 2 and heads is None:
+            raise ValueError(f"{_OP}: a layout that all heads share needs heads")
+        layout = layout[None] if layout.ndim == 2 else layout
+        if layout.ndim != 3 or not layout.size or len(layout) not in (1, heads or len(layout)):
+            raise ValueError(
+                f"{_OP}: layout must be [query blocks, key blocks] or have a leading axis of 1 or "
+                f"heads, which is {heads}; got shape {layout.shape}"
+            )
+        counts = layout.sum((1, 2)).tolist()
+        if len(set(counts)) > 1:
+            raise ValueError(f"{_OP}: each head must have as many blocks, got {counts}")
+        self.heads = integer("heads", len(layout) if heads is None else heads, 1, owner=_OP)
+        self.blk_size = integer("block_size", block_size, 1, owner=_OP)
+        self.blk_shape = (self.blk_size, self.blk_size)
+        self.blocks = counts[0]
+        self.ctx_blks_q, self.ctx_blks_k = layout.shape[1:]
+        self.name = name or _OP
+        self._layout = layout
+        self._coords = np.argwhere(layout)[:, 1:].reshape(len(layout), self.blocks, 2)
+        self._masks = None if mask_callback is None else self._evaluate(mask_callback)
+        self._last: tuple[int, BlockLayout] | None = None
+
+    def _evaluate(self, callback: MaskCallback) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+        """The distinct masks, of which the first is empty, and which one each block has."""
+        distinct = {bytes(self.blk_size**2): 0}
+        codes = np.zeros(self._coords.shape[:2], np.int32)
+        for head, block in np.ndindex(codes.shape):
+            mask = np.asarray(callback(self.blk_shape, head, *self.block_coord(block, head), block))
+            if mask.shape != self.blk_shape:
+                raise ValueError(
+                    f"{_OP}: mask_callback must give shape {self.blk_shape}, got {mask.shape}"
+                )
+            codes[head, block] = distinct.setdefault((mask != 0).tobytes(), len(distinct))
+        return np.frombuffer(b"".join(distinct), bool).reshape(-1, *self.blk_shape), codes
+
+    def block_coord(self, block: int, head: int = 0) -> tuple[int, int]:
+        """The query block and the key block."""
+        query, key = self._coords[head if len(self._coords) > 1 else 0, block].tolist()
+        return query, key
+
+    def _diagonal(self, batch: int) -> BlockLayout:
+        if (last := self._last) is None or last[0] != batch:
+            sides = np.array([self.ctx_blks_q, self.ctx_blks_k])
+            check_count(batch * self.heads * self.blocks)
+            grid = Grid.of(batch * self.heads * self.blk_size * sides, self.blk_size)
+            corners = np.arange(batch * self.heads).reshape(batch, self.heads, 1, 1) * sides
+            cells = (corners + self._coords) @ [grid.columns, 1]
+            last = self._last = batch, BlockLayout._of(grid, cells.ravel())
+        return last[1]
+
+    def _sequence(self, name: str, value: Any, blocks: int, width: int | None = None) -> tf.Tensor:
+        x = shaped(_OP, name, value, [None, blocks * self.blk_size, width])
+        if x.shape[2] is None or x.shape[2] % self.heads:
+            raise ValueError(
+                f"{_OP}: the last size of {name} must be a known multiple of the {self.heads} "
+                f"heads, got {x.shape[2]}"
+            )
+        return x
+
+    def _scores(self, name: str, value: Any) -> tf.Tensor:
+        return shaped(_OP, name, value, [None, self.heads, self.blocks, *self.blk_shape])
+
+    def _columns(self, x: tf.Tensor) -> tf.Tensor:
+        """`[batch, length, heads * size]` to `[size, batch * heads * length]`."""
+        batch, length, size = x.shape[0], x.shape[1], x.shape[2] // self.heads
+        x = tf.transpose(tf.reshape(x, [batch, length, self.heads, size]), [3, 0, 2, 1])
+        return tf.reshape(x, [size, batch * self.heads * length])
+
+    def _batched(
+        self, name: str | None, product: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor
+    ) -> tf.Tensor:
+        """A layout is fixed when tracing, so a batch of unknown size goes example by example."""
+        if not a.shape[:1].is_compatible_with(b.shape[:1]):
+            raise ValueError(f"{_OP}: the batch sizes must agree, got {a.shape} and {b.shape}")
+        with tf.name_scope(name or self.name):
+            if a.shape[0] is not None and b.shape[0] is not None:
+                return product(a, b)
+            message = f"{_OP}: the batch sizes must agree"
+            agree = tf.debugging.assert_equal(tf.shape(a)[0], tf.shape(b)[0], message)
+            with tf.control_dependencies([agree]):
+                pairs = a[:, None], b[:, None]
+            one = public_op(lambda pair: product(*pair)[0])
+            return tf.map_fn(one, pairs, fn_output_signature=b.dtype)
+
+    @public_op
+    def nt_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
+        """The layout's blocks of `a·bᵀ`, for each head."""
+
+        def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+            scores = sampled_matmul(self._columns(a), self._columns(b), self._diagonal(a.shape[0]))
+            return tf.reshape(scores, [a.shape[0], self.heads, self.blocks, *self.blk_shape])
+
+        a = self._sequence("the queries", a, self.ctx_blks_q)
+        b = self._sequence("the keys", b, self.ctx_blks_k, a.shape[2])
+        return self._batched(name, product, a, b)
+
+    def _weigh(self, a: Any, b: Any, to_queries: bool, name: str | None) -> tf.Tensor:
+        source, target = (self.ctx_blks_q, self.ctx_blks_k)[:: -1 if to_queries else 1]
+
+        def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+            batch, length, width = b.shape[0], target * self.blk_size, b.shape[2]
+            layout = self._diagonal(batch)
+            blocks = tf.reshape(a, layout.weight_shape)
+            y = matmul(self._columns(b), blocks, layout, transpose=to_queries)
+            y = tf.reshape(y, [width // self.heads, batch, self.heads, length])
+            return tf.reshape(tf.transpose(y, [1, 3, 2, 0]), [batch, length, width])
+
+        b = self._sequence("the values", b, source)
+        return self._batched(name, product, tf.cast(self._scores("the weights", a), b.dtype), b)
+
+    @public_op
+    def nn_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
+        """`a·b`, with `a` sparse."""
+        return self._weigh(a, b, True, name)
+
+    @public_op
+    def tn_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
+        """`aᵀ·b`, with `a` sparse."""
+        return self._weigh(a, b, False, name)
+
+    def query_key_op(self, q: Any, k: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
+        """The unscaled scores, in the dtype of `q`."""
+        return self.nt_op(q, k, name)
+
+    def weight_value_op(self, w: Any, v: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
+        """`[batch, query length, heads * size]`, in the dtype of `v`."""
+        return self.nn_op(w, v, name)
+
+    def softmax(self, x: Any, scale: Any = 1.0, dtype: Any = None) -> tf.Tensor:
+        """Normalises `scale * x` over each query's blocks."""
+        return self._softmax(x, scale, [], dtype)
+
+    def masked_softmax(
+        self, x: Any, scale: Any = 1.0, autoregress_at_key: Any = None, dtype: Any = None
+    ) -> tf.Tensor:
+        """`softmax` over what the callback keeps. A query that keeps no key gives zeros.
+
+        From the key `autoregress_at_key` on, a query also sees no key after itself.
+        """
+        kept = [] if self._masks is None else [tf.gather(*self._masks)]
+        if autoregress_at_key is not None:
+            starts = tf.constant(self._coords * self.blk_size, tf.int64)[..., None]
+            query, key = tf.unstack(starts + np.arange(self.blk_size), axis=2)
+            query, key = query[..., None], key[..., None, :]
+            kept.append((key < tf.cast(autoregress_at_key, tf.int64)) | (key <= query))
+        return self._softmax(x, scale, kept, dtype)
+
+    @public_op
+    def _softmax(self, x: Any, scale: Any, kept: list[tf.Tensor], dtype: Any) -> tf.Tensor:
+        x = self._scores("x", x)
+        wide = wide_dtype(x)
+        z = tf.cast(x, wide) * tf.cast(tf.convert_to_tensor(scale, dtype_hint=wide), wide)
+        for mask in kept:
+            z = tf.where(mask, z, tf.constant(-np.inf, wide))
+        rows = (np.arange(self.heads)[:, None] * self.ctx_blks_q + self._coords[..., 0]).astype("i4")
+
+        def over_rows(within: Any, between: Any, values: tf.Tensor) -> tf.Tensor:
+            parts = tf.transpose(within(values, -1), [1, 2, 0, 3])
+            whole = tf.transpose(between(parts, rows, self.heads * self.ctx_blks_q), [1, 0, 2])
+            return tf.gather(whole, rows, axis=1)[..., None]
+
+        top = over_rows(tf.reduce_max, tf.math.unsorted_segment_max, tf.stop_gradient(z))
+        weights = tf.exp(z - tf.maximum(top, wide.min))
+        total = over_rows(tf.reduce_sum, tf.math.unsorted_segment_sum, weights)
+        # A row's largest weight is 1, so only an empty row has a smaller total.
+        return tf.cast(weights * (1 / tf.maximum(total, 0.5)), dtype or x.dtype)
+
+    def to_native(self) -> masks.Mask:
+        """The mask with which `bs.attention` equals the three steps with `masked_softmax`."""
+        per_head = [self._head_mask(head) for head in range(len(self._layout))]
+        return per_head[0] if len(per_head) == 1 else masks.PerHead(per_head)
+
+    def _head_mask(self, head: int) -> masks.Mask:
+        layout, size = self._layout[head], self.blk_size
+        if self._masks is None:
+            return masks.Blocks(layout, size)
+        distinct, codes = self._masks
+        table = np.zeros(layout.shape, np.int32)
+        table[layout] = codes[head]
+        return masks.FromFunction(
+            lambda i, j: distinct[table[i // size, j // size], i % size, j % size],
+            (self.ctx_blks_q * size, self.ctx_blks_k * size),
+        )
