@@ -66,7 +66,10 @@ class BlocksparseConv:
         self.blocks = len(self.BCK)
         self.C, self.K = self._groups.shape
         self.TRS, given = self._three("TRS", TRS), self._three("DHW", DHW)
-        self.strides, self.dilates = self._three("strides", strides), self._three("dilates", dilates)
+        self.strides, self.dilates = (
+            self._three("strides", strides),
+            self._three("dilates", dilates),
+        )
         self._taps = self.TRS[-len(TRS) :]
         self._spans = [(s - 1) * d + 1 for s, d in zip(self.TRS, self.dilates, strict=True)]
         self.padding = self._pads(padding)

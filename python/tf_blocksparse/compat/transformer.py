@@ -201,7 +201,9 @@ class BlocksparseTransformer:
         z = tf.cast(x, wide) * tf.cast(tf.convert_to_tensor(scale, dtype_hint=wide), wide)
         for mask in kept:
             z = tf.where(mask, z, tf.constant(-np.inf, wide))
-        rows = (np.arange(self.heads)[:, None] * self.ctx_blks_q + self._coords[..., 0]).astype("i4")
+        rows = (np.arange(self.heads)[:, None] * self.ctx_blks_q + self._coords[..., 0]).astype(
+            "i4"
+        )
 
         def over_rows(within: Any, between: Any, values: tf.Tensor) -> tf.Tensor:
             parts = tf.transpose(within(values, -1), [1, 2, 0, 3])
