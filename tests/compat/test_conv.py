@@ -82,7 +82,7 @@ def test_geometries(rng, deconv, name, BCK):
     F, I = inputs.values()
     whole = pickle.loads(pickle.dumps(op))(F.ravel(), I.reshape(op.i_shape(2)))
     assert_close(whole, exact.reshape(op.o_shape(2)))
-    if (name, deconv) in {("short", False), ("long", True), ("valid", True), ("3d", True)}:
+    if (name, deconv) in {("short", False), ("long", True), ("valid", True)}:
         with pytest.raises(ValueError, match="give an MPQ"):
             op.to_native(F)
     else:

@@ -233,7 +233,7 @@ def cwise_linear(
     bias_first: bool = False,
     use_tf: bool = False,
 ) -> tf.Tensor:
-    """`x * gain + bias`, or `(x + bias) * gain`, with one gain and bias for each index of axis 1."""
+    """`x * gain + bias`, or `(x + bias) * gain`, for each channel on axis 1."""
     x = with_features("cwise_linear", "x", x, 1, None)
     y = tf.cast(x, wide_dtype(x))
     steps = [("gain", gain, tf.multiply), ("bias", bias, tf.add)]
