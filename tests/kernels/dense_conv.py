@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 
 import numpy as np
+from hypothesis import assume
+from hypothesis import strategies as st
 
 
 @dataclasses.dataclass
@@ -99,3 +101,22 @@ class Geometry:
             np.tensordot(padded[window], dy, (leading, leading)) for _, window in self._windows()
         ]
         return np.reshape(sums, (*self.taps, x.shape[-1], dy.shape[-1]))
+
+
+@st.composite
+def geometries(draw):
+    rank = draw(st.integers(1, 3))
+
+    def each_axis(values):
+        return draw(st.tuples(*[values] * rank))
+
+    pair = st.tuples(st.integers(0, 3), st.integers(0, 3))
+    geometry = Geometry(
+        each_axis(st.integers(1, (40, 9, 5)[rank - 1])),
+        each_axis(st.integers(1, (7, 4, 3)[rank - 1])),
+        each_axis(st.integers(1, 4)),
+        each_axis(st.integers(1, 4)),
+        "same" if draw(st.booleans()) else each_axis(pair),
+    )
+    assume(min(geometry.outputs()) > 0)
+    return geometry

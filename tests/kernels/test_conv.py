@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from .checks import DTYPES, normal, parameter, present
 from .dense import activate, wide
-from .dense_conv import Geometry, Groups
+from .dense_conv import Geometry, Groups, geometries
 from .layouts import Layout
 from .test_matmul import check_precisions, each_dtype
 
@@ -72,25 +72,6 @@ def check_conv(
         )
     exact = {"dfilters": layout.pack(geometry.kernel_grad(wide(x), wide(dy)))}
     check("ConvFilterGrad", {"x": arrange(x), "dy": arrange(dy), "filters": filters}, {}, exact)
-
-
-@st.composite
-def geometries(draw):
-    rank = draw(st.integers(1, 3))
-
-    def each_axis(values):
-        return draw(st.tuples(*[values] * rank))
-
-    pair = st.tuples(st.integers(0, 3), st.integers(0, 3))
-    geometry = Geometry(
-        each_axis(st.integers(1, (40, 9, 5)[rank - 1])),
-        each_axis(st.integers(1, (7, 4, 3)[rank - 1])),
-        each_axis(st.integers(1, 4)),
-        each_axis(st.integers(1, 4)),
-        "same" if draw(st.booleans()) else each_axis(pair),
-    )
-    assume(min(geometry.outputs()) > 0)
-    return geometry
 
 
 def overlapping_groups(rng):

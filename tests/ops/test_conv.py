@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import tf_blocksparse as bs
 from kernels import dense
 from kernels.checks import normal
-from kernels.dense_conv import Geometry, Groups
+from kernels.dense_conv import Geometry, Groups, geometries
 from kernels.layouts import Layout
-from kernels.test_conv import geometries
 
 from .cases import DENSE, DENSE_GROUPS, GROUPS, LAYOUT, Conv
 from .harness import MODES, assert_all_close, assert_close, calls, with_gradients

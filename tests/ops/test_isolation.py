@@ -7,11 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import tf_blocksparse as bs
-from kernels.checks import normal
-
-from .cases import CASES, SPARSE, Attention
-from .harness import MODES, assert_all_close, calls, tensors, traced, with_gradients
+from .cases import CASES
+from .harness import MODES, assert_all_close, calls, tensors, with_gradients
 
 THREADS = 16
 SPOILERS = pytest.mark.parametrize("spoiler", [np.nan, np.inf])

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from examples import data_parallel
 
+from examples import data_parallel
 from layers.checks import runs_natively
 
 from .processes import run

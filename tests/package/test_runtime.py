@@ -122,3 +122,25 @@ def test_saving_outputs_lowers_the_peak_memory_of_a_deep_stack():
     output = output_of(code, TF_CPU_ALLOCATOR_USE_BFC="true", TF_ENABLE_ONEDNN_OPTS="0")
     saving_input, saving_output = json.loads(output)
     assert 16 <= saving_output <= saving_input - 12
+
+
+def test_memory_levels_off_over_ever_changing_layouts_and_lengths():
+    code = """
+        import resource
+        import numpy as np
+        import tensorflow as tf
+        import tf_blocksparse as bs
+
+        rng = np.random.default_rng(0)
+        x, blocks = tf.ones((1, 128)), tf.ones((4096, 1, 1))
+        for step in range(5000):
+            mask = rng.permutation(128 * 128).reshape(128, 128) < 4096
+            bs.matmul(x, blocks, bs.BlockLayout(mask, 1))
+            q = tf.ones((1, 1 + step % 97, 1, 4))
+            bs.attention(q, q, q, bs.masks.Window(step) & bs.masks.Blocks(mask, 1))
+            if step in (2500, 4999):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    """
+    halfway, end = map(float, output_of(code).split())
+    # Had the second half's plans been kept, they would take 200 MiB.
+    assert end - halfway < 20

@@ -11,8 +11,9 @@ import tensorflow as tf
 from keras.src.layers.core.einsum_dense import _analyze_einsum_string
 
 from tf_blocksparse.layers._base import BlockSparseLayer
-from tf_blocksparse.layers._saving import check_version, serializable
+from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts._value import check_config
 from tf_blocksparse.ops._matmul import matmul
 
 _VERSION = 1
@@ -153,6 +154,5 @@ class BlockSparseEinsumDense(BlockSparseLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> BlockSparseLayer:
-        config = dict(config)
-        check_version("BlockSparseEinsumDense", config.pop("version", None), _VERSION)
-        return super().from_config(config)
+        check_config("BlockSparseEinsumDense", config, _VERSION)
+        return super().from_config({key: config[key] for key in config if key != "version"})

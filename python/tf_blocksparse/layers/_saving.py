@@ -23,14 +23,6 @@ serializable(BlockLayout)
 serializable(ChannelGroups)
 
 
-def check_version(label: str, saved: Any, known: int) -> None:
-    if saved != known:
-        raise ValueError(
-            f"{label}: the config has format version {saved!r}, and this release reads {known}; "
-            "upgrade tf-blocksparse"
-        )
-
-
 class LayoutRecord(tf.train.experimental.PythonState):  # type: ignore[misc]
     """Is saved beside a layer's blocks, and refuses to load under another layout.
 

@@ -37,12 +37,12 @@ def integer(
     return result
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: Any, owner: str = "BlockLayout") -> float:
     """Returns `value` as a float from 0 to 1."""
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"BlockLayout: {name} must be a number from 0 to 1, got {value!r}")
+        raise TypeError(f"{owner}: {name} must be a number from 0 to 1, got {value!r}")
     if not 0 <= float(value) <= 1:
-        raise ValueError(f"BlockLayout: {name} must be from 0 to 1, got {value}")
+        raise ValueError(f"{owner}: {name} must be from 0 to 1, got {value}")
     return float(value)
 
 

@@ -14,12 +14,10 @@ from tf_blocksparse.models._forms import FUSED, SPARSE, STOCK, Form, change, to_
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles
 from tf_blocksparse.models._parents import mark_parents
-from tf_blocksparse.models._speed import why_dense_is_faster
+from tf_blocksparse.models._payoff import why_dense_is_faster, why_too_narrow
 
 Report = Callable[[str], Any] | None
 Decision = Form | str  # a layer's new form, or why it keeps the one it has
-
-_WITHOUT_STOCK_FORM = (layers.ResidualNormalization, layers.BlockSparseMultiHeadAttention)
 
 
 def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report = print) -> Any:
@@ -58,12 +56,12 @@ def sparsify(
         density: the fraction of each layer's blocks to keep, by L2 norm. None keeps exactly the
             non-zero blocks, so the outputs do not change.
         layer_filter: takes a layer of `model`, and says whether it may be changed.
-        force: converts a layer even where it is faster dense.
+        force: converts a layer even where it is faster dense, or only one block wide.
         report: takes a table of what was converted, what was left and why. None is silent.
     """
     obstacles = Obstacles("sparsify", model, layer_filter)
     block = block_pair(block_size)
-    density = None if density is None else fraction("density", density)
+    density = None if density is None else fraction("density", density, "sparsify")
     if not model.built:
         raise ValueError(
             f"sparsify: '{model.name}' is not built, so it has no weights; call it on data first"
@@ -75,11 +73,13 @@ def sparsify(
         matrix = to_matrix(layer, layer.kernel).numpy()
         layout = BlockLayout.from_dense(matrix, block)
         if density is not None and layout.density > density:
+            if not force and (reason := why_too_narrow(layout.shape, block)):
+                return reason
             try:
                 layout = BlockLayout.from_dense(matrix, block, density)
             except ValueError as error:
                 raise ValueError(f"sparsify: layer '{obstacles.paths[layer]}': {error}") from None
-        return (not force and why_dense_is_faster(layer, layout)) or Form("sparse", layout)
+        return (not force and why_dense_is_faster(layout)) or Form("sparse", layout)
 
     wanted = [layer for layer in obstacles.paths if isinstance(layer, tuple(SPARSE))]
     return _convert("sparsify", model, {layer: decide(layer) for layer in wanted}, report)
@@ -93,13 +93,10 @@ def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = pr
     obstacles = Obstacles("densify", model, layer_filter)
 
     def decide(layer: Any) -> Decision:
-        if isinstance(layer, _WITHOUT_STOCK_FORM):
-            return "Keras has no such layer"
-        if isinstance(layer, tuple(FUSED)):
-            return obstacles.to_any_change(layer) or Form("stock")
-        return obstacles.to_new_weights(layer) or Form("stock")
+        return obstacles.to_stock(layer) or Form("stock")
 
-    wanted = [x for x in obstacles.paths if isinstance(x, (*STOCK, *_WITHOUT_STOCK_FORM))]
+    ours = (*STOCK, layers.ResidualNormalization, layers.BlockSparseMultiHeadAttention)
+    wanted = [layer for layer in obstacles.paths if isinstance(layer, ours)]
     return _convert("densify", model, {layer: decide(layer) for layer in wanted}, report)
 
 

@@ -1,4 +1,4 @@
-"""A layer's three forms, stock, fused and sparse, and the changes between them. All are in place."""
+"""A layer's three forms, stock, fused and sparse, and the changes between them, in place."""
 
 from __future__ import annotations
 
@@ -18,8 +18,15 @@ FUSED = {
 SPARSE = {
     keras.layers.Dense: layers.BlockSparseDense,
     keras.layers.EinsumDense: BlockSparseEinsumDense,
+    keras.layers.Conv1D: layers.BlockSparseConv1D,
+    keras.layers.Conv2D: layers.BlockSparseConv2D,
+    keras.layers.Conv3D: layers.BlockSparseConv3D,
 }
-STOCK = {ours: stock for stock, ours in (FUSED | SPARSE).items()}
+STOCK = {ours: stock for stock, ours in (FUSED | SPARSE).items()} | {
+    layers.BlockSparseConv1DTranspose: keras.layers.Conv1DTranspose,
+    layers.BlockSparseConv2DTranspose: keras.layers.Conv2DTranspose,
+    layers.BlockSparseConv3DTranspose: keras.layers.Conv3DTranspose,
+}
 
 _WEIGHT_OPTIONS = [
     f"{weight}_{kind}"

@@ -1,4 +1,4 @@
-"""A model as a graph of Python objects: what each one holds, and where a layer keeps its children."""
+"""A model as Python objects: what each holds, and where a layer keeps its children."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 from keras import constraints, regularizers
 
+from tf_blocksparse import layers
 from tf_blocksparse.layers._einsum import Product
 from tf_blocksparse.models._forms import FUSED, SPARSE, STOCK
 from tf_blocksparse.models._objects import held, walk
@@ -59,6 +60,21 @@ class Obstacles:
             return reason
         if user := self._other_users.get(id(layer)):
             return f"'{self.paths[user]}' uses its weights directly"
+        return None
+
+    def to_stock(self, layer: Any) -> str | None:
+        if isinstance(layer, layers.ResidualNormalization | layers.BlockSparseMultiHeadAttention):
+            return "Keras has no such layer"
+        if isinstance(layer, tuple(FUSED)):
+            return self.to_any_change(layer)
+        if reason := self.to_new_weights(layer):
+            return reason
+        if hasattr(layer, "strides"):
+            transposed = layer._TRANSPOSED
+            if layer.padding not in ("valid", "same", "valid" if transposed else "causal"):
+                return f"Keras's layer does not take the padding {layer.padding!r}"
+            if max(layer.strides) > 1 and max(layer.dilation_rate) > 1:
+                return "Keras's layer does not take both strides and dilations"
         return None
 
     def to_blocks(self, layer: Any) -> str | None:

@@ -19,7 +19,8 @@ import keras
 from keras.src.models import Functional
 from keras.src.saving.serialization_lib import serialize_with_public_class
 
-from tf_blocksparse.layers._saving import check_version, serializable
+from tf_blocksparse.layers._saving import serializable
+from tf_blocksparse.layouts._value import check_config
 from tf_blocksparse.models._forms import Form, change, form, was_changed
 from tf_blocksparse.models._objects import slots, walk
 
@@ -39,7 +40,7 @@ class Converted:
     def from_config(config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
         record = config.pop(_KEY)
-        check_version("A converted layer", record.get("version"), _VERSION)
+        check_config("A converted layer", record, _VERSION, "class", "children")
         serialized = {**record["class"], "config": config}
         parent = keras.saving.deserialize_keras_object(serialized, custom_objects)
         _apply(parent, record["children"])

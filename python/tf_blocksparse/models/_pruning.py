@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from typing import Any
 
@@ -11,21 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.layouts import BlockLayout
-from tf_blocksparse.layouts._geometry import BlockSize, block_pair, fraction
+from tf_blocksparse.layouts._geometry import BlockSize, block_pair, fraction, integer
 from tf_blocksparse.models._forms import SPARSE, to_kernel, to_matrix
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
+from tf_blocksparse.models._payoff import why_too_narrow
 
+_OWNER = "BlockPruning"
 _UPDATES = 50  # in a schedule, unless `frequency` is given
-_MIN_BLOCKS = 2
-
-
-def _count(name: str, value: Any, low: int) -> int:
-    if not isinstance(value, numbers.Integral):
-        raise TypeError(f"BlockPruning: {name} must be an integer, got {value!r}")
-    if int(value) < low:
-        raise ValueError(f"BlockPruning: {name} must be at least {low}, got {value}")
-    return int(value)
 
 
 class _Mask(keras.constraints.Constraint):  # type: ignore[misc]
@@ -92,13 +84,14 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
         layer_filter: LayerFilter = None,
     ) -> None:
         super().__init__()
-        check_filter("BlockPruning", layer_filter)
-        self._density = fraction("density", density)
+        check_filter(_OWNER, layer_filter)
+        self._density = fraction("density", density, _OWNER)
         self._block_size = block_pair(block_size)
-        self._begin = _count("begin_step", begin_step, 0)
-        self._end = _count("end_step", end_step, self._begin)
-        default = max(1, (self._end - self._begin) // _UPDATES)
-        self._frequency = _count("frequency", default if frequency is None else frequency, 1)
+        self._begin = integer("begin_step", begin_step, 0, owner=_OWNER)
+        self._end = integer("end_step", end_step, self._begin, owner=_OWNER)
+        if frequency is None:
+            frequency = max(1, (self._end - self._begin) // _UPDATES)
+        self._frequency = integer("frequency", frequency, 1, owner=_OWNER)
         self._filter = layer_filter
         self._masks: list[_Mask] = []
         self._reached = 1.0
@@ -157,7 +150,7 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
                 mask.prune(density, self._density)
 
     def _layers(self) -> list[Any]:
-        obstacles = Obstacles("BlockPruning", self.model, self._filter)
+        obstacles = Obstacles(_OWNER, self.model, self._filter)
         trainable = {id(weight) for weight in self.model.trainable_weights}
 
         def obstacle(layer: Any) -> str | None:

@@ -1,2 +1,0 @@
-def why_dense_is_faster(layer, layout):
-    return None

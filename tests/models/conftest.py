@@ -1,0 +1,1 @@
+from ops.conftest import exact_float32  # noqa: F401
