@@ -52,8 +52,8 @@ std::string Declare(const std::vector<int64_t>& values) {
   return Concat("list(int) = [", items, "]");
 }
 
-absl::Status Define(const OpSchema& schema, tf::OpRegistrationData* definition) {
-  tf::OpDefBuilder builder(OpName(schema));
+absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* definition) {
+  tf::OpDefBuilder builder(twin ? TwinName(schema) : OpName(schema));
   const auto declare_slot = [&](const OpSchema::Slot& slot) {
     builder.Attr(TypeAttribute(slot) + (slot.optional ? ": list(type) >= 0 = []" : ": type"));
     return Concat(slot.name, ": ", TypeAttribute(slot));
@@ -63,14 +63,22 @@ absl::Status Define(const OpSchema& schema, tf::OpRegistrationData* definition) 
   for (const auto& [name, value] : schema.defaults) {
     builder.Attr(name + ": " + std::visit([](const auto& typed) { return Declare(typed); }, value));
   }
+  if (twin)
+    return builder.Input("plan: string")
+        .SetShapeFn(tf::shape_inference::UnknownShape)
+        .Finalize(definition);
   builder.SetShapeFn([&schema](InferenceContext* context) { return InferShapes(schema, context); });
   return builder.Finalize(definition);
 }
 
 [[maybe_unused]] const bool kRegistered = [] {
   for (const OpSchema& schema : OpSchemas()) {
-    tf::OpRegistry::Global()->Register(
-        [&schema](tf::OpRegistrationData* definition) { return Define(schema, definition); });
+    for (bool twin : {false, true}) {
+      if (twin && !PlanAttribute(schema)) continue;
+      tf::OpRegistry::Global()->Register([&schema, twin](tf::OpRegistrationData* definition) {
+        return Define(schema, twin, definition);
+      });
+    }
   }
   return true;
 }();

@@ -37,6 +37,13 @@ absl::Status ToTensorFlow(const Status& status) {
   }
 }
 
+const std::string* PlanAttribute(const OpSchema& schema) {
+  for (const auto& [name, value] : schema.defaults) {
+    if (name == "layout" || name == "mask") return &name;
+  }
+  return nullptr;
+}
+
 Status Node::Side::Read(const std::vector<OpSchema::Slot>& schema, const FindAttribute& find) {
   blanks.resize(schema.size());
   for (size_t i = 0; i < schema.size(); ++i) {
@@ -57,22 +64,40 @@ Status Node::Side::Read(const std::vector<OpSchema::Slot>& schema, const FindAtt
   return {};
 }
 
-absl::Status Node::Init(const OpSchema& schema, const FindAttribute& find) {
-  AttributeMap values = schema.defaults;
-  for (auto& [name, value] : values) {
+absl::Status Node::Read(const OpSchema& schema, const FindAttribute& find) {
+  schema_ = &schema;
+  attributes_ = schema.defaults;
+  for (auto& [name, value] : attributes_) {
     const tf::AttrValue* given = find(name);
-    if (given) std::visit([given](auto& typed) { Read(*given, typed); }, value);
+    if (given) std::visit([given](auto& typed) { tf_ops::Read(*given, typed); }, value);
   }
   Status status = inputs_.Read(schema.inputs, find);
   if (status.ok()) status = outputs_.Read(schema.outputs, find);
-  if (!status.ok()) return ToTensorFlow(status.In(schema.label));
-  return ToTensorFlow(Op::Create(schema, std::move(values), op_));
+  return status.ok() ? absl::OkStatus() : ToTensorFlow(status.In(schema.label));
+}
+
+absl::Status Node::Create() {
+  std::unique_ptr<Op> op;
+  const Status status = Op::Create(*schema_, std::move(attributes_), op);
+  op_ = std::move(op);
+  return ToTensorFlow(status);
+}
+
+absl::Status Node::SetPlan(std::string_view plan) {
+  attributes_[*PlanAttribute(*schema_)] = std::string(plan);
+  return Create();
+}
+
+absl::Status Node::Init(const OpSchema& schema, const FindAttribute& find) {
+  const absl::Status status = Read(schema, find);
+  return status.ok() ? Create() : status;
 }
 
 absl::Status Node::Init(const tf::NodeDef& definition) {
   const auto find = [&](const std::string& name) { return tf::AttrSlice(definition).Find(name); };
   for (const OpSchema& schema : OpSchemas()) {
     if (definition.op() == OpName(schema)) return Init(schema, find);
+    if (definition.op() == TwinName(schema)) return Read(schema, find);
   }
   return ToTensorFlow(InvalidArgument("there is no op named ", definition.op()));
 }

@@ -3,6 +3,9 @@
 // SavedModels keep this form for good. The op is named "TfBlocksparse" + the schema's name. Each
 // slot `s` has a type attribute `Ts`: a type if the slot is required, or else a list of at most one
 // type that is empty by default, so a later release can append optional slots.
+//
+// TensorFlow never frees an eager kernel, and makes one for each value of the attributes. So an op
+// with a plan has a twin for eager calls, which takes the plan as its last input instead.
 #ifndef TFBS_TF_OPS_NODE_H_
 #define TFBS_TF_OPS_NODE_H_
 
@@ -22,9 +25,13 @@ namespace tf = ::tensorflow;
 inline constexpr std::string_view kOpPrefix = "TfBlocksparse";
 
 inline std::string OpName(const OpSchema& schema) { return Concat(kOpPrefix, schema.name); }
+inline std::string TwinName(const OpSchema& schema) { return OpName(schema) + "Eager"; }
 inline std::string TypeAttribute(const OpSchema::Slot& slot) { return Concat("T", slot.name); }
 
 absl::Status ToTensorFlow(const Status& status);
+
+// The attribute that holds an encoded layout or mask, or null.
+const std::string* PlanAttribute(const OpSchema& schema);
 
 class Node {
  public:
@@ -32,6 +39,10 @@ class Node {
 
   absl::Status Init(const OpSchema& schema, const FindAttribute& find);
   absl::Status Init(const tf::NodeDef& definition);
+
+  // A twin's node has no op until a copy of it is given the plan.
+  bool lacks_plan() const { return !op_; }
+  absl::Status SetPlan(std::string_view plan);
 
   const Op& op() const { return *op_; }
 
@@ -54,7 +65,12 @@ class Node {
     Tensors blanks;
   };
 
-  std::unique_ptr<Op> op_;
+  absl::Status Read(const OpSchema& schema, const FindAttribute& find);
+  absl::Status Create();
+
+  const OpSchema* schema_ = nullptr;
+  AttributeMap attributes_;  // until the op is made
+  std::shared_ptr<const Op> op_;
   Side inputs_, outputs_;
 };
 

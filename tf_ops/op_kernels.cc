@@ -17,41 +17,50 @@ class Kernel : public tf::OpKernel {
   }
 
   void Compute(tf::OpKernelContext* context) final {
-    Tensors inputs = node_.blank_inputs(), outputs;
-    for (int i = 0; i < context->num_inputs(); ++i) {
+    if (!node_.lacks_plan()) return ComputeWith(node_, context);
+    const tf::Tensor& plan = context->input(context->num_inputs() - 1);
+    OP_REQUIRES(context, plan.dims() == 0, absl::InvalidArgumentError("plan must be a scalar"));
+    Node node = node_;
+    OP_REQUIRES_OK(context, node.SetPlan(plan.scalar<tf::tstring>()()));
+    ComputeWith(node, context);
+  }
+
+ protected:
+  virtual int64_t WorkspaceBytes(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
+                                 const Tensors& outputs) const = 0;
+  virtual Status Run(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
+                     const Tensors& outputs, void* workspace) const = 0;
+
+ private:
+  void ComputeWith(const Node& node, tf::OpKernelContext* context) const {
+    Tensors inputs = node.blank_inputs(), outputs;
+    for (size_t i = 0; i < node.input_slots().size(); ++i) {
       const tf::Tensor& given = context->input(i);
-      Tensor& input = inputs[node_.input_slots()[i]];
+      Tensor& input = inputs[node.input_slots()[i]];
       const auto sizes = given.shape().dim_sizes();
       input.shape.assign(sizes.begin(), sizes.end());
       input.data = given.data();
     }
-    OP_REQUIRES_OK(context, node_.Infer(inputs, outputs));
+    OP_REQUIRES_OK(context, node.Infer(inputs, outputs));
     for (int i = 0; i < context->num_outputs(); ++i) {
-      OP_REQUIRES_OK(context, Allocate(context, i, outputs[node_.output_slots()[i]]));
+      OP_REQUIRES_OK(context, Allocate(node, context, i, outputs[node.output_slots()[i]]));
     }
     tf::Tensor workspace;
-    if (const int64_t bytes = WorkspaceBytes(context, inputs, outputs)) {
+    if (const int64_t bytes = WorkspaceBytes(context, node.op(), inputs, outputs)) {
       OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_INT8, {bytes}, &workspace));
     }
-    OP_REQUIRES_OK(context, ToTensorFlow(Run(context, inputs, outputs, workspace.data())));
+    OP_REQUIRES_OK(context,
+                   ToTensorFlow(Run(context, node.op(), inputs, outputs, workspace.data())));
   }
 
- protected:
-  const Op& op() const { return node_.op(); }
-
-  virtual int64_t WorkspaceBytes(tf::OpKernelContext* context, const Tensors& inputs,
-                                 const Tensors& outputs) const = 0;
-  virtual Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
-                     void* workspace) const = 0;
-
- private:
   // Takes over an input's buffer if the schema allows it and nothing else holds that buffer.
-  absl::Status Allocate(tf::OpKernelContext* context, int index, Tensor& output) const {
+  static absl::Status Allocate(const Node& node, tf::OpKernelContext* context, int index,
+                               Tensor& output) {
     absl::InlinedVector<int, 2> donors;
-    for (const OpSchema::Alias& alias : op().schema().aliases) {
-      if (alias.output != node_.output_slots()[index]) continue;
-      for (int i = 0; i < context->num_inputs(); ++i) {
-        if (alias.input == node_.input_slots()[i]) donors.push_back(i);
+    for (const OpSchema::Alias& alias : node.op().schema().aliases) {
+      if (alias.output != node.output_slots()[index]) continue;
+      for (size_t i = 0; i < node.input_slots().size(); ++i) {
+        if (alias.input == node.input_slots()[i]) donors.push_back(i);
       }
     }
     tf::TensorShape shape;
@@ -74,17 +83,17 @@ class CpuKernel final : public Kernel {
     return *context->device()->tensorflow_cpu_worker_threads();
   }
 
-  int64_t WorkspaceBytes(tf::OpKernelContext* context, const Tensors& inputs,
+  int64_t WorkspaceBytes(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
                          const Tensors& outputs) const override {
-    return cpu::WorkspaceBytes(op(), inputs, outputs, Pool(context).num_threads);
+    return cpu::WorkspaceBytes(op, inputs, outputs, Pool(context).num_threads);
   }
 
-  Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
-             void* workspace) const override {
+  Status Run(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
+             const Tensors& outputs, void* workspace) const override {
     const auto schedule = [workers = Pool(context).workers](std::function<void()> work) {
       workers->Schedule(std::move(work));
     };
-    return cpu::Run(op(), inputs, outputs, workspace, {Pool(context).num_threads, schedule});
+    return cpu::Run(op, inputs, outputs, workspace, {Pool(context).num_threads, schedule});
   }
 };
 
@@ -93,23 +102,23 @@ class GpuKernel final : public Kernel {
   using Kernel::Kernel;
 
  private:
-  int64_t WorkspaceBytes(tf::OpKernelContext*, const Tensors& inputs,
+  int64_t WorkspaceBytes(tf::OpKernelContext*, const Op& op, const Tensors& inputs,
                          const Tensors& outputs) const override {
-    return cuda::WorkspaceBytes(op(), inputs, outputs);
+    return cuda::WorkspaceBytes(op, inputs, outputs);
   }
 
-  Status Run(tf::OpKernelContext* context, const Tensors& inputs, const Tensors& outputs,
-             void* workspace) const override {
+  Status Run(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
+             const Tensors& outputs, void* workspace) const override {
     void* stream = context->op_device_context()->stream()->platform_specific_handle().stream;
-    return cuda::Run(op(), inputs, outputs, workspace,
+    return cuda::Run(op, inputs, outputs, workspace,
                      {stream, tf::tensor_float_32_execution_enabled()});
   }
 };
 
-[[maybe_unused]] const bool kOnCpu = RegisterKernel<CpuKernel>(tf::DEVICE_CPU, "CpuKernel");
+[[maybe_unused]] const bool kOnCpu = RegisterKernel<CpuKernel>(tf::DEVICE_CPU, "CpuKernel", true);
 // In a build without CUDA, TensorFlow then places the ops on the CPU.
 [[maybe_unused]] const bool kOnGpu =
-    !cuda::Architectures().empty() && RegisterKernel<GpuKernel>(tf::DEVICE_GPU, "GpuKernel");
+    !cuda::Architectures().empty() && RegisterKernel<GpuKernel>(tf::DEVICE_GPU, "GpuKernel", true);
 
 }  // namespace
 }  // namespace tfbs::tf_ops

@@ -9,11 +9,15 @@ namespace tfbs::tf_ops {
 // Makes `Kernel` serve every op on a device. It takes every dtype, so that a wrong one gets the
 // op's own error rather than "no kernel was registered".
 template <class Kernel>
-bool RegisterKernel(const char* device, const char* class_name) {
-  for (const OpSchema& schema : OpSchemas()) {
+bool RegisterKernel(const char* device, const char* class_name, bool with_twins = false) {
+  const auto serve = [&](const std::string& name) {
     tf::kernel_factory::OpKernelRegistrar(
-        tf::KernelDefBuilder(OpName(schema).c_str()).Device(device).Build(), class_name,
+        tf::KernelDefBuilder(name.c_str()).Device(device).Build(), class_name,
         [](tf::OpKernelConstruction* context) -> tf::OpKernel* { return new Kernel(context); });
+  };
+  for (const OpSchema& schema : OpSchemas()) {
+    serve(OpName(schema));
+    if (with_twins && PlanAttribute(schema)) serve(TwinName(schema));
   }
   return true;
 }

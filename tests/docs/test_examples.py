@@ -42,7 +42,7 @@ def char_lm(*arguments):
 
 def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
     (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:2570])
-    result = char_lm("--text", tmp_path / "text", "--steps", "20")
+    result = char_lm("--text", tmp_path / "text", "--steps", "30")
     assert result.returncode == 0, result.stderr
     stock, sparse = (line.replace(",", "").split() for line in result.stdout.splitlines()[-2:])
     assert int(sparse[-4]) < int(stock[-4]) / 3

@@ -1,5 +1,7 @@
 """`BlockPruning`."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def fit(model, pruning, epochs=2, **options):
     """Which blocks of the first layer are there after each step."""
     seen = []
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: seen.append(block_norms(model.layers[0]) > 0)
+        on_train_batch_end=lambda batch, logs: seen.append(block_norms(model.layers[0]) > 0)
     )
     callbacks = [pruning, watch, *options.pop("callbacks", [])]
     model.fit(DATA, DATA[:, 0], 4, epochs, 0, callbacks, shuffle=False, **options)
@@ -49,7 +51,7 @@ def test_the_schedule_is_cubic_and_pruned_blocks_stay_zero(optimizer, jit_compil
     model = mlp(optimizer(), jit_compile=jit_compile)
     seen = fit(model, bs.BlockPruning(0.25, BLOCK, 2, 14))
     assert [kept.sum() for kept in seen] == schedule(range(1, 21))
-    assert all((later <= earlier).all() for earlier, later in zip(seen, seen[1:], strict=False))
+    assert all((later <= earlier).all() for earlier, later in itertools.pairwise(seen))
     assert np.array_equal(block_norms(model.layers[0]) > 0, seen[-1])
     assert model.layers[1].kernel.numpy().all()
 
@@ -89,7 +91,7 @@ def test_a_run_resumes_from_a_backup(tmp_path):
         return fit(model, bs.BlockPruning(0.25, BLOCK, 2, 14), callbacks=callbacks)
 
     with pytest.raises(ZeroDivisionError):
-        run(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (1 - epoch)))
+        run(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: 1 / (1 - epoch)))
     assert [kept.sum() for kept in run()] == schedule(range(11, 21))
 
 

@@ -36,7 +36,8 @@ SERVE = """
     for folder in pathlib.Path(sys.argv[1]).iterdir():
         inputs = pickle.loads((folder / "inputs").read_bytes())
         outputs = tf.saved_model.load(str(folder)).serve(inputs)
-        (folder / "outputs").write_bytes(pickle.dumps(tf.nest.map_structure(lambda y: y.numpy(), outputs)))
+        outputs = tf.nest.map_structure(lambda y: y.numpy(), outputs)
+        (folder / "outputs").write_bytes(pickle.dumps(outputs))
     assert "tf_blocksparse" not in sys.modules
 """
 

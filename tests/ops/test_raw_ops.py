@@ -18,6 +18,7 @@ from kernels import checks
 from tf_blocksparse import _native, masks
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference._attention import attention
+from tf_blocksparse.reference._norms import norm
 
 from .cases import CASES, VARIANTS, Attention, Norm
 from .harness import MODES, calls
@@ -178,6 +179,14 @@ def with_saved_results(call, inputs):
     return inputs | {name: tf.cast(results[name], inputs[name].dtype) for name in saved}
 
 
+def with_saved_statistics(call, inputs):
+    """So has a norm's."""
+    options = call.attributes | {"epsilon": 1e-5, "dropout": 0.0, "quantize": "none"}
+    del options["residual"]
+    results = norm(tf.cast(inputs["saved"], tf.float64), **options)
+    return inputs | {n: tf.cast(results[n], tf.float32) for n in ("mean", "rstd") if n in inputs}
+
+
 def run(call, inputs, how):
     dtypes = {name: tf.as_dtype(dtype) for name, dtype in call.outputs.items()}
     function = functools.partial(call.op._signature.run, dtypes=dtypes, attributes=call.attributes)
@@ -197,8 +206,9 @@ def check(call, how):
     except ERRORS:
         return "raised"
     assert ran or not any(t.shape.num_elements() for t in results.values())
-    if call.op._name == "AttentionGrad":
-        inputs = with_saved_results(call, inputs)
+    completions = {"AttentionGrad": with_saved_results, "NormGrad": with_saved_statistics}
+    if complete := completions.get(call.op._name):
+        inputs = complete(call, inputs)
         results = run(call, inputs, "eager")
     exact = call.op._reference(**widened(inputs), **call.attributes)
     tolerance = max(checks.TOLERANCES.get(t.dtype.name, 0) for t in inputs.values())

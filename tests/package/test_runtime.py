@@ -126,7 +126,7 @@ def test_saving_outputs_lowers_the_peak_memory_of_a_deep_stack():
 
 def test_memory_levels_off_over_ever_changing_layouts_and_lengths():
     code = """
-        import resource
+        from pathlib import Path
         import numpy as np
         import tensorflow as tf
         import tf_blocksparse as bs
@@ -139,7 +139,7 @@ def test_memory_levels_off_over_ever_changing_layouts_and_lengths():
             q = tf.ones((1, 1 + step % 97, 1, 4))
             bs.attention(q, q, q, bs.masks.Window(step) & bs.masks.Blocks(mask, 1))
             if step in (2500, 4999):
-                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+                print(int(Path("/proc/self/statm").read_text().split()[1]) / 256)
     """
     halfway, end = map(float, output_of(code).split())
     # Had the second half's plans been kept, they would take 200 MiB.

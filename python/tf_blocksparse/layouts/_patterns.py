@@ -54,6 +54,7 @@ def _runs(grid: Grid, begins: Indices, ends: Indices) -> Cells:
 
 def banded(grid: Grid, width: int) -> Cells:
     width = min(integer("width", width, 0), grid.columns)
+    check_count(grid.rows * width)  # at least so many
     rows = _range(grid.rows)
     begins = rows * grid.columns // grid.rows - width
     ends = -(-(rows + 1) * grid.columns // grid.rows) + width
@@ -63,6 +64,7 @@ def banded(grid: Grid, width: int) -> Cells:
 def block_diagonal(grid: Grid, groups: int) -> Cells:
     name = f"groups, for {grid.rows} by {grid.columns} blocks,"
     groups = integer(name, groups, 1, max(1, min(grid.rows, grid.columns)))
+    check_count(grid.rows * (grid.columns // groups))  # at least so many
     group = _range(grid.rows) * groups // grid.rows
     edges = -(-_range(groups + 1) * grid.columns // groups)
     return _runs(grid, edges[group], edges[group + 1])

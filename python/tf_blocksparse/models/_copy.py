@@ -54,6 +54,7 @@ class _Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id unique
         # Objects start empty and are filled later: a deep model would overflow the stack.
         self._unfilled: dict[int, Callable[[], None]] = {}
+        self._dependencies: list[tuple[Any, Any, str]] = []  # as tf.train.Checkpoint follows them
 
     def copy(self, value: Any) -> Any:
         if isinstance(value, str | int | float | None):
@@ -72,7 +73,7 @@ class _Copier:
             vars(copy).update({name: self.copy(item) for name, item in state.items()})
             for name, item in vars(value).get("_self_unconditional_dependency_names", {}).items():
                 if state.get(name) is item and self.copy(item) is not None:
-                    copy._track_trackable(self.copy(item), name)
+                    self._dependencies.append((copy, self.copy(item), name))
 
         self._copies[id(value)] = value, copy
         self._unfilled[id(value)] = run
@@ -92,6 +93,8 @@ class _Copier:
                     for index in range(len(operation._inbound_nodes))
                     if make_node_key(operation, index) in value._nodes
                 }
+        for parent, child, name in self._dependencies:
+            parent._track_trackable(child, name)
 
     def _make(self, value: Any) -> Any:
         kind = type(value)

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.reference._common import Tensors
@@ -31,6 +32,8 @@ class Signature:
             for attribute in definition.attr
             if attribute.name not in self._type_names.values()
         }
+        self._plan = next((name for name in ("layout", "mask") if name in self.defaults), None)
+        self._eager_type = self.type + ("Eager" if self._plan else "")
 
     def run_unrecorded(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
         """An eager call that no tape sees."""
@@ -42,10 +45,13 @@ class Signature:
                 *[dtype.as_datatype_enum for dtype in dtypes.values()],
             ),
         )
+        eager = context.context()
         for name, value in attributes.items():
-            if value != self.defaults[name]:
+            if name == self._plan:
+                given.append(convert_to_eager_tensor(value, eager))
+            elif value != self.defaults[name]:
                 flat += name, value
-        results = execute.execute(self.type, len(dtypes), given, flat, context.context())
+        results = execute.execute(self._eager_type, len(dtypes), given, flat, eager)
         return self._name_outputs(dtypes, results)
 
     def run(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
