@@ -78,10 +78,17 @@ def test_every_kind_of_mask_narrows_the_others(mask, options, call, kept):
     [("mixed_bfloat16", "bfloat16"), ("mixed_float16", "float16"), ("float64", "float64")],
 )
 def test_dtype_policies(policy, dtype):
-    ours, stock = twins(dtype=policy)
+    ours, _ = twins(dtype=policy)
     y = ours(QUERY, VALUE, KEY, attention_mask=PAIRS)
     assert y.dtype == dtype
-    assert_close(y, stock(QUERY, VALUE, KEY, attention_mask=KEPT & PAIRS), dtype)
+    # Keras's own layer takes its softmax in float32, even under a float64 policy.
+    *kernels, out = map(f64, ours.weights[::2])
+    *biases, last = map(f64, ours.weights[1::2])
+    parts = zip((QUERY, KEY, VALUE), kernels, biases, strict=True)
+    q, k, v = (np.einsum("blc,chd->bhld", x, kernel) + bias[:, None] for x, kernel, bias in parts)
+    weights = np.exp(q @ k.swapaxes(2, 3) / 8**0.5) * (KEPT & PAIRS)
+    heads = weights / weights.sum(-1, keepdims=True) @ v
+    assert_close(y, np.einsum("bhld,hdc->blc", heads, out) + last, dtype)
 
 
 def test_dropout_applies_in_training_only():

@@ -35,8 +35,8 @@ SERVE = """
 
     for folder in pathlib.Path(sys.argv[1]).iterdir():
         inputs = pickle.loads((folder / "inputs").read_bytes())
-        outputs = tf.saved_model.load(str(folder)).serve(inputs)
-        outputs = tf.nest.map_structure(lambda y: y.numpy(), outputs)
+        loaded = tf.saved_model.load(str(folder))
+        outputs = tf.nest.map_structure(lambda y: y.numpy(), loaded.serve(inputs))
         (folder / "outputs").write_bytes(pickle.dumps(outputs))
     assert "tf_blocksparse" not in sys.modules
 """
@@ -83,9 +83,9 @@ def test_weights_of_another_layout_are_refused(tmp_path):
 def test_a_native_export(tmp_path):
     model = converted("subclassed")
     model.export(tmp_path, verbose=False)
-    expected = model(X)
+    expected, loaded = model(X), tf.saved_model.load(tmp_path)
     with runs_natively("Matmul", "Norm"):
-        assert_close(tf.saved_model.load(tmp_path).serve(X), expected)
+        assert_close(loaded.serve(X), expected)
 
 
 def test_a_process_without_the_package_serves_portable_exports(tmp_path):

@@ -145,7 +145,12 @@ def line(size, taps):
     [
         pytest.param(line(3, 2), Layout.of([[1]], 8), 65536, id="batch"),
         pytest.param(line(70_000, 2), Layout.of([[1]], 4), 1, id="positions"),
-        pytest.param(line(66_001, 66_000), Layout.of([[1]], 1), 1, id="taps"),
+        pytest.param(
+            Geometry((132_000,), (66_000,), (66_000,), (1,), [(0, 0)]),
+            Layout.of([[1]], 1),
+            1,
+            id="taps",
+        ),
         pytest.param(line(3, 2), Groups([([69_999, 3], [1, 0])], (70_000, 2)), 2, id="inputs"),
         pytest.param(line(3, 2), Groups([([1, 0], [69_999, 3])], (2, 70_000)), 2, id="outputs"),
         pytest.param(line(9, 3), Layout.of([[1], [1], [1]], 16), 2, id="odd-tiles"),

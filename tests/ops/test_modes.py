@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from kernels import checks
+
 from .cases import CASES, VARIANTS
 from .harness import (
     MODES,
@@ -29,7 +31,11 @@ def check(case, mode, rng, dtype, batch=5):
         tolerance = max(TOLERANCES[dtype], TOLERANCES[output.dtype.name])
         assert_close(output, exact[name], name, tolerance)
     assert {n: g.dtype for n, g in gradients.items()} == {n: a.dtype for n, a in inputs.items()}
-    assert_all_close(gradients, case.exact_gradients(inputs, seeds), TOLERANCES[dtype])
+    exact = case.exact_gradients(inputs, seeds)
+    for name, gradient in gradients.items():
+        # Where no query sees two keys, the terms of these cancel to zero, and are of unit size.
+        cancels = name in ("query", "key", "bias") and "query" in exact and not exact[name].any()
+        checks.assert_close(np.asarray(gradient), exact[name], name, TOLERANCES[dtype], cancels)
     return set(ran)
 
 

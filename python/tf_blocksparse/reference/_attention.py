@@ -130,7 +130,8 @@ def _same_segment(segment_ids: tf.Tensor, at: tf.Tensor, j: tf.Tensor, length: A
 def _softmax(scores: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
     """Unnormalised weights by tile; and by row of tiles, their shift and their sum."""
     peak = tf.math.unsorted_segment_max(tf.reduce_max(tf.stop_gradient(scores), -1), rows, count)
-    shift = tf.where(tf.math.is_finite(peak), peak, tf.zeros([], peak.dtype))
+    seen = tf.math.is_finite(peak) & (peak > peak.dtype.min)  # which the maximum starts from
+    shift = tf.where(seen, peak, tf.zeros([], peak.dtype))
     weights = tf.exp(scores - tf.gather(shift, rows)[..., None])
     return weights, shift, tf.math.unsorted_segment_sum(tf.reduce_sum(weights, -1), rows, count)
 
