@@ -10,11 +10,13 @@ from typing import Any
 
 from benchmarks import (
     attention,
+    compat,
     conv,
     curves,
     fused_norms,
     machine,
     matmul,
+    models,
     norms,
     overheads,
     peers,
@@ -30,6 +32,8 @@ FAMILIES: tuple[Any, ...] = (
     norms,
     curves.WIDTH,
     fused_norms,
+    models,
+    compat,
     overheads,
 )
 
