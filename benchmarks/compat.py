@@ -31,7 +31,7 @@ def _matmul(axis: int, batch: int, gradients: bool, rounds: int) -> list[Line]:
         return x if axis else tf.transpose(x)
 
     def dense(x: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        return turn(turn(x) @ layout.unpack(tf.reshape(op.to_native(weights)[1], op.w_shape)))
+        return turn(turn(x) @ layout.unpack(op.to_native(weights)[1]))
 
     product = _work(lambda x, blocks: bs.matmul(x, blocks, layout), gradients)
     native = traced(product, turn(x), blocks, *map(turn, upstream))

@@ -103,6 +103,7 @@ def peak_memory(run: Run) -> int | None:
     try:
         tf.config.experimental.reset_memory_stats("CPU:0")
     except ValueError:
+        run()
         return None
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
     run()

@@ -1,5 +1,7 @@
 #include "cpu/backend.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "core/call_counts.h"
@@ -25,6 +27,17 @@ bool Dispatch(const Problem& problem, Context& context) {
   return std::visit([&](const auto& args) { return TryLaunch(args, context, 0); }, problem);
 }
 
+// malloc maps a buffer of this size afresh each time, and filling it through 4 KiB page faults
+// takes longer than any of our sweeps. The advice changes no data, and the system may ignore it.
+void PreferHugePages(const Tensor& tensor) {
+  constexpr int64_t kAlwaysFresh = 32 << 20, kHugePage = 2 << 20;
+  const int64_t bytes = tensor.size() * SizeOf(tensor.dtype);
+  if (bytes < kAlwaysFresh) return;
+  const int64_t start = reinterpret_cast<intptr_t>(tensor.data), first = RoundUp(start, kHugePage);
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+}
+
 }  // namespace
 
 // The most of any build, since a compiled function keeps its workspace across SetIsa.
@@ -43,6 +56,9 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
            const Threads& threads) {
   const Build* build;
   TFBS_RETURN_IF_ERROR(ActiveBuild(build));
+  for (const Tensor& output : outputs) {
+    if (output) PreferHugePages(output);
+  }
   Team team(threads);
   Context context{*build, Workspace(workspace), threads.count, &team};
   if (!Dispatch(op.Bind(inputs, outputs), context)) {

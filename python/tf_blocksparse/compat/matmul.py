@@ -193,7 +193,8 @@ class BlocksparseMatMul:
     def to_native(self, W: Any) -> tuple[BlockLayout, tf.Tensor]:
         """`(layout, blocks)` for `bs.matmul`. Given a gate in place of `W`, it reorders that."""
         values = with_features(_OP, "W", W, 0, self.blocks)
-        return self._native, tf.gather(values, self._places)
+        # On axis 0 the gradient of a gather would be sparse.
+        return self._native, tf.gather(values[None], self._places, axis=1)[0]
 
 
 def group_param_grads(grad: Any, group_size: int = 8) -> Any:
