@@ -69,7 +69,7 @@ def _bandwidth(kind: str | None, width: int, rounds: int) -> float:
     run = traced(norm.ours, *inputs) if kind else traced(tf.negative, inputs[0])
     if kind:
         harness.check(kind, run(), harness.in_float64(norm.maths, *inputs), norm.tolerance)
-    return 2 * norm.size / _seconds(run, rounds) / 1e9
+    return float(2 * norm.size / _seconds(run, rounds) / 1e9)
 
 
 def _milliseconds(window: int | None, stock: bool, length: int, rounds: int) -> float:

@@ -26,6 +26,7 @@ class PanelProduct {
   void Pack() const {
     const int64_t inputs = job_.lines.inputs;
     if (job_.thin) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, panel_, inputs);
+    if (job_.by_feature) return PackFeatures();
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
       const Window tile{args_.x, (first_row_ + row) * inputs, inputs, TileRows(row), inputs};
       (job_.pairs ? PackColumnPairs : PackColumns)(tile, panel_ + row * words_, job_.tile_rows);
@@ -51,6 +52,37 @@ class PanelProduct {
 
  private:
   int64_t TileRows(int64_t row) const { return Min(job_.tile_rows, rows_ - row); }
+
+  // Calls visit(index in the tensor, index in the tiles, lanes) for each vector of some features.
+  // Those are far apart in the tensor, where no prefetcher would find them.
+  template <class Visit>
+  void ForFeatures(Input tensor, int64_t begin, int64_t end, int64_t tile_step, Visit visit) const {
+    const int64_t stride = args_.rows, tile_rows = job_.tile_rows, size = SizeOf(tensor.dtype);
+    for (int64_t feature = begin; feature < end; ++feature) {
+      for (int64_t row = 0; row < rows_; row += tile_rows) {
+        const int64_t start = feature * stride + first_row_ + row;
+        const int64_t place = row * tile_step + (feature - begin) * tile_rows;
+        ForVectors(TileRows(row), [&](int64_t i, auto n) {
+          Prefetch(tensor.data, (start + i + 8 * stride) * size);
+          visit(start + i, place + i, n);
+        });
+      }
+    }
+  }
+
+  TFBS_LOOP void PackFeatures() const {
+    ForFeatures(args_.x, 0, words_, words_,
+                [x = args_.x, to = panel_](int64_t i, int64_t at, auto n) {
+                  Store(to + at, Load(x, i, n));
+                });
+  }
+
+  TFBS_LOOP void WriteFeatures(int64_t begin, int64_t end) const {
+    const Output y = args_.y;
+    ForFeatures(
+        {y.data, y.dtype}, begin, end, job_.span,
+        [y, from = sums_](int64_t i, int64_t at, auto n) { Store(y, i, Load(from + at), n); });
+  }
 
   void Multiply(const Chunk& chunk, const Chunk& next, int64_t max_depth) const {
     const Lines& lines = job_.lines;
@@ -97,6 +129,7 @@ class PanelProduct {
   }
 
   void Finish(int64_t begin, int64_t end) const {
+    if (job_.by_feature) return WriteFeatures(begin, end);
     Epilogue epilogue{args_.activation,   args_.bias, args_.y, args_.preactivation,
                       job_.lines.outputs, first_row_, rows_,   begin,
                       end - begin};

@@ -42,16 +42,18 @@ int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
 
 }  // namespace
 
-void Launch(const MatmulArgs& args, Context& context) {
+void Launch(const MatmulArgs& args, Context& context, bool by_feature) {
   const Lines lines = View(args.plan->lines(args.transpose));
   if (args.rows == 0 || lines.outputs == 0) return;
   MatmulJob job{};
   job.args = args;
   job.lines = lines;
   const int64_t contiguous = args.plan->block_columns();
-  job.thin = args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
-  const bool pairs = !job.thin && context.build.has_pairs && args.x.dtype == DType::kBFloat16 &&
-                     !args.gate && lines.inputs % 2 == 0 && lines.in_block % 2 == 0;
+  job.by_feature = by_feature;
+  job.thin = !by_feature && args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
+  const bool pairs = !job.thin && !by_feature && context.build.has_pairs &&
+                     args.x.dtype == DType::kBFloat16 && !args.gate && lines.inputs % 2 == 0 &&
+                     lines.in_block % 2 == 0;
   const Build& build =
       pairs ? context.build : BuildForLanes(context.build, job.thin ? contiguous : args.rows);
   job.pairs = pairs;

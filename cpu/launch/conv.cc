@@ -95,9 +95,32 @@ int64_t Shares(int64_t tasks, int workers, int64_t most) {
   return std::min({even, CeilDiv(8 * workers, tasks), most});
 }
 
+// One tap on one channels-first image is a matrix product, whose kernel need not stage weights.
+bool IsProduct(const ConvArgs& args) {
+  const ConvGeometry& geometry = args.geometry;
+  return args.connections.layout && geometry.channels_first && geometry.batch == 1 && !args.bias &&
+         args.activation == Activation::kNone && !args.preactivation &&
+         std::all_of(geometry.axes, geometry.axes + 3, [](const ConvAxis& axis) {
+           return axis.taps == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
+         });
+}
+
 }  // namespace
 
 void Launch(const ConvArgs& args, Context& context) {
+  if (IsProduct(args)) {
+    return Launch(MatmulArgs{args.connections.layout,
+                             args.transpose,
+                             args.activation,
+                             args.geometry.Volume(&ConvAxis::input),
+                             args.x,
+                             args.filters,
+                             {},
+                             {},
+                             args.y,
+                             {}},
+                  context, true);
+  }
   const Strips& strips = StripsOf(args.connections, args.transpose);
   const int64_t positions =
       args.geometry.Volume(args.transpose ? &ConvAxis::input : &ConvAxis::output);

@@ -9,7 +9,8 @@
 
 namespace tfbs::cpu {
 
-void Launch(const MatmulArgs& args, Context& context);
+// With `by_feature`, as MatmulJob has it.
+void Launch(const MatmulArgs& args, Context& context, bool by_feature = false);
 void Launch(const SampledMatmulArgs& args, Context& context);
 void Launch(const ConvArgs& args, Context& context);
 void Launch(const ConvFilterGradArgs& args, Context& context);

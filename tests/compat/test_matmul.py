@@ -53,7 +53,19 @@ def test_the_product(mode, rng, axis, z_order):
     def definition(I, W):
         return np.einsum(equation, I, matrix(MASK, W, z_order))
 
-    check(mode, rng, op.matmul, definition, inputs, ["Matmul"] * axis, vary=["I"])
+    check(mode, rng, op.matmul, definition, inputs, ["SampledMatmul"], vary=["I"])
+
+
+def test_wide_columns(mode, rng):
+    op = BlocksparseMatMul(MASK, 8)
+    inputs = {"I": normal(rng, (32, 130), "float32"), "W": normal(rng, op.w_shape, "float32")}
+    check(mode, rng, op, lambda I, W: matrix(MASK, W).T @ I, inputs, ["SampledMatmul"])
+
+
+def test_no_columns():
+    op = BlocksparseMatMul(MASK, 8)
+    product = tf.function(lambda x: op(x, tf.ones(op.w_shape)), [tf.TensorSpec([32, None])])
+    assert product(tf.ones((32, 0))).shape == (40, 0)
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(8, "float32"), (16, "bfloat16"), (32, "float16")])

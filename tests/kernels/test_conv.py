@@ -174,3 +174,13 @@ def test_bad_arguments(native, change, message):
     inputs = {n: ("float32", given.pop(n)) for n in ("x", "filters", "image") if n in given}
     with pytest.raises(ValueError, match=message):
         native.Call("Conv", given, inputs)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("block", "sizes"), [(3, (1,)), (32, (7, 11)), ((8, 200), (530,))], ids=str
+)
+def test_one_tap_on_one_channels_first_image(backend, rng, dtype, block, sizes):
+    ones = (1,) * len(sizes)
+    layout = Layout.random(rng, (5, 3), block, overhang=(1, 2))
+    check_conv(backend, rng, layout, Geometry(sizes, ones, ones, ones, "same"), dtype, 1, True)

@@ -14,6 +14,7 @@ from tf_blocksparse.compat._tensors import flat, shaped, wide_dtype, with_featur
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.ops._arguments import public_op
+from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
 
@@ -34,8 +35,8 @@ def _orthonormal(rows: int, columns: int) -> NDArray[np.float64]:
     """Drawn from NumPy's global generator, which the old programs seed."""
     normal = np.random.standard_normal((max(rows, columns), min(rows, columns)))  # noqa: NPY002
     q, r = np.linalg.qr(normal)
-    q = q * np.sign(np.diag(r))
-    return q if rows >= columns else q.T
+    q *= np.sign(np.diag(r))
+    return np.asarray(q if rows >= columns else q.T)
 
 
 def _initializer(expected: tuple[int, ...], make: Callable[[], Any]) -> Initializer:
@@ -117,28 +118,43 @@ class BlocksparseMatMul:
             if gate is not None:
                 gate = flat(_OP, "gate", gate, self.blocks, wide_dtype(x))
                 gate = gate if gate_grad else tf.stop_gradient(gate)
-            axes = list(range(x.shape.rank))
-            x = x if self.axis else tf.transpose(x, [*axes[1:], 0])
-            if gate is None or gate_grad or dw_gated:
-                y = matmul(x, blocks, self._stored, gate=gate)
-            else:
-                y = self._with_ungated_gradient(x, blocks, gate)
-            return y if self.axis else tf.transpose(y, [axes[-1], *axes[:-1]])
+            # By default blocks that are gated off go on learning, so pruning can bring them back.
+            plain = self._convolves(x) if gate is None else not (gate_grad or dw_gated)
+            return (self._with_plain_gradient if plain else self._product)(x, blocks, gate)
 
     matmul = __call__
 
-    def _with_ungated_gradient(self, x: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> tf.Tensor:
-        """Blocks that are gated off go on learning, so that pruning can bring them back."""
-        layout = self._stored
+    def _convolves(self, x: tf.Tensor) -> bool:
+        """On a CPU, a convolution of one tap takes features on axis 0 with no transposed copy."""
+        wide = self.axis == 0 and x.shape.rank == 2 and (x.shape[1] is None or x.shape[1] >= 8)
+        return wide and not tf.config.get_visible_devices("GPU")
 
-        def product(x: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> Any:
-            def backward(dy: tf.Tensor) -> Any:
-                dx = matmul(dy, blocks, layout, gate=gate, transpose=True)
-                return dx, sampled_matmul(x, dy, layout), None
+    def _rows(self, x: tf.Tensor) -> tf.Tensor:
+        return x if self.axis else tf.transpose(x, [*range(1, x.shape.rank), 0])
 
-            return matmul(x, blocks, layout, gate=gate), backward
+    def _product(self, x: tf.Tensor, blocks: tf.Tensor, gate: Any, back: bool = False) -> tf.Tensor:
+        if gate is None and self._convolves(x):
+            options: Any = {"padding": "same", "data_format": "channels_first"}
+            y = (conv_transpose if back else conv)(x[None], blocks[None], self._stored, **options)
+            return tf.squeeze(y, 0)
+        y = matmul(self._rows(x), blocks, self._stored, gate=gate, transpose=back)
+        return y if self.axis else tf.transpose(y, np.roll(range(x.shape.rank), 1))
 
-        return tf.custom_gradient(product)(x, blocks, gate)
+    def _with_plain_gradient(self, x: tf.Tensor, blocks: tf.Tensor, gate: Any) -> tf.Tensor:
+        """The gradient of the blocks is the ungated one, by `sampled_matmul`."""
+
+        def product(x: tf.Tensor, blocks: tf.Tensor) -> Any:
+            y = self._product(x, blocks, gate)
+            shape = y.shape
+
+            def backward(dy: Any) -> Any:
+                dy = tf.ensure_shape(dy, shape)
+                dblocks = sampled_matmul(self._rows(x), self._rows(dy), self._stored)
+                return self._product(dy, blocks, gate, back=True), dblocks
+
+            return y, backward
+
+        return tf.custom_gradient(product)(x, blocks)
 
     def l2_normalize(
         self, W: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = tf.float32

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NoReturn
 
 
@@ -21,7 +22,9 @@ def check_config(owner: str, config: object, version: int, *keys: str) -> None:
 class LayoutValue:
     """Immutable, and equal to another if the ops would get the same attribute."""
 
-    _encoded: bytes
+    @cached_property
+    def _encoded(self) -> bytes:
+        raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, LayoutValue):

@@ -77,7 +77,7 @@ class Blocks(_Table):
         def make(rows: int, columns: int) -> Bitmap:
             if not sparse:
                 return Bitmap.of(rows, columns, lambda strip: table[strip] != 0)
-            by_row = table.tocsr()
+            by_row = mask.tocsr()
             return Bitmap.of(rows, columns, lambda strip: by_row[strip].toarray() != 0)
 
         self._fill("each size of mask", table.shape, block_size, make)

@@ -125,9 +125,7 @@ class _Copier:
             return value
         if callable(value) and (function := self._function(value)) is not None:
             return function
-        return self.fill(
-            value, kind.__new__(kind) if kind is types.SimpleNamespace else object.__new__(kind)
-        )
+        return self.fill(value, kind() if kind is types.SimpleNamespace else object.__new__(kind))
 
     def _container(self, value: Any) -> Any:
         """Goes round the methods of Keras's subclasses, which would track each item again."""

@@ -70,7 +70,7 @@ def change(layer: Any, target: Form) -> None:
         return
     first = vars(layer).get(_FIRST_FORM, current)
     stock = STOCK.get(type(layer), type(layer))
-    kinds = {"fused": FUSED, "sparse": SPARSE}
+    kinds: dict[str, dict[Any, Any]] = {"fused": FUSED, "sparse": SPARSE}
     if target.name in kinds and stock not in kinds[target.name]:
         raise ValueError(
             f"Layer '{layer.name}' was saved in a {target.name} form, which a "

@@ -112,7 +112,7 @@ def _subclass(base: Any) -> type:
         record = {"version": _VERSION, "class": names, "children": _changes(self)}
         return {**base.get_config(self), _KEY: record}
 
-    def from_config(cls: Any, config: dict[str, Any], **kwargs: Any) -> Any:
+    def from_config(cls: Any, /, config: dict[str, Any], **kwargs: Any) -> Any:
         return (Converted if _KEY in config else base).from_config(config, **kwargs)
 
     def _post_build(self: Any) -> None:

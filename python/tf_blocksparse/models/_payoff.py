@@ -9,7 +9,7 @@ from tf_blocksparse.layouts import BlockLayout
 
 # By a block's shorter side, the density up to which it beats the dense product. Read off the curves
 # in docs/performance.md, and not timed here, so that a model converts alike on every machine.
-_BREAK_EVEN = {32: 0.8, 16: 0.6, 8: 0.3, 4: 0.1, 1: 0.01}
+_BREAK_EVEN = {32: 0.8, 16: 0.7, 8: 0.55, 4: 0.35, 1: 0.03}
 
 
 def why_dense_is_faster(layout: BlockLayout) -> str | None:

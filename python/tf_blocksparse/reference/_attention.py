@@ -202,6 +202,7 @@ def attention_grad(
     doutput: tf.Tensor, output: tf.Tensor, logsumexp: tf.Tensor, bias_grad: bool, **arguments: Any
 ) -> Tensors:
     """Recomputes the forward results, so a derivative of this has no term through them."""
-    inputs = {n: arguments.pop(n) for n in ("query", "key", "value", "bias") if n in arguments}
+    names = [name for name in arguments if name in ("query", "key", "value", "bias")]
+    inputs = {name: arguments.pop(name) for name in names}
     gradients = pull_back(functools.partial(attention, **arguments), inputs, {"output": doutput})
     return {f"d{name}": widen(tf.convert_to_tensor(g)) for name, g in gradients.items()}
