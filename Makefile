@@ -10,7 +10,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-arm test-slow test-release fuzz sanitize lint demo bench FORCE
+.PHONY: build test test-emulator test-arm test-slow test-release fuzz sanitize lint demo pretrained bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -69,6 +69,16 @@ lint: $(VENV)/installed
 
 demo: build
 	$(BIN)/python examples/char_lm.py $(ARGS)
+
+# keras-hub needs an older Keras, so it gets an environment of its own.
+pretrained: build .venv-hub/installed
+	.venv-hub/bin/python examples/pretrained.py $(ARGS)
+
+.venv-hub/installed: $(VENV)/installed
+	$(PYTHON) -m venv .venv-hub
+	.venv-hub/bin/python -m pip install $$($(BIN)/python -m pip freeze | grep '^tensorflow==') \
+	  'keras-hub==0.32.*' 'keras<3.16' 'tokenizers<1' huggingface_hub safetensors
+	touch $@
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -28,12 +28,13 @@ Bytes = NDArray[np.uint8]
 Pairs = tuple[Bytes, Bytes]  # sequences, and the byte that follows each position
 
 
-def build_model(sparse: bool) -> Any:
+def build_model(sparse: bool, hidden: int = HIDDEN) -> Any:
     """A transformer with a sliding window. A causal convolution tells it the order of the bytes."""
     import keras
 
     import tf_blocksparse as bs
 
+    keras.utils.set_random_seed(0)
     mask = bs.masks.Window(WINDOW - 1)
 
     def attend(x: Any) -> Any:
@@ -58,8 +59,8 @@ def build_model(sparse: bool) -> Any:
     y = (bs.layers if sparse else keras.layers).LayerNormalization(epsilon=1e-5)(total)
     for block in range(DEPTH):
         y, total = add_and_norm(attend(y), total)
-        hidden = dense(HIDDEN, 2 * block, "gelu")(y)
-        y, total = add_and_norm(dense(WIDTH, 2 * block + 1)(hidden), total)
+        wide = dense(hidden, 2 * block, "gelu")(y)
+        y, total = add_and_norm(dense(WIDTH, 2 * block + 1)(wide), total)
     return keras.Model(inputs, keras.layers.Dense(256)(y))
 
 
@@ -87,12 +88,11 @@ def split(text: Bytes, steps: int) -> tuple[Pairs, Pairs]:
     return pairs(training), pairs(held_out)
 
 
-def train(sparse: bool, training: Pairs, held_out: Pairs) -> tuple[int, float, float]:
-    """Returns the parameters, the median seconds of a step, and the held-out loss."""
+def train(model: Any, training: Pairs, *callbacks: Any) -> float:
+    """Returns the median seconds of a step."""
     import keras
 
-    keras.utils.set_random_seed(0)
-    model, steps = build_model(sparse), len(training[0]) // BATCH
+    steps = len(training[0]) // BATCH
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, steps - steps // 20, warmup_target=3e-3, warmup_steps=steps // 20
     )
@@ -103,13 +103,11 @@ def train(sparse: bool, training: Pairs, held_out: Pairs) -> tuple[int, float, f
         on_train_batch_begin=lambda batch, logs: times.append(time.perf_counter()),
         on_epoch_end=lambda epoch, logs: times.append(time.perf_counter()),
     )
-    model.fit(*training, batch_size=BATCH, shuffle=False, callbacks=[clock])
-    held_out_loss = model.evaluate(*held_out, verbose=0)
-    return model.count_params(), statistics.median(np.diff(times)), held_out_loss
+    model.fit(*training, batch_size=BATCH, shuffle=False, callbacks=[clock, *callbacks])
+    return float(statistics.median(np.diff(times)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument(
         "--text",
         type=Path,
@@ -120,12 +118,19 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         sys.exit(f"--steps must be positive, got {options.steps}")
+    return options
+
+
+def main() -> None:
+    options = parse(argparse.ArgumentParser(description=__doc__))
     text = read_text(options.text)
-    data = split(text, options.steps)
+    training, held_out = split(text, options.steps)
     results = {}
     for name, sparse in (("stock Keras", False), ("block-sparse", True)):
         print(f"\n{name}: {options.steps} steps on a text of {len(text):,} bytes", flush=True)
-        results[name] = train(sparse, *data)
+        model = build_model(sparse)
+        seconds = train(model, training)
+        results[name] = model.count_params(), seconds, model.evaluate(*held_out, verbose=0)
     print(f"\n{'model':<14}{'parameters':>12}{'step time':>12}{'held-out loss (nats/byte)':>28}")
     for name, (parameters, seconds, loss) in results.items():
         print(f"{name:<14}{parameters:>12,}{seconds * 1e3:>9.1f} ms{loss:>28.3f}")

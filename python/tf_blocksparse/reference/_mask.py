@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -100,7 +100,7 @@ class Program(NamedTuple):
     def limits(self) -> tuple[int, int]:
         """The longest query and key lengths that all the bitmaps cover."""
         starts = [node.b for node in itertools.chain(*self.nodes) if node.kind == Kind.BITMAP]
-        queries, keys = np.min([[UNBOUNDED] * 2, *(self.pool[b : b + 2] for b in starts)], 0)
+        queries, keys = np.min([np.full(2, UNBOUNDED), *(self.pool[b : b + 2] for b in starts)], 0)
         return int(queries), int(keys)
 
     def keeps(self, i: tf.Tensor, j: tf.Tensor, key_length: tf.Tensor | int) -> tf.Tensor:
@@ -121,7 +121,7 @@ def _touched(length: int, size: int) -> int:
 def _run(
     nodes: Iterable[Node],
     leaf: Callable[[Node], _Value],
-    *operators: Callable[[_Value, _Value], _Value],
+    *operators: Callable[..., Any],
 ) -> _Value:
     stack: list[_Value] = []
     for node in nodes:

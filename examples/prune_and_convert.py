@@ -1,0 +1,88 @@
+"""Prunes the demo's transformer gradually, converts it, and compares it with smaller dense ones."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import timeit
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import char_lm
+import keras
+import numpy as np
+from matplotlib.figure import Figure
+
+import tf_blocksparse as bs
+
+BLOCK, TIMED_SEQUENCES = 32, 8
+
+
+class Result(NamedTuple):
+    parameters: int
+    loss: float
+    milliseconds: float
+
+
+def is_feed_forward(layer: Any) -> bool:
+    return char_lm.HIDDEN in layer.kernel.shape
+
+
+def pruned(density: float, training: char_lm.Pairs) -> Any:
+    """Trains densely for a quarter of the steps, prunes for half, and recovers for the rest."""
+    model, quarter = char_lm.build_model(sparse=False), len(training[0]) // char_lm.BATCH // 4
+    pruning = bs.BlockPruning(density, BLOCK, quarter, 3 * quarter, layer_filter=is_feed_forward)
+    char_lm.train(model, training, pruning)
+    return bs.sparsify(model, BLOCK, layer_filter=is_feed_forward)
+
+
+def narrowed(density: float, training: char_lm.Pairs) -> Any:
+    model = char_lm.build_model(sparse=False, hidden=round(density * char_lm.HIDDEN))
+    char_lm.train(model, training)
+    return model
+
+
+def measure(model: Any, held_out: char_lm.Pairs) -> Result:
+    model = bs.accelerate(model, report=None)
+    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    batch = np.resize(held_out[0], (TIMED_SEQUENCES, char_lm.LENGTH))
+    seconds = timeit.repeat(lambda: model.predict_on_batch(batch), number=1, repeat=21)
+    loss = model.evaluate(*held_out, verbose=0)
+    return Result(model.count_params(), loss, 1000 * statistics.median(seconds))
+
+
+def plot(results: dict[str, dict[float, Result]], path: Path) -> None:
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    labels = {"loss": "held-out loss, nats a byte", "milliseconds": "inference, ms"}
+    for axes, (field, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+        for name, points in results.items():
+            axes.plot(list(points), [getattr(r, field) for r in points.values()], "o-", label=name)
+        axes.set(xlabel="density of the feed-forward layers", ylabel=label)
+        axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--densities", type=float, nargs="+", default=[0.5, 0.25, 0.125])
+    parser.add_argument("--plot", type=Path, default=Path("pruning.png"), metavar="FILE")
+    options = char_lm.parse(parser)
+    if not all(1 / char_lm.HIDDEN <= density < 1 for density in options.densities):
+        parser.error(f"--densities must lie between 0 and 1, got {options.densities}")
+    if not options.plot.parent.is_dir():
+        parser.error(f"--plot: there is no folder {options.plot.parent}")
+    training, held_out = char_lm.split(char_lm.read_text(options.text), options.steps)
+    whole = measure(narrowed(1, training), held_out)
+    results = {
+        name: {1.0: whole} | {d: measure(make(d, training), held_out) for d in options.densities}
+        for name, make in (("pruned", pruned), ("smaller dense", narrowed))
+    }
+    print(f"\n{'model':<14}{'density':>8}{'parameters':>12}{'held-out loss':>15}{'inference':>12}")
+    for name, points in results.items():
+        for density, (parameters, loss, ms) in points.items():
+            print(f"{name:<14}{density:>8g}{parameters:>12,}{loss:>15.3f}{ms:>9.1f} ms")
+    plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()
