@@ -1,0 +1,58 @@
+"""What earlier versions saved still opens, and gives the outputs that it gave."""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from layers.checks import assert_close
+from ops.conftest import exact_float32  # noqa: F401
+from ops.harness import call_counts, calls
+
+from . import write_fixtures
+
+FOLDERS = sorted(Path(__file__).parent.glob("format*"))
+each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+@each_folder
+def test_the_keras_file_and_the_weights(folder):
+    values, model = np.load(folder / "values.npz"), keras.saving.load_model(folder / "model.keras")
+    assert_close(model(values["x"]), values["model"])
+    model.set_weights([0 * weight for weight in model.get_weights()])
+    model.load_weights(folder / "model.weights.h5")
+    assert_close(model(values["x"]), values["model"])
+
+
+@each_folder
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_the_saved_models(folder, jit_compile):
+    values = np.load(folder / "values.npz")
+    loaded = [tf.saved_model.load(folder / name) for name in ("exported", "ops")]
+    serve = tf.function(lambda x: [each.serve(x) for each in loaded], jit_compile=jit_compile)
+    y, results = serve(values["x"])
+    assert set(values) == {"x", "model", *results}
+    for name, result in (results | {"model": y}).items():
+        assert_close(result, values[name])
+
+
+@each_folder
+def test_the_configs(folder):
+    configs = json.loads((folder / "configs.json").read_text())
+    assert bs.BlockLayout.from_config(configs["layout"]) == write_fixtures.LAYOUT
+    assert bs.ChannelGroups.from_config(configs["groups"]) == write_fixtures.GROUPS
+    assert bs.masks.Mask.from_config(configs["mask"]) == write_fixtures.MASK
+
+
+def test_the_newest_fixtures_hold_every_op_and_layer():
+    model = keras.saving.load_model(FOLDERS[-1] / "model.keras")
+    kinds = {type(layer).__name__ for layer in model._flatten_layers()}
+    assert kinds >= {*bs.layers.__all__, "BlockSparseEinsumDense"}
+    ops = tf.saved_model.load(FOLDERS[-1] / "ops")
+    with calls() as ran:
+        ops.serve(tf.ones((1, 6, 8)))
+    assert set(ran) == set(call_counts())

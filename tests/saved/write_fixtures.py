@@ -1,0 +1,97 @@
+"""Writes a new folder of fixtures: `python -m saved.write_fixtures FOLDER`, from `tests`.
+
+Existing folders are never rewritten or removed, since they stand for what users have saved.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from layers.checks import normal, randomize
+from tf_blocksparse import compat, layers, masks
+
+from .parent import Parent
+
+LAYOUT = bs.BlockLayout([[1, 0], [1, 1]], (4, 5), (8, 8))
+GROUPS = bs.ChannelGroups([([0, 3], [1, 2, 7]), ([3, 7, 5], [2, 0])])
+MASK = masks.PerHead(
+    [
+        masks.Causal() & (masks.Window(1) | masks.Global(1) | masks.Strided(4, 2)),
+        masks.Chunked(2)
+        | masks.RandomBlocks(1, 2, seed=3)
+        | masks.Blocks(np.eye(3)[::-1], 2) & masks.FromFunction(np.not_equal, 6),
+    ]
+)
+
+
+def model():
+    """Every layer, and a converted one in a parent that makes its own children."""
+    inputs = x = keras.Input([6, 8])
+    for rank, options in enumerate([{"layout": GROUPS}, {"layout": LAYOUT}, {"density": 0.5}], 1):
+        x = keras.layers.Reshape([*[1] * (rank - 1), 6, 8])(x)
+        for suffix in ("", "Transpose"):
+            kind = getattr(layers, f"BlockSparseConv{rank}D{suffix}")
+            x = kind(8, 2, padding="same", block_size=4, activation="tanh", **options)(x)
+    x = layers.LayerNormalization()(keras.layers.Reshape([6, 8])(x))
+    y = layers.BlockSparseMultiHeadAttention(2, 4, MASK)(x, x)
+    y, total = layers.ResidualNormalization("rms", use_bias=True)(y, x)
+    y = layers.RMSNormalization()(layers.BlockSparseDense(8, "gelu", layout=LAYOUT)(y))
+    stock = randomize(keras.Model(inputs, Parent()(y + total)))
+    return bs.accelerate(bs.sparsify(stock, 4, 0.5, force=True))
+
+
+class Ops(tf.Module):
+    """Every op, with its gradient."""
+
+    def __init__(self):
+        self.blocks = tf.Variable(normal(*LAYOUT.weight_shape))
+        self.filters = tf.Variable(normal(2, *GROUPS.weight_shape))
+        self.gain = tf.Variable(normal(8))
+
+    def results(self, x):
+        heads = tf.reshape(x, [-1, 6, 2, 4])
+        noise = {"dropout": 0.25, "seed": (1, 2)}
+        morton = compat.BlocksparseMatMul([[1, 1], [1, 0]], 4, feature_axis=1)
+        return {
+            "matmul": bs.matmul(x, self.blocks, LAYOUT, bias=self.gain, activation="silu"),
+            "morton": morton(x, self.blocks[..., :4], self.gain[:3], gate_grad=True),
+            "sampled_matmul": bs.sampled_matmul(x, x, LAYOUT),
+            "l2_normalize": bs.l2_normalize(self.blocks, LAYOUT, self.gain),
+            "conv": bs.conv(x, self.filters, GROUPS, strides=2, padding="causal"),
+            "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
+            "attention": bs.attention(heads, heads, heads, MASK, **noise),
+            "layer_norm": bs.layer_norm(x, self.gain, self.gain),
+            "fused_norm": bs.fused_norm(x, self.gain, kind="rms", residual=x, **noise).y,
+            "scale": bs.fused_norm(x, kind="rms", quantize="int8").scale,
+        }
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 6, 8])], autograph=False)
+    def serve(self, x):
+        sources = {"dx": x, "dblocks": self.blocks, "dfilters": self.filters, "dgain": self.gain}
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            results = self.results(x)
+            loss = tf.add_n([tf.reduce_sum(tf.sin(y)) for y in results.values()])
+        return results | tape.gradient(loss, sources)
+
+
+def main(folder):
+    folder.mkdir()
+    x, saved, ops = normal(2, 6, 8), model(), Ops()
+    saved.save(folder / "model.keras")
+    saved.save_weights(folder / "model.weights.h5")
+    saved.export(folder / "exported", verbose=False)
+    tf.saved_model.save(ops, folder / "ops")
+    np.savez(folder / "values.npz", x=x, model=saved(x), **ops.serve(x))
+    configs = {"layout": LAYOUT, "groups": GROUPS, "mask": MASK}
+    configs = {name: value.get_config() for name, value in configs.items()}
+    (folder / "configs.json").write_text(json.dumps(configs) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
