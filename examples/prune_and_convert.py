@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import statistics
+import functools
 import timeit
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import tf_blocksparse as bs
 
-BLOCK, TIMED_SEQUENCES = 32, 8
+BLOCK, TIMED_SEQUENCES, ROUNDS = 32, 8, 21
 
 
 class Result(NamedTuple):
@@ -42,13 +42,18 @@ def narrowed(density: float, training: char_lm.Pairs) -> Any:
     return model
 
 
-def measure(model: Any, held_out: char_lm.Pairs) -> Result:
-    model = bs.accelerate(model, report=None)
-    model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+def measure(models: list[Any], held_out: char_lm.Pairs) -> list[Result]:
+    """The models take turns, so that a busy machine slows all of them alike."""
+    models = [bs.accelerate(model, report=None) for model in models]
     batch = np.resize(held_out[0], (TIMED_SEQUENCES, char_lm.LENGTH))
-    seconds = timeit.repeat(lambda: model.predict_on_batch(batch), number=1, repeat=21)
-    loss = model.evaluate(*held_out, verbose=0)
-    return Result(model.count_params(), loss, 1000 * statistics.median(seconds))
+    for model in models:
+        model.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    runs = [functools.partial(model.predict_on_batch, batch) for model in models]
+    seconds = np.median([[timeit.timeit(run, number=1) for run in runs] for _ in range(ROUNDS)], 0)
+    return [
+        Result(model.count_params(), model.evaluate(*held_out, verbose=0), 1000 * time)
+        for model, time in zip(models, seconds, strict=True)
+    ]
 
 
 def plot(results: dict[str, dict[float, Result]], path: Path) -> None:
@@ -72,11 +77,10 @@ def main() -> None:
     if not options.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {options.plot.parent}")
     training, held_out = char_lm.split(char_lm.read_text(options.text), options.steps)
-    whole = measure(narrowed(1, training), held_out)
-    results = {
-        name: {1.0: whole} | {d: measure(make(d, training), held_out) for d in options.densities}
-        for name, make in (("pruned", pruned), ("smaller dense", narrowed))
-    }
+    kinds = {"pruned": pruned, "smaller dense": narrowed}
+    models = [make(density, training) for make in kinds.values() for density in options.densities]
+    whole, *rest = measure([narrowed(1, training), *models], held_out)
+    results = {name: {1.0: whole} | {d: rest.pop(0) for d in options.densities} for name in kinds}
     print(f"\n{'model':<14}{'density':>8}{'parameters':>12}{'held-out loss':>15}{'inference':>12}")
     for name, points in results.items():
         for density, (parameters, loss, ms) in points.items():

@@ -1,6 +1,7 @@
 """Runs what the manual tells users to run."""
 
 import importlib.util
+import inspect
 import json
 import re
 import runpy
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import tf_blocksparse as bs
 from benchmarks.__main__ import main as benchmark
 
 from .blocks import python_of
@@ -74,3 +76,26 @@ def test_the_benchmark_plots_its_curves(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["benchmarks", *words])
     benchmark()
     assert (tmp_path / "width.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_pruning_example_compares_models_of_one_size(tmp_path):
+    options = ["--steps", "4", "--densities", "0.25", "--plot", tmp_path / "plot.png"]
+    command = [sys.executable, ROOT / "examples" / "prune_and_convert.py", *options]
+    lines = subprocess.check_output(command, text=True).replace(",", "").splitlines()
+    whole, pruned, _, smaller = (int(line.split()[-4]) for line in lines[-4:])
+    assert pruned == pytest.approx(smaller, rel=0.01) and pruned < whole / 2
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    page = " ".join((ROOT / "docs" / "api.md").read_text().split())
+    for module in (bs, bs.layers, bs.masks):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not inspect.isfunction(value):
+                assert name in page
+                continue
+            arguments = re.search(rf"\b{name}\((.*?)\)`", page)[1]
+            assert re.findall(r"(?:^| )(\w+)", arguments) == list(
+                inspect.signature(value).parameters
+            )

@@ -16,18 +16,19 @@ class Block(layers.Layer):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.norms = [layers.LayerNormalization(), layers.RMSNormalization()]
-        self.attention = layers.MultiHeadAttention(2, 16)
+        # As keras-hub names it, with the prefix of TensorFlow's own attributes.
+        self._self_attention = layers.MultiHeadAttention(2, 16)
 
     def build(self, shape):
         self.parts = {"up": layers.Dense(64, "gelu"), "down": layers.Dense(WIDTH)}
         for layer in (*self.norms, self.parts["up"]):
             layer.build(shape)
         self.parts["down"].build((*shape[:-1], 64))
-        self.attention.build(shape, shape)
+        self._self_attention.build(shape, shape)
 
     def call(self, x):
         y = self.norms[0](x)
-        x = x + self.attention(y, y)
+        x = x + self._self_attention(y, y)
         return x + self.parts["down"](self.parts["up"](self.norms[1](x)))
 
 

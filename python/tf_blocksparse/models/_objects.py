@@ -28,14 +28,15 @@ _COMPILED_ONLY = (
     "_eval_epoch_iterator",
 )
 
+_tracked = tf.Module()
+_tracked._maybe_initialize_trackable()
+_CHECKPOINT_STATE = {name for name in vars(_tracked) if name.startswith("_self_")}
+_CHECKPOINT_STATE.discard("_self_setattr_tracking")
+
 
 def attributes(value: Any) -> dict[str, Any]:
     """`vars(value)`, less what training, the last call and TensorFlow's checkpoints put there."""
-    state = {
-        name: item
-        for name, item in vars(value).items()
-        if not name.startswith("_self_") or name == "_self_setattr_tracking"
-    }
+    state = {name: item for name, item in vars(value).items() if name not in _CHECKPOINT_STATE}
     if isinstance(value, keras.Layer):
         state |= {"_losses": [], "_losses_override": [], "_loss_ids": set()}
     if isinstance(value, keras.Model):
