@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
@@ -60,7 +61,7 @@ def _speedup(block: int, percent: int, rounds: int) -> float:
     matrix = layout.unpack(blocks)
     harness.check("matmul", ours(), harness.in_float64(tf.matmul, x, matrix), 1e-5)
     times = harness.alternate([ours, traced(tf.matmul, x, matrix)], rounds)
-    return statistics.median(dense / sparse for sparse, dense in zip(*times, strict=True))
+    return float(np.median(np.divide(times[1], times[0])))
 
 
 def _bandwidth(kind: str | None, width: int, rounds: int) -> float:
