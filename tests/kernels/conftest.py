@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-kernel", action="store_true", help="fail if any CUDA kernel is never launched"
     )
+    parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the tests")
     parser.addoption(
         "--native-dir", type=Path, default=backends.PACKAGE, help="the folder that holds _native"
     )
@@ -29,7 +30,9 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """The census of kernels comes last, and only if it was asked for."""
     census = [item for item in items if item.name == "test_every_kernel_was_launched"]
-    items[:] = [item for item in items if item not in census]
+    rest = [item for item in items if item not in census]
+    step = config.getoption("one_in")
+    items[:] = [item for item in rest if zlib.crc32(item.name.encode()) % step == 0]
     items += census if config.getoption("every_kernel") else []
 
 

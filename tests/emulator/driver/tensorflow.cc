@@ -22,6 +22,7 @@ int handle;
 STAND_IN_GIVES(cuDriverGetVersion, int, 12090)
 STAND_IN_GIVES(cuDeviceTotalMem_v2, size_t, kDeviceBytes)
 STAND_IN_GIVES(cuEventCreate, void*, &handle)
+STAND_IN_GIVES(cuModuleLoadFatBinary, void*, &handle)
 STAND_IN_GIVES(cudaGetDevice, int, current_context ? current_context->ordinal : 0)
 STAND_IN_GIVES(cudaGetDeviceCount, int, Devices().size())
 STAND_IN_GIVES(cudaRuntimeGetVersion, int, 12090)
@@ -64,6 +65,13 @@ STAND_IN_API int cuDeviceGetPCIBusId(char* id, int size, int ordinal) {
 
 STAND_IN_API int cuMemGetInfo_v2(size_t* free, size_t* total) {
   *free = *total = kDeviceBytes;
+  return kSuccess;
+}
+
+// Serves XLA's constants if they are empty, as the "image" of a transposed convolution is.
+STAND_IN_API int cuModuleGetGlobal_v2(void** address, size_t* size) {
+  alignas(256) static char nothing;
+  *address = &nothing, *size = 0;
   return kSuccess;
 }
 

@@ -220,6 +220,7 @@ struct SourceLocation {
   const char* file;
   uint32_t line;
 };
-extern "C" void __ubsan_handle_type_mismatch_v1_abort(const SourceLocation* at, void* address) {
+extern "C" void __ubsan_handle_type_mismatch_v1_abort(void* location, void* address) {
+  const auto* at = static_cast<const SourceLocation*>(location);
   simt::Fault("misaligned address %p at %s:%u", address, at->file, at->line);
 }

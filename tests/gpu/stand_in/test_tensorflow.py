@@ -8,9 +8,10 @@ import pytest
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from kernels import dense
+from kernels import dense, dense_attention
 from kernels.backends import load_native
 from kernels.checks import DTYPES, TOLERANCE_TF32, assert_close, normal
+from kernels.dense_conv import Geometry
 from kernels.layouts import Layout
 
 from . import driver
@@ -120,6 +121,49 @@ def test_l2_normalize(rng, mode):
     results = run(mode, function, (w, gain, dy), ["L2Normalize", "L2NormalizeGrad"])
     exact = dense.l2_normalize(w, own, gain, dy=dy)
     assert_all_close(results, {name: exact[name] for name in ("y", "dweights", "dgain")})
+
+
+@each_mode
+@each_dtype
+def test_conv(rng, mode, dtype):
+    own, layout = layouts(rng)
+    geometry = Geometry((6, 5), (3, 2), (2, 1), (1, 2), "same")
+    x, dy = normal(rng, (2, 6, 5, 48), dtype), normal(rng, (2, 3, 5, 64), dtype)
+    filters = own.weights(rng, dtype, geometry.taps)
+    options = {"strides": (2, 1), "dilations": (1, 2), "padding": "same"}
+    function = with_gradients(lambda x, filters: bs.conv(x, filters, layout, **options))
+    results = run(mode, function, (x, filters, dy), ["Conv", "ConvFilterGrad"])
+    x, dy, kernel = dense.wide(x), dense.wide(dy), own.unpack(dense.wide(filters))
+    exact = {"y": geometry.conv(x, kernel), "dx": geometry.adjoint(dy, kernel)}
+    assert_all_close(results, exact | {"dfilters": own.pack(geometry.kernel_grad(x, dy))})
+
+
+@each_mode
+@each_dtype
+def test_attention_with_a_table_and_an_offset_on_the_device(rng, mode, dtype):
+    (query, dy), (key, value) = (normal(rng, (2, 1, n, 2, 16), dtype) for n in (9, 70))
+    table = rng.random((10, 10)) < 0.7
+    mask = bs.masks.Blocks(table, 7) & bs.masks.Causal()
+
+    def function(offset, *arrays):
+        return with_gradients(lambda *x: bs.attention(*x, mask, query_offset=offset))(*arrays)
+
+    arrays = (np.int64(50), query, key, value, dy)
+    results = run(mode, function, arrays, ["Attention", "AttentionGrad"])
+    i, j = np.ogrid[50:59, :70]
+    kept = np.broadcast_to(table[i // 7, j // 7] & (j <= i), (1, 2, 9, 70))
+    exact = dense_attention.attention(query, key, value, kept=kept, doutput=dy)
+    assert_all_close(
+        results, {name: exact[name] for name in ("output", "dquery", "dkey", "dvalue")}
+    )
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_the_compat_matmul_on_axis_0(rng, mode):
+    op = bs.compat.BlocksparseMatMul(np.ones((2, 2)), 16)
+    x, w = normal(rng, (32, 20), "float32"), normal(rng, op.w_shape, "float32")
+    (y,) = run(mode, lambda x, w: [op(x, w)], (x, w), ["Matmul"])
+    assert_close(y, dense.wide(np.block([[w[0], w[2]], [w[1], w[3]]])).T @ x)
 
 
 class Product:
