@@ -87,7 +87,7 @@ DENSITY = Curves(
     "density, %",
     "speed-up over tf.matmul",
     (5, 10, 25, 50, 75, 100),
-    {f"matmul block={n}": functools.partial(_speedup, n) for n in (4, 8, 16, 32, 64, 128)},
+    {f"matmul block={n}": functools.partial(_speedup, n) for n in (1, 4, 8, 16, 32, 64, 128)},
 )
 WIDTH = Curves(
     "Forward norms in GB/s, by width (16 MiB of float32)",
