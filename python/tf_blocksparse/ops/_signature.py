@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.reference._common import Tensors
@@ -45,13 +44,12 @@ class Signature:
                 *[dtype.as_datatype_enum for dtype in dtypes.values()],
             ),
         )
-        eager = context.context()
         for name, value in attributes.items():
             if name == self._plan:
-                given.append(convert_to_eager_tensor(value, eager))
+                given.append(_plan_tensor(value))
             elif value != self.defaults[name]:
                 flat += name, value
-        results = execute.execute(self._eager_type, len(dtypes), given, flat, eager)
+        results = execute.execute(self._eager_type, len(dtypes), given, flat, context.context())
         return self._name_outputs(dtypes, results)
 
     def run(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
@@ -85,6 +83,13 @@ class Signature:
 
     def _name_outputs(self, dtypes: DTypes, results: Iterable[tf.Tensor]) -> Tensors:
         return dict(zip([slot for slot in self.outputs if slot in dtypes], results, strict=True))
+
+
+@functools.lru_cache(256)
+def _plan_tensor(plan: bytes) -> tf.Tensor:
+    """Making a string tensor would take as long as the rest of a small call."""
+    with tf.device("/CPU:0"):
+        return tf.constant(plan)
 
 
 def _default(proto: Any) -> Any:
