@@ -46,7 +46,7 @@ class Signature:
         )
         for name, value in attributes.items():
             if name == self._plan:
-                given.append(_plan_tensor(value))
+                given.append((_small_plan if len(value) < 1 << 16 else _plan_tensor)(value))
             elif value != self.defaults[name]:
                 flat += name, value
         results = execute.execute(self._eager_type, len(dtypes), given, flat, context.context())
@@ -85,11 +85,13 @@ class Signature:
         return dict(zip([slot for slot in self.outputs if slot in dtypes], results, strict=True))
 
 
-@functools.lru_cache(256)
 def _plan_tensor(plan: bytes) -> tf.Tensor:
-    """Making a string tensor would take as long as the rest of a small call."""
     with tf.device("/CPU:0"):
         return tf.constant(plan)
+
+
+# Making a string tensor would take as long as the rest of a small call.
+_small_plan = functools.lru_cache(512)(_plan_tensor)
 
 
 def _default(proto: Any) -> Any:
