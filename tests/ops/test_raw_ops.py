@@ -114,7 +114,8 @@ def damaged(draw, encoded):
     words = np.frombuffer(encoded[: len(encoded) // 4 * 4], "<i4").copy()
     if len(words) and draw(st.integers(0, 4)):
         at = draw(st.sampled_from(range(len(words))))
-        words[at] = np.int64(draw(WORDS | SMALL.map(lambda step: int(words[at]) + step)))
+        value = draw(WORDS | SMALL.map(lambda step: int(words[at]) + step))
+        words[at] = np.int64(value).astype(np.int32)  # wraps round
         return words.tobytes()
     at = draw(st.integers(0, len(encoded)))
     return encoded[:at] + draw(st.binary(max_size=8)) + encoded[at:] * draw(st.integers(0, 1))
