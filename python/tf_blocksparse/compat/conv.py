@@ -17,6 +17,7 @@ from tf_blocksparse.layouts import ChannelGroups
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.ops._arguments import Arguments, public_op
 from tf_blocksparse.ops._conv import conv, conv_transpose
+from tf_blocksparse.reference._common import widen
 
 __all__ = [
     "BlocksparseConv",
@@ -186,7 +187,7 @@ class BlocksparseConv:
     ) -> tf.Tensor:
         """Normalises each output of each block. `gain` follows the joined lists of outputs."""
         F = self._filter(F)
-        runs = list(self._runs(tf.cast(F, wide_dtype(F))))
+        runs = list(self._runs(widen(F)))
         axes = (1, 3) if self._ADJOINT else (2, 3)
         sums = [tf.reduce_sum(tf.square(run), axes, keepdims=True) for run in runs]
         factors = [tf.math.rsqrt(tf.maximum(total, epsilon)) for total in sums]
@@ -235,7 +236,7 @@ def cwise_linear(
 ) -> tf.Tensor:
     """`x * gain + bias`, or `(x + bias) * gain`, for each channel on axis 1."""
     x = with_features("cwise_linear", "x", x, 1, None)
-    y = tf.cast(x, wide_dtype(x))
+    y = widen(x)
     steps = [("gain", gain, tf.multiply), ("bias", bias, tf.add)]
     for name, value, apply in steps[::-1] if bias_first else steps:
         if value is not None:

@@ -17,6 +17,7 @@ from tf_blocksparse.ops._arguments import public_op
 from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
+from tf_blocksparse.reference._common import widen
 
 __all__ = ["BlocksparseMatMul", "SparseProj", "group_param_grads"]
 
@@ -160,8 +161,7 @@ class BlocksparseMatMul:
         self, W: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = tf.float32
     ) -> tf.Tensor:
         """`gain * W / sqrt(max(sum(W**2), epsilon))` for each output feature, in `dtype`."""
-        blocks = shaped(_OP, "W", W, self.w_shape)
-        blocks = tf.cast(blocks, wide_dtype(blocks))
+        blocks = widen(shaped(_OP, "W", W, self.w_shape))
         gain = None if gain is None else flat(_OP, "gain", gain, self.K, blocks.dtype)
         return tf.cast(l2_normalize(blocks, self._stored, gain, epsilon=epsilon), dtype)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_blocksparse.compat._tensors import flat, per_channel, wide_dtype, with_features
 from tf_blocksparse.ops._norms import fused_norm
+from tf_blocksparse.reference._common import widen
 
 __all__ = ["batch_norm", "batch_norm_inference", "layer_norm"]
 
@@ -43,7 +44,7 @@ def batch_norm(
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """`(y, mean, biased variance)`, with channels on axis 1."""
     x = with_features("batch_norm", "x", x, 1, None)
-    mean, variance = tf.nn.moments(tf.cast(x, wide_dtype(x)), [0, *range(2, x.shape.rank)])
+    mean, variance = tf.nn.moments(widen(x), [0, *range(2, x.shape.rank)])
     return _normalize("batch_norm", x, epsilon, g=g, b=b, m=mean, v=variance), mean, variance
 
 
@@ -56,6 +57,6 @@ def batch_norm_inference(
 
 
 def _normalize(op: str, x: tf.Tensor, epsilon: float, **parameters: Any) -> tf.Tensor:
-    wide = tf.cast(x, wide_dtype(x))
+    wide = widen(x)
     g, b, m, v = (per_channel(op, name, value, wide) for name, value in parameters.items())
     return tf.cast((wide - m) * (g * tf.math.rsqrt(v + epsilon)) + b, x.dtype)

@@ -7,16 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse.compat._tensors import flat, shaped, wide_dtype
+from tf_blocksparse.compat._tensors import flat, shaped
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.ops._arguments import Arguments
+from tf_blocksparse.reference._common import widen
 
 __all__ = ["blocksparse_l2_decay", "blocksparse_norm", "blocksparse_prune"]
 
 
 def _blocks(op: str, param: Any) -> tf.Tensor:
-    blocks = shaped(op, "param", param, [None, None, None])
-    return tf.cast(blocks, wide_dtype(blocks))
+    return widen(shaped(op, "param", param, [None, None, None]))
 
 
 def _scalar(value: Any, dtype: tf.DType) -> tf.Tensor:

@@ -16,6 +16,8 @@ from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.layouts._groups import cells
 
 Layout = BlockLayout | ChannelGroups
+# These name an axis of the dense kernel, so they are applied to that.
+BY_AXIS = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
 
 
 def _extents(layout: BlockLayout, axis: int) -> NDArray[np.int64]:
@@ -91,6 +93,5 @@ class _OnDenseKernel(keras.constraints.Constraint):  # type: ignore[misc]
 
 
 def sparse_constraint(constraint: Any, layout: Layout) -> Any:
-    """The norm constraints name an axis of the dense kernel; any other sees the blocks."""
-    by_axis = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
-    return _OnDenseKernel(constraint, layout) if isinstance(constraint, by_axis) else constraint
+    """Any constraint but those of `BY_AXIS` sees the blocks."""
+    return _OnDenseKernel(constraint, layout) if isinstance(constraint, BY_AXIS) else constraint

@@ -13,6 +13,7 @@ from keras import constraints, regularizers
 
 from tf_blocksparse import layers
 from tf_blocksparse.layers._einsum import Product
+from tf_blocksparse.layers._kernel import BY_AXIS
 from tf_blocksparse.models._forms import FUSED, SPARSE, STOCK
 from tf_blocksparse.models._objects import held, walk
 
@@ -20,7 +21,6 @@ LayerFilter = Callable[[Any], bool] | None
 
 # These give the same on blocks as on the dense kernel.
 _BY_ELEMENT = (type(None), regularizers.L1, regularizers.L2, regularizers.L1L2, constraints.NonNeg)
-_BY_AXIS = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
 _KERNEL = ("kernel", "_kernel")
 _WEIGHTS = ("weights", "variables", "trainable_weights", "trainable_variables")
 
@@ -94,7 +94,7 @@ class Obstacles:
         if getattr(layer, "groups", 1) > 1:
             return "it is a grouped convolution"
         for rule in (layer.kernel_regularizer, layer.kernel_constraint):
-            if type(rule) not in _BY_ELEMENT and (einsum or type(rule) not in _BY_AXIS):
+            if type(rule) not in _BY_ELEMENT and (einsum or type(rule) not in BY_AXIS):
                 name = getattr(rule, "__name__", type(rule).__name__)
                 return f"its {name} may depend on the kernel's shape"
         return None
