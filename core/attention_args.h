@@ -17,6 +17,7 @@ struct AttentionInputs {
   int64_t batch;
   int32_t query_length, key_length, heads, key_heads, key_size, value_size;
   float scale;
+  bool counts_padding;  // there is a key_mask, and the mask depends on where its padding starts
   Input query, key, value;
   Input key_mask;      // optional; bool [batch, key length]
   Input segment_ids;   // optional; int64 [batch, key length], looked up by position for a query
@@ -28,7 +29,9 @@ struct AttentionInputs {
 
 // The log-sum-exp is float32 [batch, heads, query length, 2]: a shift, such as the row's largest
 // score, and the log of the sum of exp(score - shift). They are kept apart because a bias of -1e9
-// would swallow the second. A query that sees no key has (0, +infinity), and an output of zeros.
+// would swallow the second. A query that sees no key has (0, 0), and an output of zeros.
+//
+// A key or value that a query does not see may hold anything, NaN included.
 struct AttentionArgs {
   AttentionInputs inputs;
   Output output, logsumexp;

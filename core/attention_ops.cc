@@ -23,7 +23,7 @@ class AttentionBase : public Op {
     scale_by_size_ = attributes.Get<bool>("scale_by_size");
     if (!std::isfinite(scale_)) return InvalidArgument("scale must be finite, got ", scale_);
     TFBS_RETURN_IF_ERROR(attributes.GetDropout(dropout_));
-    return GetPlan(attributes.Get<std::string>("mask"), mask_);
+    return GetPlan(attributes.GetEncoded("mask"), mask_);
   }
 
   // Checks the shared inputs, and gives the forward op's outputs.
@@ -68,6 +68,11 @@ class AttentionBase : public Op {
     return CheckParameter("bias", in[kBias], dtype, bias);
   }
 
+  Status CheckValues(const Tensors& in) const override {
+    if (!in[kQueryOffset]) return {};
+    return mask_->CheckOffset(*in[kQueryOffset].in().as<const int64_t>(), in[kQuery].shape[1]);
+  }
+
   // Padded examples have zero gradients. A padded length would change what dropout draws.
   bool MayPad(const Tensors& in, int input, int axis) const override {
     return axis == 0 && input != kSeed && (input != kBias || in[kBias].rank() == 4);
@@ -83,6 +88,7 @@ class AttentionBase : public Op {
     inputs.query = in[kQuery].in(), inputs.key = in[kKey].in(), inputs.value = in[kValue].in();
     inputs.key_mask = in[kKeyMask].in(), inputs.segment_ids = in[kSegmentIds].in();
     inputs.query_offset = in[kQueryOffset].in(), inputs.bias = in[kBias].in();
+    inputs.counts_padding = in[kKeyMask] && mask_->counts_padding();
     const Tensor& bias = in[kBias];
     for (int axis = 0; axis < bias.rank(); ++axis) {
       inputs.bias_strides[4 - bias.rank() + axis] =

@@ -35,8 +35,9 @@ inline int64_t NumWeights(const Connections& connections) {
 // The plan of a "layout" attribute that may hold a BlockLayout or ChannelGroups.
 class ConnectionsPlan {
  public:
-  Status Configure(std::string_view encoded) {
-    return GroupPlan::Describes(encoded) ? GetPlan(encoded, groups_) : GetPlan(encoded, layout_);
+  Status Configure(EncodedPlan encoded) {
+    return GroupPlan::Describes(encoded.bytes) ? GetPlan(encoded, groups_)
+                                               : GetPlan(encoded, layout_);
   }
 
   operator Connections() const { return {layout_.get(), groups_.get()}; }

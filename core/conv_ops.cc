@@ -38,7 +38,7 @@ class ConvBase : public Op {
     for (int64_t size : dilations_) {
       TFBS_RETURN_IF_ERROR(CheckRange("dilations", size, 1, kMaxExtent));
     }
-    return connections_.Configure(attributes.Get<std::string>("layout"));
+    return connections_.Configure(attributes.GetEncoded("layout"));
   }
 
   int rank() const { return strides_.size(); }

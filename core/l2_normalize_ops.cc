@@ -13,7 +13,7 @@ class L2NormalizeBase : public Op {
     if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
       return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
     }
-    return connections_.Configure(attributes.Get<std::string>("layout"));
+    return connections_.Configure(attributes.GetEncoded("layout"));
   }
 
   Status Check(const Tensor& weights, const Tensor& gain) const {

@@ -12,19 +12,30 @@ namespace tfbs {
 enum class MaskKind : int32_t {
   kAnd,
   kOr,
-  kBand,     // a <= j - i <= b
-  kChunked,  // i / a and j / a differ by at most b
-  kStrided,  // j % a >= a - b
-  kGlobal,   // i < a or j < a
-  kRandom,   // Shuffle(j / a) < b, among the keys' blocks of size a, by seed c and i / a
-  kBitmap,   // cell (i / a, j / a) of the bitmap at pool[b]
+  kBand,            // a <= j - i <= b
+  kChunked,         // i / a and j / a differ by at most b
+  kStrided,         // j % a >= a - b
+  kGlobal,          // i < a or j < a
+  kRandom,          // Shuffle(j / a) < b, among the keys' blocks of size a, by seed c and i / a
+  kBitmap,          // cell (i / a, j / a) of the bitmap at pool[b]
+  kNestedBitmap,    // likewise
+  kRandomUnpadded,  // as kRandom, among the blocks before the padding that ends the keys
+  kRandomEarlier,   // as kRandom, among the blocks up to i / a
 };
-// kChunked, kRandom and kBitmap keep nothing for a negative i, and kBitmap nothing outside itself.
+// The kinds from kChunked on, but kStrided and kGlobal, keep nothing for a negative i. A bitmap
+// keeps nothing outside itself.
 //
 // A bitmap is: its query length and key length, in positions; then, row by row, one word for each
 // tile of 32 by 32 cells. That word is kEmptyTile, kFullTile, or the index in the pool of the
 // tile's 32 rows, each a word with its first cell in bit 0.
+//
+// A nested bitmap has such a word for each region of 32 by 32 tiles instead. Its index is that of
+// the words of the region's tiles, row by row. Equal regions share them, so long tables stay small.
 inline constexpr int32_t kEmptyTile = -1, kFullTile = -2;
+
+TFBS_INLINE bool IsBitmap(MaskKind kind) {
+  return kind == MaskKind::kBitmap || kind == MaskKind::kNestedBitmap;
+}
 
 struct alignas(16) MaskNode {
   MaskKind kind;
@@ -69,22 +80,27 @@ TFBS_INLINE uint32_t Shuffle(uint32_t index, uint32_t count, uint32_t seed, uint
 struct MaskProgram {
   int32_t low, high;  // nothing is kept unless low <= j - i <= high
   int32_t programs;   // 0 if that band is the whole mask; else 1, or one for each head
+  int32_t positions;  // how many query positions the bitmaps cover, or 0 if there is no bitmap
   const int32_t* starts;
   const MaskNode* nodes;
   const int32_t* pool;
 
-  TFBS_INLINE Coverage Classify(int head, Span queries, Span keys, int key_length) const {
+  TFBS_INLINE bool Knows(int i) const { return positions == 0 || (i >= 0 && i < positions); }
+
+  // `padding` counts the hidden keys at the end.
+  TFBS_INLINE Coverage Classify(int head, Span queries, Span keys, int key_length,
+                                int padding = 0) const {
     const Coverage band = ClassifyBand(low, high, queries, keys);
     if (band == kEmpty || programs == 0) return band;
-    return static_cast<Coverage>(band &
-                                 Evaluate(head, Classifier{pool, queries, keys, key_length}));
+    return static_cast<Coverage>(
+        band & Evaluate(head, Classifier{pool, queries, keys, key_length, padding}));
   }
 
   // Bit n says whether query position i sees key first + n. `first` is below the key length.
-  TFBS_INLINE uint32_t Bits(int head, int i, int first, int key_length) const {
+  TFBS_INLINE uint32_t Bits(int head, int i, int first, int key_length, int padding = 0) const {
     const uint32_t band = BandBits(low, high, i, first) & BitRange(0, key_length - 1 - first);
     if (band == 0 || programs == 0) return band;
-    return band & Evaluate(head, Row{pool, i, first, key_length});
+    return band & Evaluate(head, Row{pool, i, first, key_length, padding});
   }
 
  private:
@@ -97,22 +113,34 @@ struct MaskProgram {
     return BitRange(i + low - first, i + high - first);
   }
 
+  // The word of the tile, or of the region, that holds cell (row, 32 tile).
+  TFBS_INLINE static int32_t TopWord(const int32_t* pool, const MaskNode& node, int row, int tile) {
+    const int32_t* bitmap = pool + node.b;
+    const int shift = node.kind == MaskKind::kNestedBitmap ? 5 : 0;
+    const int across = ((bitmap[1] - 1) / node.a / 32 >> shift) + 1;
+    return bitmap[2 + (row / 32 >> shift) * across + (tile >> shift)];
+  }
+
   // The word of cells (row, 32 tile) to (row, 32 tile + 31), which must exist.
   TFBS_INLINE static uint32_t Cells(const int32_t* pool, const MaskNode& node, int row, int tile) {
-    const int32_t* bitmap = pool + node.b;
-    const int32_t code = bitmap[2 + row / 32 * ((bitmap[1] - 1) / node.a / 32 + 1) + tile];
+    int32_t code = TopWord(pool, node, row, tile);
+    if (node.kind == MaskKind::kNestedBitmap && code >= 0) {
+      code = pool[code + row / 32 % 32 * 32 + tile % 32];
+    }
     return code == kEmptyTile ? 0 : code == kFullTile ? ~0u : pool[code + row % 32];
   }
 
-  TFBS_INLINE static bool Drawn(const MaskNode& node, int row, int column, int key_length) {
-    const uint32_t place = Shuffle(column, (key_length - 1) / node.a + 1, node.c, row);
-    return place < static_cast<uint32_t>(node.b);
+  TFBS_INLINE static bool Drawn(const MaskNode& node, int row, int column, int key_length,
+                                int padding) {
+    const int keys = key_length - (node.kind == MaskKind::kRandom ? 0 : padding);
+    const int last = node.kind == MaskKind::kRandomEarlier ? row : (keys - 1) / node.a;
+    return column <= last && Shuffle(column, last + 1, node.c, row) < static_cast<uint32_t>(node.b);
   }
 
   struct Classifier {
     const int32_t* pool;
     Span i, j;
-    int key_length;
+    int key_length, padding;
 
     TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
       const int a = node.a;
@@ -134,25 +162,28 @@ struct MaskProgram {
             rows.first - columns.last <= node.b && columns.first - rows.last <= node.b,
             all && columns.last - rows.first <= node.b && rows.last - columns.first <= node.b);
       }
-      if (node.kind == MaskKind::kBitmap && i.last >= pool[node.b]) {
+      if (IsBitmap(node.kind) && i.last >= pool[node.b]) {
         if (i.first >= pool[node.b]) return kEmpty;
         rows.last = (pool[node.b] - 1) / a, all = false;
       }
       TFBS_ROLLED
       for (int row = rows.first; row <= rows.last && (all || !any); ++row) {
-        if (node.kind == MaskKind::kRandom) {
+        if (!IsBitmap(node.kind)) {
           TFBS_ROLLED
           for (int column = columns.first; column <= columns.last && (all || !any); ++column) {
-            const bool kept = Drawn(node, row, column, key_length);
+            const bool kept = Drawn(node, row, column, key_length, padding);
             any |= kept, all &= kept;
           }
           continue;
         }
         TFBS_ROLLED
-        for (int tile = columns.first / 32; tile <= columns.last / 32; ++tile) {
+        for (int tile = columns.first / 32; tile <= columns.last / 32 && (all || !any); ++tile) {
           const uint32_t asked = BitRange(columns.first - 32 * tile, columns.last - 32 * tile);
           const uint32_t kept = Cells(pool, node, row, tile) & asked;
           any |= kept != 0, all &= kept == asked;
+          // The rest of an empty or full region is the same.
+          if (node.kind == MaskKind::kNestedBitmap && TopWord(pool, node, row, tile) < 0)
+            tile |= 31;
         }
       }
       return Covers(any, all);
@@ -161,7 +192,7 @@ struct MaskProgram {
 
   struct Row {
     const int32_t* pool;
-    int i, first, key_length;
+    int i, first, key_length, padding;
 
     TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
       const int a = node.a;
@@ -169,7 +200,7 @@ struct MaskProgram {
       if (node.kind == MaskKind::kGlobal) return i < a ? ~0u : BitRange(0, a - 1 - first);
       if (node.kind != MaskKind::kStrided && i < 0) return 0;
       const int row = i / a;
-      if (node.kind == MaskKind::kBitmap) {
+      if (IsBitmap(node.kind)) {
         if (i >= pool[node.b]) return 0;
         if (a == 1 && first % 32 == 0) return Cells(pool, node, row, first / 32);
       }
@@ -182,8 +213,8 @@ struct MaskProgram {
         if (node.kind == MaskKind::kStrided) {
           skipped = node.b < a ? a - node.b : 0;
         } else if (node.kind == MaskKind::kChunked ? column - row > node.b || row - column > node.b
-                   : node.kind == MaskKind::kRandom
-                       ? !Drawn(node, row, column, key_length)
+                   : !IsBitmap(node.kind)
+                       ? !Drawn(node, row, column, key_length, padding)
                        : (Cells(pool, node, row, column / 32) >> column % 32 & 1) == 0) {
           skipped = a;
         }

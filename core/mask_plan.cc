@@ -13,32 +13,45 @@ Status Damaged(const Parts&... parts) {
 }  // namespace
 
 Status MaskPlan::CheckLeaf(const MaskNode& node) {
-  if (node.kind < MaskKind::kBand || node.kind > MaskKind::kBitmap) {
+  if (node.kind < MaskKind::kBand || node.kind > MaskKind::kRandomEarlier) {
     return Damaged("it has a node of kind ", static_cast<int32_t>(node.kind));
   }
   if (node.kind == MaskKind::kBand) return {};
   TFBS_RETURN_IF_ERROR(
       CheckRange("a mask's size", node.a, node.kind != MaskKind::kGlobal, kMaxSize));
   TFBS_RETURN_IF_ERROR(CheckRange("a mask's count", node.b, 0, kMaxSize));
-  if (node.kind != MaskKind::kBitmap || !checked_bitmaps_.insert({node.a, node.b}).second)
-    return {};
+  counts_padding_ |= node.kind == MaskKind::kRandomUnpadded;
+  return IsBitmap(node.kind) ? CheckBitmap(node) : Status();
+}
+
+// Whether these words lie in the pool, and so does all that they point to.
+bool MaskPlan::WordsFit(int64_t first, int64_t count, int64_t target_size) const {
+  const int64_t size = pool.size();
+  const auto fits = [&](int32_t code) {
+    return code >= kFullTile && (code < 0 || code <= size - target_size);
+  };
+  return first + count <= size &&
+         std::all_of(pool.begin() + first, pool.begin() + first + count, fits);
+}
+
+Status MaskPlan::CheckBitmap(const MaskNode& node) {
+  const bool nested = node.kind == MaskKind::kNestedBitmap;
+  if (!checked_bitmaps_.insert({node.kind, node.a, node.b}).second) return {};
   const int64_t size = pool.size(), first = int64_t{node.b} + 2;
   if (first > size) return Damaged("a bitmap lies outside it");
-  int64_t tiles = 1;
+  const int64_t side = nested ? 32 * 32 : 32;
+  int64_t words = 1;
   for (int axis = 0; axis < 2; ++axis) {
     const int32_t length = pool[node.b + axis];
     TFBS_RETURN_IF_ERROR(CheckRange("the length that a mask covers", length, 1, kMaxSize));
     max_lengths_[axis] = std::min(max_lengths_[axis], length);
-    tiles *= CeilDiv(length, int64_t{32} * node.a);
+    words *= CeilDiv(length, side * node.a);
   }
-  const auto bad = [&](int32_t code) {
-    return code < kFullTile || (code >= 0 && code > size - 32);
-  };
-  if (first + tiles > size ||
-      std::any_of(pool.begin() + first, pool.begin() + first + tiles, bad)) {
-    return Damaged("a bitmap's tiles lie outside it");
+  bool fits = WordsFit(first, words, side);
+  for (int64_t n = first; nested && fits && n < first + words; ++n) {
+    if (pool[n] >= 0 && checked_regions_.insert(pool[n]).second) fits = WordsFit(pool[n], side, 32);
   }
-  return {};
+  return fits ? Status() : Damaged("a bitmap's tiles lie outside it");
 }
 
 Status MaskPlan::CheckProgram(int32_t begin, int32_t end, Band& band) {
@@ -109,9 +122,22 @@ Status MaskPlan::Check(int64_t query_heads, int64_t query_length, int64_t key_le
                          max_lengths_[1], " keys, got ", query_length, " and ", key_length);
 }
 
+Status MaskPlan::CheckOffset(int64_t query_offset, int64_t query_length) const {
+  if (checked_bitmaps_.empty() || query_length == 0) return {};
+  if (query_offset >= 0 && query_offset <= max_lengths_[0] - query_length) return {};
+  return InvalidArgument("the mask covers query positions 0 to ", max_lengths_[0] - 1, ", got ",
+                         query_length, " queries from query_offset ", query_offset,
+                         "; make its table cover every position");
+}
+
 MaskProgram MaskPlan::program() const {
-  return {band_.low,     band_.high,   only_band_ ? 0 : std::max(heads_, 1),
-          starts.data(), nodes.data(), pool.data()};
+  return {band_.low,
+          band_.high,
+          only_band_ ? 0 : std::max(heads_, 1),
+          checked_bitmaps_.empty() ? 0 : max_lengths_[0],
+          starts.data(),
+          nodes.data(),
+          pool.data()};
 }
 
 }  // namespace tfbs

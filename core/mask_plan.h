@@ -3,6 +3,7 @@
 
 #include <set>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "core/mask.h"
@@ -16,7 +17,7 @@ namespace tfbs {
 class MaskPlan : public Plan {
  public:
   static constexpr int32_t kMagic = 0x4B4D5342;  // "BSMK"
-  static constexpr int32_t kVersion = 1;
+  static constexpr int32_t kVersion = 2;         // version 1 lacks the kinds after kBitmap
   // With these, positions and their differences fit in int32.
   static constexpr int32_t kMaxLength = 1 << 28;
   static constexpr int32_t kMaxSize = 1 << 30;  // of a block, a stride or a count
@@ -27,6 +28,11 @@ class MaskPlan : public Plan {
 
   // Refuses a problem that the mask was not made for. Negative sizes are unknown.
   Status Check(int64_t query_heads, int64_t query_length, int64_t key_length) const;
+
+  // Refuses queries at positions that a bitmap does not cover.
+  Status CheckOffset(int64_t query_offset, int64_t query_length) const;
+
+  bool counts_padding() const { return counts_padding_; }
 
   // With pointers into the vectors below.
   MaskProgram program() const;
@@ -40,13 +46,16 @@ class MaskPlan : public Plan {
   };
 
   Status CheckLeaf(const MaskNode& node);
+  Status CheckBitmap(const MaskNode& node);
+  bool WordsFit(int64_t first, int64_t count, int64_t target_size) const;
   Status CheckProgram(int32_t begin, int32_t end, Band& band);
 
   int32_t heads_ = 0;
   Band band_;
-  bool only_band_ = true;
-  int32_t max_lengths_[2] = {kMaxLength, kMaxLength};      // what the bitmaps cover
-  std::set<std::pair<int32_t, int32_t>> checked_bitmaps_;  // many heads may share one
+  bool only_band_ = true, counts_padding_ = false;
+  int32_t max_lengths_[2] = {kMaxSize, kMaxSize};                     // what the bitmaps cover
+  std::set<std::tuple<MaskKind, int32_t, int32_t>> checked_bitmaps_;  // many heads may share one
+  std::set<int32_t> checked_regions_;
 };
 
 }  // namespace tfbs

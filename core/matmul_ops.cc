@@ -13,7 +13,7 @@ class Matmul : public Op {
     transpose_ = attributes.Get<bool>("transpose");
     keep_preactivation_ = attributes.Get<bool>("keep_preactivation");
     TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
-    return GetPlan(attributes.Get<std::string>("layout"), plan_);
+    return GetPlan(attributes.GetEncoded("layout"), plan_);
   }
 
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
@@ -50,7 +50,7 @@ class SampledMatmul : public Op {
   enum { kA, kB };
 
   Status Configure(const Attributes& attributes) override {
-    return GetPlan(attributes.Get<std::string>("layout"), plan_);
+    return GetPlan(attributes.GetEncoded("layout"), plan_);
   }
 
   Status InferOutputs(const Tensors& in, Tensors& out) const override {

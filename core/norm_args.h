@@ -36,11 +36,20 @@ struct NormArgs {
   Output quantized, scale;
 };
 
+// Whether y, rounded to this dtype, is beta whatever the normalised value was.
+TFBS_INLINE bool GainIsLost(float gain, float beta, DType dtype) {
+  const bool half = dtype == DType::kFloat16;
+  const float rounding = dtype == DType::kFloat32 ? 0x1p-24f : half ? 0x1p-11f : 0x1p-8f;
+  const float least = (beta < 0 ? -beta : beta) * rounding + (half ? 0x1p-24f : 0x1p-126f);
+  return gain < least && -gain < least;
+}
+
 // With g = (the norm's input gradient) + dtotal: dresidual = g, dx = dropout(g), and dbias is the
 // sum of dx before it is rounded.
 struct NormGradArgs {
   NormSpec spec;
-  // `saved` is y, and the normalised value is (y - beta) / gain, or 0 where the gain is 0.
+  // `saved` is y, and the normalised value is (y - beta) / gain. Where GainIsLost, the CPU refuses
+  // the call, and a GPU, which cannot without waiting, gives NaN.
   bool from_output;
   Input dy;
   Input saved;  // otherwise what was normalised: total, or x if there is none

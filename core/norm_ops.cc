@@ -1,10 +1,24 @@
 // The norm family. The normalised axes are the `num_axes` adjacent ones from `axis` on.
 #include <cmath>
+#include <cstring>
 
 #include "core/schemas.h"
 
 namespace tfbs {
 namespace {
+
+// An element of a float tensor that is on the host.
+float FloatAt(const Tensor& tensor, int64_t index) {
+  if (tensor.dtype == DType::kFloat32) return tensor.in().as<const float>()[index];
+  const uint32_t bits = tensor.in().as<const uint16_t>()[index];
+  const bool half = tensor.dtype == DType::kFloat16;
+  // TensorFlow's threads would flush a subnormal float to zero.
+  if (half && (bits & 0x7C00) == 0) return (bits & 0x3FF) * (bits >> 15 ? -0x1p-24f : 0x1p-24f);
+  const uint32_t word = half ? (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13 : bits << 16;
+  float value;
+  std::memcpy(&value, &word, sizeof value);
+  return half ? value * 0x1p112f : value;  // the exponents' biases are 15 and 127
+}
 
 class NormBase : public Op {
  protected:
@@ -178,6 +192,19 @@ class NormGrad : public NormBase {
     out[kDx] = Like(dy);
     if (residual_ != Residual::kNone && (has_dropout() || total != dy.dtype)) {
       out[kDresidual] = {total, dy.shape};
+    }
+    return {};
+  }
+
+  Status CheckValues(const Tensors& in) const override {
+    if (!from_output_ || in[kDy].size() == 0) return {};
+    const int64_t features = in[kGamma] ? in[kGamma].size() : in[kBeta] ? in[kBeta].size() : 1;
+    for (int64_t i = 0; i < features; ++i) {
+      const float gain = (in[kGamma] ? FloatAt(in[kGamma], i) : 1) + spec_.gamma_offset;
+      const float beta = in[kBeta] ? FloatAt(in[kBeta], i) : 0;
+      if (!GainIsLost(gain, beta, in[kDy].dtype)) continue;
+      return InvalidArgument("save='output' cannot recover feature ", i, " from y, as its gain is ",
+                             gain, " beside a beta of ", beta, "; use save='input'");
     }
     return {};
   }

@@ -68,7 +68,8 @@ const OpSchema* FindOpSchema(std::string_view name) {
   return nullptr;
 }
 
-Status Op::Create(const OpSchema& schema, AttributeMap attributes, std::unique_ptr<Op>& op) {
+Status Op::Create(const OpSchema& schema, AttributeMap attributes, std::unique_ptr<Op>& op,
+                  EncodedPlan plan) {
   for (const auto& [name, value] : attributes) {
     const auto known = schema.defaults.find(name);
     if (known == schema.defaults.end() || known->second.index() != value.index()) {
@@ -79,7 +80,7 @@ Status Op::Create(const OpSchema& schema, AttributeMap attributes, std::unique_p
   attributes.insert(schema.defaults.begin(), schema.defaults.end());
   op = schema.make();
   op->schema_ = &schema;
-  return op->Configure(Attributes(std::move(attributes))).In(schema.label);
+  return op->Configure(Attributes(std::move(attributes), plan)).In(schema.label);
 }
 
 Status Op::Infer(const Tensors& inputs, Tensors& outputs) const {

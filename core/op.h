@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/plan.h"
 #include "core/problem.h"
 #include "core/status.h"
 #include "core/tensor.h"
@@ -22,7 +23,7 @@ using AttributeMap = std::map<std::string, Attribute, std::less<>>;
 // Attributes that hold every name of a schema, each with the type of its default.
 class Attributes {
  public:
-  explicit Attributes(AttributeMap values) : values_(std::move(values)) {}
+  Attributes(AttributeMap values, EncodedPlan plan) : values_(std::move(values)), plan_(plan) {}
 
   template <class T>
   const T& Get(std::string_view name) const {
@@ -39,6 +40,11 @@ class Attributes {
     return {};
   }
 
+  // The layout or mask of this name, unless the op was given its plan apart.
+  EncodedPlan GetEncoded(std::string_view name) const {
+    return plan_.digest.empty() ? EncodedPlan{Get<std::string>(name), {}} : plan_;
+  }
+
   Status GetActivation(Activation& activation) const;
   // Reads the rate in "dropout"; the seed is an input, and is left absent.
   Status GetDropout(Dropout& dropout) const;
@@ -48,6 +54,7 @@ class Attributes {
                     int& index) const;
 
   AttributeMap values_;
+  EncodedPlan plan_;
 };
 
 class Op;
@@ -79,13 +86,18 @@ const OpSchema* FindOpSchema(std::string_view name);
 // Tensor lists have one entry for each slot of the schema.
 class Op {
  public:
-  static Status Create(const OpSchema& schema, AttributeMap attributes, std::unique_ptr<Op>& op);
+  static Status Create(const OpSchema& schema, AttributeMap attributes, std::unique_ptr<Op>& op,
+                       EncodedPlan plan = {});
   virtual ~Op() = default;
 
   const OpSchema& schema() const { return *schema_; }
 
   // Checks the inputs, and gives the dtypes and shapes of the outputs. Sizes may be unknown.
   Status Infer(const Tensors& inputs, Tensors& outputs) const;
+
+  // Checks what shapes cannot tell, in inputs that Infer passed and that are on the host. A GPU
+  // would have to be waited for, so its kernels give NaN for what this refuses.
+  virtual Status CheckValues(const Tensors& /*inputs*/) const { return {}; }
 
   // The kernel's arguments, for tensors that Infer passed and gave. The op must outlive them.
   virtual Problem Bind(const Tensors& inputs, const Tensors& outputs) const = 0;

@@ -17,24 +17,34 @@ class PlanCache {
   // Returns the plan to use: another thread may have inserted its own in the meantime.
   std::shared_ptr<const Plan> Insert(std::type_index type, std::string_view key,
                                      std::shared_ptr<const Plan> plan) {
-    Entries evicted;  // freed after the lock, as freeing GPU tables waits for the device
     std::lock_guard<std::mutex> lock(mutex_);
     if (auto other = FindLocked(type, key)) return other;
     entries_.push_front({type, std::string(key), plan, key.size() + plan->bytes()});
     indices_[type][entries_.front().key] = entries_.begin();
-    bytes_ += entries_.front().bytes;
-    while (entries_.size() > kMaxPlans || (bytes_ > kMaxBytes && entries_.size() > 1)) {
+    return plan;
+  }
+
+  void Trim() {
+    Entries evicted;  // freed after the lock, as freeing GPU tables waits for the device
+    std::lock_guard<std::mutex> lock(mutex_);
+    // Summed afresh, since a back end may have added its tables to any plan.
+    size_t kept = 0, bytes = 0;
+    for (const Entry& entry : entries_) {
+      bytes += entry.bytes + entry.plan->extension_bytes();
+      if (kept == kMaxPlans || (kept > 0 && bytes > kMaxBytes)) break;
+      ++kept;
+    }
+    while (entries_.size() > kept) {
       const Entry& oldest = entries_.back();
-      bytes_ -= oldest.bytes;
       indices_[oldest.type].erase(oldest.key);
       evicted.splice(evicted.end(), entries_, std::prev(entries_.end()));
     }
-    return plan;
   }
 
  private:
   static constexpr size_t kMaxPlans = 2048;
-  static constexpr size_t kMaxBytes = size_t{512} << 20;
+  // Of the 512 MB in all, Python's two caches take 64, and the rest is for the allocator's gaps.
+  static constexpr size_t kMaxBytes = size_t{384} << 20;
 
   struct Entry {
     std::type_index type;
@@ -55,19 +65,25 @@ class PlanCache {
   std::mutex mutex_;
   Entries entries_;
   std::map<std::type_index, std::unordered_map<std::string_view, Entries::iterator>> indices_;
-  size_t bytes_ = 0;
 };
 
+PlanCache& Cache() {
+  static auto* cache = new PlanCache;  // never freed: the driver may be gone at exit
+  return *cache;
+}
+
 }  // namespace
+
+void TrimPlanCache() { Cache().Trim(); }
 
 Status WordReader::ReadHeader(const char* what, int32_t magic, int32_t version, int count,
                               std::vector<int32_t>& words) {
   if (!Read(2, words) || words[0] != magic) {
     return InvalidArgument("the ", what, " attribute is not an encoded ", what, " for this op");
   }
-  if (words[1] != version) {
+  if (words[1] < 1 || words[1] > version) {
     return InvalidArgument("the ", what, " has format version ", words[1],
-                           ", and this release reads ", version, "; upgrade tf-blocksparse");
+                           ", and this release reads up to ", version, "; upgrade tf-blocksparse");
   }
   if (Read(count, words)) return {};
   return InvalidArgument("the ", what, " is damaged: its header is cut short");
@@ -75,11 +91,11 @@ Status WordReader::ReadHeader(const char* what, int32_t magic, int32_t version, 
 
 Status LookUpPlan(std::type_index type, std::string_view key, const PlanDecoder& decode,
                   std::shared_ptr<const Plan>& plan) {
-  static auto* cache = new PlanCache;  // never freed: the driver may be gone at exit
-  plan = cache->Find(type, key);
+  plan = Cache().Find(type, key);
   if (plan) return {};
   TFBS_RETURN_IF_ERROR(decode(plan));
-  plan = cache->Insert(type, key, plan);
+  plan = Cache().Insert(type, key, plan);
+  TrimPlanCache();
   return {};
 }
 

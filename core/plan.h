@@ -2,6 +2,7 @@
 #ifndef TFBS_CORE_PLAN_H_
 #define TFBS_CORE_PLAN_H_
 
+#include <atomic>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -16,25 +17,41 @@
 
 namespace tfbs {
 
+// The cache goes by the digest if there is one, so that a call need not read a large plan.
+struct EncodedPlan {
+  std::string_view bytes, digest;
+};
+
+// Drops the least recently used plans until the cache is within its bounds.
+void TrimPlanCache();
+
 class Plan {
  public:
   virtual ~Plan() = default;
 
   // A back end's own tables for this plan, built as T(plan) on first use and kept with the plan.
+  // T::bytes() is their size.
   template <class T, class Derived>
   static const T& Extension(const Derived& plan) {
     std::lock_guard<std::recursive_mutex> lock(plan.mutex_);
     std::shared_ptr<const void>& slot = plan.extensions_[typeid(T)];
-    if (!slot) slot = std::make_shared<const T>(plan);
+    if (!slot) {
+      const auto tables = std::make_shared<const T>(plan);
+      slot = tables;
+      plan.extension_bytes_ += tables->bytes();
+      TrimPlanCache();
+    }
     return *static_cast<const T*>(slot.get());
   }
 
   // The approximate size of the tables, which bounds the cache.
   virtual size_t bytes() const = 0;
+  size_t extension_bytes() const { return extension_bytes_; }
 
  private:
   mutable std::recursive_mutex mutex_;
   mutable std::map<std::type_index, std::shared_ptr<const void>> extensions_;
+  mutable std::atomic<size_t> extension_bytes_ = 0;
 };
 
 using PlanDecoder = std::function<Status(std::shared_ptr<const Plan>&)>;
@@ -43,14 +60,15 @@ Status LookUpPlan(std::type_index type, std::string_view key, const PlanDecoder&
 
 // The plan for these bytes, from the cache or from `Status T::Decode(std::string_view)`.
 template <class T>
-Status GetPlan(std::string_view encoded, std::shared_ptr<const T>& plan) {
+Status GetPlan(EncodedPlan encoded, std::shared_ptr<const T>& plan) {
   const auto decode = [encoded](std::shared_ptr<const Plan>& decoded) {
     auto fresh = std::make_shared<T>();
     decoded = fresh;
-    return fresh->Decode(encoded);
+    return fresh->Decode(encoded.bytes);
   };
   std::shared_ptr<const Plan> found;
-  TFBS_RETURN_IF_ERROR(LookUpPlan(typeid(T), encoded, decode, found));
+  const std::string_view key = encoded.digest.empty() ? encoded.bytes : encoded.digest;
+  TFBS_RETURN_IF_ERROR(LookUpPlan(typeid(T), key, decode, found));
   plan = std::static_pointer_cast<const T>(found);
   return {};
 }
@@ -71,7 +89,8 @@ class WordReader {
     return true;
   }
 
-  // Checks the magic word and the version, and reads the `count` words after them.
+  // Checks the magic word and that the version is at most this one, and reads the `count` words
+  // after them.
   Status ReadHeader(const char* what, int32_t magic, int32_t version, int count,
                     std::vector<int32_t>& words);
 

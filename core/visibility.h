@@ -11,6 +11,7 @@ namespace tfbs {
 struct KeySummary {
   int64_t least_id, greatest_id;
   uint32_t unpadded;
+  int32_t padding;  // in an example's first summary, if counts_padding: the hidden keys at its end
 };
 
 // A back end fills [batch, SummariesPerExample] with Summarize before it makes a Visibility.
@@ -21,7 +22,7 @@ TFBS_INLINE int64_t SummariesPerExample(const AttentionInputs& in) {
 TFBS_INLINE KeySummary Summarize(const AttentionInputs& in, int64_t index) {
   const int64_t groups = SummariesPerExample(in), first = index % groups * 32;
   const int64_t base = index / groups * in.key_length + first;
-  KeySummary summary{0, 0, 0};
+  KeySummary summary{0, 0, 0, 0};
   TFBS_ROLLED
   for (int n = 0; n < 32 && first + n < in.key_length; ++n) {
     if (!in.key_mask || in.key_mask.as<const uint8_t>()[base + n]) summary.unpadded |= 1u << n;
@@ -29,6 +30,10 @@ TFBS_INLINE KeySummary Summarize(const AttentionInputs& in, int64_t index) {
     if (n == 0 || id < summary.least_id) summary.least_id = id;
     if (n == 0 || id > summary.greatest_id) summary.greatest_id = id;
   }
+  if (!in.counts_padding || first > 0) return summary;
+  const uint8_t* const seen = in.key_mask.as<const uint8_t>() + base;
+  TFBS_ROLLED
+  for (int n = in.key_length - 1; n >= 0 && !seen[n]; --n) ++summary.padding;
   return summary;
 }
 
@@ -62,9 +67,9 @@ struct Visibility {
   // Both spans must lie within the lengths, and the keys must start at a multiple of 32.
   TFBS_INLINE Coverage Classify(int head, Span queries, Span keys) const {
     const Span at{queries.first + offset, queries.last + offset};
-    const Coverage coverage = mask.Classify(head, at, keys, in.key_length);
+    const Coverage coverage = mask.Classify(head, at, keys, in.key_length, padding());
     if (coverage == kEmpty || !(in.key_mask || in.segment_ids)) return coverage;
-    KeySummary own{0, 0, 0};
+    KeySummary own{0, 0, 0, 0};
     bool any = false, all = true;
     if (in.segment_ids) {
       if (at.last < 0 || at.first >= in.key_length) return kEmpty;
@@ -94,7 +99,7 @@ struct Visibility {
   TFBS_INLINE uint32_t Bits(int head, int query, int first) const {
     if (query >= in.query_length || first >= in.key_length) return 0;
     const int at = query + offset;
-    uint32_t bits = mask.Bits(head, at, first, in.key_length);
+    uint32_t bits = mask.Bits(head, at, first, in.key_length, padding());
     if (bits == 0 || !(in.key_mask || in.segment_ids)) return bits;
     const KeySummary& keys = summaries()[first / 32];
     bits &= keys.unpadded;
@@ -109,6 +114,8 @@ struct Visibility {
     }
     return bits;
   }
+
+  TFBS_INLINE int padding() const { return in.counts_padding ? summaries()->padding : 0; }
 
   TFBS_INLINE const KeySummary* summaries() const {
     return all_summaries + example * ((in.key_length + 31) / 32);

@@ -56,6 +56,7 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
            const Threads& threads) {
   const Build* build;
   TFBS_RETURN_IF_ERROR(ActiveBuild(build));
+  TFBS_RETURN_IF_ERROR(op.CheckValues(inputs).In(op.schema().label));
   for (const Tensor& output : outputs) {
     if (output) PreferHugePages(output);
   }

@@ -60,13 +60,14 @@ absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* d
   };
   for (const OpSchema::Slot& slot : schema.inputs) builder.Input(declare_slot(slot));
   for (const OpSchema::Slot& slot : schema.outputs) builder.Output(declare_slot(slot));
+  if (twin) {
+    builder.Input("options: string");
+    if (HasPlan(schema)) builder.Input("plan: string");
+    return builder.SetShapeFn(tf::shape_inference::UnknownShape).Finalize(definition);
+  }
   for (const auto& [name, value] : schema.defaults) {
     builder.Attr(name + ": " + std::visit([](const auto& typed) { return Declare(typed); }, value));
   }
-  if (twin)
-    return builder.Input("plan: string")
-        .SetShapeFn(tf::shape_inference::UnknownShape)
-        .Finalize(definition);
   builder.SetShapeFn([&schema](InferenceContext* context) { return InferShapes(schema, context); });
   return builder.Finalize(definition);
 }
@@ -74,7 +75,6 @@ absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* d
 [[maybe_unused]] const bool kRegistered = [] {
   for (const OpSchema& schema : OpSchemas()) {
     for (bool twin : {false, true}) {
-      if (twin && !PlanAttribute(schema)) continue;
       tf::OpRegistry::Global()->Register([&schema, twin](tf::OpRegistrationData* definition) {
         return Define(schema, twin, definition);
       });

@@ -11,7 +11,7 @@ DType FromTensorFlow(tf::DataType type) {
   return DTypeFromName(tf::DataTypeString(type));  // the other names are NumPy's
 }
 
-// TensorFlow has checked the value's type against the op's definition.
+// A value of another type reads as zero or empty.
 void Read(const tf::AttrValue& from, bool& to) { to = from.b(); }
 void Read(const tf::AttrValue& from, int64_t& to) { to = from.i(); }
 void Read(const tf::AttrValue& from, float& to) { to = from.f(); }
@@ -37,13 +37,6 @@ absl::Status ToTensorFlow(const Status& status) {
   }
 }
 
-const std::string* PlanAttribute(const OpSchema& schema) {
-  for (const auto& [name, value] : schema.defaults) {
-    if (name == "layout" || name == "mask") return &name;
-  }
-  return nullptr;
-}
-
 Status Node::Side::Read(const std::vector<OpSchema::Slot>& schema, const FindAttribute& find) {
   blanks.resize(schema.size());
   for (size_t i = 0; i < schema.size(); ++i) {
@@ -66,31 +59,38 @@ Status Node::Side::Read(const std::vector<OpSchema::Slot>& schema, const FindAtt
 
 absl::Status Node::Read(const OpSchema& schema, const FindAttribute& find) {
   schema_ = &schema;
-  attributes_ = schema.defaults;
-  for (auto& [name, value] : attributes_) {
-    const tf::AttrValue* given = find(name);
-    if (given) std::visit([given](auto& typed) { tf_ops::Read(*given, typed); }, value);
-  }
   Status status = inputs_.Read(schema.inputs, find);
   if (status.ok()) status = outputs_.Read(schema.outputs, find);
   return status.ok() ? absl::OkStatus() : ToTensorFlow(status.In(schema.label));
 }
 
-absl::Status Node::Create() {
+absl::Status Node::Create(const FindAttribute& find, EncodedPlan plan) {
+  AttributeMap attributes = schema_->defaults;
+  for (auto& [name, value] : attributes) {
+    const tf::AttrValue* given = find(name);
+    if (given) std::visit([given](auto& typed) { tf_ops::Read(*given, typed); }, value);
+  }
   std::unique_ptr<Op> op;
-  const Status status = Op::Create(*schema_, std::move(attributes_), op);
+  const Status status = Op::Create(*schema_, std::move(attributes), op, plan);
   op_ = std::move(op);
   return ToTensorFlow(status);
 }
 
-absl::Status Node::SetPlan(std::string_view plan) {
-  attributes_[*PlanAttribute(*schema_)] = std::string(plan);
-  return Create();
+absl::Status Node::SetAttributes(std::string_view options, EncodedPlan plan) {
+  tf::NameAttrList list;
+  if (!list.ParseFromArray(options.data(), options.size())) {
+    return absl::InvalidArgumentError("options must be a serialized NameAttrList");
+  }
+  const auto find = [&](const std::string& name) {
+    const auto found = list.attr().find(name);
+    return found == list.attr().end() ? nullptr : &found->second;
+  };
+  return Create(find, plan);
 }
 
 absl::Status Node::Init(const OpSchema& schema, const FindAttribute& find) {
   const absl::Status status = Read(schema, find);
-  return status.ok() ? Create() : status;
+  return status.ok() ? Create(find, {}) : status;
 }
 
 absl::Status Node::Init(const tf::NodeDef& definition) {

@@ -4,8 +4,10 @@
 // slot `s` has a type attribute `Ts`: a type if the slot is required, or else a list of at most one
 // type that is empty by default, so a later release can append optional slots.
 //
-// TensorFlow never frees an eager kernel, and makes one for each value of the attributes. So an op
-// with a plan has a twin for eager calls, which takes the plan as its last input instead.
+// TensorFlow never frees an eager kernel, and makes one for each value of the attributes. So each
+// op has a twin for eager calls, which takes them as its last inputs instead: "options", a
+// serialized NameAttrList, and then, if the op has one, "plan", which is a digest and the encoded
+// plan.
 #ifndef TFBS_TF_OPS_NODE_H_
 #define TFBS_TF_OPS_NODE_H_
 
@@ -30,8 +32,10 @@ inline std::string TypeAttribute(const OpSchema::Slot& slot) { return Concat("T"
 
 absl::Status ToTensorFlow(const Status& status);
 
-// The attribute that holds an encoded layout or mask, or null.
-const std::string* PlanAttribute(const OpSchema& schema);
+// Whether an attribute holds an encoded layout or mask.
+inline bool HasPlan(const OpSchema& schema) {
+  return schema.defaults.count("layout") || schema.defaults.count("mask");
+}
 
 class Node {
  public:
@@ -40,9 +44,9 @@ class Node {
   absl::Status Init(const OpSchema& schema, const FindAttribute& find);
   absl::Status Init(const tf::NodeDef& definition);
 
-  // A twin's node has no op until a copy of it is given the plan.
-  bool lacks_plan() const { return !op_; }
-  absl::Status SetPlan(std::string_view plan);
+  // A twin's node has no op until a copy of it is given the attributes.
+  bool is_twin() const { return !op_; }
+  absl::Status SetAttributes(std::string_view options, EncodedPlan plan);
 
   const Op& op() const { return *op_; }
 
@@ -66,10 +70,9 @@ class Node {
   };
 
   absl::Status Read(const OpSchema& schema, const FindAttribute& find);
-  absl::Status Create();
+  absl::Status Create(const FindAttribute& find, EncodedPlan plan);
 
   const OpSchema* schema_ = nullptr;
-  AttributeMap attributes_;  // until the op is made
   std::shared_ptr<const Op> op_;
   Side inputs_, outputs_;
 };

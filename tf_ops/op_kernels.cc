@@ -17,11 +17,20 @@ class Kernel : public tf::OpKernel {
   }
 
   void Compute(tf::OpKernelContext* context) final {
-    if (!node_.lacks_plan()) return ComputeWith(node_, context);
-    const tf::Tensor& plan = context->input(context->num_inputs() - 1);
-    OP_REQUIRES(context, plan.dims() == 0, absl::InvalidArgumentError("plan must be a scalar"));
+    if (!node_.is_twin()) return ComputeWith(node_, context);
+    const int first = node_.input_slots().size();
+    const tf::Tensor& options = context->input(first);
+    OP_REQUIRES(context, options.dims() == 0,
+                absl::InvalidArgumentError("options must be a scalar"));
+    EncodedPlan plan;
+    if (first + 1 < context->num_inputs()) {
+      const auto pair = context->input(first + 1).flat<tf::tstring>();
+      OP_REQUIRES(context, pair.size() == 2,
+                  absl::InvalidArgumentError("plan must be two strings"));
+      plan = {pair(1), pair(0)};
+    }
     Node node = node_;
-    OP_REQUIRES_OK(context, node.SetPlan(plan.scalar<tf::tstring>()()));
+    OP_REQUIRES_OK(context, node.SetAttributes(options.scalar<tf::tstring>()(), plan));
     ComputeWith(node, context);
   }
 

@@ -17,7 +17,7 @@ bool RegisterKernel(const char* device, const char* class_name, bool with_twins 
   };
   for (const OpSchema& schema : OpSchemas()) {
     serve(OpName(schema));
-    if (with_twins && PlanAttribute(schema)) serve(TwinName(schema));
+    if (with_twins) serve(TwinName(schema));
   }
   return true;
 }

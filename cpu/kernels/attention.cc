@@ -22,7 +22,7 @@ void FinishAttentionRow(const AttentionJob& job, int64_t index, float peak, floa
   const int64_t position = index / in.query_length / in.heads * in.query_length + query;
   const bool blind = total == 0;
   job.logsumexp[2 * index] = blind ? 0 : peak;
-  job.logsumexp[2 * index + 1] = blind ? kInfinity : __builtin_logf(total);
+  job.logsumexp[2 * index + 1] = blind ? 0 : __builtin_logf(total);
   static constexpr float kNothing[kMaxHeadSize] = {};
   WriteRow(blind ? kNothing : sums, in.value_size, blind ? 0 : 1 / total, job.output,
            (position * in.heads + head) * in.value_size);
@@ -85,6 +85,7 @@ class QueryBlock {
   void AttendStrip(const QueryRows& strip, int first, int key_head, Span keys) {
     Term terms[kChunkTiles];
     int count = 0;
+    bool leaks = false;
     for (int slot = 0, key = keys.first; key <= keys.last; ++slot, key += kSide) {
       ScoreTile& tile = tiles_[count];
       if (!scorer_.Open(strip, key, Min(kSide, keys.last + 1 - key), tile)) continue;
@@ -92,6 +93,7 @@ class QueryBlock {
       scorer_.Score(strip, queries_ + first * job_.key_step, key_slots_[slot], tile);
       terms[count++] = {value_slots_[slot].data, tile.at[0], tile.keys, tile.at};
       value_step_ = value_slots_[slot].step;
+      leaks |= MayLeak(tile, value_slots_[slot], in_.value_size);
     }
     if (count == 0) return;
     for (int row = 0; row < strip.count(); row += kLanes) {
@@ -99,7 +101,7 @@ class QueryBlock {
     }
     if (in_.dropout) Drop(strip, count);
     SumWeightedRows({terms, count, false, true, strip.count(), in_.value_size, value_step_,
-                     sums_ + first * job_.value_step, job_.value_step});
+                     sums_ + first * job_.value_step, job_.value_step, leaks});
   }
 
   void PackKeys(int key_head, const ScoreTile& tile, int slot) {

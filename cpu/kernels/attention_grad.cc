@@ -96,6 +96,7 @@ class KeyChunk {
     const int key_step = job_.key_step, value_step = job_.value_step, rows = strip.queries;
     Term terms[kChunkTiles];
     int count = 0;
+    bool leaks = false;
     for (int at = 0, key = span_.first; key <= span_.last; at += kSide, key += kSide) {
       if (!scorer_.Open(strip, key, Min(kSide, span_.last + 1 - key), tile_)) continue;
       if (count == 0) PackStrip(strip);
@@ -107,6 +108,11 @@ class KeyChunk {
       MultiplyIntoTile({doutputs_, value_step}, rows, {value_columns_ + at * in_.value_size, kSide},
                        in_.value_size, tile_.keys, dscores);
       BackThroughSoftmax(strip, dscores);
+      if (tile_.masked) {  // a NaN in a value or in a row's statistics reaches unseen pairs too
+        FillUnseen(tile_, rows, 0, tile_.at);
+        FillUnseen(tile_, rows, 0, dscores);
+      }
+      leaks |= MayLeak(tile_, {keys_ + at * key_step, key_step}, in_.key_size);
       if (job_.dbias) AddBiasGrad(strip, dscores);
       const Term to_values{doutputs_, tile_.at[0], rows, doutputs_};
       SumWeightedRows({&to_values, 1, true, true, tile_.keys, in_.value_size, value_step,
@@ -118,7 +124,7 @@ class KeyChunk {
     }
     if (count == 0) return false;
     SumWeightedRows(
-        {terms, count, false, false, rows, in_.key_size, key_step, dqueries_, key_step});
+        {terms, count, false, false, rows, in_.key_size, key_step, dqueries_, key_step, leaks});
     return true;
   }
 

@@ -37,19 +37,47 @@ TFBS_LOOP void DotKeys(FloatRows queries, int count, FloatRows keys, int size, S
   }
 }
 
-TFBS_LOOP void HideUnseen(int count, ScoreTile& tile) {
-  const Bits lane_bits = (Bits{} + 1) << Bits(Iota());
-  for (int row = 0; row < count; ++row) {
-    const Bits seen = Bits{} + tile.bits[row];
-#pragma GCC unroll 8
-    for (int i = 0; i < kSide; i += kLanes) {
-      float* scores = tile.at[row] + i;
-      Store(scores, (seen & lane_bits << i) != 0 ? Load(scores) : Splat(-kInfinity));
+TFBS_LOOP void SumSkippingZeros(const WeightedRows& rows) {
+  for (int row = 0; row < rows.count; ++row) {
+    for (int i = 0; i < rows.size; i += kLanes) {
+      Vec sum{};
+      for (const Term* term = rows.terms; term != rows.terms + rows.tiles; ++term) {
+        for (int k = 0; k < term->depth; ++k) {
+          const float weight = term->scalars[rows.transposed ? k * kSide + row : row * kSide + k];
+          if (weight == 0) continue;
+          sum = Fma(Load(term->vectors + k * rows.vector_step + i), Splat(weight), sum);
+        }
+      }
+      float* const to = rows.sums + row * rows.sums_step + i;
+      Store(to, rows.accumulate ? sum + Load(to) : sum);
     }
   }
 }
 
 }  // namespace
+
+TFBS_LOOP bool MayLeak(const ScoreTile& tile, FloatRows keys, int size) {
+  if (!tile.masked) return false;
+  Bits carries{};  // into the sign, from an exponent of all ones
+  for (int key = 0; key < tile.keys; ++key) {
+    for (int i = 0; i < size; i += kLanes) {
+      carries |= (Bits(Load(keys.data + key * keys.step + i)) & 0x7F800000) + 0x00800000;
+    }
+  }
+  return Sum(carries >> 31 != 0 ? Splat(1) : Vec{}) > 0;
+}
+
+TFBS_LOOP void FillUnseen(const ScoreTile& tile, int rows, float fill,
+                          float (&values)[kSide][kSide]) {
+  const Bits lane_bits = (Bits{} + 1) << Bits(Iota());
+  for (int row = 0; row < rows; ++row) {
+    const Bits seen = Bits{} + tile.bits[row];
+#pragma GCC unroll 8
+    for (int i = 0; i < kSide; i += kLanes) {
+      Store(values[row] + i, (seen & lane_bits << i) != 0 ? Load(values[row] + i) : Splat(fill));
+    }
+  }
+}
 
 Scorer::Scorer(const AttentionShared& job, int64_t example)
     : job_(job), visibility_{job.in, job.mask, job.summaries, example, QueryOffset(job.in)} {}
@@ -86,7 +114,7 @@ void Scorer::Score(const QueryRows& rows, const float* queries, FloatRows keys,
     MultiplyIntoTile(packed, rows.count(), keys, job_.in.key_size, tile.keys, tile.at);
   }
   if (job_.in.bias) AddBias(rows, tile);
-  if (tile.masked) HideUnseen(rows.count(), tile);
+  if (tile.masked) FillUnseen(tile, rows.count(), -kInfinity, tile.at);
 }
 
 TFBS_LOOP void Scorer::AddBias(const QueryRows& rows, ScoreTile& tile) const {
@@ -133,6 +161,7 @@ void MultiplyIntoTile(FloatRows rows, int count, FloatRows columns, int depth, i
 }
 
 void SumWeightedRows(const WeightedRows& rows) {
+  if (rows.skip_zeros) return SumSkippingZeros(rows);
   TileProduct product{};
   product.terms = rows.terms;
   product.count = rows.tiles;

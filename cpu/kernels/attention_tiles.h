@@ -108,6 +108,13 @@ FloatRows PackWholeVectors(const Window& from, float scale, float* to, int64_t s
 // Writes a packed row, times `scale`, to an output.
 void WriteRow(const float* row, int size, float scale, Output to, int64_t index);
 
+// Sets the elements of a masked tile's pairs that are not seen.
+void FillUnseen(const ScoreTile& tile, int rows, float fill, float (&values)[kSide][kSide]);
+
+// Whether the tile hides a pair, and the rows for its keys hold a NaN or an infinity, which a
+// weight of zero would not remove.
+bool MayLeak(const ScoreTile& tile, FloatRows keys, int size);
+
 // to[row][key] = the sum over k < depth of rows[row][k] * columns[k][key].
 void MultiplyIntoTile(FloatRows rows, int count, FloatRows columns, int depth, int keys,
                       float (&to)[kSide][kSide]);
@@ -122,6 +129,7 @@ struct WeightedRows {
   int64_t vector_step;
   float* sums;
   int64_t sums_step;
+  bool skip_zeros = false;  // leaves out the rows whose weight is zero: slower, with the same bits
 };
 void SumWeightedRows(const WeightedRows& rows);
 

@@ -8,7 +8,7 @@ void StageParameter(const StageParameterJob& job, int64_t, int) {
   for (int64_t i = 0; i < job.size; i += kLanes) {
     const int count = Lanes(job.size - i);
     Vec v = (job.from ? Load(job.from, i, count) : Splat(1)) + job.offset;
-    if (job.invert) v = Abs(v) < __FLT_MIN__ ? Vec{} : 1.0f / v;
+    if (job.invert) v = 1.0f / v;
     Store(job.to + i, v, count);
   }
 }

@@ -47,6 +47,13 @@ class StripTables {
 
   const Strips& view() const { return view_; }
 
+  size_t bytes() const {
+    size_t total =
+        sizeof(Strips::Strip) * strips_.capacity() + sizeof(Strips::Piece) * pieces_.capacity();
+    for (const auto& list : lists_) total += sizeof list + sizeof(int64_t) * list.capacity();
+    return total;
+  }
+
  private:
   void AddBlock(const BlockLines& lines, BlockEntry entry, Indices columns) {
     const int64_t first = int64_t{entry.source} * lines.in_block;
@@ -102,6 +109,7 @@ class StripTables {
   }
 
   void Finish(int64_t inputs, int64_t outputs, int64_t weights) {
+    pieces_.shrink_to_fit();
     view_.inputs = inputs, view_.outputs = outputs, view_.tap_weights = weights;
     view_.num_strips = strips_.size(), view_.strips = strips_.data();
     view_.num_pieces = pieces_.size(), view_.pieces = pieces_.data();

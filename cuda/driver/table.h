@@ -36,6 +36,8 @@ class Table {
     return {offset, static_cast<int64_t>(values.size())};
   }
 
+  size_t bytes() const { return bytes_.capacity(); }
+
   // Its address in the current context. The first call waits for the copy, because the next one
   // may come on another stream.
   Status Get(Context& context, Handle stream, const void*& address) const;

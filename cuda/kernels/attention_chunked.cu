@@ -19,10 +19,9 @@ class ChunkedEngine {
   template <int kPending, class Results>
   TFBS_DEVICE void Wait(Results&) const {}
 
-  TFBS_DEVICE void Arrive() const {
-    CommitCopies();
-    WaitForCopies<0>();
-    __syncthreads();
+  TFBS_DEVICE void Arrive(int, bool guard) {
+    guard_ = guard;
+    Settle();
   }
 
   template <int kOperand>
@@ -50,7 +49,22 @@ class ChunkedEngine {
       Vector<T, 2>::Round({scores[j][2 * half], scores[j][2 * half + 1]})
           .Store(a.At(Row(half), Column(j)));
     }
+    float before[8][4];
+    ForEach(sums, [&](float sum, int j, int e) { before[j][e] = sum; });
     Add(a, b, sums);
+    if (!guard_) return;
+    bool finite = true;
+    ForEach(sums, [&](float sum, int, int) { finite &= fabsf(sum) < Infinity(); });
+    if (finite) return;
+    // Once more, without the weights of zero.
+    ForEach(sums, [&](float& sum, int j, int e) { sum = before[j][e]; });
+#pragma unroll 1
+    for (int k = 0; k < 64; ++k) {
+      ForEach(sums, [&](float& sum, int j, int e) {
+        const float weight = Vector<T, 1>::Load(a.At(Row(e / 2), k))[0];
+        if (weight != 0) sum += weight * Vector<T, 1>::Load(b.At(Column(j) + e % 2, k))[0];
+      });
+    }
   }
 
   TFBS_DEVICE void Store(const Head<T>& head, float (&sums)[8][4]) const {
@@ -63,6 +77,12 @@ class ChunkedEngine {
 
  private:
   using Deep = Operand<T, 64, 64, true>;
+
+  TFBS_DEVICE static void Settle() {
+    CommitCopies();
+    WaitForCopies<0>();
+    __syncthreads();
+  }
 
   // 64 rows of a head, from a column on.
   template <bool kDeep, class Tile>
@@ -87,14 +107,14 @@ class ChunkedEngine {
 
   template <class B>
   TFBS_DEVICE void Add(const Deep& a, const B& b, float (&sums)[8][4]) const {
-    Arrive();
+    Settle();
     WarpMultiply<T, kTensorCores, 64>(a, threadIdx.x / 32 * 16, b, 0,
                                       reinterpret_cast<float (&)[1][8][4]>(sums));
   }
 
   Side<T> own_, other_;
   int column_;
-  bool aligned_;
+  bool aligned_, guard_ = false;
 };
 
 // A block owns a tile of the bias's gradient, and adds up the examples, heads and queries that the

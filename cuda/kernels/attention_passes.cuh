@@ -1,6 +1,7 @@
 // The passes of attention, over an engine that moves and multiplies tiles. An engine has:
-//   Engine(own side, first column, aligned); Request(other side, stage), Arrive(), Use(other,
-//   stage) Multiply<i>(scores):         scores = own operand i times the other's, transposed
+//   Engine(own side, first column, aligned); Request(other side, stage); Use(other side, stage)
+//   Arrive(stage, guard):        with `guard`, a NaN on the other side spares the weights of zero
+//   Multiply<i>(scores):         scores = own operand i times the other's, transposed
 //   Accumulate<i>(sums, scores): sums += scores times the other side's operand i
 //   Wait<pending>(results):      those two may run on until then
 //   Store(head, sums)
@@ -55,7 +56,8 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
                        Scores scores;
                        engine.template Multiply<0>(scores);
                        engine.template Wait<0>(scores);
-                       stage.Finish(scores);
+                       stage.Scale(scores);
+                       stage.FillUnseen(-Infinity(), scores);
                        float raised[2] = {peaks[0], peaks[1]}, shifts[2];
                        ForEach(scores, [&](float score, int, int e) {
                          raised[e / 2] = fmaxf(raised[e / 2], score);
@@ -91,9 +93,10 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
       float* pair = p.logsumexp.as<float>() +
                     2 * ((share.example * in.heads + share.head) * in.query_length + query);
       pair[0] = blind ? 0 : scales_first ? peaks[half] : peaks[half] * in.scale;
-      pair[1] = blind ? Infinity() : logf(totals[half]);
+      pair[1] = blind ? 0 : logf(totals[half]);
     }
     totals[half] = blind ? 0 : 1 / totals[half];
+    if (!p.mask.Knows(query + QueryOffset(in))) totals[half] = __uint_as_float(kNanWord);
   }
   ForEach(sums, [&](float& sum, int, int e) { sum *= totals[e / 2]; });
   engine.Store(share.Of(p.output, in.query_length, in.heads, in.value_size), sums);
@@ -108,7 +111,7 @@ TFBS_DEVICE void ScoreGrads(Engine& engine, const OwnStage& stage, const Statist
   engine.template Multiply<0>(scores);
   engine.template Multiply<1>(grads);
   engine.template Wait<1>(scores);
-  stage.Finish(scores);
+  stage.Scale(scores);
   if (in.bias) ForEach(scores, [&](float& score, int j, int e) { score -= statistic(1, j, e); });
   const float factor = OwnStage::ScalesFirst(in) ? kLog2E : in.scale * kLog2E;
   ForEach(scores,
@@ -119,6 +122,7 @@ TFBS_DEVICE void ScoreGrads(Engine& engine, const OwnStage& stage, const Statist
   ForEach(grads,
           [&](float& grad, int j, int e) { grad = scores[j][e] * (grad - statistic(2, j, e)); });
   if (in.dropout) stage.Drop(kept, scores);
+  stage.FillUnseen(0, scores, grads);
 }
 
 TFBS_DEVICE float Field(const QueryStatistics& statistics, int field, int row) {

@@ -6,6 +6,10 @@
 
 namespace tfbs::cuda {
 
+// The exponent bits of a pair.
+TFBS_DEVICE constexpr uint32_t Exponents(Half) { return 0x7C007C00; }
+TFBS_DEVICE constexpr uint32_t Exponents(BFloat16) { return 0x7F807F80; }
+
 // kRows rows of a head, in panels of 64 columns. Their swizzle is wgmma's of 128 bytes.
 template <class T, int kSize, int kRows>
 struct Panels {
@@ -64,8 +68,9 @@ class ResidentEngine {
     for (int i = 0; i < 2; ++i) Other(i, stage).template Request<kThreads>(other.heads[i]);
   }
 
-  TFBS_DEVICE void Arrive() const {
+  TFBS_DEVICE void Arrive(int stage, bool guard) const {
     WaitForCopies<0>();
+    if (guard) MoveNonFinite(stage);
     if (HasWarpgroupMma()) PublishToWarpgroups();
     __syncthreads();
   }
@@ -156,6 +161,27 @@ class ResidentEngine {
   }
   TFBS_DEVICE static OtherPanels Other(int operand, int stage) {
     return {Own(kOwnOperands).base + (2 * stage + operand) * OtherPanels::kBytes};
+  }
+
+  // Clears what is not finite from the operand that is summed: the values, or the keys for dquery.
+  // A NaN in the same row of the other one then marks the pairs of that key, for the mask to sort
+  // out. Each thread takes the chunks that it copied, so this needs no barrier of its own.
+  TFBS_DEVICE void MoveNonFinite(int stage) const {
+    constexpr int kSummed = kOwnOperands == 1, kChunks = kSize / 8;
+    constexpr int kToOther = kSummed ? -OtherPanels::kBytes : OtherPanels::kBytes;
+    char* const first = Other(kSummed, stage).Chunk(threadIdx.x / kChunks, threadIdx.x % kChunks);
+#pragma unroll
+    for (int row = 0; row < kStepRows; row += kThreads / kChunks) {
+      char* const chunk = first + 128 * row;
+      uint32_t carries = 0;  // into a sign, from an exponent of all ones
+#pragma unroll
+      for (uint32_t pair : Vector<T, 8>::Load(chunk).words) {
+        carries |= (pair & Exponents(T{})) + (0x80008000 - Exponents(T{}));
+      }
+      if ((carries & 0x80008000) == 0) continue;
+      *reinterpret_cast<uint4*>(chunk) = uint4{};
+      *reinterpret_cast<uint32_t*>(chunk + kToOther) = kNanWord;
+    }
   }
 
   int stage_ = 0;

@@ -10,6 +10,8 @@ namespace tfbs::cuda {
 
 TFBS_DEVICE float Infinity() { return __uint_as_float(0x7F800000); }
 
+inline constexpr uint32_t kNanWord = 0x7FFF7FFF;  // one NaN of float32, and two of either 16 bits
+
 // The rows of one head from some position on.
 template <class T>
 struct Head {
@@ -163,18 +165,25 @@ struct Stage {
     return in.bias || !(in.scale > 1e-30f);
   }
 
-  // Applies the mask and, if ScalesFirst, the scale and the bias.
-  TFBS_DEVICE void Finish(Scores& scores) const {
+  // If ScalesFirst, applies the scale and the bias.
+  TFBS_DEVICE void Scale(Scores& scores) const {
     const AttentionInputs& in = visibility.in;
     if (ScalesFirst(in)) ForEach(scores, [&](float& score, int, int) { score *= in.scale; });
     if (in.bias) {
       in.bias.dtype == DType::kFloat32 ? AddBias<float>(scores) : AddBias<T>(scores);
     }
+  }
+
+  // Sets the elements of the pairs that are not seen.
+  template <class... Tiles>
+  TFBS_DEVICE void FillUnseen(float fill, Scores& first, Tiles&... others) const {
     if (step.coverage == kFull) return;
-    ForEach(scores, [&](float& score, int j, int e) {
+    ForEach(first, [&](float& value, int j, int e) {
       const int query = Query(j, e) - step.query, key = Key(j, e) - step.key;
       const uint32_t word = words()[query * kWordsPerQuery + (kOwnsKeys ? Row(0) / 32 : j / 4)];
-      if ((word >> (kOwnsKeys ? key % 32 : Column(j % 4) + e % 2) & 1) == 0) score = -Infinity();
+      if ((word >> (kOwnsKeys ? key % 32 : Column(j % 4) + e % 2) & 1) == 0) {
+        value = fill, ((others[j][e] = fill), ...);
+      }
     });
   }
 
@@ -236,7 +245,9 @@ TFBS_DEVICE void ForEachTile(const AttentionParameters& p, Engine& engine, int64
 #pragma unroll 1
   for (int stage = 0;; stage ^= 1) {
     const Step next = walk.Next();
-    if (step.coverage != kEmpty) engine.Arrive();
+    // A weight of zero would not remove a NaN in a key or value.
+    const bool hides_keys = !kOwnsKeys && step.coverage == kPartial;
+    if (step.coverage != kEmpty) engine.Arrive(stage, hides_keys);
     if (next.coverage != kEmpty) {
       engine.Request(other(next), stage ^ 1);
       OwnStage{visibility, next, SharedMemory() + Engine::kBytes + (stage ^ 1) * kStageBytes}

@@ -4,6 +4,8 @@
 
 namespace tfbs::cuda {
 
+inline constexpr uint32_t kNan = 0x7FFFFFFF;
+
 // Enough to do the gradient of any part of one row.
 template <class T, bool kFused>
 struct RowGrad {
@@ -27,7 +29,9 @@ struct RowGrad {
     if (kFused && a.from_output) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        saved[i] = fabsf(gain[i]) < 0x1p-126f ? 0 : __fdividef(saved[i] - beta[i], gain[i]);
+        saved[i] = GainIsLost(gain[i], beta[i], a.dy.dtype)
+                       ? __uint_as_float(kNan)
+                       : __fdividef(saved[i] - beta[i], gain[i]);
       }
       return;
     }

@@ -14,6 +14,8 @@ struct MaskTable {
         pool(table.Append(plan.pool)),
         nodes(table.Append(plan.nodes)) {}
 
+  size_t bytes() const { return table.bytes(); }
+
   Table table;
   Table::Part<int32_t> starts, pool;
   Table::Part<MaskNode> nodes;

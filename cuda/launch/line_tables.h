@@ -32,6 +32,7 @@ struct LineTables {
   explicit LineTables(const GroupPlan& plan);
 
   static const LineTables& Of(const Connections& connections);
+  size_t bytes() const { return table.bytes(); }
 
   Table table;
   LineTable directions[2];  // by whether the product is transposed

@@ -11,14 +11,15 @@ from .dense import _mix32, dropout_factors, wide
 
 @dataclasses.dataclass
 class Mask:
-    """`keeps(i, j)` takes a column of positions and a row of all keys; `nodes(pool)` encodes it."""
+    """`keeps(i, j, unpadded)` takes a column of positions, a row of all keys, and how many of those
+    come before the padding. `nodes(pool)` encodes it."""
 
     keeps: Callable
     nodes: Callable
 
     def _join(self, other, kind, combine):
         return Mask(
-            lambda i, j: combine(self.keeps(i, j), other.keeps(i, j)),
+            lambda *at: combine(self.keeps(*at), other.keeps(*at)),
             lambda pool: [*self.nodes(pool), *other.nodes(pool), [kind, 0, 0, 0]],
         )
 
@@ -27,7 +28,7 @@ class Mask:
 
 
 def _leaf(keeps, kind, a, b=0, c=0):
-    return Mask(keeps, lambda pool: [[kind, a, b, c]])
+    return Mask(lambda i, j, _: keeps(i, j), lambda pool: [[kind, a, b, c]])
 
 
 def band(low=-(2**31), high=0):
@@ -46,12 +47,13 @@ def global_(count):
     return _leaf(lambda i, j: (i < count) | (j < count), 5, count)
 
 
-def random_blocks(per_row, size, seed):
-    def keeps(i, j):
-        count = j.max() // size + 1
-        bits = max(1, int(count - 1).bit_length())
+def random_blocks(per_row, size, seed, among="unpadded"):
+    def keeps(i, j, unpadded):
+        last = {"all": j.max(), "unpadded": unpadded - 1, "earlier": i}[among]
+        count = np.maximum(last + 0 * i, 0) // size + 1
+        bits = np.uint32([[max(1, int(n - 1).bit_length())] for n in count[:, 0]])
         key = _mix32(_mix32(np.uint32([seed])) + (np.maximum(i, 0) // size).astype(np.uint32))
-        place, outside = (j // size + 0 * i).astype(np.uint32), np.True_
+        place, outside = (j // size % count).astype(np.uint32), np.True_
         while outside.any():
             moved = place
             for step in range(4):
@@ -60,13 +62,14 @@ def random_blocks(per_row, size, seed):
                 moved ^= moved >> (bits + 1) // 2
             place = np.where(outside, moved, place)
             outside = place >= count
-        return (place < per_row) & (i >= 0)
+        return (place < per_row) & (i >= 0) & (j // size < count)
 
-    return _leaf(keeps, 6, size, per_row, seed)
+    kind = {"all": 6, "unpadded": 9, "earlier": 10}[among]
+    return Mask(keeps, lambda pool: [[kind, size, per_row, seed]])
 
 
-def bitmap(cells, size):
-    def keeps(i, j):
+def bitmap(cells, size, nested=False):
+    def keeps(i, j, _):
         inside = (i >= 0) & (i < len(cells) * size)
         return cells[np.where(inside, i, 0) // size, j // size] & inside
 
@@ -74,14 +77,24 @@ def bitmap(cells, size):
         padded = np.pad(cells, [(0, -n % 32) for n in cells.shape])
         words = np.packbits(padded, axis=1, bitorder="little").view("<i4")
         tiles = words.reshape(-1, 32, words.shape[1]).swapaxes(1, 2).reshape(-1, 32)
-        start = len(pool)
-        first = start + 2 + len(tiles)
+        first = len(pool)
         codes = [
             -2 if (tile == -1).all() else first + 32 * n if tile.any() else -1
             for n, tile in enumerate(tiles)
         ]
-        pool += [cells.shape[0] * size, cells.shape[1] * size, *codes, *tiles.flat]
-        return [[7, size, start, 0]]
+        pool += [*tiles.flat]
+        if nested:
+            grid = np.reshape(codes, (-1, words.shape[1]))
+            grid = np.pad(grid, [(0, -n % 32) for n in grid.shape], constant_values=-1)
+            regions = grid.reshape(-1, 32, grid.shape[1] // 32, 32).swapaxes(1, 2).reshape(-1, 1024)
+            codes = [
+                region[0] if region[0] < 0 and len(set(region)) == 1 else len(pool) + 1024 * n
+                for n, region in enumerate(regions)
+            ]
+            pool += [*regions.flat]
+        start = len(pool)
+        pool += [cells.shape[0] * size, cells.shape[1] * size, *codes]
+        return [[7 + nested, size, start, 0]]
 
     return Mask(keeps, nodes)
 
@@ -91,7 +104,8 @@ def mask_words(mask):
     pool, heads = [], len(mask) if isinstance(mask, list) else 0
     programs = [each.nodes(pool) for each in (mask if heads else [mask])]
     starts = np.cumsum([0, *map(len, programs)])
-    header = [int.from_bytes(b"BSMK", "little"), 1, heads, starts[-1], len(pool)]
+    version = 1 + (np.concatenate(programs)[:, 0].max() > 7)
+    header = [int.from_bytes(b"BSMK", "little"), version, heads, starts[-1], len(pool)]
     return np.array([*header, *starts, *np.concatenate(programs).flat, *pool], "<i4")
 
 
@@ -99,8 +113,13 @@ def visible(mask, shape, key_mask=None, segment_ids=None, query_offset=0):
     """Which scores of [batch, heads, queries, keys] are kept."""
     kept = np.ones(shape, bool)
     i, j = np.arange(shape[2])[:, None] + int(query_offset), np.arange(shape[3])[None]
-    for head in range(shape[1] if mask and kept.size else 0):
-        kept[:, head] &= (mask[head] if isinstance(mask, list) else mask).keeps(i, j)
+    for example in range(shape[0] if key_mask is not None else 1):
+        rows = slice(None) if key_mask is None else example
+        unpadded = shape[3] if key_mask is None else len(np.trim_zeros(key_mask[example], "b"))
+        for head in range(shape[1] if mask and kept.size else 0):
+            kept[rows, head] &= (mask[head] if isinstance(mask, list) else mask).keeps(
+                i, j, unpadded
+            )
     if key_mask is not None:
         kept &= key_mask[:, None, None]
     if segment_ids is not None and kept.size:
@@ -117,7 +136,7 @@ def attention(query, key, value, kept, doutput, scale=None, bias=None, dropout=0
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores = np.where(kept, scale * q @ k.swapaxes(2, 3) + wide(bias, 0), -np.inf)
     logsumexp = np.logaddexp.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
-    logsumexp[logsumexp == -np.inf] = np.inf
+    logsumexp[logsumexp == -np.inf] = 0
     weights = np.exp(scores - logsumexp)
     factors = dropout_factors(scores.shape, float(np.float32(dropout)), seed) if dropout else 1
     dweights = dy @ v.swapaxes(2, 3) * factors

@@ -1,9 +1,11 @@
 """Attention and its gradients."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from . import dense_attention as dense
+from .backends import Cpu
 from .checks import (
     DTYPES,
     TOLERANCE_TF32,
@@ -29,8 +31,10 @@ MASKS = {
     "strided": strided(150, 70) | strided(7, 2) & band(-20, 20),
     "longformer": band(-10, 10) | global_(3),
     "random": random_blocks(2, 24, 5),
+    "random among all": random_blocks(2, 24, 5, "all"),
+    "random among earlier": random_blocks(2, 24, 5, "earlier") & band(),
     "blocks": bitmap(_cells[60:67, 60:67] | np.eye(7, dtype=bool), 48),
-    "elements": bitmap(_cells, 1) & band(),
+    "elements": bitmap(_cells, 1, nested=True) & band(),
     "per head": [band(), chunked(32) | global_(70)],
 }
 
@@ -121,6 +125,8 @@ def test_options(backend, rng, case):
     if case.pop("segments"):
         case["segment_ids"] = np.stack([np.arange(keys) // 70 + 2**40, rng.integers(-1, 2, keys)])
     if case["query_offset"]:
+        if case["mask"] == "elements":  # a table has no negative positions
+            case["query_offset"] = abs(case["query_offset"])
         case["query_offset"] = np.array(case["query_offset"], np.int64)
     if case["bias"]:
         shape = (case["heads"][0], *case["lengths"])
@@ -143,14 +149,87 @@ def test_a_bias_of_minus_infinity_masks(backend, rng):
     assert not results["output"][:, 5].any()
 
 
-def test_a_huge_bias_on_a_whole_row_weighs_its_keys_alike(backend, rng):
-    inputs = {name: normal(rng, (1, 40, 1, 8), "float32") for name in ("query", "key", "value")}
-    inputs["bias"] = np.full((40, 40), np.finfo("float32").min)
+@pytest.mark.parametrize(
+    ("dtype", "huge"),
+    [("float32", -1e9), *((t, ml_dtypes.finfo(t).min) for t in ("float32", "bfloat16"))],
+)
+def test_a_huge_bias_on_a_whole_row_weighs_its_keys_alike(backend, rng, dtype, huge):
+    inputs = {name: normal(rng, (1, 40, 1, 8), dtype) for name in ("query", "key", "value")}
+    inputs["bias"] = np.full((40, 40), huge, dtype)
     results = backend.run("Attention", inputs)
     mean = dense.wide(inputs["value"]).mean(axis=1, keepdims=True)
     assert_close(results["output"], mean.repeat(40, axis=1))
     grads = backend.run("AttentionGrad", {**inputs, **results, "doutput": inputs["value"]})
     assert_close(grads["dvalue"], mean.repeat(40, axis=1))
+    assert all(np.isfinite(dense.wide(array)).all() for array in (results | grads).values())
+
+
+@each_dtype
+def test_a_huge_bias_on_some_keys_hides_them(backend, rng, dtype):
+    bias = np.where(_cells[:70, :140], 0, ml_dtypes.finfo(dtype).min).astype(dtype)
+    bias[:, :66], bias[:, -1] = ml_dtypes.finfo(dtype).min, 0  # so a row's peak starts out huge
+    check_attention(backend, rng, dtype, lengths=(70, 140), heads=(1, 1), bias=bias)
+
+
+def test_a_bias_that_float32_can_add_to_leaves_the_softmax_alone(backend, rng):
+    bias = np.full((40, 40), -3e4, "float16")
+    check_attention(backend, rng, "float16", lengths=(40, 40), bias=bias)
+
+
+_keys = np.arange(150)
+# What hides the keys from 101 on, and from how many queries.
+HIDING = {
+    "padding": (None, {"key_mask": _keys[None] < 101}, 150, 150),
+    "cache": (band(), {"query_offset": np.array(100)}, 1, 1),
+    "future": (band(), {}, 150, 101),
+    "segment": (None, {"segment_ids": _keys[None] // 101}, 150, 101),
+}
+
+
+@pytest.mark.every_chip
+@each_dtype
+@pytest.mark.parametrize("spoiled", ["key", "value"])
+@pytest.mark.parametrize("how", HIDING)
+def test_a_hidden_nan_reaches_only_the_queries_that_see_it(backend, rng, how, spoiled, dtype):
+    mask, hiding, queries, spared = HIDING[how]
+    size = 72 if how == "future" else 16
+    lengths = {"query": queries, "key": 150, "value": 150, "doutput": queries}
+    arrays = {name: normal(rng, (1, length, 1, size), dtype) for name, length in lengths.items()}
+    kept = dense.visible(mask, (1, 1, queries, 150), **hiding)
+    exact = dense.attention(**arrays, kept=kept, bias=np.zeros((queries, 150)))
+    doutput = arrays.pop("doutput")
+    arrays[spoiled][0, 101:, 0, 9] = [np.nan, *np.resize([np.inf, -np.inf, np.nan], 48)]
+    inputs = {**arrays, **hiding, "bias": np.zeros((queries, 150), "float32")}
+    attributes = {"mask": dense.mask_words(mask).tobytes() if mask else b""}
+    results = backend.run("Attention", inputs, attributes)
+    results |= backend.run("AttentionGrad", {**inputs, **results, "doutput": doutput}, attributes)
+    assert np.isnan(dense.wide(results["output"][0, spared:, 0, 9])).all()
+    assert np.isnan(dense.wide(results["dquery"][0, spared:])).all()
+    # The keys of a query that sees a NaN get one too.
+    keys = {"future": 0, "segment": 101}.get(how, 150)
+    for name, count in {"output": spared, "dquery": spared, "dkey": keys, "dvalue": keys}.items():
+        assert_close(results[name][:, :count], exact[name][:, :count], name)
+    assert_close(results["dbias"][:spared], exact["dbias"][:spared], "dbias", TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("offset", [-1, 25, 2**40])
+def test_queries_past_a_table_are_refused_or_nan(backend, rng, offset):
+    inputs = {name: normal(rng, (1, 8, 1, 8), "float16") for name in ("query", "key", "value")}
+    inputs["query_offset"] = np.array(offset)
+    attributes = {"mask": dense.mask_words(bitmap(_cells[:4, :4], 8) | band()).tobytes()}
+    if isinstance(backend, Cpu):
+        with pytest.raises(ValueError, match=f"positions 0 to 31, got 8 .* query_offset {offset};"):
+            backend.run("Attention", inputs, attributes)
+    else:
+        output, at = backend.run("Attention", inputs, attributes)["output"], np.arange(8) + offset
+        assert (((at < 0) | (at > 31)) == np.isnan(output[0, :, 0]).T).all()
+
+
+def test_a_table_of_empty_full_and_partial_regions(backend, rng):
+    cells = np.zeros((1100, 3100), bool)
+    cells[:1024, 1024:2048], cells[1024:, 2040:2100], cells[::3, 3080] = True, True, True
+    mask, at = bitmap(cells, 1, nested=True), np.array(990)
+    check_attention(backend, rng, "float16", mask, (70, 3100), 1, (1, 1), (8, 8), query_offset=at)
 
 
 @each_dtype
@@ -187,8 +266,8 @@ def test_a_batch_past_the_grid_limit(backend, rng):
     check_attention(backend, rng, "bfloat16", band(), (3, 3), 65536, (1, 1), (8, 8))
 
 
-def damaged(index, value):
-    words = dense.mask_words(bitmap(_cells[:9, :9], 4) & chunked(4))
+def damaged(index, value, nested=False):
+    words = dense.mask_words(bitmap(_cells[:9, :9], 4, nested) & chunked(4))
     words[index] = value
     return words.tobytes()
 
@@ -204,13 +283,15 @@ def damaged(index, value):
         ({"dropout": 0.5}, "needs a seed"),
         ({"mask": dense.mask_words([band()] * 3).tobytes()}, "for 3 heads"),
         ({"mask": dense.mask_words(bitmap(_cells[:2, :2], 4)).tobytes()}, "covers up to 8"),
-        ({"mask": damaged(1, 2)}, "format version 2"),
+        ({"mask": damaged(1, 3)}, "format version 3"),
         ({"mask": damaged(3, 2**30)}, "do not match its header"),
         ({"mask": damaged(7, 0)}, "lacks an operand"),
         ({"mask": damaged(9, 999)}, "bitmap lies outside"),
         ({"mask": damaged(12, 0)}, "size must be from 1"),
-        ({"mask": damaged(15, 9)}, "node of kind 9"),
-        ({"mask": damaged(21, 4)}, "tiles lie outside"),
+        ({"mask": damaged(15, 11)}, "node of kind 11"),
+        ({"mask": damaged(-1, 4)}, "tiles lie outside"),
+        ({"mask": damaged(-1, 36, nested=True)}, "tiles lie outside"),
+        ({"mask": damaged(-9, 1028, nested=True)}, "tiles lie outside"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from . import dense
+from .backends import Cpu
 from .checks import (
     DTYPES,
     assert_close,
@@ -297,7 +298,24 @@ def test_parameter_sums_are_kept_in_float32(backend):
 def test_zero_gain(backend):
     x, gamma = np.float32([[1, 2, 3, 4]]), [1, 0, 1, 1]
     assert rms_dgamma(backend, x, gamma)[1] == pytest.approx(0.7303, abs=1e-4)
-    assert rms_dgamma(backend, x, gamma, save="output")[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gamma", "beta", "offset"),
+    [("float32", 0, 0, 0.0), ("float16", -1, 0, 1.0), ("bfloat16", 1e-3, 1, 0.0)],
+)
+@pytest.mark.parametrize("width", [8, 7])
+def test_a_gain_that_y_has_lost_is_refused_or_nan(backend, rng, dtype, gamma, beta, offset, width):
+    parameters = {"gamma": np.ones(width, dtype), "beta": np.zeros(width, dtype)}
+    parameters["gamma"][5], parameters["beta"][5] = gamma, beta
+    x, attributes = normal(rng, (3, width), dtype), {"save": "output", "gamma_offset": offset}
+    results = backend.run("Norm", {"x": x, **parameters}, attributes)
+    inputs = {"dy": x, "saved": results["y"], "rstd": results["rstd"], **parameters}
+    if isinstance(backend, Cpu):
+        with pytest.raises(ValueError, match=r"cannot recover feature 5 .*use save='input'"):
+            backend.run("NormGrad", inputs, attributes)
+    else:
+        assert np.isnan(dense.wide(backend.run("NormGrad", inputs, attributes)["dgamma"])[5])
 
 
 def test_zeros_give_no_gain_gradient(backend):

@@ -7,7 +7,8 @@ import numpy as np
 from kernels import dense_attention as dense
 from tf_blocksparse import masks
 
-COVERED = 260  # the lengths that the tables here reach
+LONGEST = 260  # of the sequences
+COVERED = 400  # the lengths that the tables here reach, which leaves room for an offset
 
 
 def leaf(rng):
@@ -25,11 +26,23 @@ def leaf(rng):
         lambda: (masks.Chunked(a, neighbours=few), dense.chunked(a, few)),
         lambda: (masks.Strided(a, b), dense.strided(a, b)),
         lambda: (masks.Global(a), dense.global_(a)),
-        lambda: (masks.RandomBlocks(few, a, seed), dense.random_blocks(few, a, seed)),
+        lambda: (
+            masks.RandomBlocks(few, a, seed, all_keys=True),
+            dense.random_blocks(few, a, seed, "all"),
+        ),
+        lambda: (
+            masks.Causal() & masks.RandomBlocks(few, a, seed),
+            dense.band() & dense.random_blocks(few, a, seed, "earlier"),
+        ),
         lambda: (masks.Blocks(cells, a), dense.bitmap(cells, a)),
         lambda: (masks.FromFunction(dilated, COVERED), dense.bitmap(dilated(i, j), 1)),
     ]
     return choices[rng.integers(len(choices))]()
+
+
+def least_offset(mask, wanted):
+    """A table has no negative positions."""
+    return 0 if "lengths=" in repr(mask) else wanted
 
 
 def tree(rng, heads, depth=2):

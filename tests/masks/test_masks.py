@@ -12,7 +12,7 @@ import tensorflow as tf
 from matplotlib.figure import Figure
 
 from kernels import dense_attention as dense
-from tf_blocksparse import _native, masks
+from tf_blocksparse import BlockLayout, _native, masks
 from tf_blocksparse.masks import (
     Blocks,
     Causal,
@@ -69,7 +69,8 @@ def test_each_mask_keeps_its_formula(mask, expected):
 def test_random_expressions(seed):
     rng = np.random.default_rng(seed)
     mask, exact = pairs.tree(rng, heads=2, depth=3)
-    (queries, keys), offset = rng.integers(1, pairs.COVERED, 2), rng.integers(-20, 40)
+    queries, keys = rng.integers(1, pairs.LONGEST, 2)
+    offset = rng.integers(pairs.least_offset(mask, -20), 40)
     expected = dense.visible(exact, (1, 2, queries, keys), query_offset=offset)[0]
     actual = mask.to_dense(queries, keys, query_offset=offset)
     assert actual.ndim == 2 + ("PerHead" in repr(mask))
@@ -103,6 +104,7 @@ def test_bigbird_adds_its_random_blocks():
         tf.constant,
         scipy.sparse.coo_matrix,
         lambda a: a * -0.5,
+        lambda a: a.astype(object),
     ],
 )
 def test_blocks_takes_any_table(form):
@@ -128,7 +130,7 @@ def test_a_released_config_keeps_its_meaning():
     drawn = {"kind": "RandomBlocks", "per_row": 1, "block_size": 1, "seed": 3}
     terms = [{"version": 1, "kind": "Blocks", **table}, {"version": 1, **drawn}]
     mask = Mask.from_config({"version": 1, "kind": "AnyOf", "masks": terms})
-    assert mask == Blocks([[1, 0], [0, 0]], 2) | RandomBlocks(1, 1, seed=3)
+    assert mask == Blocks([[1, 0], [0, 0]], 2) | RandomBlocks(1, 1, seed=3, all_keys=True)
     expected = [[1, 1, 0, 0], [1, 1, 0, 1], [1, 0, 0, 0], [0, 0, 0, 1]]
     np.testing.assert_array_equal(mask.to_dense(4, 4), expected)
 
@@ -141,9 +143,45 @@ def test_a_function_is_evaluated_in_strips_and_its_tiles_are_shared():
     tracemalloc.stop()
     assert peak < length**2 / 4
     assert len(json.dumps(mask.get_config())) < 4000
-    assert len(encode(PerHead([mask] * 8))) < 4 * (length // 32) ** 2 + 500
+    assert len(encode(PerHead([mask] * 8))) < 5000  # one region, along the diagonal
     last = mask.to_dense(40, length, query_offset=length - 40)
     np.testing.assert_array_equal(last, np.tri(40, length, length - 40))
+
+
+def test_a_table_of_several_regions_survives_its_config():
+    rows, columns = np.ogrid[:2100, :3100]
+    cells = (columns // 1024 == 1) | (columns > 2500) & (rows > 1000) & ((rows + columns) % 7 == 0)
+    mask = Blocks(cells, 1)
+    assert Mask.from_config(mask.get_config()) == mask
+    np.testing.assert_array_equal(mask.to_dense(90, 3100, query_offset=980), cells[980:1070])
+    check_natively(mask)
+
+
+def test_a_causal_draw_is_among_the_earlier_blocks():
+    mask = Causal() & (RandomBlocks(2, 4) | Global(0))
+    kept = mask.to_dense(80, 200)
+    np.testing.assert_array_equal(kept[::4, ::4].sum(1), [1, *[2] * 19])
+    np.testing.assert_array_equal(kept[:, :80], mask.to_dense(80, 80))
+
+
+MISREAD = [
+    (np.where(CELLS, 0, -np.inf), "added to scores; pass `mask == 0`"),
+    (np.where(CELLS, 0, -10000), "added to scores"),
+    (tf.constant(np.where(CELLS, 0, -1e9), tf.bfloat16), "added to scores"),
+    (scipy.sparse.lil_array(np.where(CELLS, 0, -np.inf)), "added to scores"),
+    ([[1, np.nan]], "finite numbers, got nan"),
+    (scipy.sparse.csr_array([[1, np.nan]]), "finite numbers, got nan"),
+    ([[1, None]], "must hold numbers, got None"),
+    ([[1, "0"]], "must hold numbers, got strings"),
+    (np.array([[1, "0"]], object), "must hold numbers, got '0'"),
+]
+
+
+@pytest.mark.parametrize("make", [Blocks, BlockLayout])
+@pytest.mark.parametrize(("table", "message"), MISREAD, ids=range(len(MISREAD)))
+def test_a_table_that_would_be_misread_is_refused(make, table, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make(table, 1)
 
 
 def test_deep_nesting_fits_the_stack():
@@ -194,6 +232,8 @@ def altered(**fields):
         (lambda: Blocks([1, 0], 4), r"Blocks: mask must be 2-D.*\(2,\)"),
         (lambda: Blocks([[]], 4), "Blocks: each size of mask must be from 1"),
         (lambda: Blocks([[1]], 4).to_dense(4, 5), "covers up to 4 queries and 4 keys, got 4 and 5"),
+        (lambda: Blocks([[1]], 4).to_dense(2, 4, query_offset=3), "positions 0 to 3, got 2 quer"),
+        (lambda: FromFunction(lambda i, j: (j > i) * -10000, 4), "added to scores"),
         (lambda: FromFunction(None, 4), "fn must be callable"),
         (lambda: FromFunction(np.less, (1, 2, 3)), "lengths must be an int or a pair"),
         (lambda: FromFunction(lambda i, j: None, 4), "fn must give booleans, got object"),

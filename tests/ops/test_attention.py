@@ -26,17 +26,20 @@ def check_eagerly(case, rng, dtype, batch=2):
 @pytest.mark.parametrize("seed", range(32))
 def test_random_masks_and_lengths(seed):
     rng = np.random.default_rng(seed)
-    queries, keys = (int(n) for n in rng.integers(1, pairs.COVERED, 2))
+    queries, keys = (int(n) for n in rng.integers(1, pairs.LONGEST, 2))
+    masks = pairs.tree(rng, heads=4)
     optional = {
         "key_mask": rng.random((2, keys)) < 0.8,
         "segment_ids": np.sort(rng.integers(-1, 2, (2, keys))).astype(np.int8),
-        "query_offset": int(rng.integers(-(queries // 2), keys // 2 + 1)),
+        "query_offset": int(
+            rng.integers(pairs.least_offset(masks[0], -(queries // 2)), keys // 2 + 1)
+        ),
         "bias": [(2, 1, queries, keys), (4, 1, keys), (queries, keys), (keys,)][seed // 8],
         "scale": 0.2,
     }
     options = {name: value for name, value in optional.items() if rng.random() < 0.4}
     options |= DROPOUT if seed % 3 == 0 else {}
-    case = Attention(pairs.tree(rng, heads=4), lengths=(queries, keys), **options)
+    case = Attention(masks, lengths=(queries, keys), **options)
     for dtype in ("float64", ["float32", "float32", "float16", "bfloat16"][seed % 4]):
         check_eagerly(case, rng, dtype)
 
@@ -294,6 +297,11 @@ def ones(*shape):
         ({"query_offset": 1.5}, "query_offset must be an integer, got float32"),
         ({"query_offset": [1, 2]}, r"query_offset .*\[\], got \[2\]"),
         ({"bias": ones(5, 3)}, r"bias must broadcast .*\[2, 4, 3, 5\], got shape \[5, 3\]"),
+        ({"bias": np.ones((3, 5), bool)}, "bias must be floating-point, got bool.* key_mask"),
+        ({"bias": np.ones((3, 5), np.uint8)}, "bias must be floating-point, got uint8"),
+        ({"bias": [1, 1, 0, 0, 0]}, "bias must be floating-point, got int32"),
+        ({"bias": [True] * 5}, "bias must be floating-point, got bool"),
+        ({"bias": tf.ones(5, tf.int64)}, "bias must be floating-point, got int64"),
         ({"scale": np.inf}, "scale must be finite"),
         ({"scale": tf.ones([])}, "scale must be a Python number"),
         ({"dropout": 0.5}, "seed must be two integers"),

@@ -58,8 +58,17 @@ def test_data_one_element_into_a_buffer(dtype, rng):
 def test_zero_gain():
     inputs = {"x": np.float32([1, 2, 3, 4]), "gamma": np.float32([1, 0, 1, 1])}
     assert run(bs.rms_norm, **inputs)[1]["gamma"][1] == pytest.approx(0.7303, abs=1e-4)
-    _, gradients = run(lambda **k: bs.fused_norm(**k, kind="rms", save="output").y, **inputs)
-    assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+
+
+def test_a_zero_gain_is_refused_when_the_output_was_saved(mode):
+    def function(**inputs):
+        return {"y": bs.fused_norm(**inputs, kind="rms", save="output").y}
+
+    inputs = {"x": np.float32([1, 2, 3, 4]), "gamma": np.float32([1, 0, 1, 1])}
+    with tf.device("/CPU:0"):
+        assert_close(function(**inputs)["y"], dense.norm(**inputs, kind="rms")["y"])
+        with pytest.raises(tf.errors.OpError, match=r"feature 1 .*use save='input'"):
+            mode(function, inputs, {"y": inputs["x"]})
 
 
 def test_workspace_is_written_before_it_is_read():

@@ -215,8 +215,8 @@ def check(call, how):
     tolerance = max(checks.TOLERANCES.get(t.dtype.name, 0) for t in inputs.values())
     for name, result in results.items():
         actual, expected = tf.cast(result, tf.float64).numpy(), exact[name].numpy()
-        if name == "logsumexp":  # kept as two terms, and infinite where a query sees nothing
-            actual, expected = (np.nan_to_num(a.sum(-1), posinf=-1) for a in (actual, expected))
+        if name == "logsumexp":  # kept as two terms
+            actual, expected = actual.sum(-1), expected.sum(-1)
         if name == "quantized":  # which a rounding error can move by one step
             np.testing.assert_allclose(actual, expected, rtol=1 / 8, atol=1)
         else:

@@ -28,7 +28,32 @@ def _numbers(label: str, value: Any) -> NDArray[Any]:
         raise ValueError(f"{label} must be a rectangular array: {error}") from None
     if array.dtype.kind in "SU":
         raise TypeError(f"{label} must hold numbers, got strings")
+    if array.dtype.kind in "OMm":
+        for item in array.flat:
+            if not isinstance(item, (int, float, np.integer, np.floating, np.bool_)):
+                raise TypeError(f"{label} must hold numbers, got {item!r}")
+        return np.array(array.tolist()).reshape(array.shape)
     return array
+
+
+def _mask_entries(label: str, mask: Any) -> Any:
+    """`_numbers`, or a SciPy matrix as it is, if its non-zero entries can be what it keeps."""
+    sparse = _scipy.is_sparse(mask)
+    entries = mask.tocoo().data if sparse else _numbers(label, mask)
+    if entries.dtype != bool and entries.size:
+        with np.errstate(invalid="ignore"):
+            least, most = float(entries.real.min()), float(entries.real.max())
+        # Models hide a pair by adding anything from -100 down.
+        if least == -np.inf or (least <= -100 and most <= 0):
+            raise ValueError(
+                f"{label} keeps the entries that are not zero, got {least:g}, as in a mask that is "
+                "added to scores; pass `mask == 0` for such a mask, and otherwise `mask != 0`"
+            )
+        if not np.isfinite(most):
+            raise ValueError(
+                f"{label} must hold booleans or finite numbers, got {most}; replace it by 0 or 1"
+            )
+    return mask if sparse else entries
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:
@@ -53,7 +78,7 @@ class BlockLayout(LayoutValue):
 
     def __init__(self, mask: Any, block_size: BlockSize, shape: Sequence[int] | None = None):
         sparse = _scipy.is_sparse(mask)
-        mask = mask if sparse else _numbers("BlockLayout: mask", mask)
+        mask = _mask_entries("BlockLayout: mask", mask)
         if mask.ndim != 2:
             raise ValueError(
                 "BlockLayout: mask must be 2-D, [input blocks, output blocks], "

@@ -12,7 +12,7 @@ from tf_blocksparse.layouts._encoding import deflate, inflate
 from tf_blocksparse.reference._mask import EMPTY_TILE, FULL_TILE, TILE
 
 _STRIP_CELLS = 1 << 22
-_TILE_BYTES = 4 * TILE
+_TILE_BYTES, _REGION_BYTES = 4 * TILE, 4 * TILE * TILE
 
 
 def strips(rows: int, columns: int) -> list[slice]:
@@ -21,10 +21,22 @@ def strips(rows: int, columns: int) -> list[slice]:
     return [slice(first, min(first + height, rows)) for first in range(0, rows, height)]
 
 
+def _codes(
+    words: NDArray[np.int32], empty: int, full: int, distinct: dict[bytes, int]
+) -> NDArray[np.int32]:
+    """For each row: empty or full if it is all that word, or else its index in `distinct`."""
+    is_full = (words == full).all(1)
+    partial = (words != empty).any(1) & ~is_full
+    codes = np.where(is_full, FULL_TILE, EMPTY_TILE).astype("<i4")
+    codes[partial] = [distinct.setdefault(row.tobytes(), len(distinct)) for row in words[partial]]
+    return codes
+
+
 class Bitmap(NamedTuple):
     rows: int
     columns: int
-    codes: bytes  # an int32 for each tile: empty, full, or an index into `tiles`
+    codes: bytes  # an int32 for each region: empty, full, or an index into `regions`
+    regions: bytes  # the distinct partial ones: such a code for each tile, into `tiles`
     tiles: bytes  # the distinct partial ones, in order of first use
 
     @classmethod
@@ -37,17 +49,29 @@ class Bitmap(NamedTuple):
             cells = np.ascontiguousarray(np.pad(cells, [(0, -n % TILE) for n in cells.shape]))
             words = np.packbits(cells, axis=1, bitorder="little").view("<i4")
             tiles = words.reshape(-1, TILE, words.shape[1]).swapaxes(1, 2).reshape(-1, TILE)
-            full = (tiles == -1).all(1)
-            partial = tiles.any(1) & ~full
-            code = np.where(full, FULL_TILE, EMPTY_TILE).astype("<i4")
-            code[partial] = [
-                distinct.setdefault(t.tobytes(), len(distinct)) for t in tiles[partial]
-            ]
-            codes.append(code.tobytes())
-        return cls(rows, columns, b"".join(codes), b"".join(distinct))
+            codes.append(_codes(tiles, 0, -1, distinct))
+        return cls._nest(rows, columns, np.concatenate(codes), b"".join(distinct))
+
+    @classmethod
+    def _nest(cls, rows: int, columns: int, by_tile: NDArray[np.int32], tiles: bytes) -> Bitmap:
+        by_tile = by_tile.reshape(-1, -(-columns // TILE))
+        codes = []
+        distinct: dict[bytes, int] = {}
+        for first in range(0, len(by_tile), TILE):
+            strip = by_tile[first : first + TILE]
+            strip = np.pad(strip, [(0, -n % TILE) for n in strip.shape], constant_values=EMPTY_TILE)
+            regions = strip.reshape(TILE, -1, TILE).swapaxes(0, 1).reshape(-1, TILE * TILE)
+            codes.append(_codes(regions, EMPTY_TILE, FULL_TILE, distinct).tobytes())
+        return cls(rows, columns, b"".join(codes), b"".join(distinct), tiles)
 
     def to_text(self) -> str:
-        return deflate(self.codes + self.tiles)
+        """A code for each tile, row by row, and then the tiles."""
+        down, across = -(-self.rows // TILE), -(-self.columns // TILE)
+        uniform = np.repeat(np.array([FULL_TILE, EMPTY_TILE], "<i4"), TILE * TILE).tobytes()
+        regions = np.frombuffer(self.regions + uniform, "<i4").reshape(-1, TILE, TILE)
+        codes = np.frombuffer(self.codes, "<i4").reshape(-(-down // TILE), -1)
+        by_tile = regions[codes].swapaxes(1, 2).reshape(len(codes) * TILE, -1)
+        return deflate(by_tile[:down, :across].tobytes() + self.tiles)
 
     @classmethod
     def from_text(cls, rows: int, columns: int, text: Any) -> Bitmap:
@@ -60,28 +84,31 @@ class Bitmap(NamedTuple):
         if count >= 0 and rest == 0:
             codes = np.frombuffer(data[:size], "<i4")
             if codes.min() >= FULL_TILE and codes.max() < count:
-                return cls(rows, columns, data[:size], data[size:])
+                return cls._nest(rows, columns, codes, data[size:])
         raise ValueError(f"Mask: the config's pattern does not fit its {rows} by {columns} cells")
 
 
 class Pool:
-    """The words of all of a mask's bitmaps. Each bitmap and each tile is there once."""
+    """The words of all of a mask's bitmaps. Each bitmap, region and tile is there once."""
 
     def __init__(self) -> None:
         self._data = bytearray()
         self._places: dict[bytes, int] = {}
 
     def add(self, bitmap: Bitmap, block_size: int) -> int:
-        tiles = [
-            bitmap.tiles[n : n + _TILE_BYTES] for n in range(0, len(bitmap.tiles), _TILE_BYTES)
-        ]
-        # The two negative codes index the end of this table.
-        places = np.array([*map(self._place, tiles), FULL_TILE, EMPTY_TILE], "<i4")
+        regions = self._point(bitmap.regions, bitmap.tiles, _TILE_BYTES)
         lengths = np.array([bitmap.rows * block_size, bitmap.columns * block_size], "<i4")
-        return self._place(lengths.tobytes() + places[np.frombuffer(bitmap.codes, "<i4")].tobytes())
+        return self._place(lengths.tobytes() + self._point(bitmap.codes, regions, _REGION_BYTES))
 
     def words(self) -> NDArray[np.int32]:
         return np.frombuffer(self._data, "<i4")
+
+    def _point(self, codes: bytes, items: bytes, size: int) -> bytes:
+        """Adds the items, and gives the codes with their places instead of their indices."""
+        places = [self._place(items[n : n + size]) for n in range(0, len(items), size)]
+        # The two negative codes index the end of this table.
+        table = np.array([*places, FULL_TILE, EMPTY_TILE], "<i4")
+        return table.take(np.frombuffer(codes, "<i4")).tobytes()
 
     def _place(self, words: bytes) -> int:
         if words not in self._places:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.masks._bitmap import Pool
@@ -80,20 +81,30 @@ class Global(Mask):
 class RandomBlocks(Mask):
     """Keeps `per_row` blocks of keys, or all if there are fewer, for each block of queries.
 
-    The draw depends on the seed and on the number of key blocks, and on nothing else.
+    It draws among the blocks up to an example's last key that `key_mask` keeps, and under `&` with
+    a causal mask among those up to the query's own. So neither padding nor the length of a cache
+    changes a result. With `all_keys` it draws among all blocks, hidden ones too.
     """
 
     per_row: int
     block_size: int
     seed: int = 0
+    all_keys: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         self._settle("per_row", 0)
         self._settle("block_size", 1)
         self._settle("seed", -(2**63), 2**64 - 1)
+        if not isinstance(self.all_keys, bool):
+            raise TypeError(f"RandomBlocks: all_keys must be True or False, got {self.all_keys!r}")
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Mask:
+        return cls(**{"all_keys": True, **fields})  # the draw of the configs that lack this field
 
     def _lower(self, pool: Pool) -> Postfix:
-        return Postfix([Node(Kind.RANDOM, self.block_size, self.per_row, self.seed % 2**32)])
+        kind = Kind.RANDOM if self.all_keys else Kind.RANDOM_UNPADDED
+        return Postfix([Node(kind, self.block_size, self.per_row, self.seed % 2**32)])
 
 
 def longformer(window: int = 512, global_tokens: int = 1) -> Mask:

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.layouts._scipy import is_sparse
-from tf_blocksparse.layouts.block_layout import _numbers
+from tf_blocksparse.layouts.block_layout import _mask_entries
 from tf_blocksparse.masks._bitmap import Bitmap, Pool
 from tf_blocksparse.masks.mask import MAX_SIZE, Mask, Postfix
 from tf_blocksparse.reference._mask import Kind, Node
 
-# A strip of 32 rows is held densely, and each 1024 cells take a word of the op's attribute.
+# A strip of 32 rows is held densely, and so is a word for each 1024 cells.
 _MAX_SIDE, _MAX_CELLS = 1 << 22, 1 << 36
 
 
@@ -38,12 +38,12 @@ class _Table(Mask):
         most = min(MAX_SIZE // size, _MAX_SIDE)
         rows, columns = (integer(name, side, 1, most, label) for side in shape)
         integer("the number of cells", rows * columns, 1, _MAX_CELLS, label)
-        vars(self).update(block_size=size, _bitmap=make(rows, columns))
+        vars(self).update(block_size=size, _bitmap=make(rows, columns), _positions=rows * size)
         return self
 
     def _lower(self, pool: Pool) -> Postfix:
         place = pool.add(self._bitmap, self.block_size)
-        return Postfix([Node(Kind.BITMAP, self.block_size, place)])
+        return Postfix([Node(Kind.NESTED_BITMAP, self.block_size, place)])
 
     def _fields(self) -> dict[str, Any]:
         shape = [self._bitmap.rows, self._bitmap.columns]
@@ -68,7 +68,7 @@ class Blocks(_Table):
 
     def __init__(self, mask: Any, block_size: int) -> None:
         sparse = is_sparse(mask)
-        table = mask if sparse else _numbers("Blocks: mask", mask)
+        table = _mask_entries("Blocks: mask", mask)
         if table.ndim != 2:
             raise ValueError(
                 f"Blocks: mask must be 2-D, [query blocks, key blocks], got shape {table.shape}"
@@ -108,6 +108,7 @@ def _evaluate(fn: Callable[[Any, Any], Any], rows: slice, columns: int) -> NDArr
     kept = np.asarray(fn(*np.ogrid[rows, :columns]))
     if kept.dtype.kind not in "biu":
         raise TypeError(f"FromFunction: fn must give booleans, got {kept.dtype}")
+    _mask_entries("FromFunction: what fn gives", kept)
     try:
         return np.broadcast_to(kept.astype(bool, copy=False), shape)
     except ValueError:

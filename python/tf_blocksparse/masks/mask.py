@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tf_blocksparse._cache import BoundedCache
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.layouts._plot import new_axes
 from tf_blocksparse.masks._bitmap import Pool, strips
-from tf_blocksparse.reference._mask import Kind, Node, Program
+from tf_blocksparse.reference._mask import Kind, Node, Program, check_offset
 
 # The limits of core/mask.h and core/mask_plan.h.
 MAX_SIZE, MAX_LENGTH = 1 << 30, 1 << 28
@@ -35,6 +35,7 @@ class Mask(abc.ABC):
     """Which keys each query sees. An immutable value; masks combine with `&` and `|`."""
 
     _terms = 1  # at most, for any one head
+    _positions = 0  # how many query positions its tables cover, or 0 if it has no table
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
@@ -60,12 +61,13 @@ class Mask(abc.ABC):
                 f"to_dense: the mask covers up to {most_rows} queries and {most_columns} keys, "
                 f"got {rows} and {columns}"
             )
+        check_offset("to_dense", self._positions, offset, rows)
         dense = np.zeros((max(program.heads, 1), rows, columns), bool)
         with tf.init_scope(), tf.device("/CPU:0"):
             j = tf.range(columns, dtype=tf.int64)
             for strip in strips(rows, columns) if columns else ():
                 i = tf.range(strip.start, strip.stop, dtype=tf.int64) + offset
-                dense[:, strip] = program.keeps(i[None], j[None], columns)[0]
+                dense[:, strip] = program.keeps(i[None], j[None], columns)[0, 0]
         return dense if program.heads else dense[0]
 
     def plot(
@@ -132,15 +134,17 @@ class Mask(abc.ABC):
         vars(self)[name] = integer(name, getattr(self, name), low, high, type(self).__name__)
 
 
-# Cached by value, because callers often write the mask out anew in each call.
-@functools.lru_cache(maxsize=64)
-def encode(mask: Mask) -> bytes:
+def _encode(mask: Mask) -> bytes:
     """The op's attribute."""
     pool = Pool()
     programs = [mask._for_head(head)._lower(pool) for head in range(max(mask._heads, 1))]
     if (depth := max(program.depth for program in programs)) > _MAX_STACK:
         raise ValueError(f"Mask: it may need {_MAX_STACK} terms at once, got {depth}; {_CURE}")
     return Program(mask._heads, [program.nodes for program in programs], pool.words()).encode()
+
+
+# By value, because callers often write the mask out anew in each call. Its tables are in both.
+encode = BoundedCache(_encode, lambda _, encoded: 2 * len(encoded))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -154,7 +158,8 @@ class _Compound(Mask):
             raise TypeError(f"{label}: masks must be a list of bs.masks values, got {self.masks!r}")
         if not masks:
             raise ValueError(f"{label}: masks must hold at least one mask, got none")
-        vars(self)["masks"] = masks
+        positions = min((mask._positions for mask in masks if mask._positions), default=0)
+        vars(self).update(masks=masks, _positions=positions)
         if len(counts := {mask._heads for mask in (self, *masks)} - {0}) > 1:
             raise ValueError(
                 f"PerHead: masks that combine must be for as many heads, got {sorted(counts)}"
@@ -231,6 +236,18 @@ class AllOf(_Combination):
     """What `&` gives."""
 
     _OPERATOR = Kind.AND
+
+    def _lower(self, pool: Pool) -> Postfix:
+        nodes, depth = super()._lower(pool)
+        # Where no query looks ahead, neither does a draw, so a cache's length does not matter.
+        if Program(0, [nodes], np.zeros(0, np.int32)).band()[1] <= 0:
+            nodes = [
+                node._replace(kind=Kind.RANDOM_EARLIER)
+                if node.kind == Kind.RANDOM_UNPADDED
+                else node
+                for node in nodes
+            ]
+        return Postfix(nodes, depth)
 
 
 class AnyOf(_Combination):

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.pywrap_tfe import TFE_Py_VariableWatcherVariableAccessed
 
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.ops._autodiff import tape_may_record
@@ -53,6 +54,21 @@ class Arguments:
             for name, value in values.items()
             if value is not None
         }
+
+    def addend(self, name: str, value: Any) -> Any:
+        """Refuses a mask, which as ones and zeros to add would hide nothing."""
+        if value is None or type(value) in (int, float):
+            return value
+        dtype = (value if hasattr(value, "dtype") else self._convert(name, value, None)).dtype
+        dtype = getattr(dtype, "name", str(dtype))  # Keras's is text
+        if dtype.startswith(("bool", "int", "uint")):
+            got = (
+                f"{dtype}. It is added to the scores: for a mask pass "
+                "tf.where(keep, 0.0, -np.inf), key_mask or bs.masks.Blocks(keep, 1), and cast "
+                "other integers to float"
+            )
+            raise TypeError(self.message(name, "floating-point", got))
+        return value
 
     def seed(self, value: Any) -> tf.Tensor:
         if value is None:
@@ -129,6 +145,8 @@ class Arguments:
                 return value
             variable = value.value if isinstance(value, keras.Variable) else value
             if type(variable) is ResourceVariable and not tape_may_record():
+                if variable.trainable:  # tf.custom_gradient watches these, with no tape recording
+                    TFE_Py_VariableWatcherVariableAccessed(variable)
                 return read_variable_op(variable.handle, variable.dtype)
         try:
             return tf.convert_to_tensor(value, dtype_hint=preferred)

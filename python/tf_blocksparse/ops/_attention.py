@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.masks.mask import Mask, encode
@@ -12,6 +13,7 @@ from tf_blocksparse.ops._op import Op
 from tf_blocksparse.ops._signature import Attributes
 from tf_blocksparse.reference import _attention as reference
 from tf_blocksparse.reference._common import Tensors
+from tf_blocksparse.reference._mask import check_offset
 
 
 @public_op
@@ -31,7 +33,8 @@ def attention(
 ) -> tf.Tensor:
     """`softmax(scale * query @ key.T + bias) @ value`, over the keys that each query sees.
 
-    The scores are never stored. A query that sees no key gives zeros and zero gradients.
+    The scores are never stored. A query that sees no key gives zeros and zero gradients. The
+    keys and values that a query does not see may hold anything, NaN included.
 
     Args:
         query: `[batch, query length, heads, size]`, with a size of at most 256.
@@ -43,7 +46,7 @@ def attention(
         segment_ids: integer `[batch, key length]`. A query sees only keys with the id that stands
             at its own position.
         query_offset: an int or a scalar tensor; query `i` is at position `i + query_offset`.
-        bias: broadcasts to `[batch, heads, query length, key length]`.
+        bias: floats that broadcast to `[batch, heads, query length, key length]`.
         dropout: the share of attention weights to zero; the rest are scaled up.
         seed: two integers, which alone decide which weights are dropped.
 
@@ -56,7 +59,7 @@ def attention(
         "query": query,
         "key": arguments.like(query, "key", key),
         "value": arguments.like(query, "value", value),
-        **arguments.parameters(query, bias=bias),
+        **arguments.parameters(query, bias=arguments.addend("bias", bias)),
     }
     if key_mask is not None:
         inputs["key_mask"] = arguments.booleans("key_mask", key_mask)
@@ -71,11 +74,21 @@ def attention(
         attributes |= {"scale": arguments.real("scale", scale), "scale_by_size": False}
     if isinstance(mask, Mask):
         attributes["mask"] = encode(mask)
+        # The CPU kernel checks the offset too, but a GPU's cannot, and nor can XLA's stock ops.
+        if mask._positions and "query_offset" in inputs and query.shape.rank == 4:
+            _check_offset(mask, query_offset, query.shape[1])
     elif mask is not None:
         got = f"{type(mask).__name__}; pass an array as bs.masks.Blocks(array, 1), key_mask or bias"
         raise TypeError(arguments.message("mask", "a value from bs.masks", got))
     dtypes = {"output": query.dtype, "logsumexp": tf.float32}
     return _ATTENTION(inputs, dtypes, attributes)["output"]
+
+
+def _check_offset(mask: Mask, offset: Any, length: int | None) -> None:
+    if tf.is_symbolic_tensor(offset):
+        offset = tf.get_static_value(offset)
+    if isinstance(offset, (int, np.integer, np.ndarray)) and np.ndim(offset) == 0 and length:
+        check_offset("attention", mask._positions, int(offset), length)
 
 
 def _gradient(call: Call) -> Backward:

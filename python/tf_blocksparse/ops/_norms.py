@@ -94,7 +94,7 @@ def fused_norm(
         smooth_scale: shaped as `gamma`; multiplies `y` before quantising, and only there.
         keep_unquantized: if False, `y` is never written.
         save: with "output" the gradient is computed from `y`, so the input can be freed. A feature
-            whose gain is zero cannot be recovered: its gradients are finite, but not exact.
+            whose gain is zero cannot be recovered, so its gradient is refused, or NaN on a GPU.
     """
     arguments = Arguments("fused_norm")
     x = arguments.data("x", x)

@@ -1,6 +1,7 @@
 """Maps an op's named slots to the flat lists that TensorFlow uses. See tf_ops/node.h."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,11 +10,14 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
+from tf_blocksparse._cache import BoundedCache
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.reference._common import Tensors
 
 Attributes = Mapping[str, Any]
 DTypes = Mapping[str, tf.DType]
+
+_FIELDS = {bool: "b", int: "i", float: "f", str: "s"}  # of an AttrValue
 
 
 class Signature:
@@ -32,7 +36,8 @@ class Signature:
             if attribute.name not in self._type_names.values()
         }
         self._plan = next((name for name in ("layout", "mask") if name in self.defaults), None)
-        self._eager_type = self.type + ("Eager" if self._plan else "")
+        self._eager_type = f"{self.type}Eager"
+        self._options = functools.lru_cache(256)(self._options_tensor)
 
     def run_unrecorded(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
         """An eager call that no tape sees."""
@@ -44,11 +49,14 @@ class Signature:
                 *[dtype.as_datatype_enum for dtype in dtypes.values()],
             ),
         )
-        for name, value in attributes.items():
-            if name == self._plan:
-                given.append((_small_plan if len(value) < 1 << 16 else _plan_tensor)(value))
-            elif value != self.defaults[name]:
-                flat += name, value
+        options = [
+            (name, tuple(value) if type(value) is list else value)
+            for name, value in attributes.items()
+            if name != self._plan and value != self.defaults[name]
+        ]
+        given.append(self._options(*options))
+        if self._plan:
+            given.append(_plan_tensor(attributes[self._plan]))
         results = execute.execute(self._eager_type, len(dtypes), given, flat, context.context())
         return self._name_outputs(dtypes, results)
 
@@ -76,6 +84,16 @@ class Signature:
         pairs = [(name, self._wrap(slot, known)) for slot, name in self._type_names.items()]
         return tuple(itertools.chain(*pairs))
 
+    def _options_tensor(self, *options: tuple[str, Any]) -> tf.Tensor:
+        message = tf.compat.v1.NameAttrList()
+        for name, value in options:
+            kind = type(self.defaults[name])
+            if kind is list:
+                message.attr[name].list.i.extend(value)
+            else:
+                setattr(message.attr[name], _FIELDS[kind], value.encode() if kind is str else value)
+        return _on_host(message.SerializeToString())
+
     def _wrap(self, slot: str, values: Mapping[str, Any]) -> Any:
         if slot in self._optional:
             return [values[slot]] if slot in values else []
@@ -85,13 +103,15 @@ class Signature:
         return dict(zip([slot for slot in self.outputs if slot in dtypes], results, strict=True))
 
 
-def _plan_tensor(plan: bytes) -> tf.Tensor:
+def _on_host(strings: bytes | list[bytes]) -> tf.Tensor:
     with tf.device("/CPU:0"):
-        return tf.constant(plan)
+        return tf.constant(strings)
 
 
 # Making a string tensor would take as long as the rest of a small call.
-_small_plan = functools.lru_cache(512)(_plan_tensor)
+_plan_tensor = BoundedCache[bytes, tf.Tensor](
+    lambda plan: _on_host([hashlib.sha256(plan).digest(), plan]), lambda plan, _: 2 * len(plan)
+)
 
 
 def _default(proto: Any) -> Any:

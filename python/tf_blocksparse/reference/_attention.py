@@ -5,7 +5,6 @@ has spare tiles if a length is unknown when tracing, and the mask's whole band i
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import tensorflow as tf
 
 from tf_blocksparse.reference._common import Tensors, pull_back, widen
 from tf_blocksparse.reference._dropout import drop
-from tf_blocksparse.reference._mask import Program
+from tf_blocksparse.reference._mask import UNBOUNDED, Program
 
 _TILE = 64
 _TILES_AT_ONCE = 1024  # while looking for the empty ones
@@ -62,7 +61,13 @@ def _band_tiles(program: Program, queries: _Axis, keys: _Axis, offset: Any) -> t
     return tf.stack([rows + tf.zeros_like(columns), columns], -1)
 
 
-def _tiles(program: Program, queries: _Axis, keys: _Axis, offset: tf.Tensor | None) -> tf.Tensor:
+def _tiles(
+    program: Program,
+    queries: _Axis,
+    keys: _Axis,
+    offset: tf.Tensor | None,
+    unpadded: tf.Tensor | None,
+) -> tf.Tensor:
     """`[tiles, 2]`: the row and the column of each."""
     known = 0 if offset is None else tf.get_static_value(offset)
     if known is None:
@@ -72,10 +77,10 @@ def _tiles(program: Program, queries: _Axis, keys: _Axis, offset: tf.Tensor | No
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def are_used(tiles: tf.Tensor) -> tf.Tensor:
         i, j = queries.indices(tiles[:, 0]) + start, keys.indices(tiles[:, 1])
-        return tf.reduce_any(program.keeps(i, j, keys.length), [1, 2, 3])
+        return tf.reduce_any(program.keeps(i, j, keys.length, unpadded), [1, 2, 3, 4])
 
     is_static = isinstance(queries.length, int) and isinstance(keys.length, int)
-    if is_static and tf.compat.v1.executing_eagerly_outside_functions():
+    if is_static and unpadded is None and tf.compat.v1.executing_eagerly_outside_functions():
         with tf.init_scope(), tf.device("/CPU:0"):
             band = _band_tiles(program, queries, keys, start).numpy().reshape(-1, 2)
             parts = np.array_split(band, len(band) // _TILES_AT_ONCE + 1)
@@ -87,10 +92,34 @@ def _tiles(program: Program, queries: _Axis, keys: _Axis, offset: tf.Tensor | No
         return tiles
     # With a spare row, because map_fn cannot stack no results.
     used = tf.map_fn(are_used, tf.pad(band, [(0, 1), (0, 0), (0, 0)]), fn_output_signature=tf.bool)
-    most = program.most_tiles((queries.tile, keys.tile), queries.count, keys.count, start)
+    draws = 1 if unpadded is None else _size(unpadded, 0)
+    most = program.most_tiles((queries.tile, keys.tile), queries.count, keys.count, start, draws)
     count = tf.cast(tf.minimum(most, tf.shape(tiles, tf.int64)[0]), tf.int32)
     _, chosen = tf.math.top_k(tf.cast(tf.reshape(used[:-1], [-1]), tf.float32), count)
     return tf.gather(tiles, chosen)
+
+
+def _unpadded_lengths(key_mask: tf.Tensor) -> tf.Tensor:
+    ends = tf.cast(key_mask, tf.int64) * tf.range(1, _size(key_mask, 1) + 1, dtype=tf.int64)
+    return tf.maximum(tf.reduce_max(ends, 1), 0)
+
+
+def _refuse_past_table(output: tf.Tensor, positions: int, offset: tf.Tensor) -> tf.Tensor:
+    """XLA drops assertions, so the rows that the table lacks also become NaN."""
+    at = tf.range(_size(output, 1), dtype=tf.int64) + offset
+    covered = (at >= 0) & (at < positions)
+    message = (
+        f"attention: the mask covers query positions 0 to {positions - 1}; make its table cover "
+        "every position, got query_offset"
+    )
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(covered), [message, offset])]):
+        return output * tf.sqrt(2 * tf.cast(covered, output.dtype) - 1)[:, None, None]
+
+
+def _split_finite(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Zeros in place of NaN and infinities; and by row, 0 if there was none, else NaN or +inf."""
+    finite = tf.where(tf.abs(tensor) <= tensor.dtype.max, tensor, tf.zeros([], tensor.dtype))
+    return finite, tf.stop_gradient(tf.reduce_sum(tf.abs(tensor - finite), -1, keepdims=True))
 
 
 def _clamp(offset: tf.Tensor | None) -> Any:
@@ -108,7 +137,7 @@ def _take_heads(tensor: tf.Tensor, indices: tf.Tensor, heads: Any) -> tf.Tensor:
     own = _size(tensor, 2)
     if tensor.shape[2] is None or not isinstance(heads, int) or own != heads:
         tensor = tf.gather(tensor, tf.range(heads, dtype=tf.int64) // (heads // own), axis=2)
-    return tf.transpose(_take(widen(tensor), indices), [0, 1, 3, 2, 4])
+    return tf.transpose(_take(tensor, indices), [0, 1, 3, 2, 4])
 
 
 def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
@@ -116,7 +145,7 @@ def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
     shape = tf.concat([tf.ones(4, tf.int64), tf.shape(bias, tf.int64)], 0)[-4:]
     batch, heads, rows, columns = (shape[axis] for axis in range(4))
     index = tf.minimum(i, rows - 1)[:, :, None] * columns + tf.minimum(j, columns - 1)[:, None, :]
-    flat = tf.reshape(widen(bias), [batch, heads, rows * columns])
+    flat = tf.reshape(bias, [batch, heads, rows * columns])
     return tf.transpose(tf.gather(flat, index, axis=2), [2, 0, 1, 3, 4])
 
 
@@ -127,13 +156,24 @@ def _same_segment(segment_ids: tf.Tensor, at: tf.Tensor, j: tf.Tensor, length: A
     return (tf.equal(own[:, :, :, None], theirs[:, :, None, :]) & has_id)[:, :, None]
 
 
-def _softmax(scores: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
-    """Unnormalised weights by tile; and by row of tiles, their shift and their sum."""
-    peak = tf.math.unsorted_segment_max(tf.reduce_max(tf.stop_gradient(scores), -1), rows, count)
-    seen = tf.math.is_finite(peak) & (peak > peak.dtype.min)  # which the maximum starts from
-    shift = tf.where(seen, peak, tf.zeros([], peak.dtype))
-    weights = tf.exp(scores - tf.gather(shift, rows)[..., None])
-    return weights, shift, tf.math.unsorted_segment_sum(tf.reduce_sum(weights, -1), rows, count)
+def _softmax(
+    scores: tf.Tensor, kept: tf.Tensor, rows: tf.Tensor, count: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The weights by tile, and the two terms of the log-sum-exp by row of tiles.
+
+    It makes no infinity, which `enable_check_numerics` would report, and keeps a row's NaN out of
+    the pairs that are not kept.
+    """
+    zero, one, lowest = (tf.constant(n, scores.dtype) for n in (0, 1, scores.dtype.min))
+    scores = tf.where(kept, scores, lowest)
+    peaks = tf.reduce_max(tf.stop_gradient(scores), -1)
+    shift = tf.maximum(tf.math.unsorted_segment_max(peaks, rows, count), lowest)
+    weights = tf.where(kept, tf.exp(scores - tf.gather(shift, rows)[..., None]), zero)
+    total = tf.math.unsorted_segment_sum(tf.reduce_sum(weights, -1), rows, count)
+    blind = tf.equal(total, 0)
+    total = tf.where(blind, one, total)
+    weights = tf.where(kept, weights * tf.gather(1 / total, rows)[..., None], zero)
+    return weights, tf.stack([tf.where(blind, zero, shift), tf.math.log(total)], -1)
 
 
 def _untile(tensor: tf.Tensor, queries: _Axis) -> tf.Tensor:
@@ -164,38 +204,46 @@ def attention(
         if not isinstance(axis.length, int):
             message = f"attention: the mask covers lengths up to {limit}"
             tf.debugging.assert_less_equal(axis.length, tf.constant(limit, tf.int64), message)
-    rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset), 2, axis=1)
+    unpadded = None
+    if key_mask is not None:
+        key_mask = tf.ensure_shape(key_mask, [None] * 2)
+        unpadded = _unpadded_lengths(key_mask) if program.counts_padding() else None
+    rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset, unpadded), 2, axis=1)
     i, j = queries.indices(rows), keys.indices(columns)
     at = i + _clamp(query_offset)
 
-    kept = (program.keeps(at, j, keys.length) & keys.inside(columns)[:, None, None])[:, None]
+    kept = program.keeps(at, j, keys.length, unpadded) & keys.inside(columns)[:, None, None, None]
     if key_mask is not None:
-        kept &= _take(tf.ensure_shape(key_mask, [None] * 2), j)[:, :, None, None]
+        kept &= _take(key_mask, j)[:, :, None, None]
     if segment_ids is not None:
         kept &= _same_segment(tf.ensure_shape(segment_ids, [None] * 2), at, j, keys.length)
 
     batch, heads = _size(query, 0), _size(query, 2)
-    q, k, v = (_take_heads(*pair, heads) for pair in ((query, i), (key, j), (value, j)))
-    scores = tf.matmul(q, k, transpose_b=True) * scale
+    # A weight of zero would not remove a NaN, so it goes round the products, by way of the score.
+    (key, bad_keys), (value, bad_values) = _split_finite(widen(key)), _split_finite(widen(value))
+    pairs = (widen(query), i), (key, j), (value, j), (bad_keys + bad_values, j)
+    q, k, v, bad = (_take_heads(*pair, heads) for pair in pairs)
+    scores = tf.matmul(q, k, transpose_b=True) * np.array(scale, q.dtype.name)
     if scale_by_size:
         scores /= tf.sqrt(tf.cast(_size(query, 3), scores.dtype))
     if bias is not None:
-        scores += _take_bias(bias, i, j)
-    scores = tf.where(kept, scores, tf.constant(-math.inf, scores.dtype))
-    weights, shift, total = _softmax(scores, rows, queries.count)
+        hides = bias < bias.dtype.min
+        kept &= ~_take_bias(hides, i, j)
+        scores += _take_bias(widen(tf.where(hides, tf.zeros([], bias.dtype), bias)), i, j)
+    scores += tf.linalg.matrix_transpose(bad)
+    weights, logsumexp = _softmax(scores, kept, rows, queries.count)
     if dropout:
         lines = tf.reshape(tf.range(batch * heads, dtype=tf.int64), [batch, heads, 1, 1])
         index = (lines * queries.length + i[:, None, None, :, None]) * keys.length
         weights = drop(weights, dropout, seed, index + j[:, None, None, None, :])
 
-    blind = tf.equal(total, 0)
-    total = tf.where(blind, tf.ones([], total.dtype), total)
     sums = tf.math.unsorted_segment_sum(tf.matmul(weights, v), rows, queries.count)
-    output = _untile(sums / total[..., None], queries)
+    output = _untile(sums, queries)
+    positions = program.limits()[0]
+    if query_offset is not None and positions < UNBOUNDED:
+        output = _refuse_past_table(output, positions, _clamp(query_offset))
     output.set_shape(query.shape[:3].concatenate(value.shape[3:]))
-    logarithm = tf.where(blind, tf.constant(math.inf, total.dtype), tf.math.log(total))
-    logsumexp = _untile(tf.stack([shift, logarithm], -1), queries)
-    return {"output": output, "logsumexp": tf.transpose(logsumexp, [0, 2, 1, 3])}
+    return {"output": output, "logsumexp": tf.transpose(_untile(logsumexp, queries), [0, 2, 1, 3])}
 
 
 def attention_grad(

@@ -14,9 +14,9 @@ from tensorflow.bitwise import bitwise_and, bitwise_or, bitwise_xor, left_shift,
 
 from tf_blocksparse.reference._dropout import mix32
 
-_MAGIC, _VERSION = 0x4B4D5342, 1
+_MAGIC, _VERSION = 0x4B4D5342, 2
 UNBOUNDED = 2**31 - 1
-TILE = 32  # cells on each side of a bitmap's tile
+TILE = 32  # cells on each side of a bitmap's tile, and tiles on each side of a region
 EMPTY_TILE, FULL_TILE = -1, -2
 
 _Value = TypeVar("_Value")
@@ -24,6 +24,20 @@ _Value = TypeVar("_Value")
 
 class Kind(enum.IntEnum):
     AND, OR, BAND, CHUNKED, STRIDED, GLOBAL, RANDOM, BITMAP = range(8)
+    NESTED_BITMAP, RANDOM_UNPADDED, RANDOM_EARLIER = range(8, 11)
+
+
+_BITMAPS = (Kind.BITMAP, Kind.NESTED_BITMAP)
+_DRAWS = (Kind.RANDOM, Kind.RANDOM_UNPADDED, Kind.RANDOM_EARLIER)
+
+
+def check_offset(label: str, positions: int, offset: int, length: int) -> None:
+    """Refuses queries outside the `positions` that a mask's tables cover, as core/ does."""
+    if positions and length and not 0 <= offset <= positions - length:
+        raise ValueError(
+            f"{label}: the mask covers query positions 0 to {positions - 1}, got {length} queries "
+            f"from query_offset {offset}; make its table cover every position"
+        )
 
 
 class Node(NamedTuple):
@@ -70,13 +84,18 @@ class Program(NamedTuple):
 
     def has_gaps(self) -> bool:
         """Whether a formula in it leaves much of the band empty."""
-        scattered = (Kind.STRIDED, Kind.GLOBAL, Kind.RANDOM)
+        scattered = (Kind.STRIDED, Kind.GLOBAL, *_DRAWS)
         return any(node.kind in scattered for node in itertools.chain(*self.nodes))
 
+    def counts_padding(self) -> bool:
+        """Whether it depends on where the padding at the end of the keys starts."""
+        return any(node.kind == Kind.RANDOM_UNPADDED for node in itertools.chain(*self.nodes))
+
     def most_tiles(
-        self, tile: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor, offset: int
+        self, tile: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor, offset: int, draws: Any
     ) -> tf.Tensor:
-        """A bound on how many of `rows` by `columns` tiles hold a pair that some head keeps."""
+        """A bound on how many of `rows` by `columns` tiles hold a pair that some head keeps,
+        in any of `draws` examples with padding of their own."""
         height, width = tile
 
         def leaf(node: Node) -> tf.Tensor:
@@ -88,8 +107,9 @@ class Program(NamedTuple):
                 per_row = _touched((_touched(height, a) + 2 * b) * a, width)
             elif kind == Kind.STRIDED:
                 per_row = (columns * width // a + 1) * _touched(b, width)
-            elif kind == Kind.RANDOM:
+            elif kind in _DRAWS:
                 per_row = _touched(height, a) * b * _touched(a, width)
+                per_row *= draws if kind == Kind.RANDOM_UNPADDED else 1
             elif kind == Kind.GLOBAL:
                 per_row, whole_rows = -(-a // width), -(-max(a - offset, 0) // height)
             return rows * tf.minimum(columns, per_row) + columns * whole_rows
@@ -99,18 +119,24 @@ class Program(NamedTuple):
 
     def limits(self) -> tuple[int, int]:
         """The longest query and key lengths that all the bitmaps cover."""
-        starts = [node.b for node in itertools.chain(*self.nodes) if node.kind == Kind.BITMAP]
+        starts = [node.b for node in itertools.chain(*self.nodes) if node.kind in _BITMAPS]
         queries, keys = np.min([np.full(2, UNBOUNDED), *(self.pool[b : b + 2] for b in starts)], 0)
         return int(queries), int(keys)
 
-    def keeps(self, i: tf.Tensor, j: tf.Tensor, key_length: tf.Tensor | int) -> tf.Tensor:
+    def keeps(
+        self, i: tf.Tensor, j: tf.Tensor, key_length: Any, unpadded: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """From int64 positions `[tiles, rows]` and `[tiles, columns]`, which rise by at most one a
-        step, to `[tiles, heads or 1, rows, columns]`. Each `j` is below `key_length`."""
-        leaves = _Leaves(i, j, tf.cast(key_length, tf.int64), self.pool)
+        step, to `[tiles, batch or 1, heads or 1, rows, columns]`. Each `j` is below `key_length`.
+        `unpadded` is each example's length without the padding at its end."""
+        length = tf.cast(key_length, tf.int64)
+        leaves = _Leaves(i, j, length, length if unpadded is None else unpadded, self.pool)
         distinct = dict.fromkeys(itertools.chain(*self.nodes))
         kept = {node: leaves(node) for node in distinct if node.kind > Kind.OR}
         heads = [_run(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
-        return tf.stack(heads, 1)
+        if unpadded is not None and len(heads) > 1:
+            heads = [head & (unpadded[:, None, None] >= 0) for head in heads]  # to one shape
+        return tf.stack(heads, 2)
 
 
 def _touched(length: int, size: int) -> int:
@@ -134,11 +160,12 @@ class _Leaves(NamedTuple):
     i: tf.Tensor
     j: tf.Tensor
     key_length: tf.Tensor
+    unpadded: tf.Tensor
     pool: NDArray[np.int32]
 
     def __call__(self, node: Node) -> tf.Tensor:
         kind, a, b, _ = node
-        i, j = self.i[:, :, None], self.j[:, None, :]
+        i, j = self.i[:, None, :, None], self.j[:, None, None, :]
         if kind == Kind.BAND:
             return (j >= i + a) & (j <= i + b)
         if kind == Kind.GLOBAL:
@@ -147,7 +174,7 @@ class _Leaves(NamedTuple):
             return (j % a >= a - b) & tf.ones_like(i, tf.bool)
         if kind == Kind.CHUNKED:
             return (tf.abs(i // a - j // a) <= b) & (i >= 0)
-        if kind == Kind.RANDOM:
+        if kind in _DRAWS:
             return self._by_cells(node, self._drawn) & (i >= 0)
         return self._by_cells(node, self._set) & (i >= 0) & (i < int(self.pool[b]))
 
@@ -162,20 +189,33 @@ class _Leaves(NamedTuple):
             return touched, blocks - blocks[:, :1]
 
         (rows, row_of), (columns, column_of) = lines(self.i), lines(self.j)
-        kept = cell(node, tf.maximum(rows, 0)[:, :, None], columns[:, None, :])
-        kept = tf.gather(kept, row_of, axis=1, batch_dims=1)
-        return tf.gather(kept, column_of, axis=2, batch_dims=1)
+        kept = cell(node, tf.maximum(rows, 0)[:, None, :, None], columns[:, None, None, :])
+        kept = tf.gather(kept, row_of, axis=2, batch_dims=1)
+        return tf.gather(kept, column_of, axis=3, batch_dims=1)
 
     def _drawn(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-        count = tf.maximum((self.key_length - 1) // node.a + 1, 1)
-        return _shuffle(columns, count, node.c, rows) < node.b
+        if node.kind == Kind.RANDOM_EARLIER:
+            last = rows
+        else:
+            length = self.key_length if node.kind == Kind.RANDOM else self.unpadded
+            last = tf.reshape(tf.maximum(length - 1, 0) // node.a, [-1, 1, 1])
+        places = _shuffle(tf.minimum(columns, last), last + 1, node.c, rows)
+        return (places < node.b) & (columns <= last)
 
     def _set(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
         height, width = ((self.pool[node.b : node.b + 2] - 1) // node.a + 1).tolist()
         rows, columns = tf.minimum(rows, height - 1), tf.minimum(columns, width - 1)
         pool = tf.constant(self.pool, tf.int64)
-        code = tf.gather(pool, node.b + 2 + rows // TILE * -(-width // TILE) + columns // TILE)
-        word = tf.gather(pool, (code + rows % TILE) * tf.cast(code >= 0, tf.int64))
+
+        def follow(code: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+            return tf.gather(pool, (code + index) * tf.cast(code >= 0, tf.int64))
+
+        side = TILE if node.kind == Kind.BITMAP else TILE * TILE
+        code = tf.gather(pool, node.b + 2 + rows // side * -(-width // side) + columns // side)
+        if node.kind == Kind.NESTED_BITMAP:
+            tile = rows // TILE % TILE * TILE + columns // TILE % TILE
+            code = tf.where(code >= 0, follow(code, tile), code)
+        word = follow(code, rows % TILE)
         is_set = tf.equal(right_shift(word, columns % TILE) % 2, 1)
         return tf.equal(code, FULL_TILE) | (is_set & (code >= 0))
 
@@ -187,7 +227,8 @@ def _shuffle(index: tf.Tensor, count: tf.Tensor, seed: int, row: tf.Tensor) -> t
         return tf.cast(mix32(tf.cast(x, tf.uint64)), tf.int64)
 
     one = tf.constant(1, tf.int64)
-    bits = 1 + tf.reduce_sum(tf.cast(count > 2 ** np.arange(1, 31, dtype=np.int64), tf.int64))
+    powers = 2 ** np.arange(1, 31, dtype=np.int64)
+    bits = 1 + tf.reduce_sum(tf.cast(count[..., None] > powers, tf.int64), -1)
     key = mix(mix(tf.constant(seed % 2**32, tf.int64)) + row)
     salts = [mix(key + step * 0x9E3779B9) for step in range(4)]
 

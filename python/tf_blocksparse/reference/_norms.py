@@ -107,7 +107,7 @@ def _normalised(
     data = rows.data(saved)
     if options["save"] == "output":
         gain = rows.parameter(gamma, 1) + options["gamma_offset"]
-        return tf.math.divide_no_nan(data - rows.parameter(beta, 0), gain)
+        return (data - rows.parameter(beta, 0)) / gain
     return (data if mean is None else data - rows.statistic(mean)) * rows.statistic(rstd)
 
 

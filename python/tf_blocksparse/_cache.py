@@ -1,0 +1,39 @@
+"""A cache that is bounded in bytes, for the encoded forms of layouts and masks."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Value = TypeVar("_Value")
+
+# core/plan.cc has the rest of the 512 MB.
+_MAX_BYTES, _MAX_ENTRIES = 32 << 20, 512
+
+
+class BoundedCache(Generic[_Key, _Value]):
+    """Calls `make` for a key that it lacks, and drops the least recently used ones.
+
+    `size` gives the bytes that a key and its value hold together.
+    """
+
+    def __init__(self, make: Callable[[_Key], _Value], size: Callable[[_Key, _Value], int]) -> None:
+        self._make, self._size = make, size
+        self._entries: OrderedDict[_Key, tuple[_Key, _Value, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __call__(self, key: _Key) -> _Value:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(entry[0])  # the stored key needs no second comparison
+                return entry[1]
+        value = self._make(key)
+        with self._lock:
+            self._entries.setdefault(key, (key, value, self._size(key, value)))
+            sizes = [size for _, _, size in self._entries.values()]
+            # The largest goes uncounted, or one huge plan and one small would evict each other.
+            while len(sizes) > _MAX_ENTRIES or sum(sizes) - max(sizes) > _MAX_BYTES:
+                self._entries.popitem(last=False)
+                del sizes[0]
+        return value
