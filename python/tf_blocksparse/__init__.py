@@ -1,6 +1,9 @@
 """Block-sparse ops and fused norms for TensorFlow. Importing registers the ops."""
 
-from tf_blocksparse import compat, layers, masks
+import importlib as _importlib
+import typing as _typing
+
+from tf_blocksparse import layers, masks
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
@@ -37,3 +40,15 @@ __all__ = [
     "sampled_matmul",
     "sparsify",
 ]
+
+if _typing.TYPE_CHECKING:
+    from tf_blocksparse import compat
+else:  # hidden from type checkers, which would accept every name
+
+    def __getattr__(name: str) -> object:
+        if name == "compat":
+            return _importlib.import_module(f"{__name__}.compat")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -21,7 +21,9 @@ def in_a_session(function, inputs, seeds, vary=()):
     return outputs, gradients | found
 
 
-MODES = {name: harness.MODES[name] for name in ("eager", "function", "xla", "saved_model")}
+# With tensorflow1.py, nothing runs outside a session.
+WAYS = ("eager", "function", "xla", "saved_model") if tf.executing_eagerly() else ()
+MODES = {name: harness.MODES[name] for name in WAYS}
 MODES["session"] = in_a_session
 
 

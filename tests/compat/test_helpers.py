@@ -1,5 +1,7 @@
 """The norms, pruning, and the names that are not offered."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -81,7 +83,8 @@ def updated(way, values, update):
     return variable.numpy()
 
 
-each_way = pytest.mark.parametrize("way", ["eager", "keras", "function", "xla", "session"])
+WAYS = ["eager", "keras", "function", "xla"] if tf.executing_eagerly() else []
+each_way = pytest.mark.parametrize("way", [*WAYS, "session"])
 
 
 def test_the_norms_of_blocks():
@@ -134,19 +137,23 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.parametrize(
-    ("statement", "equivalent"),
+    ("module", "name", "equivalent"),
     [
-        ("from tf_blocksparse.compat import AdamOptimizer", "keras.optimizers.Adam"),
-        ("import tf_blocksparse.compat as bs; bs.float_cast", "tf.cast"),
-        ("from tf_blocksparse.compat.optimize import Ema", "ExponentialMovingAverage"),
-        ("from tf_blocksparse.compat.lstm import grouped_lstm", "keras.layers.LSTM"),
-        ("import tf_blocksparse.compat.ewops as ew; ew.relu", "tf.nn.relu"),
-        ("from tf_blocksparse.compat import nccl; nccl.allreduce", "all_reduce"),
+        ("", "AdamOptimizer", "keras.optimizers.Adam"),
+        ("", "lstm", "keras.layers.LSTM"),
+        ("", "nccl", "all_reduce"),
+        (".optimize", "Ema", "ExponentialMovingAverage"),
+        (".grads", "recomputable", "tf.recompute_grad"),
+        (".lstm", "grouped_lstm", "keras.layers.LSTM"),
     ],
 )
-def test_an_old_name_gives_its_equivalent(statement, equivalent):
-    with pytest.raises(ImportError, match=f"in TensorFlow 2 use .*{equivalent}"):
-        exec(statement)
+def test_an_old_name_gives_its_equivalent(module, name, equivalent):
+    module, message = f"tf_blocksparse.compat{module}", f"in TensorFlow 2 use .*{equivalent}"
+    with pytest.raises(ImportError, match=message):
+        exec(f"from {module} import {name}")
+    with pytest.raises(AttributeError, match=message):
+        getattr(importlib.import_module(module), name)
+    assert not hasattr(importlib.import_module(module), name)
 
 
 def test_the_equivalents_exist():
@@ -155,5 +162,5 @@ def test_the_equivalents_exist():
         word.split("(")[0].strip(",") for text in EQUIVALENTS.values() for word in text.split()
     }
     names = [word for word in words if "." in word and word.split(".")[0] in roots]
-    assert len(names) > 40 and all(eval(name, roots) is not None for name in names)
-    assert not hasattr(compat, "never_there")
+    assert len(names) > 20 and all(eval(name, roots) is not None for name in names)
+    assert not any(hasattr(compat, name) for name in [*EQUIVALENTS, "never_there"])

@@ -198,7 +198,9 @@ OP, ONES = BlocksparseMatMul(MASK, 8), np.ones((8, 8, 8), "float32")
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: OP(tf.ones((5, 32)), ONES), r"I must be of shape \[32, 32\], got \(5, 32\)"),
+        (lambda: OP(tf.ones((5, 32)), ONES), "has them last. Pass feature_axis=1 to"),
+        (lambda: BlocksparseMatMul(MASK, 8, 1)(tf.ones((32, 5)), ONES), "Pass feature_axis=0 to"),
+        (lambda: OP(tf.ones((5, 31)), ONES), r"I must be of shape \[32, 31\], got \(5, 31\)"),
         (lambda: OP(tf.ones((32, 5)), ONES[1:]), r"W must be of shape \[8, 8, 8\]"),
         (lambda: OP(tf.ones((32, 5)), ONES, tf.ones(3)), "gate must be 8 values"),
         (lambda: OP.prune(ONES, np.ones(3)), "must have shapes"),

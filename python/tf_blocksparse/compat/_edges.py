@@ -85,7 +85,7 @@ class ConvEdgeBias:
             strict=True,
         )
         self._groups = _number_edges([_padded_taps(axis, same, deconv) for axis in axes])
-        self._example = list(x_shape if deconv else y_shape)[1:]
+        self._example = tf.TensorShape(list(x_shape if deconv else y_shape)[1:]).as_list()
         channels = integer("the channels", self._example[0 if self._first else -1], 1, owner=_OP)
         count = int(self._groups.max())
         self.shape = (channels, count) if self._first else (count, channels)

@@ -10,6 +10,15 @@ import tensorflow as tf
 from tf_blocksparse.ops._arguments import Arguments
 
 
+def sizes(x: Any) -> list[Any]:
+    """The static shape as ints and Nones. With TensorFlow 1's shapes, `x.shape[i]` is neither."""
+    return list(tf.TensorShape(x.shape).as_list())
+
+
+def scalar(value: Any, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+
 def shaped(op: str, name: str, value: Any, shape: Sequence[int | None]) -> tf.Tensor:
     """`value` as a float tensor. Sizes that are unknown when tracing are checked when it runs."""
     arguments = Arguments(op)
@@ -44,7 +53,7 @@ def flat(op: str, name: str, value: Any, count: int | None, dtype: tf.DType) -> 
 
 def per_channel(op: str, name: str, value: Any, x: tf.Tensor) -> tf.Tensor:
     """`value` in the dtype of `x`, and shaped to broadcast along its axis 1."""
-    vector = flat(op, name, value, x.shape[1], x.dtype)
+    vector = flat(op, name, value, sizes(x)[1], x.dtype)
     return tf.reshape(vector, [-1] + [1] * (x.shape.rank - 2))
 
 

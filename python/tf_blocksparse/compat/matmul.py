@@ -10,10 +10,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_blocksparse.compat._projection import SparseProj
-from tf_blocksparse.compat._tensors import flat, shaped, wide_dtype, with_features
+from tf_blocksparse.compat._tensors import flat, shaped, sizes, wide_dtype, with_features
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import integer
-from tf_blocksparse.ops._arguments import public_op
+from tf_blocksparse.ops._arguments import Arguments, public_op
 from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
@@ -114,7 +114,7 @@ class BlocksparseMatMul:
     ) -> tf.Tensor:
         """`gate` scales each block, and its gradient too only with `dw_gated` or `gate_grad`."""
         with tf.name_scope(name or self.name):
-            x = with_features(_OP, "I", I, -self.axis, self.C)
+            x = self._input(I)
             blocks = tf.cast(shaped(_OP, "W", W, self.w_shape), x.dtype)
             if gate is not None:
                 gate = flat(_OP, "gate", gate, self.blocks, wide_dtype(x))
@@ -125,9 +125,21 @@ class BlocksparseMatMul:
 
     matmul = __call__
 
+    def _input(self, I: Any) -> tf.Tensor:
+        x = Arguments(_OP).data("I", I)
+        if x.shape.rank:
+            shape, (here, there) = sizes(x), ("first", "last")[:: -1 if self.axis else 1]
+            if shape[-self.axis] not in (None, self.C) and shape[self.axis - 1] == self.C:
+                raise ValueError(
+                    f"{_OP}: with feature_axis={self.axis}, I must have its {self.C} features "
+                    f"{here}, but its shape {shape} has them {there}. Pass "
+                    f"feature_axis={1 - self.axis} to {_OP}, or transpose I."
+                )
+        return with_features(_OP, "I", x, -self.axis, self.C)
+
     def _convolves(self, x: tf.Tensor) -> bool:
         """On a CPU, a convolution of one tap takes features on axis 0 with no transposed copy."""
-        wide = self.axis == 0 and x.shape.rank == 2 and (x.shape[1] is None or x.shape[1] >= 8)
+        wide = self.axis == 0 and x.shape.rank == 2 and (sizes(x)[1] is None or sizes(x)[1] >= 8)
         return wide and not tf.config.get_visible_devices("GPU")
 
     def _rows(self, x: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse.compat._tensors import flat, per_channel, wide_dtype, with_features
+from tf_blocksparse.compat._tensors import flat, per_channel, sizes, wide_dtype, with_features
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.reference._common import widen
 
@@ -29,8 +29,8 @@ def layer_norm(
     x = with_features("layer_norm", "x", x, axis, None)
     return fused_norm(
         x,
-        flat("layer_norm", "g", g, x.shape[axis], wide_dtype(x)),
-        flat("layer_norm", "b", b, x.shape[axis], wide_dtype(x)),
+        flat("layer_norm", "g", g, sizes(x)[axis], wide_dtype(x)),
+        flat("layer_norm", "b", b, sizes(x)[axis], wide_dtype(x)),
         kind="layer",
         axis=axis,
         epsilon=epsilon,

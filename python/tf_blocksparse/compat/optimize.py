@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse.compat._tensors import flat, shaped
+from tf_blocksparse.compat._tensors import flat, scalar, shaped, sizes
+from tf_blocksparse.compat.ewops import filter_tensor
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.reference._common import widen
 
-__all__ = ["blocksparse_l2_decay", "blocksparse_norm", "blocksparse_prune"]
+__all__ = ["blocksparse_l2_decay", "blocksparse_norm", "blocksparse_prune", "global_norm"]
 
 
 def _blocks(op: str, param: Any) -> tf.Tensor:
     return widen(shaped(op, "param", param, [None, None, None]))
-
-
-def _scalar(value: Any, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
 
 
 def _check_variable(op: str, name: str, value: Any) -> None:
@@ -56,17 +54,17 @@ def blocksparse_prune(
         raise ValueError(Arguments(op).message("sparsity", "from 0 to 1", sparsity))
     _check_variable(op, "gate", gate)
     blocks = _blocks(op, param)
-    current = shaped(op, "gate", gate, blocks.shape[:1])
+    current = shaped(op, "gate", gate, sizes(blocks)[:1])
 
     def choose() -> tf.Tensor:
         norms = blocksparse_norm(blocks, norm)
         if sparsity is None:
-            return tf.cast(norms >= _scalar(threshold, norms.dtype), current.dtype)
-        count = _scalar(tf.size(norms), tf.float64) * (1 - _scalar(sparsity, tf.float64))
+            return tf.cast(norms >= scalar(threshold, norms.dtype), current.dtype)
+        count = scalar(tf.size(norms), tf.float64) * (1 - scalar(sparsity, tf.float64))
         ranks = tf.argsort(tf.argsort(norms, direction="DESCENDING", stable=True))
         return tf.cast(ranks < tf.cast(count + 0.5, tf.int32), current.dtype)
 
-    due = tf.equal(_scalar(step, tf.int64) % integer("frequency", frequency, 1, owner=op), 0)
+    due = tf.equal(scalar(step, tf.int64) % integer("frequency", frequency, 1, owner=op), 0)
     return gate.assign(tf.cond(due, choose, lambda: current))
 
 
@@ -78,8 +76,21 @@ def blocksparse_l2_decay(
     _check_variable(op, "param", param)
     blocks = _blocks(op, param)
     squares = tf.reduce_sum(tf.square(blocks), [1, 2])
-    decay = tf.minimum(_scalar(rate, blocks.dtype) * tf.math.rsqrt(squares + epsilon), 1)
+    decay = tf.minimum(scalar(rate, blocks.dtype) * tf.math.rsqrt(squares + epsilon), 1)
     if gate is not None:
-        closed = tf.equal(flat(op, "gate", gate, blocks.shape[0], blocks.dtype), 0)
+        closed = tf.equal(flat(op, "gate", gate, sizes(blocks)[0], blocks.dtype), 0)
         decay = tf.where(closed, tf.zeros_like(decay), decay)
     return param.assign(tf.cast(blocks * (1 - decay)[:, None, None], param.dtype))
+
+
+def global_norm(
+    grads: Iterable[Any],
+    grad_scale: Any = 1.0,
+    saturate: float = 0.0,
+    zero_infs: bool = False,
+    zero_nans: bool = False,
+) -> tf.Tensor:
+    """The L2 norm of all the tensors, which are filtered first and scaled afterwards."""
+    wide = [widen(Arguments("global_norm").data("grads", grad)) for grad in grads]
+    filtered = [filter_tensor(x, 1.0, saturate, zero_infs, zero_nans) for x in wide]
+    return tf.linalg.global_norm([x * scalar(grad_scale, x.dtype) for x in filtered])

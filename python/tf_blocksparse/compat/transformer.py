@@ -10,14 +10,32 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_blocksparse import masks
-from tf_blocksparse.compat._tensors import shaped, wide_dtype
+from tf_blocksparse.compat._dense import (
+    clear_bst_constants,
+    masked_softmax,
+    softmax,
+    softmax_cross_entropy,
+    top_k,
+    transpose_0213,
+    transpose_2d,
+)
+from tf_blocksparse.compat._tensors import scalar, shaped, sizes, wide_dtype
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import Grid, check_count, integer
 from tf_blocksparse.layouts.block_layout import _numbers
 from tf_blocksparse.ops._arguments import public_op
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
 
-__all__ = ["BlocksparseTransformer"]
+__all__ = [
+    "BlocksparseTransformer",
+    "clear_bst_constants",
+    "masked_softmax",
+    "softmax",
+    "softmax_cross_entropy",
+    "top_k",
+    "transpose_0213",
+    "transpose_2d",
+]
 
 _OP = "BlocksparseTransformer"
 MaskCallback = Callable[[tuple[int, int], int, int, int, int], Any]
@@ -99,10 +117,10 @@ class BlocksparseTransformer:
 
     def _sequence(self, name: str, value: Any, blocks: int, width: int | None = None) -> tf.Tensor:
         x = shaped(_OP, name, value, [None, blocks * self.blk_size, width])
-        if x.shape[2] is None or x.shape[2] % self.heads:
+        if sizes(x)[2] is None or sizes(x)[2] % self.heads:
             raise ValueError(
                 f"{_OP}: the last size of {name} must be a known multiple of the {self.heads} "
-                f"heads, got {x.shape[2]}"
+                f"heads, got {sizes(x)[2]}"
             )
         return x
 
@@ -111,7 +129,8 @@ class BlocksparseTransformer:
 
     def _columns(self, x: tf.Tensor) -> tf.Tensor:
         """`[batch, length, heads * size]` to `[size, batch * heads * length]`."""
-        batch, length, size = x.shape[0], x.shape[1], x.shape[2] // self.heads
+        batch, length, width = sizes(x)
+        size = width // self.heads
         x = tf.transpose(tf.reshape(x, [batch, length, self.heads, size]), [3, 0, 2, 1])
         return tf.reshape(x, [size, batch * self.heads * length])
 
@@ -122,7 +141,7 @@ class BlocksparseTransformer:
         if not a.shape[:1].is_compatible_with(b.shape[:1]):
             raise ValueError(f"{_OP}: the batch sizes must agree, got {a.shape} and {b.shape}")
         with tf.name_scope(name or self.name):
-            if a.shape[0] is not None and b.shape[0] is not None:
+            if sizes(a)[0] is not None and sizes(b)[0] is not None:
                 return product(a, b)
             message = f"{_OP}: the batch sizes must agree"
             agree = tf.debugging.assert_equal(tf.shape(a)[0], tf.shape(b)[0], message)
@@ -136,18 +155,18 @@ class BlocksparseTransformer:
         """The layout's blocks of `a·bᵀ`, for each head."""
 
         def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-            scores = sampled_matmul(self._columns(a), self._columns(b), self._diagonal(a.shape[0]))
-            return tf.reshape(scores, [a.shape[0], self.heads, self.blocks, *self.blk_shape])
+            scores = sampled_matmul(self._columns(a), self._columns(b), self._diagonal(sizes(a)[0]))
+            return tf.reshape(scores, [sizes(a)[0], self.heads, self.blocks, *self.blk_shape])
 
         a = self._sequence("the queries", a, self.ctx_blks_q)
-        b = self._sequence("the keys", b, self.ctx_blks_k, a.shape[2])
+        b = self._sequence("the keys", b, self.ctx_blks_k, sizes(a)[2])
         return self._batched(name, product, a, b)
 
     def _weigh(self, a: Any, b: Any, to_queries: bool, name: str | None) -> tf.Tensor:
         source, target = (self.ctx_blks_q, self.ctx_blks_k)[:: -1 if to_queries else 1]
 
         def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-            batch, length, width = b.shape[0], target * self.blk_size, b.shape[2]
+            (batch, _, width), length = sizes(b), target * self.blk_size
             layout = self._diagonal(batch)
             blocks = tf.reshape(a, layout.weight_shape)
             y = matmul(self._columns(b), blocks, layout, transpose=to_queries)
@@ -198,7 +217,7 @@ class BlocksparseTransformer:
     def _softmax(self, x: Any, scale: Any, kept: list[tf.Tensor], dtype: Any) -> tf.Tensor:
         x = self._scores("x", x)
         wide = wide_dtype(x)
-        z = tf.cast(x, wide) * tf.cast(tf.convert_to_tensor(scale, dtype_hint=wide), wide)
+        z = tf.cast(x, wide) * scalar(scale, wide)
         for mask in kept:
             z = tf.where(mask, z, tf.constant(-np.inf, wide))
         rows = (np.arange(self.heads)[:, None] * self.ctx_blks_q + self._coords[..., 0]).astype(

@@ -3,14 +3,22 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.saved_model import save
 
-_ACTIVE = contextvars.ContextVar("tf_blocksparse.portable", default=False)
-is_portable = _ACTIVE.get
+_SCOPE: contextvars.ContextVar[object] = contextvars.ContextVar("portable", default=None)
+# The scopes of all threads. A task that copied a scope's context may outlive the scope.
+_OPEN: set[object] = set()
+_LOCK = threading.Lock()
+_HOOKS = contextlib.ExitStack()
+
+
+def is_portable() -> bool:
+    return _SCOPE.get() in _OPEN
 
 
 @contextlib.contextmanager
@@ -20,34 +28,37 @@ def portable() -> Iterator[None]:
     A SavedModel written in here loads without this package. A `tf.function` is traced anew inside
     the scope, and goes back to its native traces afterwards.
     """
-    _hook_tensorflow()
-    token = _ACTIVE.set(True)
+    scope = object()
+    token = _SCOPE.set(scope)
     try:
+        with _LOCK:
+            if not _OPEN:
+                # TensorFlow has no public way to add to a trace's key, or to see what is saved.
+                _hook(function_context, "make_function_context", _key_traces)
+                _hook(save, "_verify_ops", _refuse_native_ops)
+            _OPEN.add(scope)
         yield
     finally:
-        _ACTIVE.reset(token)
+        with _LOCK:
+            _OPEN.discard(scope)
+            if not _OPEN:
+                _HOOKS.close()
+        _SCOPE.reset(token)
 
 
-@functools.cache
-def _hook_tensorflow() -> None:
-    """TensorFlow has no public way to do either of these. Outside the scope they change nothing."""
-    make_context, verify_ops = function_context.make_function_context, save._verify_ops
-
-    def keyed_context(*args: Any, **kwargs: Any) -> Any:
-        key = make_context(*args, **kwargs)  # under which a tf.function caches its traces
-        return key._replace(context=(key.context, "portable")) if is_portable() else key
-
-    def verify_stock_ops(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_portable():
-            _refuse_native_ops(graph)
-        return verify_ops(graph, *args, **kwargs)
-
-    function_context.make_function_context = keyed_context
-    save._verify_ops = verify_stock_ops
+def _hook(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(module, name)
+    _HOOKS.callback(setattr, module, name, original)
+    setattr(module, name, functools.partial(wrapper, original))
 
 
-def _refuse_native_ops(graph: Any) -> None:
-    for function in graph.library.function:
+def _key_traces(make_context: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    key = make_context(*args, **kwargs)  # under which a tf.function caches its traces
+    return key._replace(context=(key.context, "portable")) if is_portable() else key
+
+
+def _refuse_native_ops(verify: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    for function in graph.library.function if is_portable() else ():
         for node in function.node_def:
             if node.op.startswith("TfBlocksparse"):
                 raise ValueError(
@@ -55,3 +66,4 @@ def _refuse_native_ops(graph: Any) -> None:
                     "concrete function or a loaded SavedModel cannot be traced again: call "
                     "get_concrete_function inside portable(), or export the Keras model."
                 )
+    return verify(graph, *args, **kwargs)

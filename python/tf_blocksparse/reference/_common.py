@@ -1,8 +1,10 @@
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import tensorflow as tf
 
 Tensors = dict[str, tf.Tensor]
+Size = Any  # an int, or a scalar int64 tensor
 
 
 def widen(tensor: tf.Tensor) -> tf.Tensor:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-Size = Any  # an int, or a scalar int64 tensor
+from tf_blocksparse.reference._common import Size as Size
 
 
 def sizes_of(tensor: tf.Tensor, first: int, count: int) -> list[Size]:
     """The sizes of `count` axes, as ints where they are known."""
     axes = range(first, first + count)
-    known = [tensor.shape[axis] for axis in axes]
+    known = [tf.compat.dimension_value(tensor.shape[axis]) for axis in axes]
     if None not in known:
         return known
     shape = tf.shape(tensor, tf.int64)
@@ -42,6 +42,15 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     pad: Size
+
+    @property
+    def extent(self) -> Size:
+        return (self.taps - 1) * self.dilation + 1
+
+    def mirrored(self) -> "Axis":
+        """At stride 1, the axis that gives the adjoint when the taps are reversed."""
+        pad = self.extent - 1 - self.pad
+        return self._replace(inputs=self.outputs, outputs=self.inputs, pad=pad)
 
     def reads(self, transpose: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """`[taps, positions]`: the position read, and whether there is one."""

@@ -11,7 +11,10 @@ def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
     if activation == "relu":
         return tf.nn.relu(z)
     if activation == "gelu":
-        return 0.5 * z * tf.math.erfc(z * -math.sqrt(0.5))
+        if z.dtype == tf.float64:
+            return 0.5 * z * tf.math.erfc(z * -math.sqrt(0.5))
+        # erfc keeps more of the negative tail, but only this form converts to LiteRT and ONNX.
+        return 0.5 * z * (tf.math.erf(z * math.sqrt(0.5)) + 1)
     return z * tf.sigmoid(z) if activation == "silu" else z
 
 

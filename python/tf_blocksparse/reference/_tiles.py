@@ -1,14 +1,19 @@
-"""A layout or channel groups as batches of dense matrices, so that no dense filter is formed."""
+"""A convolution's filters, of a layout or of channel groups, as batches of small dense matrices."""
 
 import collections
+import functools
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_blocksparse.layouts._groups import describes_groups, from_attribute
-from tf_blocksparse.reference._blocks import sides
+from tf_blocksparse.layouts._groups import Group, describes_groups, from_attribute
+from tf_blocksparse.reference._blocks import clear_overhang, sides, unpack
+from tf_blocksparse.reference._common import Size
+from tf_blocksparse.reference._cost import Cost
 
 
 class Tiles(NamedTuple):
@@ -16,57 +21,73 @@ class Tiles(NamedTuple):
 
     inputs: NDArray[np.int32]  # [tiles, height]
     outputs: NDArray[np.int32]  # [tiles, width]
-    weights: tf.Tensor  # [tiles, height, width], into the flat weights of a tap
-
-    def transposed(self) -> "Tiles":
-        return Tiles(self.outputs, self.inputs, tf.transpose(self.weights, [0, 2, 1]))
+    weights: tf.Tensor  # [taps, tiles, height, width]
 
 
 class Tiling(NamedTuple):
     inputs: int
     outputs: int
-    weights: int  # of one tap
     batches: list[Tiles]  # at least one
+    dense: Callable[[], tf.Tensor]  # builds `[taps, inputs, outputs]`
 
-    def transposed(self) -> "Tiling":
-        batches = [tiles.transposed() for tiles in self.batches]
-        return Tiling(self.outputs, self.inputs, self.weights, batches)
+    def cost(self, taps: int) -> Cost:
+        count = sum(len(tiles.inputs) for tiles in self.batches)
+        copied = sum(tiles.inputs.size + tiles.outputs.size for tiles in self.batches)
+        return Cost(self.inputs, self.outputs, count, copied, taps)
 
-
-def tiling(layout: bytes) -> Tiling:
-    return _of_groups(layout) if describes_groups(layout) else _of_blocks(layout)
-
-
-def _runs(starts: NDArray[np.int64], height: int, width: int) -> tf.Tensor:
-    """Computed in the graph, where a constant would be as large as the weights."""
-    offsets = tf.reshape(tf.range(height * width, dtype=tf.int64), [height, width])
-    return tf.constant(starts, tf.int64)[:, None, None] + offsets
+    def used(self) -> list[NDArray[np.bool_]]:
+        """For the inputs and for the outputs: whether a tile has the channel."""
+        ids = ([tiles[side].ravel() for tiles in self.batches] for side in (0, 1))
+        pairs = zip((self.inputs, self.outputs), ids, strict=True)
+        return [np.isin(np.arange(count), np.concatenate(each)) for count, each in pairs]
 
 
-def _of_blocks(layout: bytes) -> Tiling:
+def tiling(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
+    return (_of_groups if describes_groups(layout) else _of_blocks)(layout, filters, taps)
+
+
+def _of_blocks(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
     rows, columns = sides(layout)
     inputs, outputs = (
         np.minimum(s.lines[:, None] * s.block + np.arange(s.block, dtype=np.int32), s.features)
         for s in (rows, columns)
     )
-    count, size = len(rows.lines), rows.block * columns.block
-    inside = tf.logical_and(rows.inside()[:, :, None], columns.inside()[:, None, :])
-    runs = _runs(np.arange(count, dtype=np.int64) * size, rows.block, columns.block)
-    weights = tf.where(inside, runs, tf.constant(count * size, tf.int64))
-    return Tiling(rows.features, columns.features, count * size, [Tiles(inputs, outputs, weights)])
+    blocks = tf.reshape(filters, [taps, len(rows.lines), rows.block, columns.block])
+    tiles = Tiles(inputs, outputs, clear_overhang(blocks, rows, columns))
+    dense = functools.partial(unpack, blocks, rows, columns, taps)
+    return Tiling(rows.features, columns.features, [tiles], dense)
 
 
-def _of_groups(layout: bytes) -> Tiling:
+def _of_groups(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
     groups, shape = from_attribute(layout)
-    by_size, start = collections.defaultdict(list), 0
-    for inputs, outputs in groups:
-        if len(inputs) and len(outputs):
-            by_size[len(inputs), len(outputs)].append((inputs, outputs, start))
-            start += len(inputs) * len(outputs)
+    filled = [group for group in groups if all(map(len, group))]
+    by_size = itertools.groupby(filled, lambda group: (len(group[0]), len(group[1])))
+    runs = [(size, list(run)) for size, run in by_size] or [((1, 1), [])]
+    counts = [len(run) * height * width for (height, width), run in runs]
+    parts = tf.split(tf.reshape(filters, [taps, sum(counts)]), counts, axis=1)
+    members: dict[tuple[int, int], list[Group]] = collections.defaultdict(list)
+    weights = collections.defaultdict(list)
+    for (size, run), part in zip(runs, parts, strict=True):
+        members[size] += run
+        weights[size].append(tf.reshape(part, [taps, len(run), *size]))
     batches = []
-    for (height, width), members in (by_size or {(1, 1): []}).items():
-        rows = np.array([member[0] for member in members], np.int32).reshape(-1, height)
-        columns = np.array([member[1] for member in members], np.int32).reshape(-1, width)
-        starts = np.array([member[2] for member in members], np.int64)
-        batches.append(Tiles(rows, columns, _runs(starts, height, width)))
-    return Tiling(*shape, start, batches)
+    for size, run in members.items():
+        inputs, outputs = (
+            np.array([group[side] for group in run], np.int32).reshape(-1, size[side])
+            for side in (0, 1)
+        )
+        batches.append(Tiles(inputs, outputs, tf.concat(weights[size], 1)))
+    return Tiling(*shape, batches, functools.partial(_add_up, batches, *shape, taps))
+
+
+def _add_up(batches: list[Tiles], inputs: int, outputs: int, taps: Size) -> tf.Tensor:
+    """The cells are computed in the graph, where a constant would be as large as the weights."""
+    cells, weights = [], []
+    for tiles in batches:
+        rows, columns = (tf.constant(ids, tf.int64) for ids in (tiles.inputs, tiles.outputs))
+        cells.append(tf.reshape(rows[:, :, None] * outputs + columns[:, None, :], [-1]))
+        weights.append(tf.reshape(tiles.weights, [taps, -1]))
+    sums = tf.math.unsorted_segment_sum(
+        tf.transpose(tf.concat(weights, 1)), tf.concat(cells, 0), inputs * outputs
+    )
+    return tf.reshape(tf.transpose(sums), [taps, inputs, outputs])

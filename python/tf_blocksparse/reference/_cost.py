@@ -1,0 +1,58 @@
+"""Chooses between the two plain forms of a product.
+
+The gathered form copies, for each block, the features that it reads and writes, so its cost grows
+with rows times blocks. The dense form builds the whole matrix, and then costs what stock ops do.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_blocksparse.reference._common import Size
+
+# Times on a CPU, in multiply-adds of a large product.
+_MOVE = 64  # copying one element
+_START = 4096  # starting one block's product
+
+# Elements of a dense kernel. Up to the first, building it takes as long as a few ops. Past the
+# second, it does not belong in a graph even as a branch that may never run.
+_SMALL, _VAST = 1 << 16, 1 << 30
+
+
+class Cost(NamedTuple):
+    inputs: int
+    outputs: int
+    blocks: int
+    copied: int  # features of one row that the gathered form copies, for one tap
+    taps: int = 1
+
+    def most_rows(self) -> float:
+        """Up to this many, gathering is faster and takes at most twice the memory."""
+        matrix, features = self.inputs * self.outputs, self.inputs + self.outputs
+        if not self.blocks:
+            return math.inf
+        if self.taps * matrix <= _SMALL:
+            return 0
+        # Each is (what gathering adds for a row, what it saves once).
+        time = _MOVE * self.copied - matrix, 2 * _MOVE * matrix - _START * self.blocks / self.taps
+        memory = self.taps * self.copied - 2 * features, 2 * self.taps * matrix
+        return min(max(once, 0) / each if each > 0 else math.inf for each, once in (time, memory))
+
+    def cheaper(
+        self,
+        sizes: Sequence[Size],
+        gathered: Callable[[], tf.Tensor],
+        dense: Callable[[], tf.Tensor],
+    ) -> tf.Tensor:
+        """The result of one form. The product of `sizes` is the number of rows."""
+        most = self.most_rows()
+        unknown = [size for size in sizes if tf.is_tensor(size)]
+        known = math.prod(size for size in sizes if not tf.is_tensor(size))
+        if known > most:
+            return dense()
+        is_vast = self.taps * self.inputs * self.outputs > _VAST
+        if not unknown or not known or most == math.inf or is_vast:
+            return gathered()
+        return tf.cond(math.prod(unknown) <= int(most // known), gathered, dense)
