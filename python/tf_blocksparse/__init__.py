@@ -8,13 +8,13 @@ from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.models._convert import accelerate, densify, sparsify
-from tf_blocksparse.models._pruning import BlockPruning
 from tf_blocksparse.ops._attention import attention
 from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
 from tf_blocksparse.ops._matmul import matmul, sampled_matmul
 from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_norm
 from tf_blocksparse.ops._portable import portable
+from tf_blocksparse.pruning._callback import BlockPruning
 
 __all__ = [
     "BlockLayout",

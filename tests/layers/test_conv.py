@@ -15,7 +15,7 @@ X = normal(4, 6, 6, 10)
 
 
 def dense_kernel(layer):
-    return layer.layout.unpack(f64(layer.kernel)).numpy()
+    return layer.layout.unpack(f64(layer.blocks)).numpy()
 
 
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
@@ -89,7 +89,7 @@ def test_a_norm_constraint_applies_to_the_dense_kernel():
     layer = BlockSparseConv1D(12, 3, layout=GROUPS, kernel_constraint=constraint)
     layer.build((None, None, 10))
     exact = constraint(dense_kernel(layer).astype(np.float32))
-    assert_close(GROUPS.unpack(layer.kernel.constraint(layer.kernel)), exact)
+    assert_close(GROUPS.unpack(layer.blocks.constraint(layer.blocks)), exact)
 
 
 def autoencoder(groups=GROUPS, seed=0):

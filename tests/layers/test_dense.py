@@ -25,7 +25,7 @@ def built(layout=LAYOUT, **options):
 
 
 def dense_kernel(layer):
-    return layer.layout.unpack(f64(layer.kernel)).numpy()
+    return layer.layout.unpack(f64(layer.blocks)).numpy()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -74,7 +74,7 @@ def test_the_drawn_layout_ignores_global_seeds_and_names(seed):
         assert layer.layout is None
         layer.build((None, 500))
         assert layer.layout == bs.BlockLayout.random((500, 256), 32, 0.25, seed or 0)
-        assert layer.kernel.shape == (32, 32, 32)
+        assert layer.blocks.shape == (32, 32, 32)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_every_feature_starts_with_the_variance_of_a_dense_layer(initializer, ax
 
 def test_glorot_counts_both_real_fans_and_no_overhang():
     layer = built(bs.BlockLayout([[1, 0], [0, 1]], 64, shape=(74, 94)))
-    first, last = np.abs(f64(layer.kernel))
+    first, last = np.abs(f64(layer.blocks))
     assert 0.95 < first.max() / np.sqrt(6 / (64 + 64)) <= 1.0001
     assert 0.95 < last.max() / np.sqrt(6 / (10 + 30)) <= 1.0001
     assert not last[10:].any() and not last[:, 30:].any()
@@ -108,7 +108,7 @@ def test_other_initializers():
     )
     blocks = LAYOUT.pack(normal(37, 50)).numpy()
     layer = built(kernel_initializer=lambda shape, dtype: blocks, bias_initializer="ones")
-    np.testing.assert_array_equal(layer.kernel, blocks)
+    np.testing.assert_array_equal(layer.blocks, blocks)
     np.testing.assert_array_equal(layer.bias, np.ones(50))
 
 

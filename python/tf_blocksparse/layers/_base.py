@@ -2,50 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.layers._kernel import Layout, sparse_constraint, sparse_initializer
-from tf_blocksparse.layers._saving import LayoutRecord
-from tf_blocksparse.layers._weight_options import WeightOptions
+from tf_blocksparse import _internals
+from tf_blocksparse.layers import _kernel_options as options
+from tf_blocksparse.layers._blocks import Blocks, Layout, Packing, read_layout
+from tf_blocksparse.layers._dense_kernel import DenseKernel, read, scope_of, variable_of
+from tf_blocksparse.layers._drawing import DEFAULT_SIDE, draw_layout
+from tf_blocksparse.layers._product import product_of, to_matrix_shape
+from tf_blocksparse.layers._weight_options import require_tensorflow
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import BlockSize, Pair, block_pair, fraction
 
 _FUSED_ACTIVATIONS = {
+    None: None,
     keras.activations.linear: None,
     keras.activations.relu: "relu",
     keras.activations.gelu: "gelu",
     keras.activations.silu: "silu",
 }
-_LAYOUT_KEY = "layout"  # in weight files
+# In weight files, beside Keras's "0" for the kernel and "1" for the bias.
+_LAYOUT_KEY, _ALPHA_KEY, _ADAPTERS = "layout", "lora_alpha", ("lora_kernel_a", "lora_kernel_b")
 
 
-class BlockSparseLayer(WeightOptions):
-    """A kernel of blocks, a bias and an activation.
+class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
+    """Stands before one of Keras's layers among the bases, and stores its kernel as blocks.
 
-    A subclass calls `_build_weights` from `build` and `_apply` from `call`.
+    Keras's class keeps its arguments, `build`, `kernel` and `enable_lora`. A subclass defines
+    `_multiply`, and `_through_adapters` if Keras's class has LoRA.
     """
 
     _LAYOUTS: ClassVar[tuple[type, ...]] = (BlockLayout,)
     _TRANSPOSED: ClassVar[bool] = False  # whether the data enters by the layout's outputs
 
+    # These serve a layer that was made as Keras's, and converted.
+    density: float | None = None
+    seed = 0
+    lora_enabled = False
+    _given_block_size: Pair | None = None
+    _has_loaded_adapters = False
+
     def __init__(
         self,
-        *,
-        layout: Layout | None,
-        density: float | None,
-        block_size: BlockSize,
-        seed: int | None,
-        activation: Any,
-        use_bias: bool,
-        kernel_initializer: Any = "glorot_uniform",
+        *args: Any,
+        layout: Layout | None = None,
+        density: float | None = None,
+        block_size: BlockSize | None = None,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(("kernel", "bias"), kernel_initializer=kernel_initializer, **kwargs)
+        super().__init__(*args, **kwargs)
+        require_tensorflow(self)
         label = type(self).__name__
         if (layout is None) == (density is None):
             got = "neither" if layout is None else "both"
@@ -57,80 +68,197 @@ class BlockSparseLayer(WeightOptions):
             raise TypeError(f"{label}: seed must be an integer, got {seed!r}")
         self._layout = layout
         self.density = None if density is None else fraction("density", density)
-        self.block_size = block_pair(getattr(layout, "block_size", block_size))
+        self._given_block_size = None if block_size is None else block_pair(block_size)
         # Never drawn from a global generator: workers that were seeded apart must still agree.
         self.seed = int(seed or 0)
-        self.activation = keras.activations.get(activation)
-        self.use_bias = use_bias
 
     @property
     def layout(self) -> Layout | None:
         """The kernel's layout; with `density`, `None` until the layer is built."""
         return self._layout
 
-    def _build_weights(self, shape: Pair, outputs: int, taps: tuple[int, ...] = ()) -> None:
-        """Settles a layout of `shape`; makes a kernel `[*taps, *weight_shape]` and the bias."""
-        label = f"{type(self).__name__} '{self.name}'"
-        if None in shape:
-            raise ValueError(f"{label} needs a known number of input features, got None")
-        if self.density is not None and (self.layout is None or self.layout.shape != shape):
-            self._layout = BlockLayout.random(shape, self.block_size, self.density, self.seed)
-        layout = self.layout
-        assert layout is not None
-        if layout.shape != shape:
-            raise ValueError(f"{label} needs a layout of shape {shape}, got {layout.shape}")
-        # tf.train.Checkpoint finds the record by this attribute's name.
-        self._layout_record = LayoutRecord(self.name, layout)
-        self.kernel = self._add(
-            "kernel",
-            taps + layout.weight_shape,
-            initializer=sparse_initializer(self.kernel_initializer, layout, self._TRANSPOSED),
-            constraint=sparse_constraint(self.kernel_constraint, layout),
-        )
-        self.bias = self._add("bias", (outputs,), autocast=False) if self.use_bias else None
+    @property
+    def block_size(self) -> Pair | None:
+        return getattr(self.layout, "block_size", self._given_block_size)
 
-    def _apply(self, op: Callable[..., tf.Tensor], inputs: Any, **options: Any) -> tf.Tensor:
-        """Runs `op` on the weights, with the activation fused into it where the op has it."""
+    @property
+    def blocks(self) -> Blocks:
+        """The variable that holds the kernel: `[*taps, *layout.weight_shape]`."""
+        blocks: Blocks = self._dense_kernel.blocks
+        return blocks
+
+    @property
+    def _dense_kernel(self) -> Any:
+        return _internals.stored_kernel(self)
+
+    @property
+    def weights(self) -> list[Any]:
+        return self._as_read(super().weights)
+
+    @property
+    def variables(self) -> list[Any]:
+        return self._as_read(super().variables)
+
+    def _as_read(self, weights: list[Any]) -> list[Any]:
+        """A `call` that reads `weights[0]` computes with it, so it gets the dense kernel."""
+        if not (self.built and _internals.is_inside_call()):
+            return weights
+        return [self._dense_kernel if weight is self.blocks else weight for weight in weights]
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `build` asks for the dense kernel, and gets a view of the blocks."""
+        if kwargs.get("name") != "kernel":
+            return super().add_weight(*args, **kwargs)
+        packing = self._packing(tuple(kwargs["shape"]))
+        initializer = options.sparse_initializer(self.kernel_initializer, packing, self._TRANSPOSED)
+        kernel = self._make_kernel(
+            packing, initializer, kwargs["regularizer"], kwargs["constraint"]
+        )
+        _internals.add_weight(self, kernel.blocks)
+        return kernel
+
+    def _store_as(self, layout: Layout) -> None:
+        """Keeps what `layout` holds of the kernel, which may still be Keras's variable."""
+        self._layout = layout
+        if not self.built:
+            return
+        old = self._dense_kernel
+        packing = self._packing(tuple(old.shape))
+
+        def initialize(shape: Any, dtype: str) -> tf.Tensor:
+            return packing.pack(read(old, shape, dtype))
+
+        with scope_of(old):
+            kernel = self._make_kernel(packing, initialize, old.regularizer, old.constraint)
+        kernel.trainable = old.trainable
+        _internals.replace_kernel(self, variable_of(old), kernel.blocks, kernel)
+
+    def _packing(self, kernel_shape: tuple[int, ...]) -> Packing:
+        """Settles the layout."""
+        label = f"{type(self).__name__} '{self.name}'"
+        if None in kernel_shape:
+            raise ValueError(f"{label} needs a known number of input features, got None")
+        shape = to_matrix_shape(self, kernel_shape)
+        if self.density is not None and (self.layout is None or self.layout.shape != shape):
+            size = self._given_block_size
+            self._layout = draw_layout(label, shape, size, self.density, self.seed)
+        assert self.layout is not None
+        if self.layout.shape != shape:
+            raise ValueError(f"{label} needs a layout of shape {shape}, got {self.layout.shape}")
+        return Packing(self.layout, kernel_shape, product_of(self))
+
+    def _make_kernel(
+        self, packing: Packing, initializer: Any, regularizer: Any, constraint: Any
+    ) -> DenseKernel:
+        blocks = Blocks(initializer, packing, self.variable_dtype)
+        blocks.regularizer = options.sparse_regularizer(regularizer, packing)
+        blocks.constraint = options.sparse_constraint(constraint, packing)
+        # Checkpoints hold these two names.
+        children = {"kernel": blocks, "_layout_record": blocks.record}
+        _internals.set_checkpoint_children(self, children)
+        return DenseKernel(blocks, regularizer, constraint)
+
+    def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        """What the kernel `a @ b` gives, without forming it."""
+        raise NotImplementedError
+
+    def _apply(self, inputs: Any) -> tf.Tensor:
         x = tf.cast(keras.ops.convert_to_tensor(inputs, sparse=False), self.compute_dtype)
+        with _internals.without_autocast():  # the ops add it before they round
+            bias = None if self.bias is None else self.bias.value
         fused = [name for known, name in _FUSED_ACTIVATIONS.items() if known is self.activation]
-        activation = fused[0] if fused else None
-        y = op(x, self.kernel, self.layout, bias=self.bias, activation=activation, **options)
-        return y if fused else self.activation(y)
+        if fused and not self.lora_enabled:
+            return self._multiply(x, bias, fused[0])
+        y = self._multiply(x, bias, None)
+        if self.lora_enabled:
+            a, b = (tf.cast(getattr(self, name), x.dtype) for name in _ADAPTERS)
+            y += self._through_adapters(x, a, b * (self.lora_alpha / self.lora_rank))
+        return y if self.activation is None else self.activation(y)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"'{self.name}' is sparse; bs.densify it to quantise it")
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
             "layout": keras.saving.serialize_keras_object(self.layout),
             "density": self.density,
-            "block_size": list(self.block_size),
+            "block_size": self._given_block_size and list(self._given_block_size),
             "seed": self.seed,
-            "activation": keras.activations.serialize(self.activation),
-            "use_bias": self.use_bias,
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> BlockSparseLayer:
-        layout = keras.saving.deserialize_keras_object(config.get("layout"))
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        layout = config.get("layout")
+        if isinstance(layout, dict):
+            layout = keras.saving.deserialize_keras_object(layout)
         drawn = config.get("density") is not None
-        layer = cls(**{**config, "layout": None if drawn else layout})
+        layer = super().from_config({**config, "layout": None if drawn else layout})
         layer._layout = layout
         return layer
 
     def save_own_variables(self, store: Any) -> None:
-        super().save_own_variables(store)
-        if self.built:
-            store[_LAYOUT_KEY] = np.frombuffer(self._layout_record.serialize().encode(), np.uint8)
+        if not self.built:
+            return
+        store["0"] = self.blocks
+        if self.bias is not None:
+            store["1"] = self.bias
+        store[_LAYOUT_KEY] = np.frombuffer(self.blocks.record.text().encode(), np.uint8)
+        if self.lora_enabled:  # Keras merges them into the kernel, which would fill it
+            store[_ALPHA_KEY] = np.array([self.lora_alpha], np.float64)
+            for name in _ADAPTERS:
+                store[name] = getattr(self, name)
 
     def load_own_variables(self, store: Any) -> None:
-        keys = list(store.keys())
-        if self.built and keys:
-            if _LAYOUT_KEY not in keys:
-                raise ValueError(f"Layer '{self.name}' was given weights that name no layout.")
-            self._layout_record.deserialize(np.asarray(store[_LAYOUT_KEY]).tobytes())
-        super().load_own_variables({key: store[key] for key in keys if key != _LAYOUT_KEY})
+        keys = set(store.keys())
+        if not (self.built and keys):  # Keras has the words for these
+            return keras.layers.Layer.load_own_variables(self, store)  # type: ignore[no-any-return]
+        if _LAYOUT_KEY not in keys:
+            raise ValueError(f"Layer '{self.name}' was given weights that name no layout.")
+        if ("1" in keys) != (self.bias is not None):
+            raise ValueError(f"Layer '{self.name}' and its saved weights differ in having a bias.")
+        text = np.asarray(store[_LAYOUT_KEY]).tobytes()
+        if (saved := read_layout(text)) != self.layout and saved == self._format1_layout():
+            self._store_as(saved)
+        self.blocks.record.check(text)
+        self.blocks.assign(store["0"])
+        if self.bias is not None:
+            self.bias.assign(store["1"])
+        if _ALPHA_KEY in keys:
+            self.restore_lora(store[_ADAPTERS[1]].shape[0], float(store[_ALPHA_KEY][0]))
+            for name in _ADAPTERS:
+                getattr(self, name).assign(store[name])
+        elif self.lora_enabled:
+            self.lora_kernel_b.assign(tf.zeros(self.lora_kernel_b.shape))
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children = dict(super()._trackable_children(save_type, **kwargs))
-        if save_type == "savedmodel":  # whose graph holds the layout, and cannot run Python
-            children.pop("_layout_record", None)
-        return children
+    def _format1_layout(self) -> Layout | None:
+        """What these arguments drew when blocks were 32 wide by default, even if too few."""
+        if self.density is None or self._given_block_size is not None:
+            return None
+        shape = self.blocks.packing.layout.shape
+        return BlockLayout.random(shape, DEFAULT_SIDE, self.density, self.seed)
+
+
+class WithLora(BlockSparseLayer):
+    """Keras's layers come back from a file with their adapters merged, and these cannot."""
+
+    def restore_lora(self, rank: int, alpha: float) -> None:
+        if self.built and not self.lora_enabled:
+            self.enable_lora(rank, alpha)
+            self._has_loaded_adapters = True
+        elif self.built and rank != self.lora_rank:
+            raise ValueError(
+                f"Layer '{self.name}' has LoRA of rank {self.lora_rank}, but these weights were "
+                f"saved with rank {rank}."
+            )
+        self.lora_rank, self.lora_alpha = rank, alpha
+
+    def enable_lora(self, rank: int, *args: Any, **kwargs: Any) -> None:
+        """As Keras's. Adapters of this rank that came from a file go on training."""
+        if self._has_loaded_adapters and rank == self.lora_rank:
+            self._has_loaded_adapters = self.blocks.trainable = False
+        else:
+            super().enable_lora(rank, *args, **kwargs)

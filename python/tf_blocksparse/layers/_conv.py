@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from tf_blocksparse.layers._base import BlockSparseLayer
+from tf_blocksparse.layers._base import BlockSparseLayer, WithLora
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
-from tf_blocksparse.layouts._geometry import BlockSize, integer
+from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.ops import _conv_arguments as keywords
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._conv import Padding, PerAxis, conv, conv_transpose
@@ -19,9 +19,9 @@ from tf_blocksparse.reference._conv_geometry import Size, spatial_sizes
 
 
 class _Convolution(BlockSparseLayer):
-    """The arguments of Keras's convolutions, without `groups`, and those of `BlockSparseDense`."""
+    """The arguments of Keras's convolutions, and those of `BlockSparseDense`."""
 
-    rank: ClassVar[int]
+    _RANK: ClassVar[int]
     _LAYOUTS = (BlockLayout, ChannelGroups)
 
     def __init__(
@@ -32,52 +32,44 @@ class _Convolution(BlockSparseLayer):
         padding: Padding = "valid",
         data_format: str | None = None,
         dilation_rate: PerAxis = 1,
-        *,
-        activation: Any = None,
-        use_bias: bool = True,
-        layout: BlockLayout | ChannelGroups | None = None,
-        density: float | None = None,
-        block_size: BlockSize = 32,
-        seed: int | None = None,
+        groups: int = 1,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
+        label, rank = type(self).__name__, self._RANK
+        arguments = Arguments(label)
+        if groups != 1:
+            expected = "1; give a layout from BlockLayout.block_diagonal or ChannelGroups"
+            raise ValueError(arguments.message("groups", expected, groups))
+        data_format = keras.config.image_data_format() if data_format is None else data_format
+        # Keras takes neither explicit padding, nor strides with dilations, so these two come after.
         super().__init__(
-            layout=layout,
-            density=density,
-            block_size=block_size,
-            seed=seed,
-            activation=activation,
-            use_bias=use_bias,
+            integer("filters", filters, 1, owner=label),
+            tuple(keywords.each_axis(arguments, "kernel_size", kernel_size, rank)),
+            tuple(keywords.each_axis(arguments, "strides", strides, rank)),
+            "valid",
+            *[None] * self._TRANSPOSED,  # output_padding
+            arguments.choice("data_format", data_format, keywords.DATA_FORMATS),
+            1,
+            *[groups] * (not self._TRANSPOSED),
+            *args,
             **kwargs,
         )
-        label, rank = type(self).__name__, self.rank
-        arguments = Arguments(label)
-        self.filters = integer("filters", filters, 1, owner=label)
-        self.kernel_size = tuple(keywords.each_axis(arguments, "kernel_size", kernel_size, rank))
-        self.strides = tuple(keywords.each_axis(arguments, "strides", strides, rank))
         spacings = keywords.each_axis(arguments, "dilation_rate", dilation_rate, rank)
         self.dilation_rate = tuple(spacings)
-        pads = keywords.padding_of(arguments, padding, rank)
+        pads = keywords.padding_of(
+            arguments, padding.lower() if isinstance(padding, str) else padding, rank
+        )
         self.padding = pads if isinstance(pads, str) else tuple(pads)
-        data_format = keras.config.image_data_format() if data_format is None else data_format
-        self.data_format = arguments.choice("data_format", data_format, keywords.DATA_FORMATS)
-        axis = 0 if self._TRANSPOSED else 1
-        if layout is not None and layout.shape[axis] != self.filters:
+        layout = self.layout
+        if layout is not None and layout.shape[0 if self._TRANSPOSED else 1] != self.filters:
             shape = f"({filters}, channels)" if self._TRANSPOSED else f"(channels, {filters})"
             raise ValueError(
                 f"{label}: layout must have shape {shape}, as filters says, got {layout.shape}"
             )
-        self.input_spec = keras.InputSpec(ndim=rank + 2)
-
-    def build(self, input_shape: Sequence[Any]) -> None:
-        axis = 1 if self.data_format == "channels_first" else -1
-        channels = input_shape[axis]
-        shape = (self.filters, channels) if self._TRANSPOSED else (channels, self.filters)
-        self._build_weights(shape, self.filters, self.kernel_size)
-        self.input_spec = keras.InputSpec(ndim=self.rank + 2, axes={axis: channels})
 
     def call(self, inputs: Any) -> tf.Tensor:
-        return self._apply(conv, inputs, **self._keywords())
+        return self._apply(inputs)
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -114,9 +106,17 @@ class _Convolution(BlockSparseLayer):
         batch = input_shape[0]
         return (batch, self.filters, *sizes) if first else (batch, *sizes, self.filters)
 
-    def get_config(self) -> dict[str, Any]:
-        names = ("filters", "kernel_size", "strides", "padding", "data_format", "dilation_rate")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+class _ForwardConvolution(_Convolution, WithLora):
+    def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
+        blocks, layout = self.blocks, self.blocks.packing.layout
+        return conv(x, blocks, layout, bias=bias, activation=activation, **self._keywords())
+
+    def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        one_block = BlockLayout([[1]], tuple(a.shape[-2:]))
+        narrow = conv(x, tf.expand_dims(a, -3), one_block, **self._keywords())
+        first = self.data_format == "channels_first"
+        return tf.einsum("br...,rf->bf..." if first else "...r,rf->...f", narrow, b)
 
 
 class _TransposedConvolution(_Convolution):
@@ -133,12 +133,12 @@ class _TransposedConvolution(_Convolution):
         output_padding: PerAxis | None = None,
         data_format: str | None = None,
         dilation_rate: PerAxis = 1,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            filters, kernel_size, strides, padding, data_format, dilation_rate, **kwargs
+            filters, kernel_size, strides, padding, data_format, dilation_rate, 1, *args, **kwargs
         )
-        self.output_padding = None
         if output_padding is not None:
             arguments = Arguments(type(self).__name__)
             extras = keywords.each_axis(arguments, "output_padding", output_padding, self.rank, 0)
@@ -147,11 +147,11 @@ class _TransposedConvolution(_Convolution):
                 raise ValueError(arguments.message("output_padding", expected, output_padding))
             self.output_padding = tuple(extras)
 
-    def call(self, inputs: Any) -> tf.Tensor:
-        inputs = keras.ops.convert_to_tensor(inputs, sparse=False)
-        given = spatial_sizes(inputs, self.rank, self.data_format)
+    def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
+        given = spatial_sizes(x, self.rank, self.data_format)
         sizes = [self._output_size(size, d) for d, size in enumerate(given)]
-        return self._apply(conv_transpose, inputs, output_shape=sizes, **self._keywords())
+        options = {"bias": bias, "activation": activation, **self._keywords()}
+        return conv_transpose(x, self.blocks, self.blocks.packing.layout, sizes, **options)
 
     def _output_size(self, size: Size, d: int) -> Size:
         extent, stride, padding = self._axis(d)
@@ -168,42 +168,42 @@ class _TransposedConvolution(_Convolution):
 
 
 @serializable
-class BlockSparseConv1D(_Convolution):
+class BlockSparseConv1D(_ForwardConvolution, keras.layers.Conv1D):  # type: ignore[misc]
     """Keras's `Conv1D`, with a `layout` of shape `(channels, filters)` or a `density`."""
 
-    rank = 1
+    _RANK = 1
 
 
 @serializable
-class BlockSparseConv2D(_Convolution):
+class BlockSparseConv2D(_ForwardConvolution, keras.layers.Conv2D):  # type: ignore[misc]
     """Keras's `Conv2D`, with a `layout` of shape `(channels, filters)` or a `density`."""
 
-    rank = 2
+    _RANK = 2
 
 
 @serializable
-class BlockSparseConv3D(_Convolution):
+class BlockSparseConv3D(_ForwardConvolution, keras.layers.Conv3D):  # type: ignore[misc]
     """Keras's `Conv3D`, with a `layout` of shape `(channels, filters)` or a `density`."""
 
-    rank = 3
+    _RANK = 3
 
 
 @serializable
-class BlockSparseConv1DTranspose(_TransposedConvolution):
+class BlockSparseConv1DTranspose(_TransposedConvolution, keras.layers.Conv1DTranspose):  # type: ignore[misc]
     """Keras's `Conv1DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
 
-    rank = 1
+    _RANK = 1
 
 
 @serializable
-class BlockSparseConv2DTranspose(_TransposedConvolution):
+class BlockSparseConv2DTranspose(_TransposedConvolution, keras.layers.Conv2DTranspose):  # type: ignore[misc]
     """Keras's `Conv2DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
 
-    rank = 2
+    _RANK = 2
 
 
 @serializable
-class BlockSparseConv3DTranspose(_TransposedConvolution):
+class BlockSparseConv3DTranspose(_TransposedConvolution, keras.layers.Conv3DTranspose):  # type: ignore[misc]
     """Keras's `Conv3DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
 
-    rank = 3
+    _RANK = 3

@@ -1,12 +1,10 @@
-"""Names in saved models, and the record that ties saved blocks to their layout."""
+"""The names by which saved models know this package's classes."""
 
 from __future__ import annotations
 
-import json
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
-import tensorflow as tf
 
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
@@ -21,27 +19,3 @@ def serializable(cls: _Class) -> _Class:
 
 serializable(BlockLayout)
 serializable(ChannelGroups)
-
-
-class LayoutRecord(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """Is saved beside a layer's blocks, and refuses to load under another layout.
-
-    Two layouts with as many blocks have weights of one shape, so nothing else would notice.
-    """
-
-    def __init__(self, layer_name: str, layout: Any) -> None:
-        self._layer_name = layer_name
-        self._layout = layout
-
-    def serialize(self) -> str:
-        return json.dumps(self._layout.get_config())
-
-    def deserialize(self, string_value: str | bytes) -> None:
-        config = json.loads(string_value)
-        saved = (ChannelGroups if "groups" in config else BlockLayout).from_config(config)
-        if saved != self._layout:
-            raise ValueError(
-                f"Layer '{self._layer_name}' has {self._layout}, but these weights were saved with "
-                f"a different layout, {saved}. Build the layer with the layout, or the density, "
-                "block_size and seed, that they were saved with."
-            )

@@ -13,6 +13,14 @@ _KINDS = {
 }
 
 
+def require_tensorflow(layer: Any) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            f"{type(layer).__name__} needs Keras's TensorFlow backend, got "
+            f"{keras.backend.backend()}; set KERAS_BACKEND=tensorflow"
+        )
+
+
 class WeightOptions(keras.layers.Layer):  # type: ignore[misc]
     """Takes the three arguments for each of `weight_names`; an initialiser defaults to zeros."""
 
@@ -25,11 +33,7 @@ class WeightOptions(keras.layers.Layer):  # type: ignore[misc]
             for kind, module in _KINDS.items()
         }
         super().__init__(**kwargs)
-        if keras.backend.backend() != "tensorflow":
-            raise RuntimeError(
-                f"{type(self).__name__} needs Keras's TensorFlow backend, got "
-                f"{keras.backend.backend()}; set KERAS_BACKEND=tensorflow"
-            )
+        require_tensorflow(self)
         self._option_names = " ".join(options)  # Keras and checkpoints would track a list
         for option, value in options.items():
             setattr(self, option, value)

@@ -124,18 +124,34 @@ def scale_free(grid: Grid, attachments: int, seed: int) -> Cells:
     return _adjacency(grid, ends[::2], ends[1::2])
 
 
-def from_dense(grid: Grid, weights: NDArray[Any], density: float | None) -> Cells:
-    def per_block(values: NDArray[Any]) -> NDArray[Any]:
-        values = values.sum(axis=tuple(range(values.ndim - 2)))
-        for axis in (1, 0):
-            starts = np.arange(0, grid.shape[axis], grid.block_size[axis])
-            values = np.add.reduceat(values, starts, axis)
-        return values.ravel()
+def _per_block(grid: Grid, values: NDArray[Any]) -> NDArray[Any]:
+    values = values.sum(axis=tuple(range(values.ndim - 2)))
+    for axis in (1, 0):
+        values = np.add.reduceat(
+            values, np.arange(0, grid.shape[axis], grid.block_size[axis]), axis
+        )
+    return values
 
+
+def from_dense(
+    grid: Grid, weights: NDArray[Any], density: float | None, spared_axis: int | None = None
+) -> Cells:
+    """Each block row (`spared_axis` 0) or block column (1) keeps its best block, if it has any."""
     if density is None:
-        return np.flatnonzero(per_block(weights != 0))
+        return np.flatnonzero(_per_block(grid, weights != 0))
     count = grid.count_at(density)
-    squares = per_block(np.square(np.abs(weights), dtype=np.float64))
+    squares = _per_block(grid, np.square(np.abs(weights), dtype=np.float64))
     if np.isnan(squares).any():
         raise ValueError("BlockLayout.from_dense: weights hold NaN, so blocks cannot be ranked")
-    return np.sort(np.argsort(-squares, kind="stable")[:count])
+    # By the mean, since a block at the edge has fewer weights.
+    rows, columns = (
+        np.minimum(side, size - np.arange(0, size, side))
+        for size, side in zip(grid.shape, grid.block_size, strict=True)
+    )
+    means = squares / np.outer(rows, columns)
+    if spared_axis is not None and count:
+        best = np.expand_dims(means.argmax(1 - spared_axis), 1 - spared_axis)
+        spared = np.take_along_axis(means, best, 1 - spared_axis) > 0
+        np.put_along_axis(means, best, np.where(spared, np.inf, 0), 1 - spared_axis)
+        count = max(count, int(spared.sum()))
+    return np.sort(np.argsort(-means.ravel(), kind="stable")[:count])

@@ -159,9 +159,9 @@ class BlockLayout(LayoutValue):
     def from_dense(
         cls, weights: Any, block_size: BlockSize, density: float | None = None
     ) -> BlockLayout:
-        """Keeps the non-zero blocks or, given a density, those of largest L2 norm.
+        """Keeps the non-zero blocks or, given a density, those of largest mean square.
 
-        `weights` is `[..., inputs, outputs]`; leading axes count towards a block's norm.
+        `weights` is `[..., inputs, outputs]`; leading axes count towards a block's mean.
         """
         array = _numbers("BlockLayout.from_dense: weights", weights)
         if array.ndim < 2:

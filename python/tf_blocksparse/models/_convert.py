@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
+import keras
+import tensorflow as tf
+
 from tf_blocksparse import layers
+from tf_blocksparse.layers._product import to_matrix
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import BlockSize, block_pair, fraction
 from tf_blocksparse.models._copy import copy_model
-from tf_blocksparse.models._forms import FUSED, SPARSE, STOCK, Form, change, to_matrix
+from tf_blocksparse.models._forms import FUSED, SPARSE, STOCK, Form, change, form
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles
+from tf_blocksparse.models._omissions import why_not_fused, why_not_sparse
 from tf_blocksparse.models._parents import mark_parents
 from tf_blocksparse.models._payoff import why_dense_is_faster, why_too_narrow
+from tf_blocksparse.models._report import Decision, describe
+from tf_blocksparse.models._selection import largest_blocks, last_layers
 
 Report = Callable[[str], Any] | None
-Decision = Form | str  # a layer's new form, or why it keeps the one it has
+_OURS = (*STOCK, layers.ResidualNormalization, layers.BlockSparseMultiHeadAttention)
 
 
 def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report = print) -> Any:
-    """An uncompiled copy of `model`, with fused norm layers in place of Keras's at any depth.
+    """An uncompiled copy of `model`, with fused norm and attention layers in place of Keras's.
 
     Args:
         model: a Sequential, functional or subclassed model, or a layer.
@@ -30,13 +38,16 @@ def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report =
     """
     obstacles = Obstacles("accelerate", model, layer_filter)
 
-    def decide(layer: Any) -> Decision:
+    def decide(layer: Any) -> Decision | None:
+        if isinstance(layer, _OURS):
+            return None
+        if not isinstance(layer, tuple(FUSED)):
+            return why_not_fused(layer)
         if getattr(layer, "rms_scaling", False):
             return "rms_scaling has no fused form"
         return obstacles.to_any_change(layer) or Form("fused")
 
-    wanted = [x for x in obstacles.paths if isinstance(x, tuple(FUSED)) and type(x) not in STOCK]
-    return _convert("accelerate", model, {layer: decide(layer) for layer in wanted}, report)
+    return _convert("accelerate", model, decide, report)
 
 
 def sparsify(
@@ -53,7 +64,7 @@ def sparsify(
     Args:
         model: a built Sequential, functional or subclassed model, or a layer.
         block_size: an int, or `(rows, columns)`.
-        density: the fraction of each layer's blocks to keep, by L2 norm. None keeps exactly the
+        density: the fraction of each layer's blocks to keep, by mean square. None keeps the
             non-zero blocks, so the outputs do not change.
         layer_filter: takes a layer of `model`, and says whether it may be changed.
         force: converts a layer even where it is faster dense, or only one block wide.
@@ -67,7 +78,11 @@ def sparsify(
             f"sparsify: '{model.name}' is not built, so it has no weights; call it on data first"
         )
 
-    def decide(layer: Any) -> Decision:
+    last = last_layers(model)
+
+    def decide(layer: Any) -> Decision | None:
+        if not isinstance(layer, tuple(SPARSE)):
+            return why_not_sparse(layer)
         if reason := obstacles.to_blocks(layer):
             return reason
         matrix = to_matrix(layer, layer.kernel).numpy()
@@ -76,13 +91,19 @@ def sparsify(
             if not force and (reason := why_too_narrow(layout.shape, block)):
                 return reason
             try:
-                layout = BlockLayout.from_dense(matrix, block, density)
+                layout = largest_blocks(layer, matrix, block, density, layer in last)
             except ValueError as error:
                 raise ValueError(f"sparsify: layer '{obstacles.paths[layer]}': {error}") from None
+        elif form(layer).name == "sparse" and not _holds_less(layout, layer.layout):
+            return "it is sparse already"
         return (not force and why_dense_is_faster(layout)) or Form("sparse", layout)
 
-    wanted = [layer for layer in obstacles.paths if isinstance(layer, tuple(SPARSE))]
-    return _convert("sparsify", model, {layer: decide(layer) for layer in wanted}, report)
+    return _convert("sparsify", model, decide, report)
+
+
+def _holds_less(new: BlockLayout, old: Any) -> bool:
+    """A kernel of nothing but zeros has not been pruned: it is yet to train."""
+    return 0 < math.prod(new.weight_shape) < math.prod(old.weight_shape)
 
 
 def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = print) -> Any:
@@ -92,46 +113,26 @@ def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = pr
     """
     obstacles = Obstacles("densify", model, layer_filter)
 
-    def decide(layer: Any) -> Decision:
-        return obstacles.to_stock(layer) or Form("stock")
+    def decide(layer: Any) -> Decision | None:
+        return (obstacles.to_stock(layer) or Form("stock")) if isinstance(layer, _OURS) else None
 
-    ours = (*STOCK, layers.ResidualNormalization, layers.BlockSparseMultiHeadAttention)
-    wanted = [layer for layer in obstacles.paths if isinstance(layer, ours)]
-    return _convert("densify", model, {layer: decide(layer) for layer in wanted}, report)
+    return _convert("densify", model, decide, report)
 
 
-def _convert(label: str, model: Any, decisions: dict[Any, Decision], report: Report) -> Any:
+def _convert(
+    label: str, model: Any, decide: Callable[[Any], Decision | None], report: Report
+) -> Any:
+    """`decide` gives None for a layer that is of no concern."""
     if report is not None and not callable(report):
         raise TypeError(f"{label}: report must be a function, such as print, or None")
-    strategy = getattr(model, "_distribute_strategy", None)
-    with strategy.scope() if strategy else contextlib.nullcontext():
+    decisions = {layer: decision for layer in walk(model) if (decision := decide(layer))}
+    is_distributed = isinstance(model, keras.Model) and not tf.distribute.has_strategy()
+    with model.distribute_strategy.scope() if is_distributed else contextlib.nullcontext():
         result = copy_model(model)
         for layer, copy in zip(walk(model), walk(result), strict=True):
             if isinstance(decision := decisions.get(layer), Form):
                 change(copy, decision)
     mark_parents(result)
     if report is not None:
-        report(_describe(label, model, result, decisions))
+        report(describe(label, model, result, decisions))
     return result
-
-
-def _describe(label: str, model: Any, result: Any, decisions: dict[Any, Decision]) -> str:
-    converted = sum(isinstance(decision, Form) for decision in decisions.values())
-    title = f"{label}: converted {converted} of {len(decisions)} layers of '{model.name}'"
-    if not model.built:
-        title += "; it is not built, so any layers that building makes were not seen"
-    elif (before := model.count_params()) != (after := result.count_params()):
-        title += f"; parameters {before:,} -> {after:,}"
-    paths = walk(model)
-    rows = [(paths[x], type(x).__name__, _outcome(decision)) for x, decision in decisions.items()]
-    widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-    lines = [f"  {path:{widths[0]}}  {kind:{widths[1]}}  {text}" for path, kind, text in rows]
-    return "\n".join([title, *lines])
-
-
-def _outcome(decision: Decision) -> str:
-    if isinstance(decision, str):
-        return f"left: {decision}"
-    if (layout := decision.layout) is None:
-        return f"now {decision.name}"
-    return f"now sparse: {layout.density:.1%} of {layout.shape[0]}x{layout.shape[1]}"

@@ -10,41 +10,50 @@ import collections
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
-from keras.src.ops.function import make_node_key
-from keras.src.utils.tracking import Tracker
-from tensorflow.python.trackable import data_structures as wrappers
 
-from tf_blocksparse.models._objects import TF_FUNCTION, attributes, held
-
-_ALWAYS_COPIED = (keras.Operation, Tracker, keras.dtype_policies.DTypePolicyMap)
+from tf_blocksparse import _internals
+from tf_blocksparse.models._objects import (
+    TF_FUNCTION,
+    globals_of,
+    held,
+    is_from_library,
+    slot_values,
+    walk,
+)
 
 
 def copy_model(model: Any) -> Any:
     """An uncompiled copy. TensorFlow shares each variable's memory until one side writes to it."""
+    _refuse_ties_in_classes(model)
     copier = _Copier()
     copy = copier.copy(model)
-    copier.fill(model, copy, _inbound_nodes=[])  # calls of the model are no part of it
+    copier.fill(model, copy, **_internals.without_calls())
     copier.finish()
     return copy
 
 
-def become(layer: Any, other: Any) -> None:
-    """Turns `layer` into the unbuilt `other` in place, so all that refers to it follows."""
-    nodes = {name: list(vars(layer)[name]) for name in ("_inbound_nodes", "_outbound_nodes")}
-    place = {name: vars(layer).get(name) for name in ("_path", "_parent_path", "_remat_mode")}
-    vars(layer).clear()
-    object.__setattr__(layer, "__class__", type(other))
-    copier = _Copier()
-    copier.fill(other, layer)
-    copier.finish()
-    vars(layer).update(place)
-    for name, items in nodes.items():
-        vars(layer)[name].extend(items)
+def _refuse_ties_in_classes(model: Any) -> None:
+    """A copy has the same classes, so it would go on using what their code refers to."""
+    layers = walk(model)
+    parts = {id(part) for part in (*layers, *model.variables)}
+    kinds = {kind for layer in layers for kind in type(layer).__mro__ if not is_from_library(kind)}
+    for kind in kinds:
+        for name, member in vars(kind).items():
+            if name in ("__init__", "build"):  # which a copy does not run
+                continue
+            if part := next(([item] for item in held([member]) if id(item) in parts), None):
+                raise ValueError(
+                    f"Cannot copy '{model.name}': {kind.__name__}.{name} reaches '{part[0].name}' "
+                    "through a global, a closure or its class, so the copy would use the "
+                    "original's. Keep it in an attribute of the layer, and read it from there."
+                )
 
 
 class _Copier:
@@ -54,7 +63,7 @@ class _Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id unique
         # Objects start empty and are filled later: a deep model would overflow the stack.
         self._unfilled: dict[int, Callable[[], None]] = {}
-        self._dependencies: list[tuple[Any, Any, str]] = []  # as tf.train.Checkpoint follows them
+        self._dependencies: list[tuple[Any, str, Any]] = []  # as tf.train.Checkpoint follows them
 
     def copy(self, value: Any) -> Any:
         if isinstance(value, str | int | float | None):
@@ -67,13 +76,16 @@ class _Copier:
         """Has `finish` give `copy` the attributes of `value`."""
 
         def run() -> None:
-            state = attributes(value) | overrides
-            if isinstance(value, keras.Operation):  # these would lead on to other models
-                state["_outbound_nodes"] = []
+            for slot, item in slot_values(value).items():
+                slot.__set__(copy, self.copy(item))
+            if not hasattr(value, "__dict__"):
+                return
+            state = _internals.attributes(value) | overrides
             vars(copy).update({name: self.copy(item) for name, item in state.items()})
-            for name, item in vars(value).get("_self_unconditional_dependency_names", {}).items():
-                if state.get(name) is item and self.copy(item) is not None:
-                    self._dependencies.append((copy, self.copy(item), name))
+            for name, item in _internals.checkpoint_children(value).items():
+                is_dropped = name in vars(value) and state.get(name) is not item
+                if not is_dropped and self.copy(item) is not None:
+                    self._dependencies.append((copy, name, self.copy(item)))
 
         self._copies[id(value)] = value, copy
         self._unfilled[id(value)] = run
@@ -82,26 +94,15 @@ class _Copier:
     def finish(self) -> None:
         while self._unfilled:
             self._unfilled.popitem()[1]()
-        # Keras keeps two indices by id().
         for value, copy in list(self._copies.values()):
-            if isinstance(value, Tracker):
-                copy.stored_ids = {name: set(map(id, s)) for name, (_, s) in copy.config.items()}
-            elif isinstance(value, keras.Function):
-                copy._nodes = {
-                    make_node_key(self.copy(operation), index)
-                    for operation in value.operations
-                    for index in range(len(operation._inbound_nodes))
-                    if make_node_key(operation, index) in value._nodes
-                }
-        for parent, child, name in self._dependencies:
-            parent._track_trackable(child, name)
+            _internals.reindex(value, copy, self.copy)
+        for parent, name, child in self._dependencies:
+            _internals.set_checkpoint_children(parent, {name: child})
 
     def _make(self, value: Any) -> Any:
         kind = type(value)
-        if kind is wrappers.ListWrapper:
-            return kind(self.copy(value._storage))
-        if kind in (wrappers._DictWrapper, wrappers._TupleWrapper):
-            return kind(self.copy(value.__wrapped__))
+        if (container := _internals.unwrapped(value)) is not None:
+            return kind(self.copy(container))
         if isinstance(value, tuple):
             return tuple.__new__(kind, map(self.copy, value))
         if isinstance(value, list | set | dict):
@@ -109,7 +110,7 @@ class _Copier:
         if isinstance(value, keras.Variable):
             return self.fill(value, object.__new__(kind))
         if isinstance(value, tf.Variable):
-            return tf.Variable(
+            variable = tf.Variable(
                 tf.convert_to_tensor(value),
                 trainable=value.trainable,
                 name=value.name.split(":")[0],
@@ -117,15 +118,37 @@ class _Copier:
                 aggregation=value.aggregation,
                 synchronization=value.synchronization,
             )
+            _internals.set_checkpoint_children(variable, _internals.checkpoint_children(value))
+            return variable
         if isinstance(value, keras.Optimizer):
             return None
         if isinstance(value, keras.layers.TFSMLayer):  # its graph reads these very variables
             self._copies |= {id(weight): (weight, weight) for weight in value.weights}
-        if not isinstance(value, _ALWAYS_COPIED) and next(held(value), None) is None:
+        if not isinstance(value, _internals.ALWAYS_COPIED) and next(held(value), None) is None:
             return value
         if callable(value) and (function := self._function(value)) is not None:
             return function
-        return self.fill(value, kind() if kind is types.SimpleNamespace else object.__new__(kind))
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, collections.deque):
+            return kind(map(self.copy, value), value.maxlen)
+        if isinstance(value, frozenset):
+            return kind(map(self.copy, value))
+        if isinstance(value, weakref.ref):
+            return kind(self.copy(value()))
+        if isinstance(value, np.ndarray):
+            return np.frompyfunc(self.copy, 1, 1)(value)
+        try:
+            return self.fill(
+                value, kind() if kind is types.SimpleNamespace else object.__new__(kind)
+            )
+        except TypeError:
+            raise TypeError(
+                f"Cannot copy the {kind.__name__} that holds '{next(held(value)).name}', so the "
+                "copy would use the original's. Keep that in a list, a dict or an attribute."
+            ) from None
 
     def _container(self, value: Any) -> Any:
         """Goes round the methods of Keras's subclasses, which would track each item again."""
@@ -154,13 +177,17 @@ class _Copier:
                 self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords)
             )
         if isinstance(value, TF_FUNCTION):
-            return value._clone(self.copy(value.python_function))
+            return _internals.with_python_function(value, self.copy(value.python_function))
         if not isinstance(value, types.FunctionType):
             return None
         cells = tuple(map(self._cell, value.__closure__ or ()))
+        own = {name: item for name, item in globals_of(value).items() if any(map(id, held([item])))}
+        names = dict(value.__globals__) if own else value.__globals__
         copy = types.FunctionType(
-            value.__code__, value.__globals__, value.__name__, self.copy(value.__defaults__), cells
+            value.__code__, names, value.__name__, self.copy(value.__defaults__), cells
         )
+        self._copies[id(value)] = value, copy  # a function may name itself
+        names.update({name: self.copy(item) for name, item in own.items()})
         copy.__kwdefaults__ = self.copy(value.__kwdefaults__)
         return self.fill(value, copy)
 

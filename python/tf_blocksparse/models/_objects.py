@@ -2,70 +2,83 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import dis
 import functools
+import gc
 import types
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tf_blocksparse._internals import CHILD_LISTS, attributes, sublayers
+
 TF_FUNCTION = tf.types.experimental.PolymorphicFunction
-
-# What `compile` and `fit` leave on a model, and the values before. The rest did not exist.
-_UNCOMPILED = {
-    "compiled": False,
-    "steps_per_execution": 1,
-    **dict.fromkeys(("loss", "_loss_tracker", "_compile_loss", "_compile_metrics")),
-    **dict.fromkeys(("train_function", "test_function", "predict_function", "_initial_epoch")),
-}
-_COMPILED_ONLY = (
-    "optimizer",
-    "history",
-    "_compile_config",
-    "_compiled_trainable_state",
-    "_eval_epoch_iterator",
-)
-
-_tracked = tf.Module()
-_tracked._maybe_initialize_trackable()
-_CHECKPOINT_STATE = {name for name in vars(_tracked) if name.startswith("_self_")}
-_CHECKPOINT_STATE.discard("_self_setattr_tracking")
+_LIBRARIES = ("builtins", "keras", "keras_hub", "numpy", "tensorflow", "tf_blocksparse")
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """`vars(value)`, less what training, the last call and TensorFlow's checkpoints put there."""
-    state = {name: item for name, item in vars(value).items() if name not in _CHECKPOINT_STATE}
-    if isinstance(value, keras.Layer):
-        state |= {"_losses": [], "_losses_override": [], "_loss_ids": set()}
-    if isinstance(value, keras.Model):
-        state = {name: item for name, item in state.items() if name not in _COMPILED_ONLY}
-        state |= _UNCOMPILED
-    return state
+def is_from_library(value: type | types.FunctionType) -> bool:
+    return str(value.__module__).partition(".")[0] in _LIBRARIES
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, types.CodeType):
+            yield from _global_names(instruction.argval)
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """The global variables that a user's function reads. A library's hold nothing of a model."""
+    if is_from_library(function):
+        return {}
+    known = function.__globals__
+    return {name: known[name] for name in _global_names(function.__code__) if name in known}
+
+
+def slot_values(value: Any) -> dict[Any, Any]:
+    """What its `__slots__` hold, by descriptor."""
+    found = {}
+    for kind in type(value).__mro__:
+        for member in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # the slot is empty
+                    found[member] = member.__get__(value)
+    return found
 
 
 def _referents(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [*value, *value.values()]
-    if isinstance(value, list | tuple | set):
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
         return list(value)
+    if isinstance(value, np.ndarray):
+        return list(value.flat) if value.dtype == object else []
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.FunctionType):
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, types.CellType):
-        with contextlib.suppress(ValueError):  # the cell is empty
-            return [value.cell_contents]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, globals_of(value)]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, weakref.ref):
+        return [value()]
     if isinstance(value, TF_FUNCTION) and hasattr(value, "python_function"):
         return [value.python_function]
     # TensorFlow's own objects, such as tables, tensors and strategies, are never looked into.
-    closed = isinstance(value, type | types.ModuleType | keras.Optimizer)
-    if closed or type(value).__module__.startswith("tensorflow.") or not hasattr(value, "__dict__"):
+    closed = isinstance(value, type | types.ModuleType | types.FrameType | keras.Optimizer)
+    if closed or (
+        type(value).__module__.startswith("tensorflow.") and type(value) is not tf.Module
+    ):
         return []
-    return list(attributes(value).values())
+    if hasattr(value, "__dict__"):
+        return [*attributes(value).values(), *slot_values(value).values()]
+    return gc.get_referents(value)
 
 
 def held(value: Any) -> Iterator[Any]:
@@ -77,12 +90,8 @@ def held(value: Any) -> Iterator[Any]:
             seen[id(item)] = item
             if isinstance(item, keras.Operation | keras.Variable | tf.Variable):
                 yield item
-            else:
+            elif not isinstance(item, str | int | float | None):
                 stack += _referents(item)
-
-
-def children(layer: Any) -> list[Any]:
-    return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def walk(root: Any) -> dict[Any, str]:
@@ -92,7 +101,7 @@ def walk(root: Any) -> dict[Any, str]:
     def visit(layer: Any, path: str) -> None:
         if layer not in paths:
             paths[layer] = path or layer.name
-            for child in children(layer):
+            for child in sublayers(layer):
                 visit(child, f"{path}/{child.name}" if path else child.name)
 
     visit(root, "")
@@ -104,7 +113,9 @@ def slots(layer: Any) -> dict[str, Any]:
 
     Unlike a child's name, which Keras may draw from a counter, a slot is the same in each process.
     """
-    tracked = [child for child in children(layer) if not isinstance(child, keras.layers.InputLayer)]
+    tracked = [
+        child for child in sublayers(layer) if not isinstance(child, keras.layers.InputLayer)
+    ]
     found: dict[str, Any] = {}
 
     def visit(value: Any, slot: str) -> None:
@@ -116,6 +127,6 @@ def slots(layer: Any) -> dict[str, Any]:
                 visit(item, f"{slot}/{key}")
 
     for name, value in attributes(layer).items():
-        if name not in ("_layers", "_operations", "_operations_by_depth"):
+        if name not in CHILD_LISTS:
             visit(value, name)
     return found | {f"#{index}": child for index, child in enumerate(tracked)}

@@ -1,13 +1,16 @@
 """Lets changed layers survive saving when their parent makes its children itself.
 
-Such a parent becomes an instance of a subclass that is made here, with the same name. Its config
-gains one key, and is loaded by `Converted`. Saved models hold this format for good:
+Keras loads what a config names, and the parent's own class would make stock children. So the parent
+becomes an instance of a subclass with the same name, whose config gains one key and is loaded by
+`Converted`. Saved models hold this format for good:
 
     "tf_blocksparse": {
-        "version": 1,
+        "version": 2,
         "class": {"module": ..., "class_name": ..., "registered_name": ...},
-        "children": {slot: {"form": ..., "layout": ...} or {"children": {...}}},
+        "children": {slot: {"form": ..., "layout": ..., "lora": [rank, alpha], "children": {...}}},
     }
+
+An entry has only the keys that apply. Version 1 has no LoRA, and no entry with a form and children.
 """
 
 from __future__ import annotations
@@ -16,18 +19,17 @@ import functools
 from typing import Any
 
 import keras
-from keras.src.models import Functional
-from keras.src.saving.serialization_lib import serialize_with_public_class
 
+from tf_blocksparse import _internals
+from tf_blocksparse.layers._product import to_matrix_shape
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts._value import check_config
-from tf_blocksparse.models._forms import Form, change, form, was_changed
+from tf_blocksparse.models._forms import BASE, SPARSE, Form, change, form, kind_of, was_changed
 from tf_blocksparse.models._objects import slots, walk
 
 _KEY = "tf_blocksparse"
-_VERSION = 1
+_VERSION = 2
 _PENDING = "_tf_blocksparse_pending"  # changes to children that the parent's `build` will make
-_BASE = "_tf_blocksparse_base"
 
 Changes = dict[str, dict[str, Any]]
 
@@ -40,7 +42,8 @@ class Converted:
     def from_config(config: dict[str, Any], custom_objects: Any = None) -> Any:
         config = dict(config)
         record = config.pop(_KEY)
-        check_config("A converted layer", record, _VERSION, "class", "children")
+        version = 1 if record.get("version") == 1 else _VERSION
+        check_config("A converted layer", record, version, "class", "children")
         serialized = {**record["class"], "config": config}
         parent = keras.saving.deserialize_keras_object(serialized, custom_objects)
         _apply(parent, record["children"])
@@ -50,6 +53,13 @@ class Converted:
         """Keras registers only classes that have this method."""
 
 
+def _as_stock(serialized: dict[str, Any]) -> dict[str, Any]:
+    return serialized | serialized.get("config", {}).get(_KEY, {}).get("class", {})
+
+
+_internals.on_preset_class_lookup(_as_stock)
+
+
 def mark_parents(root: Any) -> None:
     """Gives the subclass to the layers that need it, and takes it from those that no longer do."""
     for layer in walk(root):
@@ -57,9 +67,8 @@ def mark_parents(root: Any) -> None:
 
 
 def _mark(layer: Any, needed: bool) -> None:
-    base = vars(type(layer)).get(_BASE, type(layer))
-    # The configs of these two hold their children's.
-    needed = needed and base not in (Functional, keras.Sequential)
+    base = kind_of(layer)
+    needed = needed and not _internals.is_plain_graph(base)
     object.__setattr__(layer, "__class__", _subclass(base) if needed else base)
 
 
@@ -70,11 +79,16 @@ def _changes(parent: Any) -> Changes:
         if child in seen:
             continue
         seen.add(child)
+        entry: dict[str, Any] = {}
         if was_changed(child):
             name, layout = form(child)
-            changes[slot] = {"form": name, "layout": layout and _layout_config(layout)}
-        elif below := _changes(child):
-            changes[slot] = {"children": below}
+            entry = {"form": name, "layout": layout and _layout_config(layout)}
+            if name == "sparse" and getattr(child, "lora_rank", None):
+                entry["lora"] = [child.lora_rank, child.lora_alpha]
+        if below := _changes(child):
+            entry["children"] = below
+        if entry:
+            changes[slot] = entry
     return changes
 
 
@@ -95,17 +109,26 @@ def _apply(parent: Any, changes: Changes) -> None:
     for slot, entry in changes.items():
         if slot in pending:
             continue
+        if "form" in entry:
+            _restore(found[slot], entry)
         if "children" in entry:
             _apply(found[slot], entry["children"])
-        else:
-            layout = keras.saving.deserialize_keras_object(entry["layout"])
-            change(found[slot], Form(entry["form"], layout))
+
+
+def _restore(layer: Any, entry: dict[str, Any]) -> None:
+    layout = keras.saving.deserialize_keras_object(entry["layout"])
+    # An argument of `from_preset`, such as `num_classes`, may have asked for a new layer here.
+    has_kernel = layer.built and isinstance(layer, tuple(SPARSE))
+    if layout and has_kernel and layout.shape != to_matrix_shape(layer, layer.kernel.shape):
+        return
+    change(layer, Form(entry["form"], layout))
+    if "lora" in entry:
+        layer.restore_lora(*entry["lora"])
 
 
 @functools.cache
 def _subclass(base: Any) -> type:
-    names = serialize_with_public_class(base)
-    names = {key: names[key] for key in ("module", "class_name", "registered_name")}
+    names = _internals.saved_names(base)
 
     @functools.wraps(base.get_config)  # Keras makes a config itself only for its own method
     def get_config(self: Any) -> dict[str, Any]:
@@ -115,17 +138,24 @@ def _subclass(base: Any) -> type:
     def from_config(cls: Any, /, config: dict[str, Any], **kwargs: Any) -> Any:
         return (Converted if _KEY in config else base).from_config(config, **kwargs)
 
-    def _post_build(self: Any) -> None:
-        base._post_build(self)
+    def after_build(self: Any) -> None:
+        getattr(base, _internals.AFTER_BUILD)(self)
         _apply(self, vars(self).get(_PENDING, {}))
+
+    def reduce(self: Any) -> Any:
+        # Pickle finds a class by its name, which is the base's.
+        load, *rest = base.__reduce__(self)
+        is_own = getattr(load, "__self__", None) is type(self)
+        return getattr(base, load.__name__) if is_own else load, *rest
 
     members = {
         "__module__": base.__module__,
         "__doc__": base.__doc__,
-        _BASE: base,
+        "__reduce__": reduce,
+        BASE: base,
         "get_config": get_config,
         "from_config": classmethod(from_config),
-        "_post_build": _post_build,
+        _internals.AFTER_BUILD: after_build,
     }
     subclass: type = type(base)(base.__name__, (base,), members)
     # The first call names the subclass in saved models, and the second says what loads that name.

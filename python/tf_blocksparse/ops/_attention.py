@@ -53,6 +53,26 @@ def attention(
     Returns:
         `[batch, query length, heads, value size]`.
     """
+    return attention_outputs(
+        query, key, value, mask, scale, key_mask, segment_ids, query_offset, bias, dropout, seed
+    )["output"]
+
+
+@public_op
+def attention_outputs(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Mask | None,
+    scale: float | None = None,
+    key_mask: Any = None,
+    segment_ids: Any = None,
+    query_offset: Any = 0,
+    bias: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+) -> Tensors:
+    """With "logsumexp", `[batch, heads, query length, 2]`: the largest score, and the rest."""
     arguments = Arguments("attention")
     query = arguments.data("query", query)
     inputs = {
@@ -81,7 +101,7 @@ def attention(
         got = f"{type(mask).__name__}; pass an array as bs.masks.Blocks(array, 1), key_mask or bias"
         raise TypeError(arguments.message("mask", "a value from bs.masks", got))
     dtypes = {"output": query.dtype, "logsumexp": tf.float32}
-    return _ATTENTION(inputs, dtypes, attributes)["output"]
+    return _ATTENTION(inputs, dtypes, attributes)
 
 
 def _check_offset(mask: Mask, offset: Any, length: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Keras's initialisers and constraints, which assume a dense kernel, adapted to blocks."""
+"""Keras's initialisers, regularisers and constraints, which assume a dense kernel, on blocks."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
-from keras import constraints, initializers
+from keras import constraints, initializers, regularizers
 from numpy.typing import NDArray
 
+from tf_blocksparse.layers._blocks import Layout, Packing
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.layouts._groups import cells
 
-Layout = BlockLayout | ChannelGroups
 # These name an axis of the dense kernel, so they are applied to that.
 BY_AXIS = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
 
@@ -35,15 +34,9 @@ def _fan(layout: Layout, axis: int) -> NDArray[np.float64]:
     return np.bincount(line, _extents(layout, axis))[line].reshape(-1, 1, 1).astype(np.float64)
 
 
-def _pack(layout: Layout, dense: Any) -> tf.Tensor:
-    return layout._pack(dense) if isinstance(layout, ChannelGroups) else layout.pack(dense)
-
-
-def _draw(
-    initializer: Any, layout: Layout, transposed: bool, shape: tuple[int, ...], dtype: str
-) -> tf.Tensor:
-    taps = shape[: -len(layout.weight_shape)]
-    source = int(transposed)
+def _draw(initializer: Any, packing: Packing, source: int, dtype: str) -> tf.Tensor:
+    """`source` is the layout's axis by which the data enters."""
+    layout, shape = packing.layout, packing.shape
     if type(initializer).__call__ is initializers.VarianceScaling.__call__:
         fan_in, fan_out = _fan(layout, source), _fan(layout, 1 - source)
         fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
@@ -53,24 +46,33 @@ def _draw(
             initializer.scale * size, "fan_in", initializer.distribution, initializer.seed
         )
         values = tf.reshape(unit((size,), dtype), shape)
-        return values * tf.cast((fans[initializer.mode] * math.prod(taps)) ** -0.5, dtype)
-    if isinstance(initializer, initializers.Identity):
-        return _pack(layout, initializer(taps + layout.shape, dtype))
+        return values * tf.cast((fans[initializer.mode] * math.prod(packing.taps)) ** -0.5, dtype)
     if isinstance(initializer, initializers.Orthogonal):
-        values = _pack(layout, initializer(taps + layout.shape, dtype))
+        values = packing.pack(initializer(packing.kernel_shape, dtype))
         return values * tf.cast(np.sqrt(layout.shape[source] / _fan(layout, source)), dtype)
-    return tf.cast(initializer(shape, dtype=dtype), dtype)
+    is_dense = isinstance(initializer, initializers.Identity)
+    if isinstance(initializer, initializers.Constant):
+        given = np.shape(initializer.value)
+        is_dense = 0 < len(given) <= len(packing.kernel_shape) and given != shape
+        is_dense &= all(
+            size in (1, wanted)
+            for size, wanted in zip(given[::-1], packing.kernel_shape[::-1], strict=False)
+        )
+    values = tf.cast(initializer(packing.kernel_shape if is_dense else shape, dtype=dtype), dtype)
+    # A function may ignore the shape, and give the matrix that it gave `Dense`.
+    return packing.pack(values) if values.shape == packing.kernel_shape != shape else values
 
 
 def sparse_initializer(
-    initializer: Any, layout: Layout, transposed: bool = False
+    initializer: Any, packing: Packing, transposed: bool
 ) -> Callable[..., tf.Tensor]:
-    """`initializer` for `[*taps, *layout.weight_shape]`, scaled by each weight's real fans."""
+    """`initializer` for the blocks, scaled by each weight's real fans."""
+    layout = packing.layout
 
     def initialize(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
         if not math.prod(shape):
             return tf.zeros(shape, dtype)
-        values = _draw(initializer, layout, transposed, tuple(shape), dtype)
+        values = _draw(initializer or initializers.GlorotUniform(), packing, int(transposed), dtype)
         if isinstance(layout, ChannelGroups):
             return values
         # The overhang starts at zero and so stays there, out of regularisers' sums.
@@ -83,15 +85,14 @@ def sparse_initializer(
     return initialize
 
 
-class _OnDenseKernel(keras.constraints.Constraint):  # type: ignore[misc]
-    def __init__(self, constraint: Any, layout: Layout) -> None:
-        self._constraint = constraint
-        self._layout = layout
-
-    def __call__(self, blocks: Any) -> tf.Tensor:
-        return _pack(self._layout, self._constraint(self._layout.unpack(blocks)))
-
-
-def sparse_constraint(constraint: Any, layout: Layout) -> Any:
+def sparse_constraint(constraint: Any, packing: Packing) -> Any:
     """Any constraint but those of `BY_AXIS` sees the blocks."""
-    return _OnDenseKernel(constraint, layout) if isinstance(constraint, BY_AXIS) else constraint
+    if isinstance(constraint, BY_AXIS):
+        return lambda blocks: packing.pack(constraint(packing.unpack(blocks)))
+    return constraint
+
+
+def sparse_regularizer(regularizer: Any, packing: Packing) -> Any:
+    if isinstance(regularizer, regularizers.OrthogonalRegularizer):
+        return lambda blocks: regularizer(packing.unpack(blocks))
+    return regularizer

@@ -1,0 +1,313 @@
+"""Every private name of Keras, keras-hub and TensorFlow that this package relies on.
+
+Each says why no public name serves. tests/package/test_internals.py fails when one moves, and when
+another module reaches for one.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+import wrapt
+from keras.src.backend.common import global_state
+from keras.src.backend.common.variables import AutocastScope
+from keras.src.models import Functional
+from keras.src.ops.function import make_node_key
+from keras.src.saving.serialization_lib import serialize_with_public_class
+from keras.src.utils.tracking import Tracker
+from tensorflow.python.trackable import data_structures as wrappers
+
+# ---- Keras: layers and their variables
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """A layer's children. Only a model has `layers`."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """`weights` has the children's too."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def add_weight(layer: Any, variable: Any) -> None:
+    """`Layer.add_weight` takes no variable of another class."""
+    layer._track_variable(variable)
+
+
+def _kernel_attribute(layer: Any) -> str:
+    return "_kernel" if hasattr(type(layer), "kernel") else "kernel"
+
+
+def stored_kernel(layer: Any) -> Any:
+    """Without LoRA's adapters, which `kernel` adds in the layers that have them."""
+    return getattr(layer, _kernel_attribute(layer))
+
+
+def replace_kernel(layer: Any, old: Any, new: Any, kernel: Any) -> None:
+    """Puts one variable in the place of another, which a built layer does not allow."""
+    for store in ("trainable_variables", "non_trainable_variables"):
+        ids, variables = layer._tracker.stored_ids[store], layer._tracker.config[store][1]
+        if id(old) in ids:
+            variables[:] = [new if variable is old else variable for variable in variables]
+            ids ^= {id(old), id(new)}
+    stale = [name for name, child in checkpoint_children(layer).items() if child is old]
+    set_checkpoint_children(layer, dict.fromkeys(stale))
+    setattr(layer, _kernel_attribute(layer), kernel)
+
+
+def set_class(layer: Any, kind: type) -> None:
+    """Keras wraps `build` when it makes an instance, and that wrapper holds the old method."""
+    object.__setattr__(layer, "__class__", kind)
+    wrapper = vars(layer)["build"]
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    if cell := cells.get("original_build_method"):
+        cell.cell_contents = wrapper.__wrapped__ = types.MethodType(kind.build, layer)  # type: ignore[attr-defined]
+
+
+def is_inside_call() -> bool:
+    """Whether this thread is running some layer. Keras tells that to nothing but its own."""
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def is_saving_legacy_file() -> bool:
+    """The writer of `.h5` models reads variables without asking their layers."""
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
+def without_autocast() -> Any:
+    """A scope in which variables keep their dtype. Keras decides that when it makes each."""
+    return AutocastScope(None)
+
+
+def is_plain_graph(kind: type) -> bool:
+    """Whether its config holds its children's. The class of functional models has no name."""
+    return kind in (Functional, keras.Sequential)
+
+
+def producers(tensor: Any) -> tuple[Any, list[Any]]:
+    """The operation that made a symbolic tensor, and from what. `input` knows one call only."""
+    operation, node, _ = tensor._keras_history
+    return operation, operation._inbound_nodes[node].input_tensors
+
+
+def saved_names(kind: type) -> dict[str, Any]:
+    """What a config calls a class. The public function needs an instance, and its config."""
+    names = serialize_with_public_class(kind)
+    return {key: names[key] for key in ("module", "class_name", "registered_name")}
+
+
+AFTER_BUILD = "_post_build"  # the one method that runs after every way of building a layer
+
+
+class AttentionHooks:
+    """Keras's attention layers have no public step between their projections.
+
+    A subclass defines `attend(query, key, value, masks, training, scores)`.
+    """
+
+    attend: Callable[..., tuple[Any, Any]]
+
+    def _compute_attention_mask(self, query: Any, value: Any, **masks: Any) -> dict[str, Any]:
+        return masks  # merged, they would take memory for each pair
+
+    def _compute_attention(
+        self: Any,
+        query: Any,
+        key: Any,
+        value: Any,
+        attention_mask: Any = None,
+        training: Any = None,
+        return_attention_scores: bool = False,
+    ) -> Any:
+        masks = attention_mask
+        if not isinstance(masks, dict):  # from a subclass that skips the step above
+            masks = {"attention_mask": masks}
+        scores = return_attention_scores or getattr(self, "_return_attention_scores", False)
+        return self.attend(query, key, value, masks, training, scores)
+
+    def keras_mask(self, query: Any, value: Any, masks: dict[str, Any]) -> Any:
+        return super()._compute_attention_mask(query, value, **masks)  # type: ignore[misc]
+
+    def keras_attend(
+        self, query: Any, key: Any, value: Any, masks: dict[str, Any], training: Any, scores: bool
+    ) -> tuple[Any, Any]:
+        mask = self.keras_mask(query, value, masks)
+        # The grouped layer has noted `scores` in an attribute.
+        asked = [scores] if isinstance(self, keras.layers.MultiHeadAttention) else []
+        return super()._compute_attention(query, key, value, mask, training, *asked)  # type: ignore[misc, no-any-return]
+
+    def keras_settings(self: Any) -> tuple[float, int | None, Any]:
+        """The scale of the scores, the sliding window and the `Dropout` layer."""
+        if isinstance(self, keras.layers.MultiHeadAttention):
+            return self._inverse_sqrt_key_dim, self._sliding_window, self._dropout_layer
+        return self._inverse_sqrt_head_dim, self.sliding_window, self._dropout_layer
+
+
+# ---- Keras: training
+
+
+def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
+    """Its average, if there is one. `variables` does not say which stands for which."""
+    averages = getattr(optimizer, "_model_variables_moving_average", ())
+    pairs = zip(optimizer._trainable_variables, averages, strict=False)
+    return [average for source, average in pairs if source is variable and average is not None]
+
+
+def calling_callbacks() -> list[Any]:
+    """Those of the `CallbackList` that is running a hook. A callback is not told of the others."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), keras.callbacks.CallbackList):
+            return list(caller.callbacks)
+        frame = frame.f_back
+    return []
+
+
+# ---- Keras and TensorFlow: copying a model, which they can do through configs only
+
+ALWAYS_COPIED = (keras.Operation, Tracker, keras.dtype_policies.DTypePolicyMap)
+CHILD_LISTS = ("_layers", "_operations", "_operations_by_depth")
+
+# What `compile`, `fit` and `generate` leave on a model, and the values before.
+_UNCOMPILED = {
+    "compiled": False,
+    "steps_per_execution": 1,
+    **dict.fromkeys(("loss", "_loss_tracker", "_compile_loss", "_compile_metrics")),
+    **dict.fromkeys(("train_function", "test_function", "predict_function", "generate_function")),
+    "_initial_epoch": None,
+}
+_COMPILED_ONLY = (
+    "optimizer",
+    "history",
+    "_compile_config",
+    "_compiled_trainable_state",
+    "_eval_epoch_iterator",
+)
+
+_tracked = tf.Module()
+_tracked._maybe_initialize_trackable()
+_CHECKPOINT_STATE = {name for name in vars(_tracked) if name.startswith("_self_")}
+_CHECKPOINT_STATE.discard("_self_setattr_tracking")
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """`vars(value)`, less what training, calls and checkpoints put there."""
+    state = {name: item for name, item in vars(value).items() if name not in _CHECKPOINT_STATE}
+    if isinstance(value, keras.Operation):  # these would lead on to other models
+        state["_outbound_nodes"] = []
+    if isinstance(value, keras.Layer):
+        state |= {"_losses": [], "_losses_override": [], "_loss_ids": set()}
+    if isinstance(value, keras.Model):
+        state = {name: item for name, item in state.items() if name not in _COMPILED_ONLY}
+        state |= {name: item for name, item in _UNCOMPILED.items() if name in state}
+    return state
+
+
+def without_calls() -> dict[str, Any]:
+    """The attributes of a layer that no other model has called."""
+    return {"_inbound_nodes": []}
+
+
+def reindex(value: Any, copy: Any, copy_of: Callable[[Any], Any]) -> None:
+    """Keras keeps two indices by id()."""
+    if isinstance(value, Tracker):
+        copy.stored_ids = {name: set(map(id, store)) for name, (_, store) in copy.config.items()}
+    elif isinstance(value, keras.Function):
+        copy._nodes = {
+            make_node_key(copy_of(operation), index)
+            for operation in value.operations
+            for index in range(len(operation._inbound_nodes))
+            if make_node_key(operation, index) in value._nodes
+        }
+
+
+def unwrapped(value: Any) -> Any:
+    """The container inside the wrapper that TensorFlow puts round an attribute, or None."""
+    if type(value) is wrappers.ListWrapper:
+        return value._storage
+    is_proxy = type(value) in (wrappers._DictWrapper, wrappers._TupleWrapper)
+    return value.__wrapped__ if is_proxy else None
+
+
+def with_python_function(function: Any, python_function: Any) -> Any:
+    """A `tf.function` with the same options, most of which cannot be read."""
+    return function._clone(python_function)
+
+
+# ---- TensorFlow: checkpoints
+
+
+def checkpoint_children(value: Any) -> dict[str, Any]:
+    """`tf.train.TrackableView` leaves out objects that do not track their attributes."""
+    return dict(vars(value).get("_self_unconditional_dependency_names", {}))
+
+
+def set_checkpoint_children(value: Any, children: dict[str, Any]) -> None:
+    """Under names that are no attribute's. None removes one."""
+    for name, child in children.items():
+        if child is None:
+            value._delete_tracking(name)
+        else:
+            value._track_trackable(child, name, overwrite=True)
+
+
+class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Text in a checkpoint, under `PythonState`'s key. That class cannot be in a SavedModel."""
+
+    text: Callable[[], str]
+    check: Callable[[bytes], None]
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        with tf.device("/CPU:0"):
+            return {"py_state": tf.constant(self.text())}
+
+    def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> Any:
+        if not tf.is_symbolic_tensor(restored["py_state"]):  # else a SavedModel loads its own
+            self.check(restored["py_state"].numpy())
+        return tf.no_op()
+
+    def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
+        object_map[self] = self
+
+
+class RecordedVariable(keras.Variable):  # type: ignore[misc]
+    """Has its `record` beside it in checkpoints, and in exports, which hold the inner variable."""
+
+    record: CheckedText
+
+    def _initialize(self, value: Any) -> None:
+        super()._initialize(value)
+        for variable in (self, self._value):
+            set_checkpoint_children(variable, {"record": self.record})
+
+
+class TensorLike:
+    """Counts as a tensor, and to a tape as the variable whose `handle` it has, as Keras's do."""
+
+    is_tensor_like = True
+    _should_act_as_resource_variable = True
+
+
+# ---- keras-hub
+
+
+def on_preset_class_lookup(stock_config: Callable[[Any], Any]) -> None:
+    """Has `from_preset` check the class of `stock_config(config)`, once keras-hub is imported.
+
+    It demands the stock class under the name that Keras then loads, and offers no way round that.
+    """
+
+    def look_through(lookup: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return lookup(*map(stock_config, args), **kwargs)
+
+    def hook(module: types.ModuleType) -> None:
+        if hasattr(module, "check_config_class"):
+            wrapt.wrap_function_wrapper(module, "check_config_class", look_through)
+
+    wrapt.register_post_import_hook(hook, "keras_hub.src.utils.preset_utils")

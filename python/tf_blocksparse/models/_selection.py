@@ -1,0 +1,50 @@
+"""Which blocks a layer keeps when it is cut to a density."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from numpy.typing import NDArray
+
+from tf_blocksparse import _internals
+from tf_blocksparse.layouts import BlockLayout, _patterns
+from tf_blocksparse.layouts._geometry import Grid, Pair
+from tf_blocksparse.models._forms import SPARSE
+from tf_blocksparse.models._objects import walk
+
+_TRANSPOSED = tuple(stock for stock, ours in SPARSE.items() if ours._TRANSPOSED)
+
+
+def output_axis(layer: Any) -> int:
+    """Of its layout."""
+    return int(not isinstance(layer, _TRANSPOSED))
+
+
+def largest_blocks(
+    layer: Any, matrix: NDArray[Any], block_size: Pair, density: float, is_last: bool
+) -> BlockLayout:
+    """In a last layer every output keeps a block, even if that takes more than `density`."""
+    grid = Grid.of(matrix.shape[-2:], block_size)
+    spared_axis = output_axis(layer) if is_last else None
+    return BlockLayout._of(grid, _patterns.from_dense(grid, matrix, density, spared_axis))
+
+
+def last_layers(model: Any) -> set[Any]:
+    """The layers with a kernel whose results may reach an output through no other such layer."""
+    if isinstance(model, keras.Sequential):
+        return next(filter(None, map(last_layers, reversed(model.layers))), set())
+    if not isinstance(model, keras.Function):  # only running its code would tell
+        return {layer for layer in walk(model) if isinstance(layer, tuple(SPARSE))}
+    found: set[Any] = set()
+    seen, stack = set(map(id, model.inputs)), list(model.outputs)
+    while stack:
+        if id(tensor := stack.pop()) in seen:
+            continue
+        seen.add(id(tensor))
+        operation, inputs = _internals.producers(tensor)
+        if isinstance(operation, keras.Layer) and (inner := last_layers(operation)):
+            found |= inner
+        else:
+            stack += inputs
+    return found

@@ -1,0 +1,1 @@
+"""Zeroes blocks of a model's weights, and leaves its layers as they are."""

@@ -1,0 +1,107 @@
+"""Where pruning meets Keras's training: its optimisers, its step and its other callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from tf_blocksparse.pruning._mask import KernelMask
+
+
+def _with_inner(optimizer: Any) -> Iterator[Any]:
+    yield optimizer
+    for inner in (
+        getattr(optimizer, "inner_optimizer", None),
+        *getattr(optimizer, "optimizers", ()),
+    ):
+        if inner is not None:
+            yield from _with_inner(inner)
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A model with its own `train_step` may have several."""
+    return [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
+
+
+def apply_masks(model: Any, masks: Sequence[KernelMask]) -> None:
+    optimizers = [inner for outer in optimizers_of(model) for inner in _with_inner(outer)]
+    for mask in masks:
+        mask.apply(optimizers)
+
+
+class MaskedStep:
+    """Stands for a model's `train_function`, and applies masks inside the compiled step.
+
+    So no interruption, and no other callback, finds pruned blocks grown back. An interrupted `fit`
+    leaves it on the model, so it masks only a step for which a callback has asked.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._plain = model.train_function
+        self._functions: dict[tuple[KernelMask, ...], Any] = {}
+        self._asked: dict[KernelMask, Any] = {}  # with the history of the `fit` that asked
+        self.calls = 0
+
+    @classmethod
+    def of(cls, model: Any) -> MaskedStep | None:
+        """None for a model that Keras has never trained."""
+        step = getattr(model, "train_function", None)
+        if step is not None and not isinstance(step, cls):
+            step = model.train_function = cls(model)
+        return step
+
+    @classmethod
+    def remove(cls, model: Any) -> None:
+        if isinstance(step := getattr(model, "train_function", None), cls):
+            model.train_function = step._plain
+
+    def ask(self, masks: Sequence[KernelMask]) -> None:
+        self._asked |= dict.fromkeys(masks, getattr(self._model, "history", None))
+
+    def __call__(self, data: Any) -> Any:
+        history = getattr(self._model, "history", None)
+        masks = tuple(mask for mask, asker in self._asked.items() if asker is history)
+        self._asked, self.calls = {}, self.calls + 1
+        if masks and masks not in self._functions:
+            self._functions = {masks: self._make(masks)}
+        return (self._functions[masks] if masks else self._plain)(data)
+
+    def _make(self, masks: Sequence[KernelMask]) -> Any:
+        model = self._model
+        plain, before = model.train_step, dict(vars(model))
+
+        def train_step(data: Any) -> Any:
+            logs = plain(data)
+            apply_masks(model, masks)
+            return logs
+
+        vars(model)["train_step"] = train_step
+        try:
+            model.make_train_function(force=True)
+            return model.train_function
+        finally:
+            del vars(model)["train_step"]
+            vars(model).update(before)
+
+
+class BestEpochs:
+    """The callbacks that keep the best weights, which are of no use if they are still too dense."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        kinds = (keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint)
+        # Until its first epoch, `best` is the threshold that the user gave.
+        self._thresholds = [
+            (callback, callback.best if callback.monitor_op is None else None)
+            for callback in callbacks
+            if isinstance(callback, kinds)
+        ]
+
+    def forget(self) -> None:
+        for callback, threshold in self._thresholds:
+            if isinstance(callback, keras.callbacks.EarlyStopping):
+                callback.best, callback.best_weights, callback.wait = None, None, 0
+            else:
+                callback.best = threshold
