@@ -19,7 +19,7 @@ add_compile_options(-Wall -Wextra -fno-semantic-interposition)
 include_directories("${PROJECT_SOURCE_DIR}")
 
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # core, cpu and cuda. The ops and the binding share this library, and so one plan cache.
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cc)

@@ -1,6 +1,7 @@
 # Each target does its own set-up, in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
+HUB ?= .venv-hub
 BUILD ?= build/make
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -10,13 +11,13 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-arm test-slow test-release fuzz sanitize lint demo pretrained bench FORCE
+.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz sanitize lint demo pretrained bench FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
 	$(BIN)/cmake --build $(BUILD)
 
-test: lint build test-emulator
+test: lint build test-emulator test-hub
 	$(BIN)/pytest tests/kernels
 	$(BIN)/pytest --ignore tests/kernels
 
@@ -24,6 +25,10 @@ test: lint build test-emulator
 test-emulator: build
 	$(BIN)/pytest tests/kernels --backends emulator --every-kernel
 	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
+
+# Layers and models on the oldest Keras, and tiny keras-hub models.
+test-hub: build $(HUB)/installed
+	$(HUB)/bin/pytest tests/layers tests/models tests/saved tests/package/test_internals.py tests/hub/test_*.py
 
 # The NEON kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(VENV)/installed
@@ -70,18 +75,18 @@ lint: $(VENV)/installed
 demo: build
 	$(BIN)/python examples/char_lm.py $(ARGS)
 
+pretrained: build $(HUB)/installed
+	$(HUB)/bin/python examples/pretrained.py $(ARGS)
+
+bench: build $(HUB)/installed
+	$(HUB)/bin/python -m benchmarks $(ARGS)
+
 # keras-hub needs an older Keras, so it gets an environment of its own.
-pretrained: build .venv-hub/installed
-	.venv-hub/bin/python examples/pretrained.py $(ARGS)
-
-.venv-hub/installed: $(VENV)/installed
-	$(PYTHON) -m venv .venv-hub
-	.venv-hub/bin/python -m pip install $$($(BIN)/python -m pip freeze | grep '^tensorflow==') \
-	  'keras-hub==0.32.*' 'keras<3.16' 'tokenizers<1' huggingface_hub safetensors
+$(HUB)/installed: $(VENV)/installed
+	test -x $(HUB)/bin/python || $(PYTHON) -m venv $(HUB)
+	$(BIN)/python -m pip --python $(HUB)/bin/python install --group hub \
+	  $$($(BIN)/python -m pip freeze | grep '^tensorflow==')
 	touch $@
-
-bench: build
-	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

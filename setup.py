@@ -45,7 +45,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
 
 
 setup(
-    install_requires=[tensorflow_requirement(), "keras>=3.10", "numpy"],
+    install_requires=[tensorflow_requirement(), "keras>=3.15,<3.17", "numpy", "wrapt"],
     ext_modules=[Extension("tf_blocksparse._native", [])],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -14,12 +14,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 import wrapt
-from keras.src.backend.common import global_state
-from keras.src.backend.common.variables import AutocastScope
+from keras.src.backend.common import AutocastScope, global_state
 from keras.src.models import Functional
 from keras.src.ops.function import make_node_key
 from keras.src.saving.serialization_lib import serialize_with_public_class
 from keras.src.utils.tracking import Tracker
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, execute, forwardprop_util, record
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import gen_resource_variable_ops, gradients_util, resource_variable_ops
+from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.saved_model import save
 from tensorflow.python.trackable import data_structures as wrappers
 
 # ---- Keras: layers and their variables
@@ -292,6 +298,58 @@ class TensorLike:
 
     is_tensor_like = True
     _should_act_as_resource_variable = True
+
+
+# ---- TensorFlow: eager calls. The public ways take longer than a small op does.
+
+EagerTensor = tf.__internal__.EagerTensor
+dtype_enum = EagerTensor._datatype_enum
+op_definition = op_def_registry.get  # of a loaded library, no public call gives the defaults
+
+
+def execute_unrecorded(op: str, outputs: int, inputs: list[Any], attributes: Any) -> list[Any]:
+    """A raw op's own wrapper would have each tape keep all its inputs and outputs alive."""
+    return list(execute.execute(op, outputs, inputs, attributes, context.context()))
+
+
+def read_unrecorded(variable: Any) -> tf.Tensor | None:
+    """The value of a plain variable, where no tape needs to see it read."""
+    if type(variable) is not resource_variable_ops.ResourceVariable or tape_may_record():
+        return None
+    if variable.trainable:  # tf.custom_gradient watches these, with no tape recording
+        pywrap_tfe.TFE_Py_VariableWatcherVariableAccessed(variable)
+    return gen_resource_variable_ops.read_variable_op(variable.handle, variable.dtype)
+
+
+# ---- TensorFlow: tapes, which tell nothing in public, and converters for vectorized_map
+
+tape_may_record: Callable[[], bool] = record.could_possibly_record
+register_vectorizer, stacked = pfor.RegisterPFor, pfor.wrap
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    return bool(gradients_util.PossibleTapeGradientTypes([tensor]))
+
+
+def has_tangents(tensors: list[tf.Tensor]) -> bool:
+    return bool(forwardprop_util.pack_tangents(tensors)[1])
+
+
+def record_call(outputs: list[Any], inputs: list[Any], backward: Callable[..., Any]) -> None:
+    """`backward` gets None for the unused ones among the four outputs after the first."""
+    # Under any other name they would be filled with zeros. The name has no other effect.
+    record.record_operation("FusedBatchNorm", outputs, inputs, backward)
+
+
+def vectorize_by_loop(node: Any) -> Any:
+    """What an op without a converter gets, less the warning."""
+    return pfor._fallback_converter(node, warn=False)
+
+
+# ---- TensorFlow: what `portable` wraps while its scope lasts
+
+TRACE_KEY = function_context, "make_function_context"  # nothing public adds to a trace's key
+SAVED_OPS = save, "_verify_ops"  # nor shows the graph that is being saved
 
 
 # ---- keras-hub

@@ -8,8 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from tf_blocksparse import _cache
-from tf_blocksparse.ops import _signature
+from tf_blocksparse import _cache, _internals
 
 from .cases import CASES
 from .harness import MODES, assert_all_close, calls, tensors
@@ -51,13 +50,13 @@ def test_custom_gradient_is_given_only_the_trainable_variables():
 @pytest.mark.parametrize("name", CASES)
 def test_only_dtypes_reach_tensorflow_as_attributes(name, rng):
     """It keeps a kernel for each value of an attribute, for good."""
-    case, execute = CASES[name], _signature.execute.execute
+    case, execute = CASES[name], _internals.execute_unrecorded
     inputs, seeds = case.make(rng)
-    with mock.patch.object(_signature.execute, "execute", side_effect=execute) as spy:
+    with mock.patch.object(_internals, "execute_unrecorded", side_effect=execute) as spy:
         MODES["eager"](case, tensors(inputs), seeds)
     ours = [call.args for call in spy.call_args_list if "TfBlocksparse" in str(call.args[0])]
     assert {op.removeprefix("TfBlocksparse").removesuffix("Eager") for op, *_ in ours} == case.ops
-    assert all(name.startswith("T") for *_, attributes, _ in ours for name in attributes[::2])
+    assert all(name.startswith("T") for *_, attributes in ours for name in attributes[::2])
 
 
 def test_a_cache_is_bounded_in_bytes_but_for_one_huge_entry():

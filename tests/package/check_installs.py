@@ -63,7 +63,7 @@ class Environment:
 
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
-    requirements = ["tensorflow==2.20.*", "keras==3.10.*", *BUILD_TOOLS]
+    requirements = ["tensorflow==2.20.*", "keras==3.15.*", *BUILD_TOOLS]
     with Environment(tmp_path_factory.mktemp("oldest"), *requirements) as environment:
         yield environment
 

@@ -94,6 +94,12 @@ class ResidualNormalization(WeightOptions):
         self.gamma = self._add("gamma", sizes, autocast=False) if self.scale else None
         self.beta = self._add("beta", sizes, autocast=False) if self.center else None
         self.bias = self._add("bias", sizes, autocast=False) if self.use_bias else None
+        # The output of a feature whose gain starts at zero says nothing of its input.
+        self._starts_without_gain = False
+        if self.save == "output" and self.scale:
+            with tf.init_scope():
+                gain = self.gamma_initializer(sizes, dtype="float32") + self.gamma_offset
+                self._starts_without_gain = not tf.reduce_all(gain != 0)
 
     def call(
         self, x: Any, residual: Any = None, training: bool | None = None
@@ -111,6 +117,8 @@ class ResidualNormalization(WeightOptions):
             if not (residual.dtype == tf.float32 and x.dtype.size == 2):
                 residual = tf.cast(residual, x.dtype)
         options = {name: getattr(self, name) for name in _OP_OPTIONS}
+        if self._starts_without_gain:
+            options["save"] = "input"
         if training and self.seed_generator is not None:
             options.update(dropout=self.dropout, seed=self.seed_generator.next())
         result = fused_norm(x, self.gamma, self.beta, bias=self.bias, residual=residual, **options)

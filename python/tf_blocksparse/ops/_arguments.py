@@ -7,12 +7,9 @@ from typing import Any, TypeVar, cast
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-from tensorflow.python.pywrap_tfe import TFE_Py_VariableWatcherVariableAccessed
 
+from tf_blocksparse import _internals
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
-from tf_blocksparse.ops._autodiff import tape_may_record
 from tf_blocksparse.reference._common import Tensors
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -141,13 +138,11 @@ class Arguments:
     def _convert(self, name: str, value: Any, preferred: tf.DType | None) -> tf.Tensor:
         # The general conversion of two variables would cost more than the rest of a small call.
         if tf.executing_eagerly():
-            if isinstance(value, tf.__internal__.EagerTensor):
+            if isinstance(value, _internals.EagerTensor):
                 return value
             variable = value.value if isinstance(value, keras.Variable) else value
-            if type(variable) is ResourceVariable and not tape_may_record():
-                if variable.trainable:  # tf.custom_gradient watches these, with no tape recording
-                    TFE_Py_VariableWatcherVariableAccessed(variable)
-                return read_variable_op(variable.handle, variable.dtype)
+            if (tensor := _internals.read_unrecorded(variable)) is not None:
+                return tensor
         try:
             return tf.convert_to_tensor(value, dtype_hint=preferred)
         except (TypeError, ValueError) as error:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
-from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
+from tf_blocksparse._internals import is_watched, record_call
 from tf_blocksparse.ops._signature import Attributes, Signature
 from tf_blocksparse.reference._common import Tensors, pull_back
 
@@ -24,24 +23,14 @@ class Call(NamedTuple):
 Backward = Callable[[Tensors], Tensors]
 Gradient = Callable[[Call], Backward]
 
-tape_may_record: Callable[[], bool] = record.could_possibly_record
-
-# A tape fills the gradient of each unused output with zeros, except for an op of this name: there
-# it gives None for the four outputs after the first. The name has no other effect.
-_TAKES_NONE = "FusedBatchNorm"
 _DIFFERENTIABLE = (tf.float32, tf.float16, tf.bfloat16)
-
-
-def has_tangents(inputs: Tensors) -> bool:
-    """Forward mode needs TensorFlow's own record of a call: under ours, it stops inner tapes."""
-    return bool(forwardprop_util.pack_tangents(list(inputs.values()))[1])
 
 
 def record_eager_call(
     gradient: Gradient, inputs: Tensors, outputs: Tensors, attributes: Attributes
 ) -> None:
     """TensorFlow's own record of a custom op would keep all its inputs and outputs alive."""
-    wanted = {name for name, tensor in inputs.items() if PossibleTapeGradientTypes([tensor])}
+    wanted = {name for name, tensor in inputs.items() if is_watched(tensor)}
     if not wanted:
         return
     backward = gradient(Call(inputs, outputs, attributes, wanted))
@@ -54,7 +43,7 @@ def record_eager_call(
         return [results.get(name) for name in sources]
 
     recorded = [outputs[name] for name in targets]
-    record.record_operation(_TAKES_NONE, recorded, list(inputs.values()), flat_backward)
+    record_call(recorded, list(inputs.values()), flat_backward)
 
 
 def register_gradient(signature: Signature, gradient: Gradient) -> None:
@@ -76,7 +65,7 @@ def register_gradient(signature: Signature, gradient: Gradient) -> None:
 
 def _is_filler(gradient: tf.Tensor) -> bool:
     """Whether this is the zeros that a graph has for an unused output. Unread, they are pruned."""
-    if not tf.is_symbolic_tensor(gradient) or PossibleTapeGradientTypes([gradient]):
+    if not tf.is_symbolic_tensor(gradient) or is_watched(gradient):
         return False
     op = gradient.op
     if op.type == "Fill":

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_blocksparse.ops._autodiff import Call, tape_may_record
+from tf_blocksparse._internals import tape_may_record
+from tf_blocksparse.ops._autodiff import Call
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _epilogue as reference
 from tf_blocksparse.reference._common import Tensors, present

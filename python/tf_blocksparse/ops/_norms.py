@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_blocksparse._internals import tape_may_record
 from tf_blocksparse.ops._arguments import Arguments, public_op
-from tf_blocksparse.ops._autodiff import tape_may_record
 from tf_blocksparse.ops._norm_op import run_norm
 from tf_blocksparse.ops._signature import Attributes
 from tf_blocksparse.reference._common import Tensors

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_blocksparse import _native
+from tf_blocksparse import _internals, _native
 from tf_blocksparse.ops import _autodiff, _vectorize
 from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._signature import Attributes, DTypes, Signature
@@ -36,8 +36,11 @@ class Op:
             self._check(inputs, attributes)
             outputs = self._reference(**inputs, **attributes)
             return {name: tf.cast(outputs[name], dtype) for name, dtype in dtypes.items()}
-        recording = _autodiff.tape_may_record()
-        if not tf.executing_eagerly() or (recording and _autodiff.has_tangents(inputs)):
+        recording = _internals.tape_may_record()
+        # Forward mode needs TensorFlow's own record of a call: under ours, it stops inner tapes.
+        if not tf.executing_eagerly() or (
+            recording and _internals.has_tangents(list(inputs.values()))
+        ):
             return self._signature.run(inputs, dtypes, attributes)
         outputs = self._signature.run_unrecorded(inputs, dtypes, attributes)
         if recording:

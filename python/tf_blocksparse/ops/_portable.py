@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.saved_model import save
+from tf_blocksparse import _internals
 
 _SCOPE: contextvars.ContextVar[object] = contextvars.ContextVar("portable", default=None)
 # The scopes of all threads. A task that copied a scope's context may outlive the scope.
@@ -33,9 +32,8 @@ def portable() -> Iterator[None]:
     try:
         with _LOCK:
             if not _OPEN:
-                # TensorFlow has no public way to add to a trace's key, or to see what is saved.
-                _hook(function_context, "make_function_context", _key_traces)
-                _hook(save, "_verify_ops", _refuse_native_ops)
+                _hook(*_internals.TRACE_KEY, _key_traces)
+                _hook(*_internals.SAVED_OPS, _refuse_native_ops)
             _OPEN.add(scope)
         yield
     finally:

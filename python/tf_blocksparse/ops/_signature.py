@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_def_registry
 
+from tf_blocksparse import _internals
 from tf_blocksparse._cache import BoundedCache
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.reference._common import Tensors
@@ -23,7 +22,7 @@ _FIELDS = {bool: "b", int: "i", float: "f", str: "s"}  # of an AttrValue
 class Signature:
     def __init__(self, name: str) -> None:
         self.type = f"TfBlocksparse{name}"
-        definition = op_def_registry.get(self.type)
+        definition = _internals.op_definition(self.type)
         slots = [*definition.input_arg, *definition.output_arg]
         self.inputs: list[str] = [slot.name for slot in definition.input_arg]
         self.outputs: list[str] = [slot.name for slot in definition.output_arg]
@@ -45,7 +44,7 @@ class Signature:
         flat = self._flat_types(
             (*inputs, *dtypes),
             (
-                *[tensor._datatype_enum() for tensor in inputs.values()],
+                *map(_internals.dtype_enum, inputs.values()),
                 *[dtype.as_datatype_enum for dtype in dtypes.values()],
             ),
         )
@@ -57,7 +56,7 @@ class Signature:
         given.append(self._options(*options))
         if self._plan:
             given.append(_plan_tensor(attributes[self._plan]))
-        results = execute.execute(self._eager_type, len(dtypes), given, flat, context.context())
+        results = _internals.execute_unrecorded(self._eager_type, len(dtypes), given, flat)
         return self._name_outputs(dtypes, results)
 
     def run(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:

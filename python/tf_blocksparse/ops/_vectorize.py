@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for import pfor
 
+from tf_blocksparse import _internals
 from tf_blocksparse.ops._signature import Attributes, Signature
 
 # From the names of a call's inputs, and its attributes, to the inputs on which a new first axis is
@@ -27,7 +27,7 @@ def register_converter(
         rows = row_inputs(names, attributes) if row_inputs else ()
         pairs = zip(names, node.inputs, strict=True)
         if any(value.is_stacked and name not in rows for name, value in pairs):
-            return pfor._fallback_converter(node, warn=False)
+            return _internals.vectorize_by_loop(node)
         node.stack_inputs([index for index, name in enumerate(names) if name in rows])
         if attributes.get("axis", -1) >= 0:
             attributes["axis"] += 1
@@ -45,9 +45,9 @@ def register_converter(
         results = signature.run(inputs, dtypes, attributes)
         if fixed_rank:
             results = {name: _with_leading(result, 1, leading) for name, result in results.items()}
-        return [pfor.wrap(result, True) for result in results.values()]
+        return [_internals.stacked(result, True) for result in results.values()]
 
-    pfor.RegisterPFor(signature.type)(convert)
+    _internals.register_vectorizer(signature.type)(convert)
 
 
 def _with_leading(tensor: tf.Tensor, count: int, sizes: Any) -> tf.Tensor:
