@@ -20,6 +20,7 @@ from benchmarks import (
     norms,
     overheads,
     peers,
+    training,
 )
 
 # A family is a module with a TITLE and a rows() that yields harness.Row.
@@ -33,6 +34,7 @@ FAMILIES: tuple[Any, ...] = (
     curves.WIDTH,
     fused_norms,
     models,
+    training,
     compat,
     overheads,
 )

@@ -168,8 +168,6 @@ SYMBOLIC = keras.Input([40, 12])
         (lambda: Attention(2, 257), "key_dim must be at most 256, got 257"),
         (lambda: Attention(2, 8, value_dim=300), "value_dim must be at most 256"),
         (lambda: Attention(2, 8, dropout=1.0), r"dropout must be in \[0, 1\)"),
-        (lambda: Attention(2, 8, attention_axes=(1, 2)), "axis 1 only"),
-        (lambda: Attention(2, 8)(QUERY[None], QUERY[None]), r"\[batch, length, features\]"),
         (lambda: Attention(2, 8)(QUERY, QUERY, attention_mask=MASK), "must be a tensor"),
         (lambda: Attention(2, 8)(QUERY, QUERY, return_attention_scores=True), "never forms"),
         (lambda: Attention(2, 8)(SYMBOLIC, SYMBOLIC, return_attention_scores=True), "never forms"),

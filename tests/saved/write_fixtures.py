@@ -23,7 +23,7 @@ MASK = masks.PerHead(
     [
         masks.Causal() & (masks.Window(1) | masks.Global(1) | masks.Strided(4, 2)),
         masks.Chunked(2)
-        | masks.RandomBlocks(1, 2, seed=3)
+        | masks.RandomBlocks(1, 2, seed=3, all_keys=True)
         | masks.Blocks(np.eye(3)[::-1], 2) & masks.FromFunction(np.not_equal, 6),
     ]
 )
