@@ -18,7 +18,7 @@ from keras.src.backend.common import AutocastScope, global_state
 from keras.src.models import Functional
 from keras.src.ops.function import make_node_key
 from keras.src.saving.serialization_lib import serialize_with_public_class
-from keras.src.utils.tracking import Tracker
+from keras.src.utils.tracking import Tracker, no_automatic_dependency_tracking
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, forwardprop_util, record
 from tensorflow.python.eager.polymorphic_function import function_context
@@ -67,13 +67,17 @@ def replace_kernel(layer: Any, old: Any, new: Any, kernel: Any) -> None:
     setattr(layer, _kernel_attribute(layer), kernel)
 
 
+WRAPPED_METHODS = ("build", "quantize")  # Keras wraps these for each instance; from 3.16, the first
+
+
 def set_class(layer: Any, kind: type) -> None:
-    """Keras wraps `build` when it makes an instance, and that wrapper holds the old method."""
+    """The wrappers hold the old class's methods."""
     object.__setattr__(layer, "__class__", kind)
-    wrapper = vars(layer)["build"]
-    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-    if cell := cells.get("original_build_method"):
-        cell.cell_contents = wrapper.__wrapped__ = types.MethodType(kind.build, layer)  # type: ignore[attr-defined]
+    for name in vars(layer).keys() & WRAPPED_METHODS:
+        wrapper = vars(layer)[name]
+        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+        if cell := cells.get(f"original_{name}_method"):
+            cell.cell_contents = wrapper.__wrapped__ = types.MethodType(getattr(kind, name), layer)
 
 
 def is_inside_call() -> bool:
@@ -254,6 +258,7 @@ def checkpoint_children(value: Any) -> dict[str, Any]:
     return dict(vars(value).get("_self_unconditional_dependency_names", {}))
 
 
+@no_automatic_dependency_tracking  # type: ignore[untyped-decorator]
 def set_checkpoint_children(value: Any, children: dict[str, Any]) -> None:
     """Under names that are no attribute's. None removes one."""
     for name, child in children.items():

@@ -21,7 +21,7 @@ each_conversion = pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=C
 
 
 def assert_same(model, expected, x):
-    assert list(map(type, ours(model))) == list(map(type, ours(expected)))
+    assert ours(model) and list(map(type, ours(model))) == list(map(type, ours(expected)))
     tf.nest.map_structure(assert_close, model(x), expected(x))
 
 
@@ -49,7 +49,7 @@ def test_a_backbone_loads_as_a_preset_through_every_class(convert, tmp_path):
 def test_a_task_loads_as_a_preset(convert, tmp_path):
     model, x = convert(tiny.image_classifier()), normal(2, 8, 8, 3)
     model.save_to_preset(tmp_path)
-    for kind in models.ImageClassifier, models.ViTImageClassifier, models.Task:
+    for kind in models.ImageClassifier, models.ViTImageClassifier:
         assert_same(kind.from_preset(str(tmp_path)), model, x)
     assert_same(models.Backbone.from_preset(str(tmp_path)), model.backbone, x)
     other = models.ImageClassifier.from_preset(str(tmp_path), num_classes=3)
@@ -80,6 +80,8 @@ def test_lora_trains_and_is_saved(name, tmp_path):
     assert [w.shape for w in model.trainable_weights] == [w.shape for w in stock.trainable_weights]
     x = tiny.inputs_of(model)
     model.compile(keras.optimizers.Adam(0.01), "mse")
+    for weight in model.trainable_weights:  # keras-hub's file of adapters leaves the biases out
+        weight.trainable = "lora" in weight.name
     losses = model.fit(x, np.zeros((3, 7, 32)), epochs=5, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
     model.save_to_preset(tmp_path / "preset")

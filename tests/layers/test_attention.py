@@ -19,6 +19,7 @@ PADDING = np.arange(45) < np.array([[45], [20]])
 
 def twins(mask=MASK, dtype="float32", **options):
     """Our layer, and Keras's in float64 with the same weights."""
+    keras.utils.set_random_seed(0)
     options = {"bias_initializer": keras.initializers.RandomNormal(seed=0), **options}
     ours = Attention(2, 8, mask, dtype=dtype, **options)
     stock = keras.layers.MultiHeadAttention(2, 8, dtype="float64", **options)

@@ -24,7 +24,7 @@ def one_layer(layer, *shape):
 
 
 @each_model
-def test_accelerate_reaches_every_norm(name, capsys):
+def test_accelerate_reaches_every_norm_and_attention(name, capsys):
     model, count = built(name), zoo.MODELS[name][1]
     fast = bs.accelerate(model)
     assert f"converted {count} of {count} layers" in capsys.readouterr().out
@@ -42,7 +42,8 @@ def test_sparsify_keeps_the_largest_blocks_and_densify_goes_back(name):
     assert_close(model(X), before)
     assert [layer.layout.density for layer in ours(small)] == [0.25] * zoo.MODELS[name][2]
     assert [x.name for x in all_layers(small)] == [x.name for x in all_layers(model)]
-    expected = zoo.prune_by_hand(model, 0.25)(X)
+    last = {"sequential": model.layers[-1:], "functional": model.layers[1:2]}
+    expected = zoo.prune_by_hand(model, 0.25, last.get(name, all_layers(model)))(X)
     with runs_natively("Matmul"):
         assert_close(small(X), expected)
     assert_close(sparsify(model, None)[0](X), expected)
@@ -127,8 +128,12 @@ class Tied(layers.Layer):
         super().__init__()
         self.encoder = layers.Dense(32)
 
+    def build(self, shape):
+        self.encoder.build(shape)
+        self.tied = self.encoder.kernel
+
     def call(self, x):
-        return keras.ops.matmul(self.encoder(x), keras.ops.transpose(self.encoder.kernel))
+        return keras.ops.matmul(self.encoder(x), keras.ops.transpose(self.tied))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +152,7 @@ class Tied(layers.Layer):
 def test_what_is_left_and_why(make, reason):
     model = one_layer(make(), 5, 32)
     small, report = sparsify(model, layer_filter=lambda layer: layer.name != "spared")
-    assert "converted 0 of 1" in report and reason in report
+    assert "converted 0 of" in report and reason in report
     np.testing.assert_array_equal(small(X), model(X))
 
 

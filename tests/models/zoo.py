@@ -61,11 +61,11 @@ def functional():
     return keras.Model(x, shared(Block()(shared(x))))
 
 
-# With how many norm layers, and how many layers that have a kernel.
+# With how many norm and attention layers, and how many layers that have a kernel.
 MODELS = {
     "sequential": (sequential, 1, 2),
-    "functional": (functional, 2, 7),
-    "subclassed": (Subclassed, 5, 13),
+    "functional": (functional, 3, 7),
+    "subclassed": (Subclassed, 7, 13),
 }
 X = normal(4, 5, WIDTH)
 
@@ -106,9 +106,12 @@ def with_kernels(model):
     return [layer for layer in all_layers(model) if hasattr(layer, "kernel")]
 
 
-def prune_by_hand(model, density):
+def prune_by_hand(model, density, last=()):
+    """The layers in `last` keep the best block of each column first."""
     for layer in with_kernels(model):
         norms = block_norms(layer)
+        if layer in last:
+            norms[norms.argmax(0), range(norms.shape[1])] = np.inf
         kept = norms >= np.sort(norms, None)[-round(density * norms.size)]
         pruned = as_matrix(layer) * np.kron(kept, np.ones((BLOCK, BLOCK), np.float32))
         layer.kernel.assign(pruned.reshape(layer.kernel.shape))

@@ -148,7 +148,7 @@ def test_an_eager_gradient_runs_one_op(rng):
         tape.gradient(y, inputs, seeds["y"])
     finally:
         op_callbacks.remove_op_callback(note)
-    assert ran == ["TfBlocksparseNormGrad"]
+    assert ran == ["TfBlocksparseNormGradEager"]
 
 
 def test_watched_zeros_are_not_taken_for_an_unused_output(rng):

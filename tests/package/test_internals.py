@@ -31,13 +31,11 @@ def test_no_other_module_reaches_for_a_private_name():
 
 
 def test_children_and_own_weights():
-    parent = dense()
+    parent, extra = keras.Layer(), keras.Variable(1.0)
     parent.child = dense()
     assert _internals.sublayers(parent) == [parent.child]
-    extra = keras.Variable(1.0)
     _internals.add_weight(parent, extra)
-    own = [parent.kernel, parent.bias, extra]
-    assert list(map(id, _internals.own_weights(parent))) == list(map(id, own))
+    assert list(map(id, _internals.own_weights(parent))) == [id(extra)]
     assert vars(parent)[_internals.CHILD_LISTS[0]] == [parent.child]
 
 
@@ -131,7 +129,7 @@ def test_averages_and_callbacks():
 
 def test_training_leaves_nothing_among_the_attributes():
     fresh, used = (keras.Sequential([keras.Input([3]), layers.Dense(3)]) for _ in range(2))
-    used.compile("adam", "mse", ["mae"])
+    used.compile("adam", "mse", metrics=["mae"])
     used.fit(X, X, validation_data=(X, X), verbose=0)
     used.predict(X, verbose=0)
     extra = _internals.attributes(used).keys() - _internals.attributes(fresh).keys()

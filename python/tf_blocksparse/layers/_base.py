@@ -42,9 +42,9 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
     # These serve a layer that was made as Keras's, and converted.
     density: float | None = None
     seed = 0
-    lora_enabled = False
     _given_block_size: Pair | None = None
     _has_loaded_adapters = False
+    _refusal: str | None = None  # of the last weights
 
     def __init__(
         self,
@@ -214,8 +214,19 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def load_own_variables(self, store: Any) -> None:
         keys = set(store.keys())
-        if not (self.built and keys):  # Keras has the words for these
-            return keras.layers.Layer.load_own_variables(self, store)  # type: ignore[no-any-return]
+        if self.built and keys:
+            self._refusal = None
+            try:
+                self._load(store, keys)
+            except ValueError as error:
+                self._refusal = str(error)
+                raise
+        elif self._refusal:  # Keras 3.15 tries again with nothing, and reports only that
+            raise ValueError(self._refusal)
+        else:  # Keras has the words for these
+            keras.layers.Layer.load_own_variables(self, store)
+
+    def _load(self, store: Any, keys: set[str]) -> None:
         if _LAYOUT_KEY not in keys:
             raise ValueError(f"Layer '{self.name}' was given weights that name no layout.")
         if ("1" in keys) != (self.bias is not None):

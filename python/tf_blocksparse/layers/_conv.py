@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -42,17 +43,15 @@ class _Convolution(BlockSparseLayer):
             expected = "1; give a layout from BlockLayout.block_diagonal or ChannelGroups"
             raise ValueError(arguments.message("groups", expected, groups))
         data_format = keras.config.image_data_format() if data_format is None else data_format
+        data_format = arguments.choice("data_format", data_format, keywords.DATA_FORMATS)
+        names = list(inspect.signature(super(BlockSparseLayer, self).__init__).parameters)
+        kwargs = dict(zip(names[names.index("activation") :], args, strict=False), **kwargs)
         # Keras takes neither explicit padding, nor strides with dilations, so these two come after.
         super().__init__(
             integer("filters", filters, 1, owner=label),
             tuple(keywords.each_axis(arguments, "kernel_size", kernel_size, rank)),
             tuple(keywords.each_axis(arguments, "strides", strides, rank)),
-            "valid",
-            *[None] * self._TRANSPOSED,  # output_padding
-            arguments.choice("data_format", data_format, keywords.DATA_FORMATS),
-            1,
-            *[groups] * (not self._TRANSPOSED),
-            *args,
+            data_format=data_format,
             **kwargs,
         )
         spacings = keywords.each_axis(arguments, "dilation_rate", dilation_rate, rank)
@@ -123,6 +122,7 @@ class _TransposedConvolution(_Convolution):
     """Its layout is `(filters, channels)`, as the last axes of Keras's kernel are."""
 
     _TRANSPOSED = True
+    lora_enabled = False
 
     def __init__(
         self,

@@ -23,8 +23,7 @@ def _fusable_axes(x: Any, axis: int | Sequence[int]) -> list[int]:
     """`axis` counted from the front, or nothing where only Keras defines the result."""
     if not isinstance(x, tf.Tensor) or not x.dtype.is_floating or not x.shape.rank:
         return []
-    axes = [a + x.shape.rank if a < 0 else a for a in tf.nest.flatten(axis)]
-    return axes if axes == sorted(axes) else []
+    return sorted(a + x.shape.rank if a < 0 else a for a in tf.nest.flatten(axis))
 
 
 def _parameter(weight: Any, x: tf.Tensor) -> tf.Tensor | None:
@@ -52,6 +51,11 @@ class LayerNormalization(keras.layers.LayerNormalization):  # type: ignore[misc]
         if self.rms_scaling or not axes:
             return super().call(inputs)
         gamma, beta = _parameter(self.gamma, inputs), _parameter(self.beta, inputs)
+        if len(axes) > 1:  # Keras 3.15 shapes them in another order, and then reshapes them too
+            sizes = inputs.shape.as_list()
+            gamma, beta = (
+                p if p is None else tf.reshape(p, [sizes[a] for a in axes]) for p in (gamma, beta)
+            )
         y = layer_norm(inputs, gamma, beta, axis=axes, epsilon=_epsilon(self.epsilon))
         return tf.cast(y, self.compute_dtype)
 

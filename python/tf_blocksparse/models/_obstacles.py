@@ -42,7 +42,7 @@ class Obstacles:
         if not any(kind_of(layer) in kinds for kinds in (FUSED, SPARSE, STOCK)):
             return "it is a subclass, whose behaviour is unknown"
         for name in vars(layer):
-            if name != "build" and isinstance(
+            if name not in _internals.WRAPPED_METHODS and isinstance(
                 getattr(kind_of(layer), name, None), types.FunctionType
             ):
                 return f"its {name} method was replaced"

@@ -66,17 +66,21 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
         self._step = 0  # of the schedule
         self._reached = 1.0
         self._iterations: int | None = None  # the optimiser's, at `_step`
+        self._first_iterations = 0  # before the first step of this run
         self._is_settled = False  # whether the last step was taken at the final density
         self._calls: int | None = None  # of Keras's step, when this batch began
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._masks = []
+        self._first_iterations = self._count_iterations()
         self._best = BestEpochs(_internals.calling_callbacks())
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Not sooner, since a later callback may restore a checkpoint when training begins.
-        if not self._masks and all(layer.built for layer in walk(self.model)):
-            self._start()
+        if not self._masks:
+            self._first_iterations = self._count_iterations()
+            if all(layer.built for layer in walk(self.model)):
+                self._start()
         if step := MaskedStep.of(self.model):
             step.ask(self._masks)
         self._calls = step and step.calls
@@ -153,7 +157,7 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
             return any(mask.would_cut(self._scheduled(step)) for mask in masks)
 
         # Going on from where it stopped, it knows its step better than the optimiser does.
-        iterations = self._count_iterations()
+        iterations = self._first_iterations
         latest = self._step if iterations == self._iterations else iterations
         self._step = max(bisect.bisect(range(latest + 1), False, key=cuts) - 1, 0)
         self._iterations = iterations

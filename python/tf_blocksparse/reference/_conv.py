@@ -14,6 +14,8 @@ from tf_blocksparse.reference._conv_geometry import Axis, larger, sizes_of, spat
 from tf_blocksparse.reference._epilogue import activate
 from tf_blocksparse.reference._tiles import Tiling, tiling
 
+_FORMATS = {1: "NWC", 2: "NHWC", 3: "NDHWC"}  # an eager gradient fails on the default, None
+
 
 def conv(
     x: tf.Tensor,
@@ -88,7 +90,7 @@ def _dense(
         padding = "valid"
         x = _window(x, [(-a.pad, (a.outputs - 1) * a.stride + a.extent) for a in axes])
     kernel = tf.reshape(kernel, shape)
-    return tf.nn.convolution(x, kernel, strides, padding.upper(), dilations=dilations)
+    return tf.nn.convolution(x, kernel, strides, padding.upper(), _FORMATS[len(axes)], dilations)
 
 
 def _strided_adjoint(
@@ -99,7 +101,9 @@ def _strided_adjoint(
     shape = [*sizes_of(x, 0, 1), *sizes, *sizes_of(kernel, len(axes), 1)]
     shape = tf.stack([tf.cast(size, tf.int32) for size in shape])
     strides = [axis.stride for axis in axes]
-    z = tf.nn.conv_transpose(x, kernel, shape, strides, "SAME" if same else "VALID")
+    z = tf.nn.conv_transpose(
+        x, kernel, shape, strides, "SAME" if same else "VALID", _FORMATS[len(axes)]
+    )
     return z if same else _window(z, [(axis.pad, axis.inputs) for axis in axes])
 
 
