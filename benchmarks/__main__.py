@@ -19,17 +19,21 @@ from benchmarks import (
     models,
     norms,
     overheads,
+    packed,
     peers,
+    run_time,
     training,
 )
 
 # A family is a module with a TITLE and a rows() that yields harness.Row.
 FAMILIES: tuple[Any, ...] = (
     matmul,
+    packed,
     curves.DENSITY,
     conv,
     attention,
     curves.LENGTH,
+    run_time,
     norms,
     curves.WIDTH,
     fused_norms,

@@ -119,6 +119,13 @@ def verdict(met: bool) -> str:
     return "yes" if met else "**no**"
 
 
+def beside(
+    like: Line, measured: str, other: str, its: str, ratio: str, target: str, met: bool
+) -> Line:
+    """A line under the columns of `compare`, for something other than time."""
+    return dict(zip(like, (measured, "", other, its, ratio, target, verdict(met)), strict=True))
+
+
 def _judge(baseline: Baseline, speedup: float) -> Line:
     speedup *= baseline.work
     if baseline.within is not None:
@@ -140,10 +147,12 @@ def compare(
     tolerance: float,
     traffic: Run,
     arithmetic: float = 0.0,
+    repeats: int = 1,
 ) -> list[Line]:
     """A line for each baseline.
 
     The floor is the longer of `traffic`, which moves the same bytes, and `arithmetic` seconds.
+    `ours` does the work `repeats` times.
     """
     check("tf_blocksparse", ours(), exact, tolerance)
     for baseline in baselines:
@@ -152,6 +161,7 @@ def compare(
             check(baseline.name, result, exact, max(1e-3, 3 * tolerance))
     runs = list(dict.fromkeys([ours, traffic, *(baseline.run for baseline in baselines)]))
     times = dict(zip(runs, alternate(runs, rounds), strict=True))
+    times[ours] = [seconds / repeats for seconds in times[ours]]
     floor = max(arithmetic, statistics.median(times[traffic]))
     own = {"Time": duration(statistics.median(times[ours])), "Floor": duration(floor)}
     return [

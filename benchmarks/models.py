@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import tf_blocksparse as bs
 from benchmarks import harness
-from benchmarks.harness import Baseline, Line, Row, duration, normal, traced, verdict
+from benchmarks.harness import Baseline, Line, Row, beside, duration, normal, traced
 from benchmarks.machine import peak_flops
 
 TITLE = "Whole models"
@@ -34,12 +34,6 @@ def _stack(depth: int, dtype: str = "float32") -> Any:
 
 def _convert(model: Any) -> Any:
     return bs.accelerate(bs.sparsify(model, 32, DENSITY, report=None), report=None)
-
-
-def _line(
-    like: Line, measured: str, beside: str, its: str, ratio: str, target: str, met: bool
-) -> Line:
-    return dict(zip(like, (measured, "", beside, its, ratio, target, verdict(met)), strict=True))
 
 
 def _inference(batch: int, rounds: int) -> list[Line]:
@@ -64,7 +58,7 @@ def _inference(batch: int, rounds: int) -> list[Line]:
         return lines
     share = ours / theirs
     cells = (f"{ours:,}", "its parameters", f"{theirs:,}", f"{share:.1%}", "under 12%")
-    return [*lines, _line(lines[0], *cells, share < 0.12)]
+    return [*lines, beside(lines[0], *cells, share < 0.12)]
 
 
 def _resident(field: str) -> int:
@@ -88,8 +82,8 @@ def _conversion(rounds: int) -> list[Line]:
     like = dict.fromkeys(("Time", "Floor", "Baseline", "Its time", "Ratio", "Target", "Met"), "")
     sizes = (f"{peak / 2**20:.0f} MiB at peak", "its weights", f"{size / 2**20:.0f} MiB")
     return [
-        _line(like, duration(seconds), "", "", "", "under 30 s", seconds < 30),
-        _line(like, *sizes, f"{peak / size:.2f}x", "at most 2.5x", peak <= 2.5 * size),
+        beside(like, duration(seconds), "", "", "", "under 30 s", seconds < 30),
+        beside(like, *sizes, f"{peak / size:.2f}x", "at most 2.5x", peak <= 2.5 * size),
     ]
 
 

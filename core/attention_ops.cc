@@ -14,16 +14,25 @@ Status CheckSize(const char* what, int64_t size, int64_t low, int64_t high) {
   return size < 0 ? Status() : CheckRange(what, size, low, high);
 }
 
+bool Broadcasts(int64_t from, int64_t to) { return from == 1 || Compatible(from, to); }
+
 class AttentionBase : public Op {
  protected:
   enum { kQuery, kKey, kValue, kKeyMask, kSegmentIds, kQueryOffset, kBias, kSeed, kShared };
+
+  // Slots are only ever appended, so that of "keep" differs between the two ops.
+  explicit AttentionBase(int keep) : keep_(keep) {}
 
   Status Configure(const Attributes& attributes) override {
     scale_ = attributes.Get<float>("scale");
     scale_by_size_ = attributes.Get<bool>("scale_by_size");
     if (!std::isfinite(scale_)) return InvalidArgument("scale must be finite, got ", scale_);
+    soft_cap_ = attributes.Get<float>("soft_cap");
+    if (soft_cap_ != 0 && !(soft_cap_ >= 1e-30f && soft_cap_ <= 1e30f)) {
+      return InvalidArgument("soft_cap must be from 1e-30 to 1e30, got ", soft_cap_);
+    }
     TFBS_RETURN_IF_ERROR(attributes.GetDropout(dropout_));
-    return GetPlan(attributes.GetEncoded("mask"), mask_);
+    return GetPlan(attributes.plan(), mask_);
   }
 
   // Checks the shared inputs, and gives the forward op's outputs.
@@ -52,14 +61,13 @@ class AttentionBase : public Op {
     TFBS_RETURN_IF_ERROR(mask_->Check(q[2], q[1], k[1]));
     TFBS_RETURN_IF_ERROR(CheckLike("key_mask", in[kKeyMask], DType::kBool, {q[0], k[1]}));
     TFBS_RETURN_IF_ERROR(CheckLike("segment_ids", in[kSegmentIds], DType::kInt64, {q[0], k[1]}));
-    TFBS_RETURN_IF_ERROR(CheckLike("query_offset", in[kQueryOffset], DType::kInt64, {}));
+    TFBS_RETURN_IF_ERROR(CheckLike("query_offset", in[kQueryOffset], DType::kInt64,
+                                   in[kQueryOffset].rank() ? Shape{q[0]} : Shape{}));
+    TFBS_RETURN_IF_ERROR(CheckKeep(in[keep_], {q[0], q[2], q[1], k[1]}));
     TFBS_RETURN_IF_ERROR(CheckSeed(dropout_, in[kSeed]));
     const Shape scores{q[0], q[2], q[1], k[1]}, &bias = in[kBias].shape;
-    const auto broadcasts = [](int64_t from, int64_t to) {
-      return from == 1 || Compatible(from, to);
-    };
     if (in[kBias] &&
-        (bias.size() > 4 || !std::equal(bias.rbegin(), bias.rend(), scores.rbegin(), broadcasts))) {
+        (bias.size() > 4 || !std::equal(bias.rbegin(), bias.rend(), scores.rbegin(), Broadcasts))) {
       return InvalidArgument("bias must broadcast to [batch, heads, query length, key length], ",
                              ToString(scores), ", got shape ", ToString(bias));
     }
@@ -69,13 +77,16 @@ class AttentionBase : public Op {
   }
 
   Status CheckValues(const Tensors& in) const override {
-    if (!in[kQueryOffset]) return {};
-    return mask_->CheckOffset(*in[kQueryOffset].in().as<const int64_t>(), in[kQuery].shape[1]);
+    const int64_t* offsets = in[kQueryOffset].in().as<const int64_t>();
+    for (int64_t i = 0; in[kQueryOffset] && i < in[kQueryOffset].size(); ++i) {
+      TFBS_RETURN_IF_ERROR(mask_->CheckOffset(offsets[i], in[kQuery].shape[1]));
+    }
+    return {};
   }
 
   // Padded examples have zero gradients. A padded length would change what dropout draws.
   bool MayPad(const Tensors& in, int input, int axis) const override {
-    return axis == 0 && input != kSeed && (input != kBias || in[kBias].rank() == 4);
+    return axis == (input == keep_) && input != kSeed && (input != kBias || in[kBias].rank() == 4);
   }
 
   AttentionInputs Inputs(const Tensors& in) const {
@@ -94,19 +105,58 @@ class AttentionBase : public Op {
       inputs.bias_strides[4 - bias.rank() + axis] =
           bias.shape[axis] == 1 ? 0 : Product(bias.shape, axis + 1, bias.rank());
     }
+    inputs.soft_cap = soft_cap_;
+    inputs.offset_by_example = in[kQueryOffset].rank() > 0;
+    if (const Tensor& keep = in[keep_]) {
+      const Shape& sizes = keep.shape;
+      inputs.dynamic = {keep.in(),
+                        mask_->dynamic_block(),
+                        sizes[0],
+                        sizes[1],
+                        sizes[2],
+                        static_cast<int32_t>(sizes[3]),
+                        static_cast<int32_t>(sizes[4]),
+                        inputs.query_length,
+                        inputs.key_length,
+                        nullptr,
+                        nullptr};
+    }
     inputs.dropout = dropout_;
     if (dropout_.threshold > 0) inputs.dropout.seed = in[kSeed].in();
     return inputs;
   }
 
  private:
+  Status CheckKeep(const Tensor& keep, Shape blocks) const {
+    if (static_cast<bool>(keep) != (mask_->dynamic_terms() > 0)) {
+      return InvalidArgument("keep must be given exactly when the mask has a Dynamic term");
+    }
+    TFBS_RETURN_IF_ERROR(
+        CheckLike("keep", keep, DType::kBool, {mask_->dynamic_terms(), -1, -1, -1, -1}));
+    for (int axis : {2, 3}) {
+      blocks[axis] = blocks[axis] < 0 ? -1 : CeilDiv(blocks[axis], mask_->dynamic_block());
+    }
+    if (!keep || std::equal(keep.shape.begin() + 1, keep.shape.end(), blocks.begin(), Broadcasts)) {
+      return {};
+    }
+    return InvalidArgument(
+        "a tensor mask must broadcast to [batch, heads, query blocks, key blocks], ",
+        ToString(blocks), " for blocks of ", mask_->dynamic_block(), ", got shape ",
+        ToString({keep.shape.begin() + 1, keep.shape.end()}));
+  }
+
+  const int keep_;
   std::shared_ptr<const MaskPlan> mask_;
-  float scale_;
+  float scale_, soft_cap_;
   bool scale_by_size_;
   Dropout dropout_;
 };
 
 class Attention : public AttentionBase {
+ public:
+  Attention() : AttentionBase(kShared) {}
+
+ private:
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
     return Check(in, out[0], out[1]);
   }
@@ -117,7 +167,11 @@ class Attention : public AttentionBase {
 };
 
 class AttentionGrad : public AttentionBase {
-  enum { kDoutput = kShared, kOutput, kLogsumexp };
+ public:
+  AttentionGrad() : AttentionBase(kKeep) {}
+
+ private:
+  enum { kDoutput = kShared, kOutput, kLogsumexp, kKeep, kDlogsumexp };
 
   Status Configure(const Attributes& attributes) override {
     bias_grad_ = attributes.Get<bool>("bias_grad");
@@ -129,6 +183,8 @@ class AttentionGrad : public AttentionBase {
     TFBS_RETURN_IF_ERROR(Check(in, output, logsumexp));
     TFBS_RETURN_IF_ERROR(CheckLike("doutput", in[kDoutput], output.dtype, output.shape));
     TFBS_RETURN_IF_ERROR(CheckLike("output", in[kOutput], output.dtype, output.shape));
+    const Shape rows(logsumexp.shape.begin(), logsumexp.shape.end() - 1);
+    TFBS_RETURN_IF_ERROR(CheckLike("dlogsumexp", in[kDlogsumexp], DType::kFloat32, rows));
     out = {Like(in[kQuery]), Like(in[kKey]), Like(in[kValue]),
            bias_grad_ ? Like(in[kBias]) : Tensor{}};
     return CheckLike("logsumexp", in[kLogsumexp], logsumexp.dtype, logsumexp.shape);
@@ -137,7 +193,8 @@ class AttentionGrad : public AttentionBase {
   Problem Bind(const Tensors& in, const Tensors& out) const override {
     return AttentionGradArgs{Inputs(in),          in[kDoutput].in(), in[kOutput].in(),
                              in[kLogsumexp].in(), out[0].out(),      out[1].out(),
-                             out[2].out(),        out[3].out(),      in[kBias].size()};
+                             out[2].out(),        out[3].out(),      in[kBias].size(),
+                             in[kDlogsumexp].in()};
   }
 
   bool bias_grad_;
@@ -156,7 +213,11 @@ OpSchema SharedSchema(const char* name, const char* label, std::unique_ptr<Op> (
            {"bias", kOptional},
            {"seed", kOptional}},
           {},
-          {{"mask", std::string()}, {"scale", 1.0f}, {"scale_by_size", true}, {"dropout", 0.0f}},
+          {{"mask", kPlan},
+           {"scale", 1.0f},
+           {"scale_by_size", true},
+           {"dropout", 0.0f},
+           {"soft_cap", 0.0f}},
           make};
 }
 
@@ -164,13 +225,16 @@ OpSchema SharedSchema(const char* name, const char* label, std::unique_ptr<Op> (
 
 OpSchema AttentionSchema() {
   OpSchema schema = SharedSchema("Attention", "attention", MakeOp<Attention>);
+  schema.inputs.push_back({"keep", kOptional});
   schema.outputs = {{"output"}, {"logsumexp"}};
   return schema;
 }
 
 OpSchema AttentionGradSchema() {
   OpSchema schema = SharedSchema("AttentionGrad", "attention gradient", MakeOp<AttentionGrad>);
-  schema.inputs.insert(schema.inputs.end(), {{"doutput"}, {"output"}, {"logsumexp"}});
+  schema.inputs.insert(
+      schema.inputs.end(),
+      {{"doutput"}, {"output"}, {"logsumexp"}, {"keep", kOptional}, {"dlogsumexp", kOptional}});
   schema.outputs = {{"dquery"}, {"dkey"}, {"dvalue"}, {"dbias", kOptional}};
   schema.defaults["bias_grad"] = true;
   return schema;

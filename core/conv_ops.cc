@@ -38,7 +38,7 @@ class ConvBase : public Op {
     for (int64_t size : dilations_) {
       TFBS_RETURN_IF_ERROR(CheckRange("dilations", size, 1, kMaxExtent));
     }
-    return connections_.Configure(attributes.GetEncoded("layout"));
+    return connections_.Configure(attributes.plan());
   }
 
   int rank() const { return strides_.size(); }
@@ -211,7 +211,7 @@ class ConvFilterGrad : public ConvBase {
 
 // "pads" is (before, after) for each axis in turn, or empty for none; "same" ignores it.
 AttributeMap WithSharedDefaults(AttributeMap own) {
-  own.insert({{"layout", std::string()},
+  own.insert({{"layout", kPlan},
               {"strides", Shape{}},
               {"dilations", Shape{}},
               {"padding", std::string("explicit")},

@@ -13,7 +13,7 @@ class L2NormalizeBase : public Op {
     if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
       return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
     }
-    return connections_.Configure(attributes.GetEncoded("layout"));
+    return connections_.Configure(attributes.plan());
   }
 
   Status Check(const Tensor& weights, const Tensor& gain) const {
@@ -65,7 +65,7 @@ class L2NormalizeGrad : public L2NormalizeBase {
   }
 };
 
-AttributeMap Defaults() { return {{"layout", std::string()}, {"epsilon", 1e-12f}}; }
+AttributeMap Defaults() { return {{"layout", kPlan}, {"epsilon", 1e-12f}}; }
 
 }  // namespace
 

@@ -21,9 +21,10 @@ enum class MaskKind : int32_t {
   kNestedBitmap,    // likewise
   kRandomUnpadded,  // as kRandom, among the blocks before the padding that ends the keys
   kRandomEarlier,   // as kRandom, among the blocks up to i / a
+  kDynamic,         // what term b of the DynamicMask does, whose blocks are of size a
 };
-// The kinds from kChunked on, but kStrided and kGlobal, keep nothing for a negative i. A bitmap
-// keeps nothing outside itself.
+// The kinds from kChunked on, but kStrided, kGlobal and kDynamic, keep nothing for a negative i. A
+// bitmap keeps nothing outside itself.
 //
 // A bitmap is: its query length and key length, in positions; then, row by row, one word for each
 // tile of 32 by 32 cells. That word is kEmptyTile, kFullTile, or the index in the pool of the
@@ -87,20 +88,23 @@ struct MaskProgram {
 
   TFBS_INLINE bool Knows(int i) const { return positions == 0 || (i >= 0 && i < positions); }
 
-  // `padding` counts the hidden keys at the end.
-  TFBS_INLINE Coverage Classify(int head, Span queries, Span keys, int key_length,
-                                int padding = 0) const {
+  // `padding` counts the hidden keys at the end. `dynamic(term)` answers for a kDynamic leaf.
+  template <class Dynamic>
+  TFBS_INLINE Coverage Classify(int head, Span queries, Span keys, int key_length, int padding,
+                                const Dynamic& dynamic) const {
     const Coverage band = ClassifyBand(low, high, queries, keys);
     if (band == kEmpty || programs == 0) return band;
     return static_cast<Coverage>(
-        band & Evaluate(head, Classifier{pool, queries, keys, key_length, padding}));
+        band & Evaluate(head, Classifier{pool, queries, keys, key_length, padding}, dynamic));
   }
 
   // Bit n says whether query position i sees key first + n. `first` is below the key length.
-  TFBS_INLINE uint32_t Bits(int head, int i, int first, int key_length, int padding = 0) const {
+  template <class Dynamic>
+  TFBS_INLINE uint32_t Bits(int head, int i, int first, int key_length, int padding,
+                            const Dynamic& dynamic) const {
     const uint32_t band = BandBits(low, high, i, first) & BitRange(0, key_length - 1 - first);
     if (band == 0 || programs == 0) return band;
-    return band & Evaluate(head, Row{pool, i, first, key_length, padding});
+    return band & Evaluate(head, Row{pool, i, first, key_length, padding}, dynamic);
   }
 
  private:
@@ -226,8 +230,8 @@ struct MaskProgram {
   };
 
   // The stack shifts, so that a GPU can keep it in registers.
-  template <class Leaf>
-  TFBS_INLINE uint32_t Evaluate(int head, const Leaf& leaf) const {
+  template <class Leaf, class Dynamic>
+  TFBS_INLINE uint32_t Evaluate(int head, const Leaf& leaf, const Dynamic& dynamic) const {
     uint32_t stack[kMaskStack] = {};
     const int32_t* range = starts + (programs > 1 ? head : 0);
     TFBS_ROLLED
@@ -235,7 +239,7 @@ struct MaskProgram {
       const MaskNode node = nodes[n];
       if (node.kind > MaskKind::kOr) {
         for (int k = kMaskStack - 1; k > 0; --k) stack[k] = stack[k - 1];
-        stack[0] = leaf(node);
+        stack[0] = node.kind == MaskKind::kDynamic ? dynamic(node.b) : leaf(node);
       } else {
         stack[0] = node.kind == MaskKind::kAnd ? stack[0] & stack[1] : stack[0] | stack[1];
         for (int k = 1; k < kMaskStack - 1; ++k) stack[k] = stack[k + 1];

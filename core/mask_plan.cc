@@ -13,13 +13,17 @@ Status Damaged(const Parts&... parts) {
 }  // namespace
 
 Status MaskPlan::CheckLeaf(const MaskNode& node) {
-  if (node.kind < MaskKind::kBand || node.kind > MaskKind::kRandomEarlier) {
+  if (node.kind < MaskKind::kBand || node.kind > MaskKind::kDynamic) {
     return Damaged("it has a node of kind ", static_cast<int32_t>(node.kind));
   }
   if (node.kind == MaskKind::kBand) return {};
   TFBS_RETURN_IF_ERROR(
       CheckRange("a mask's size", node.a, node.kind != MaskKind::kGlobal, kMaxSize));
   TFBS_RETURN_IF_ERROR(CheckRange("a mask's count", node.b, 0, kMaxSize));
+  if (node.kind == MaskKind::kDynamic) {
+    if (dynamic_terms_ > 0 && node.a != dynamic_block_) return Damaged("its block sizes differ");
+    dynamic_block_ = node.a, dynamic_terms_ = std::max(dynamic_terms_, node.b + 1);
+  }
   counts_padding_ |= node.kind == MaskKind::kRandomUnpadded;
   return IsBitmap(node.kind) ? CheckBitmap(node) : Status();
 }

@@ -33,6 +33,8 @@ class MaskPlan : public Plan {
   Status CheckOffset(int64_t query_offset, int64_t query_length) const;
 
   bool counts_padding() const { return counts_padding_; }
+  int32_t dynamic_terms() const { return dynamic_terms_; }
+  int32_t dynamic_block() const { return dynamic_block_; }
 
   // With pointers into the vectors below.
   MaskProgram program() const;
@@ -50,7 +52,7 @@ class MaskPlan : public Plan {
   bool WordsFit(int64_t first, int64_t count, int64_t target_size) const;
   Status CheckProgram(int32_t begin, int32_t end, Band& band);
 
-  int32_t heads_ = 0;
+  int32_t heads_ = 0, dynamic_terms_ = 0, dynamic_block_ = 1;
   Band band_;
   bool only_band_ = true, counts_padding_ = false;
   int32_t max_lengths_[2] = {kMaxSize, kMaxSize};                     // what the bitmaps cover

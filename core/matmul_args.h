@@ -4,28 +4,30 @@
 #define TFBS_CORE_MATMUL_ARGS_H_
 
 #include "core/conv_args.h"
-#include "core/types.h"
+#include "core/weights.h"
 
 namespace tfbs {
 
-// y = activation(x W + bias), or with W transposed.
+// y = activation(x W + bias).
 struct MatmulArgs {
-  const LayoutPlan* plan;
-  bool transpose;
+  Weights weights;
   Activation activation;
   int64_t rows;
-  Input x, blocks;
-  Input bias, gate;  // optional; a block whose gate is zero is not read
+  Input x;
+  Input bias;  // optional
   Output y;
   Output preactivation;  // optional
+  Input steps = {};      // of each row, if x is int8 already
+  RowGroups groups = {};
 };
 
-// The layout's blocks of a^T b.
+// The layout's blocks of a^T b, for each group.
 struct SampledMatmulArgs {
   const LayoutPlan* plan;
   int64_t rows;
   Input a, b;
   Output blocks;
+  RowGroups groups = {};
 };
 
 // The gradient of activation(z + bias), on [outer, width, inner] with the bias along width.
@@ -33,7 +35,7 @@ struct EpilogueGradArgs {
   Activation activation;
   int64_t outer, width, inner;
   Input dy;
-  Input saved;   // y or the preactivation for relu, the preactivation for gelu and silu
+  Input saved;   // y or the preactivation for relu, and the preactivation for the others
   Output dz;     // present with an activation
   Output dbias;  // optional; the sum of dz before it is rounded
 };

@@ -13,7 +13,7 @@ class Matmul : public Op {
     transpose_ = attributes.Get<bool>("transpose");
     keep_preactivation_ = attributes.Get<bool>("keep_preactivation");
     TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
-    return GetPlan(attributes.GetEncoded("layout"), plan_);
+    return GetPlan(attributes.plan(), plan_);
   }
 
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
@@ -36,9 +36,13 @@ class Matmul : public Op {
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
-    return MatmulArgs{
-        plan_.get(),      transpose_,     activation_,    in[kX].rows(), in[kX].in(),
-        in[kBlocks].in(), in[kBias].in(), in[kGate].in(), out[kY].out(), out[kPreactivation].out()};
+    return MatmulArgs{{plan_.get(), Packing::kBlocks, transpose_, in[kBlocks].in(), in[kGate].in()},
+                      activation_,
+                      in[kX].rows(),
+                      in[kX].in(),
+                      in[kBias].in(),
+                      out[kY].out(),
+                      out[kPreactivation].out()};
   }
 
   std::shared_ptr<const LayoutPlan> plan_;
@@ -50,7 +54,7 @@ class SampledMatmul : public Op {
   enum { kA, kB };
 
   Status Configure(const Attributes& attributes) override {
-    return GetPlan(attributes.GetEncoded("layout"), plan_);
+    return GetPlan(attributes.plan(), plan_);
   }
 
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
@@ -128,7 +132,7 @@ OpSchema MatmulSchema() {
           "matmul",
           {{"x"}, {"blocks"}, {"bias", kOptional}, {"gate", kOptional}},
           {{"y"}, {"preactivation", kOptional}},
-          {{"layout", std::string()},
+          {{"layout", kPlan},
            {"transpose", false},
            {"activation", std::string("none")},
            {"keep_preactivation", false}},
@@ -136,12 +140,8 @@ OpSchema MatmulSchema() {
 }
 
 OpSchema SampledMatmulSchema() {
-  return {"SampledMatmul",
-          "sampled_matmul",
-          {{"a"}, {"b"}},
-          {{"blocks"}},
-          {{"layout", std::string()}},
-          MakeOp<SampledMatmul>};
+  return {"SampledMatmul", "sampled_matmul",    {{"a"}, {"b"}},
+          {{"blocks"}},    {{"layout", kPlan}}, MakeOp<SampledMatmul>};
 }
 
 OpSchema EpilogueGradSchema() {

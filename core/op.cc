@@ -36,7 +36,7 @@ Status Attributes::FindChoice(std::string_view name, std::initializer_list<const
 }
 
 Status Attributes::GetActivation(Activation& activation) const {
-  return GetChoice("activation", {"none", "relu", "gelu", "silu"}, activation);
+  return GetChoice("activation", {"none", "relu", "gelu", "silu", "gelu_tanh"}, activation);
 }
 
 Status Attributes::GetDropout(Dropout& dropout) const {
@@ -54,11 +54,22 @@ Status CheckSeed(const Dropout& dropout, const Tensor& seed) {
 
 const std::vector<OpSchema>& OpSchemas() {
   static const auto* schemas = new std::vector<OpSchema>{
-      MatmulSchema(),          SampledMatmulSchema(), EpilogueGradSchema(),  L2NormalizeSchema(),
-      L2NormalizeGradSchema(), NormSchema(),          NormGradSchema(),      ConvSchema(),
-      ConvFilterGradSchema(),  AttentionSchema(),     AttentionGradSchema(),
+      MatmulSchema(),          SampledMatmulSchema(),
+      EpilogueGradSchema(),    L2NormalizeSchema(),
+      L2NormalizeGradSchema(), NormSchema(),
+      NormGradSchema(),        ConvSchema(),
+      ConvFilterGradSchema(),  AttentionSchema(),
+      AttentionGradSchema(),   PackedMatmulSchema(),
+      GroupedMatmulSchema(),   GroupedMatmulGradSchema(),
   };
   return *schemas;
+}
+
+const char* OpSchema::plan_attribute() const {
+  for (const auto& [name, value] : defaults) {
+    if (value == kPlan) return name.c_str();
+  }
+  return nullptr;
 }
 
 const OpSchema* FindOpSchema(std::string_view name) {
@@ -80,7 +91,9 @@ Status Op::Create(const OpSchema& schema, AttributeMap attributes, std::unique_p
   attributes.insert(schema.defaults.begin(), schema.defaults.end());
   op = schema.make();
   op->schema_ = &schema;
-  return op->Configure(Attributes(std::move(attributes), plan)).In(schema.label);
+  const char* name = schema.plan_attribute();
+  if (name && plan.digest.empty()) plan.bytes = std::get<std::string>(attributes[name]);
+  return op->Configure(Attributes(attributes, plan)).In(schema.label);
 }
 
 Status Op::Infer(const Tensors& inputs, Tensors& outputs) const {

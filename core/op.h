@@ -23,7 +23,7 @@ using AttributeMap = std::map<std::string, Attribute, std::less<>>;
 // Attributes that hold every name of a schema, each with the type of its default.
 class Attributes {
  public:
-  Attributes(AttributeMap values, EncodedPlan plan) : values_(std::move(values)), plan_(plan) {}
+  Attributes(const AttributeMap& values, EncodedPlan plan) : values_(values), plan_(plan) {}
 
   template <class T>
   const T& Get(std::string_view name) const {
@@ -40,10 +40,7 @@ class Attributes {
     return {};
   }
 
-  // The layout or mask of this name, unless the op was given its plan apart.
-  EncodedPlan GetEncoded(std::string_view name) const {
-    return plan_.digest.empty() ? EncodedPlan{Get<std::string>(name), {}} : plan_;
-  }
+  EncodedPlan plan() const { return plan_; }
 
   Status GetActivation(Activation& activation) const;
   // Reads the rate in "dropout"; the seed is an input, and is left absent.
@@ -53,7 +50,7 @@ class Attributes {
   Status FindChoice(std::string_view name, std::initializer_list<const char*> choices,
                     int& index) const;
 
-  AttributeMap values_;
+  const AttributeMap& values_;
   EncodedPlan plan_;
 };
 
@@ -76,7 +73,11 @@ struct OpSchema {
   AttributeMap defaults;
   std::unique_ptr<Op> (*make)();
   std::vector<Alias> aliases = {};
+
+  // The attribute that holds an encoded layout or mask, or null.
+  const char* plan_attribute() const;
 };
+inline const Attribute kPlan{std::string()};  // the default that marks that attribute
 inline constexpr bool kOptional = true;
 
 const std::vector<OpSchema>& OpSchemas();

@@ -8,6 +8,9 @@ namespace tfbs {
 
 OpSchema MatmulSchema();
 OpSchema SampledMatmulSchema();
+OpSchema PackedMatmulSchema();
+OpSchema GroupedMatmulSchema();
+OpSchema GroupedMatmulGradSchema();
 OpSchema EpilogueGradSchema();
 OpSchema L2NormalizeSchema();
 OpSchema L2NormalizeGradSchema();

@@ -61,7 +61,9 @@ struct Array {
 using Input = Array<const void>;
 using Output = Array<void>;
 
-enum class Activation : int32_t { kNone, kRelu, kGelu, kSilu };
+enum class Activation : int32_t { kNone, kRelu, kGelu, kSilu, kGeluTanh };
+// (1 + tanh(u)) / 2 is the sigmoid of 2 u, which for kGeluTanh is a cubic with these coefficients.
+inline constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = 0.044715f * kGeluLinear;
 
 TFBS_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 TFBS_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }

@@ -38,8 +38,9 @@ TFBS_INLINE KeySummary Summarize(const AttentionInputs& in, int64_t index) {
 }
 
 // Clamped far outside any sequence, so that positions fit in int32.
-TFBS_INLINE int QueryOffset(const AttentionInputs& in) {
-  const int64_t offset = in.query_offset ? *in.query_offset.as<const int64_t>() : 0;
+TFBS_INLINE int QueryOffset(const AttentionInputs& in, int64_t example) {
+  const int64_t* offsets = in.query_offset.as<const int64_t>();
+  const int64_t offset = in.query_offset ? offsets[in.offset_by_example ? example : 0] : 0;
   constexpr int kLimit = 1 << 30;
   return offset < -kLimit ? -kLimit : offset > kLimit ? kLimit : offset;
 }
@@ -51,6 +52,25 @@ struct Visibility {
   const KeySummary* all_summaries;
   int64_t example;
   int offset;
+
+  // Not lambdas, which would not always be inlined.
+  struct TermCoverage {
+    const Visibility& of;
+    int head;
+    Span queries, keys;
+
+    TFBS_INLINE uint32_t operator()(int term) const {
+      return of.in.dynamic.Classify(of.in.dynamic.Plane(term, of.example, head), queries, keys);
+    }
+  };
+  struct TermBits {
+    const Visibility& of;
+    int head, query, first;
+
+    TFBS_INLINE uint32_t operator()(int term) const {
+      return of.in.dynamic.Bits(of.in.dynamic.Plane(term, of.example, head), query, first);
+    }
+  };
 
   // The keys that these queries may see, or with `of_keys` the reverse; empty if last < first.
   TFBS_INLINE Span Reach(Span span, bool of_keys) const {
@@ -67,7 +87,8 @@ struct Visibility {
   // Both spans must lie within the lengths, and the keys must start at a multiple of 32.
   TFBS_INLINE Coverage Classify(int head, Span queries, Span keys) const {
     const Span at{queries.first + offset, queries.last + offset};
-    const Coverage coverage = mask.Classify(head, at, keys, in.key_length, padding());
+    const Coverage coverage = mask.Classify(head, at, keys, in.key_length, padding(),
+                                            TermCoverage{*this, head, queries, keys});
     if (coverage == kEmpty || !(in.key_mask || in.segment_ids)) return coverage;
     KeySummary own{0, 0, 0, 0};
     bool any = false, all = true;
@@ -99,7 +120,8 @@ struct Visibility {
   TFBS_INLINE uint32_t Bits(int head, int query, int first) const {
     if (query >= in.query_length || first >= in.key_length) return 0;
     const int at = query + offset;
-    uint32_t bits = mask.Bits(head, at, first, in.key_length, padding());
+    uint32_t bits =
+        mask.Bits(head, at, first, in.key_length, padding(), TermBits{*this, head, query, first});
     if (bits == 0 || !(in.key_mask || in.segment_ids)) return bits;
     const KeySummary& keys = summaries()[first / 32];
     bits &= keys.unpadded;

@@ -11,20 +11,8 @@
 namespace tfbs::cpu {
 namespace {
 
-template <class Args>
-auto TryLaunch(const Args& args, Context& context, int) -> decltype(Launch(args, context), true) {
-  Launch(args, context);
-  return true;
-}
-
-template <class Args>
-bool TryLaunch(const Args&, Context&, ...) {
-  return false;
-}
-
-// False if the problem has no launcher.
-bool Dispatch(const Problem& problem, Context& context) {
-  return std::visit([&](const auto& args) { return TryLaunch(args, context, 0); }, problem);
+void Dispatch(const Problem& problem, Context& context) {
+  std::visit([&](const auto& args) { Launch(args, context); }, problem);
 }
 
 // malloc maps a buffer of this size afresh each time, and filling it through 4 KiB page faults
@@ -62,9 +50,7 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
   }
   Team team(threads);
   Context context{*build, Workspace(workspace), threads.count, &team};
-  if (!Dispatch(op.Bind(inputs, outputs), context)) {
-    return Unimplemented(op.schema().label, " has no CPU kernel");
-  }
+  Dispatch(op.Bind(inputs, outputs), context);
   ++CallCount(Backend::kCpu, op.schema());
   return {};
 }

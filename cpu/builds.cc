@@ -7,19 +7,48 @@
 
 #include "cpu/backend.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace tfbs::cpu {
 
-#define TFBS_DECLARE_BUILD(isa) \
-  namespace isa {               \
-  extern const Build kBuild;    \
+#define TFBS_DECLARE_BUILD(isa)         \
+  namespace isa {                       \
+  extern const Build kBuild;            \
+  extern const Int8Kernels kInt8Panels; \
   }
 TFBS_DECLARE_BUILD(avx512_bf16)
+TFBS_DECLARE_BUILD(avx512_vnni)
 TFBS_DECLARE_BUILD(avx512)
+TFBS_DECLARE_BUILD(avx2_vnni)
 TFBS_DECLARE_BUILD(avx2)
+TFBS_DECLARE_BUILD(neon_dot)
 TFBS_DECLARE_BUILD(neon)
 TFBS_DECLARE_BUILD(generic)
+TFBS_DECLARE_BUILD(plain_avx512_vnni)
+TFBS_DECLARE_BUILD(plain_avx512)
+TFBS_DECLARE_BUILD(plain_avx2_vnni)
 
 namespace {
+
+// Dot products of bytes change only the int8 kernel, so no other is compiled for them.
+#define TFBS_WITH_INT8(base, isa) WithInt8(base::kBuild, #isa, isa::kInt8Panels)
+[[maybe_unused]] const Build* WithInt8(Build build, const char* name, const Int8Kernels& int8) {
+  build.name = name;
+  build.int8 = &int8;
+  return new Build(build);
+}
+
+#if defined(__x86_64__)
+// Older compilers have no name for this feature.
+bool HasAvxVnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+}
+#endif
 
 std::vector<const Build*> DetectBuilds() {
   std::vector<const Build*> builds;
@@ -28,22 +57,33 @@ std::vector<const Build*> DetectBuilds() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512bf16")) builds.push_back(&avx512_bf16::kBuild);
+      if (__builtin_cpu_supports("avx512vnni")) {
+        if (__builtin_cpu_supports("avx512bf16")) builds.push_back(&avx512_bf16::kBuild);
+        builds.push_back(TFBS_WITH_INT8(avx512, avx512_vnni));
+      }
       builds.push_back(&avx512::kBuild);
     }
+    if (HasAvxVnni()) builds.push_back(TFBS_WITH_INT8(avx2, avx2_vnni));
     builds.push_back(&avx2::kBuild);
   }
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) builds.push_back(TFBS_WITH_INT8(neon, neon_dot));
   builds.push_back(&neon::kBuild);
 #endif
   builds.push_back(&generic::kBuild);
+#ifdef TFBS_PLAIN_BUILDS
+  builds.push_back(TFBS_WITH_INT8(generic, plain_avx512_vnni));
+  if (builds.size() > 2) builds.push_back(TFBS_WITH_INT8(generic, plain_avx512));  // with AVX2
+  builds.push_back(TFBS_WITH_INT8(generic, plain_avx2_vnni));
+#endif
   return builds;
 }
 
 // A cap that names another architecture's instruction set counts as one of the same width.
 Status CappedBuild(const Build*& build) {
-  const std::map<std::string, int> ranks = {
-      {"generic", 0}, {"neon", 1}, {"avx2", 2}, {"avx512", 3}, {"avx512_bf16", 3}};
+  const std::map<std::string, int> ranks = {{"generic", 0},     {"neon", 1},       {"neon_dot", 1},
+                                            {"avx2", 2},        {"avx2_vnni", 2},  {"avx512", 3},
+                                            {"avx512_vnni", 3}, {"avx512_bf16", 3}};
   const char* cap = std::getenv("TF_BLOCKSPARSE_ISA");
   const auto limit = ranks.find(cap && *cap ? cap : "avx512");
   if (limit == ranks.end()) {
@@ -81,7 +121,10 @@ const Build& BuildForLanes(const Build& build, [[maybe_unused]] int64_t size) {
 
 std::vector<std::string> SupportedIsas() {
   std::vector<std::string> names;
-  for (const Build* build : SupportedBuilds()) names.push_back(build->name);
+  for (const Build* build : SupportedBuilds()) {
+    names.push_back(build->name);
+    if (build == &generic::kBuild) break;  // any after it are for tests, which ask by name
+  }
   return names;
 }
 

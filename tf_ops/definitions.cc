@@ -62,7 +62,7 @@ absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* d
   for (const OpSchema::Slot& slot : schema.outputs) builder.Output(declare_slot(slot));
   if (twin) {
     builder.Input("options: string");
-    if (HasPlan(schema)) builder.Input("plan: string");
+    if (schema.plan_attribute()) builder.Input("plan: string");
     return builder.SetShapeFn(tf::shape_inference::UnknownShape).Finalize(definition);
   }
   for (const auto& [name, value] : schema.defaults) {

@@ -32,11 +32,6 @@ inline std::string TypeAttribute(const OpSchema::Slot& slot) { return Concat("T"
 
 absl::Status ToTensorFlow(const Status& status);
 
-// Whether an attribute holds an encoded layout or mask.
-inline bool HasPlan(const OpSchema& schema) {
-  return schema.defaults.count("layout") || schema.defaults.count("mask");
-}
-
 class Node {
  public:
   using FindAttribute = std::function<const tf::AttrValue*(const std::string&)>;  // or null

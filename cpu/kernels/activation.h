@@ -44,13 +44,23 @@ TFBS_INLINE Vec Sigmoid(Vec x) {
   return (x < 0.0f ? e : Splat(1)) / (1.0f + e);
 }
 
+// Near zero the quotient would cancel, so there it is the Taylor series.
+TFBS_INLINE Vec Tanh(Vec x) {
+  const Vec e = ExpOfNegative(Abs(x) * -2.0f), far = (1.0f - e) / (1.0f + e);
+  const Vec near = x * Polynomial(x * x, 62 / 2835.0f, -17 / 315.0f, 2 / 15.0f, -1 / 3.0f, 1.0f);
+  return Abs(x) < 0.25f ? near : x < 0.0f ? -far : far;
+}
+
+TFBS_INLINE Vec GeluLogit(Vec z) { return z * Fma(z * z, Splat(kGeluCubic), Splat(kGeluLinear)); }
+
 // NaN passes.
 TFBS_INLINE Vec Relu(Vec x) { return x < 0.0f ? Vec{} : x; }
 
 TFBS_INLINE Vec Activate(Activation activation, Vec z) {
   if (activation == Activation::kNone) return z;
   if (activation == Activation::kRelu) return Relu(z);
-  return z * (activation == Activation::kGelu ? NormalCdf(z, Bell(z)) : Sigmoid(z));
+  if (activation == Activation::kGelu) return z * NormalCdf(z, Bell(z));
+  return z * Sigmoid(activation == Activation::kSilu ? z : GeluLogit(z));
 }
 
 // dy times the slope at z, for any activation but kNone.
@@ -59,6 +69,11 @@ TFBS_INLINE Vec ActivationGrad(Activation activation, Vec z, Vec dy) {
   if (activation == Activation::kGelu) {
     const Vec bell = Bell(z);
     return dy * Fma(z * bell, Splat(0.398942280f), NormalCdf(z, bell));
+  }
+  if (activation == Activation::kGeluTanh) {
+    const Vec s = Sigmoid(GeluLogit(z));
+    const Vec square = Abs(z) < 100.0f ? z * z : Vec{};  // further out, s (1 - s) is zero
+    return dy * Fma(z * s * (1.0f - s), Fma(square, Splat(3 * kGeluCubic), Splat(kGeluLinear)), s);
   }
   const Vec s = Sigmoid(z);
   return dy * Fma(z * s, 1.0f - s, s);

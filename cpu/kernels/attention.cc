@@ -22,7 +22,7 @@ void FinishAttentionRow(const AttentionJob& job, int64_t index, float peak, floa
   const int64_t position = index / in.query_length / in.heads * in.query_length + query;
   const bool blind = total == 0;
   job.logsumexp[2 * index] = blind ? 0 : peak;
-  job.logsumexp[2 * index + 1] = blind ? 0 : __builtin_logf(total);
+  job.logsumexp[2 * index + 1] = blind ? kBlind : __builtin_logf(total);
   static constexpr float kNothing[kMaxHeadSize] = {};
   WriteRow(blind ? kNothing : sums, in.value_size, blind ? 0 : 1 / total, job.output,
            (position * in.heads + head) * in.value_size);

@@ -103,7 +103,7 @@ class KeyChunk {
       if (!(packed_ >> at / kSide & 1)) PackKeys(at);
       const FloatRows keys = job_.thin ? FloatRows{keys_ + at * key_step, key_step}
                                        : FloatRows{key_columns_ + at * in_.key_size, kSide};
-      scorer_.Score(strip, queries_, keys, tile_);
+      scorer_.Score(strip, queries_, keys, tile_, slopes_);
       auto& dscores = dscores_[count];
       MultiplyIntoTile({doutputs_, value_step}, rows, {value_columns_ + at * in_.value_size, kSide},
                        in_.value_size, tile_.keys, dscores);
@@ -114,6 +114,7 @@ class KeyChunk {
       }
       leaks |= MayLeak(tile_, {keys_ + at * key_step, key_step}, in_.key_size);
       if (job_.dbias) AddBiasGrad(strip, dscores);
+      if (in_.soft_cap != 0) BackThroughCap(rows, dscores);
       const Term to_values{doutputs_, tile_.at[0], rows, doutputs_};
       SumWeightedRows({&to_values, 1, true, true, tile_.keys, in_.value_size, value_step,
                        dvalues_ + at * value_step, value_step});
@@ -167,6 +168,15 @@ class KeyChunk {
     }
   }
 
+  TFBS_LOOP void BackThroughCap(int rows, float (&dscores)[kSide][kSide]) {
+    if (tile_.masked) FillUnseen(tile_, rows, 0, slopes_);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < tile_.keys; i += kLanes) {
+        Store(dscores[row] + i, Load(dscores[row] + i) * Load(slopes_[row] + i));
+      }
+    }
+  }
+
   TFBS_LOOP void AddBiasGrad(const QueryRows& strip, const float (&dscores)[kSide][kSide]) const {
     const int64_t step = job_.in.bias_strides[2];
     float* const dbias = job_.dbias + scorer_.BiasIndex(strip.head, strip.query) + tile_.key;
@@ -212,6 +222,7 @@ class KeyChunk {
   uint32_t packed_ = 0;  // a bit for each tile of keys
   ScoreTile tile_;
   alignas(64) float dscores_[kChunkTiles][kSide][kSide];
+  alignas(64) float slopes_[kSide][kSide];
 };
 
 }  // namespace
@@ -223,15 +234,16 @@ TFBS_LOOP void PrepareAttentionGrad(const AttentionGradJob& job, int64_t task, i
   const int64_t width = int64_t{in.heads} * in.key_size;
   __builtin_memset(job.dquery + first * width, 0, sizeof(float) * (end - first) * width);
   for (int64_t position = first; position < end; ++position) {
-    float* deltas = job.deltas + position / in.query_length * in.heads * in.query_length +
-                    position % in.query_length;
+    const int64_t first_row =
+        position / in.query_length * in.heads * in.query_length + position % in.query_length;
     for (int64_t head = 0; head < in.heads; ++head) {
       const int64_t start = (position * in.heads + head) * in.value_size;
       Vec sum{};
       ForVectors(in.value_size, [&](int64_t i, auto n) {
         sum = Fma(Load(job.doutput, start + i, n), Load(job.output, start + i, n), sum);
       });
-      deltas[head * in.query_length] = Sum(sum);
+      const int64_t row = first_row + head * in.query_length;
+      job.deltas[row] = Sum(sum) - (job.dlogsumexp ? job.dlogsumexp[row] : 0);
     }
   }
 }

@@ -41,10 +41,10 @@ struct AttentionGradJob : AttentionShared {
   static constexpr int64_t kFinished = INT64_MAX;
 
   Input doutput, output;
-  const float* logsumexp;
+  const float *logsumexp, *dlogsumexp;  // the second may be null
   Output dkey, dvalue;
   float *dquery, *dbias;  // sums that start at zero; dbias may be null
-  float* deltas;          // [batch, heads, queries]: doutput . output
+  float* deltas;          // [batch, heads, queries]: doutput . output - dlogsumexp
   int64_t task_examples, task_key_heads, chains;
   int64_t* progress;  // by task: how many of its strips it has left behind
   Scratch<float> key_columns, value_columns, keys, dkeys, dvalues, queries, doutputs, dqueries;

@@ -1,5 +1,7 @@
 #include "cpu/kernels/attention_tiles.h"
 
+#include "cpu/kernels/activation.h"
+
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
@@ -33,6 +35,17 @@ TFBS_LOOP void DotKeys(FloatRows queries, int count, FloatRows keys, int size, S
         }
       }
       Store(tile.at[row] + first, SumEach(dots));
+    }
+  }
+}
+
+TFBS_LOOP void Cap(float cap, int rows, ScoreTile& tile, float (*slopes)[kSide]) {
+  const float inverse = 1 / cap;
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < tile.keys; i += kLanes) {
+      const Vec share = Tanh(Load(tile.at[row] + i) * inverse);
+      Store(tile.at[row] + i, share * cap);
+      if (slopes) Store(slopes[row] + i, Fma(-share, share, Splat(1)));
     }
   }
 }
@@ -80,11 +93,12 @@ TFBS_LOOP void FillUnseen(const ScoreTile& tile, int rows, float fill,
 }
 
 Scorer::Scorer(const AttentionShared& job, int64_t example)
-    : job_(job), visibility_{job.in, job.mask, job.summaries, example, QueryOffset(job.in)} {}
+    : job_(job),
+      visibility_{job.in, job.mask, job.summaries, example, QueryOffset(job.in, example)} {}
 
 __attribute__((noinline)) Coverage Scorer::Classify(const QueryRows& rows, Span keys) const {
   bool any = false, all = true;
-  for (int h = 0; h < (job_.mask.programs > 1 ? rows.heads : 1); ++h) {
+  for (int h = 0; h < (job_.mask.programs > 1 || job_.in.dynamic.heads > 1 ? rows.heads : 1); ++h) {
     const Coverage coverage = visibility_.Classify(rows.head + h, rows.span(), keys);
     any |= coverage != kEmpty, all &= coverage == kFull;
   }
@@ -105,14 +119,15 @@ bool Scorer::Open(const QueryRows& rows, int key, int keys, ScoreTile& tile) con
   return any != 0;
 }
 
-void Scorer::Score(const QueryRows& rows, const float* queries, FloatRows keys,
-                   ScoreTile& tile) const {
+void Scorer::Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile,
+                   float (*slopes)[kSide]) const {
   const FloatRows packed{queries, job_.key_step};
   if (job_.thin) {
     DotKeys(packed, rows.count(), keys, job_.in.key_size, tile);
   } else {
     MultiplyIntoTile(packed, rows.count(), keys, job_.in.key_size, tile.keys, tile.at);
   }
+  if (job_.in.soft_cap != 0) Cap(job_.in.soft_cap, rows.count(), tile, slopes);
   if (job_.in.bias) AddBias(rows, tile);
   if (tile.masked) FillUnseen(tile, rows.count(), -kInfinity, tile.at);
 }

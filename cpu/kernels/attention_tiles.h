@@ -54,7 +54,9 @@ class Scorer {
 
   // Fills an open tile, with -infinity where a key is not seen. The queries are packed and scaled.
   // The keys are rows if the job is thin, and otherwise columns.
-  void Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile) const;
+  // Under a soft cap, `slopes` gets its derivative at each pair, if it is given.
+  void Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile,
+             float (*slopes)[kSide] = nullptr) const;
 
   // Where a row lies in [batch, heads, queries], and in the bias.
   int64_t RowIndex(int head, int query) const {

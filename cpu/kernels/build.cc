@@ -8,7 +8,8 @@
 
 namespace tfbs::cpu::TFBS_ISA {
 
-extern const Build kBuild = {TFBS_NAME_OF(TFBS_ISA), kLanes, kTileLanes, kHasPairs,
-                             TFBS_CPU_KERNELS(TFBS_ADDRESS)};
+extern const Build kBuild = {
+    TFBS_NAME_OF(TFBS_ISA),        kLanes, kTileLanes, kHasPairs, &kFloatPanels, &kInt8Panels,
+    TFBS_CPU_KERNELS(TFBS_ADDRESS)};
 
 }  // namespace tfbs::cpu::TFBS_ISA

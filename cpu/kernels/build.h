@@ -5,6 +5,7 @@
 #include "cpu/kernels/attention_jobs.h"
 #include "cpu/kernels/conv_jobs.h"
 #include "cpu/kernels/matmul_jobs.h"
+#include "cpu/kernels/panel_jobs.h"
 #include "cpu/kernels/sweep_jobs.h"
 
 // X(name, job): every kernel is `void name(const job&, int64_t task, int worker)`.
@@ -31,11 +32,24 @@ namespace tfbs::cpu {
 template <class Job>
 using Kernel = void(const Job& job, int64_t task, int worker);
 
+// One row of a build's table of weight formats.
+struct PanelKernel {
+  Kernel<PanelJob>* run;
+  int mr;       // the most rows of a microkernel
+  int x_words;  // of a row of packed x, for one tile
+};
+
+struct Int8Kernels {
+  PanelKernel float_rows, int8_rows;
+};
+
 struct Build {
   const char* name;
   int lanes;       // float32 elements in a vector
   int tile_lanes;  // the most lanes that the tile routine takes at once
   bool has_pairs;  // the tile routine can multiply pairs of bfloat16
+  const PanelKernel* floats;
+  const Int8Kernels* int8;
 
 #define TFBS_MEMBER(name, Job) Kernel<Job>* name;
   TFBS_CPU_KERNELS(TFBS_MEMBER)
@@ -47,6 +61,8 @@ namespace TFBS_ISA {
 #define TFBS_DECLARE(name, Job) Kernel<Job> name;
 TFBS_CPU_KERNELS(TFBS_DECLARE)
 #undef TFBS_DECLARE
+extern const PanelKernel kFloatPanels;
+extern const Int8Kernels kInt8Panels;
 }  // namespace TFBS_ISA
 #endif
 

@@ -67,13 +67,13 @@ class ChunkWalk {
   void TakePiece(Chunk& chunk) {
     const Lines& lines = job_.lines;
     const Lines::Entry entry = lines.entries[entry_];
-    const float gate = job_.args.gate ? Load(job_.args.gate, entry.block, 1)[0] : 1;
+    const float gate = job_.args.weights.gate ? Load(job_.args.weights.gate, entry.block, 1)[0] : 1;
     const int64_t input = entry.source * lines.in_block + taken_;
     const int64_t left = Min(lines.in_block - taken_, lines.inputs - input);
     if (gate != 0) {
       const int64_t output = column_ - line_ * lines.out_block;
-      const int64_t within = job_.args.transpose ? output * lines.in_block + taken_
-                                                 : taken_ * lines.out_block + output;
+      const int64_t within = job_.args.weights.transpose ? output * lines.in_block + taken_
+                                                         : taken_ * lines.out_block + output;
       chunk.pieces[chunk.count++] = {entry.block * lines.in_block * lines.out_block + within, input,
                                      Min(left, max_depth_), gate};
     }
@@ -94,7 +94,7 @@ class ChunkWalk {
 
 // The weights to fetch during piece i of the chunk before `next`.
 TFBS_INLINE const void* WeightsAhead(const MatmulJob& job, const Chunk& next, int i) {
-  const Input blocks = job.args.blocks;
+  const Input blocks = job.args.weights.values;
   if (next.count == 0) return blocks.data;
   const int64_t weight = next.pieces[Min(i, next.count - 1)].weight;
   return blocks.as<const char>() + weight * SizeOf(blocks.dtype);

@@ -86,18 +86,18 @@ class PanelProduct {
 
   void Multiply(const Chunk& chunk, const Chunk& next, int64_t max_depth) const {
     const Lines& lines = job_.lines;
-    const int64_t size = SizeOf(args_.blocks.dtype);
-    const int64_t stride = args_.transpose ? lines.in_block : lines.out_block;
-    const int64_t staged_stride = args_.transpose ? max_depth : chunk.columns;
+    const int64_t size = SizeOf(args_.weights.values.dtype);
+    const int64_t stride = args_.weights.transpose ? lines.in_block : lines.out_block;
+    const int64_t staged_stride = args_.weights.transpose ? max_depth : chunk.columns;
     Term terms[Chunk::kMaxPieces];
     for (int i = 0; i < chunk.count; ++i) {
       const Chunk::Piece& piece = chunk.pieces[i];
-      const void* scalars = args_.blocks.as<const char>() + piece.weight * size;
+      const void* scalars = args_.weights.values.as<const char>() + piece.weight * size;
       if (job_.staged) {
         float* const staged = weights_ + i * (max_depth >> job_.pairs) * chunk.columns;
-        const Window window{args_.blocks, piece.weight, stride,
-                            args_.transpose ? chunk.columns : piece.depth,
-                            args_.transpose ? piece.depth : chunk.columns};
+        const Window window{args_.weights.values, piece.weight, stride,
+                            args_.weights.transpose ? chunk.columns : piece.depth,
+                            args_.weights.transpose ? piece.depth : chunk.columns};
         if (job_.pairs) {
           PackRowPairs(window, staged, staged_stride);
         } else {
@@ -117,8 +117,8 @@ class PanelProduct {
     product.accumulate = !chunk.first;
     product.columns = chunk.columns;
     product.vector_step = product.sums_step = job_.tile_rows;
-    product.scalar_step = args_.transpose ? 1 : step;
-    product.column_step = args_.transpose ? step : 1;
+    product.scalar_step = args_.weights.transpose ? 1 : step;
+    product.column_step = args_.weights.transpose ? step : 1;
     product.ahead_bytes = size << job_.pairs;
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
       product.lanes = TileRows(row);

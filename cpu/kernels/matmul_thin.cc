@@ -14,7 +14,7 @@ TFBS_LOOP void ThinOutputs(const MatmulJob& job, const Chunk& chunk, const Chunk
   Vec totals[kVectors] = {};
   for (int i = 0; i < chunk.count; ++i) {
     const Chunk::Piece piece = chunk.pieces[i];
-    const T* weights = job.args.blocks.as<const T>() + piece.weight + column;
+    const T* weights = job.args.weights.values.as<const T>() + piece.weight + column;
     const T* ahead = static_cast<const T*>(WeightsAhead(job, next, i)) + column;
     Vec ways[kWays][kVectors] = {};
     const auto add = [&](int64_t k, Vec(&way)[kVectors]) {
@@ -56,7 +56,7 @@ TFBS_LOOP void ThinInputs(const MatmulJob& job, const Chunk& chunk, const Chunk&
   for (Vec& total : totals) total = Vec{};
   for (int i = 0; i < chunk.count; ++i) {
     const Chunk::Piece piece = chunk.pieces[i];
-    const T* weights = job.args.blocks.as<const T>() + piece.weight + column * stride;
+    const T* weights = job.args.weights.values.as<const T>() + piece.weight + column * stride;
     const T* ahead = static_cast<const T*>(WeightsAhead(job, next, i)) + column * stride;
     ForVectors(piece.depth, [&](int64_t k, auto n) {
       const Vec in = Load(x + piece.input + k, n) * piece.gate;
@@ -77,7 +77,7 @@ void ThinRow(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const 
              float* sums) {
   for (int64_t column = 0; column < chunk.columns; column += kLanes) {
     const int64_t left = chunk.columns - column;
-    if (job.args.transpose) {
+    if (job.args.weights.transpose) {
       ThinInputs<T>(job, chunk, next, column, x, sums);
     } else if (left >= 4 * kLanes) {
       ThinOutputs<4, T>(job, chunk, next, column, Full{}, x, sums);
@@ -96,7 +96,7 @@ void ThinRow(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const 
 void MultiplyThin(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
                   float* sums) {
   for (int64_t row = 0; row < job.args.rows; ++row) {
-    WithType(job.args.blocks.dtype, [&](auto type) {
+    WithType(job.args.weights.values.dtype, [&](auto type) {
       ThinRow<decltype(type)>(job, chunk, next, x + row * job.lines.inputs,
                               sums + row * job.span + chunk.column - chunk.span_begin);
     });

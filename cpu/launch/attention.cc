@@ -40,6 +40,12 @@ void SummarizeExample(const SummaryJob& job, int64_t example, int) {
   }
 }
 
+void PrepareTileRow(const DynamicMask& mask, int64_t task, int) {
+  const int64_t plane = task / mask.query_tiles();
+  const int row = task % mask.query_tiles();
+  for (int tile = 0; tile < mask.key_tiles(); ++tile) mask.Prepare(plane, row, tile);
+}
+
 void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
   job.in = in;
   job.mask = in.mask->program();
@@ -54,6 +60,11 @@ void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
   job.summaries = summaries;
   context.Run(SummarizeExample, SummaryJob{in, summaries}, count > 0 ? in.batch : 0,
               context.Workers(64.0 * count));
+  DynamicMask& dynamic = job.in.dynamic;
+  dynamic.words = context.workspace.Take<uint32_t>(dynamic.num_words());
+  dynamic.coverages = context.workspace.Take<uint8_t>(dynamic.num_tiles());
+  context.Run(PrepareTileRow, dynamic, dynamic.planes() * dynamic.query_tiles(),
+              context.Workers(16.0 * (dynamic.num_words() + dynamic.num_tiles())));
 }
 
 // As many workers as the products pay for, and as have room for scratch within the size of the op's
@@ -138,6 +149,7 @@ void Launch(const AttentionGradArgs& args, Context& context) {
   Begin(in, job, context);
   job.doutput = args.doutput, job.output = args.output;
   job.logsumexp = args.logsumexp.as<const float>();
+  job.dlogsumexp = args.dlogsumexp.as<const float>();
   job.dkey = args.dkey, job.dvalue = args.dvalue;
   const int64_t rows = in.batch * in.heads * in.query_length;
   job.deltas = context.workspace.Take<float>(rows);

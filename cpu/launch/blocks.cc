@@ -42,23 +42,23 @@ int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
 
 }  // namespace
 
-void Launch(const MatmulArgs& args, Context& context, bool by_feature) {
-  const Lines lines = View(args.plan->lines(args.transpose));
+void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
+  const Lines lines = View(args.weights.index->lines(args.weights.transpose));
   if (args.rows == 0 || lines.outputs == 0) return;
   MatmulJob job{};
   job.args = args;
   job.lines = lines;
-  const int64_t contiguous = args.plan->block_columns();
+  const int64_t contiguous = args.weights.index->block_columns();
   job.by_feature = by_feature;
   job.thin = !by_feature && args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
   const bool pairs = !job.thin && !by_feature && context.build.has_pairs &&
-                     args.x.dtype == DType::kBFloat16 && !args.gate && lines.inputs % 2 == 0 &&
-                     lines.in_block % 2 == 0;
+                     args.x.dtype == DType::kBFloat16 && !args.weights.gate &&
+                     lines.inputs % 2 == 0 && lines.in_block % 2 == 0;
   const Build& build =
       pairs ? context.build : BuildForLanes(context.build, job.thin ? contiguous : args.rows);
   job.pairs = pairs;
-  job.staged =
-      !job.thin && (pairs ? !args.transpose : args.gate || args.x.dtype != DType::kFloat32);
+  job.staged = !job.thin && (pairs ? !args.weights.transpose
+                                   : args.weights.gate || args.x.dtype != DType::kFloat32);
 
   // Whole lines, enough of them to write a few cache lines of each row.
   job.span = lines.out_block < 64 ? 64 / lines.out_block * lines.out_block
@@ -79,8 +79,9 @@ void Launch(const MatmulArgs& args, Context& context, bool by_feature) {
       job.staged ? std::min(MatmulJob::kMaxDepth, RoundUp(lines.inputs, lines.in_block)) *
                        std::min(job.span, lines.out_block)
                  : 0;
-  const int workers = ProductWorkers(context, *args.plan, args.rows, panel + sums + staged,
-                                     NumElements(*args.plan, args.rows) * SizeOf(args.x.dtype));
+  const int workers =
+      ProductWorkers(context, *args.weights.index, args.rows, panel + sums + staged,
+                     NumElements(*args.weights.index, args.rows) * SizeOf(args.x.dtype));
   job.panel = context.TakeScratch<float>(workers, panel);
   job.sums = context.TakeScratch<float>(workers, sums);
   job.weights = context.TakeScratch<float>(workers, staged);
@@ -96,7 +97,7 @@ void Launch(const MatmulArgs& args, Context& context, bool by_feature) {
   context.Run(build.Matmul, job, job.whole_panels + split * job.parts, workers);
 }
 
-void Launch(const SampledMatmulArgs& args, Context& context) {
+void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   const LayoutPlan& plan = *args.plan;
   if (plan.num_blocks() == 0) return;
   const Lines lines = View(plan.lines(false));

@@ -109,17 +109,9 @@ bool IsProduct(const ConvArgs& args) {
 
 void Launch(const ConvArgs& args, Context& context) {
   if (IsProduct(args)) {
-    return Launch(MatmulArgs{args.connections.layout,
-                             args.transpose,
-                             args.activation,
-                             args.geometry.Volume(&ConvAxis::input),
-                             args.x,
-                             args.filters,
-                             {},
-                             {},
-                             args.y,
-                             {}},
-                  context, true);
+    const Weights weights{args.connections.layout, Packing::kBlocks, args.transpose, args.filters};
+    const int64_t rows = args.geometry.Volume(&ConvAxis::input);
+    return LaunchBlocks({weights, args.activation, rows, args.x, {}, args.y, {}}, context, true);
   }
   const Strips& strips = StripsOf(args.connections, args.transpose);
   const int64_t positions =

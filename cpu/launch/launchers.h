@@ -1,6 +1,5 @@
 // A launcher lays out an op's workspace, cuts it into tasks and runs them. It is compiled once, and
-// reaches the kernels through a Build. A problem with no overload here is reported as
-// unimplemented.
+// reaches the kernels through a Build.
 #ifndef TFBS_CPU_LAUNCH_LAUNCHERS_H_
 #define TFBS_CPU_LAUNCH_LAUNCHERS_H_
 
@@ -9,9 +8,20 @@
 
 namespace tfbs::cpu {
 
-// With `by_feature`, as MatmulJob has it.
-void Launch(const MatmulArgs& args, Context& context, bool by_feature = false);
-void Launch(const SampledMatmulArgs& args, Context& context);
+// Blocks of any size, read where they lie. With `by_feature`, as MatmulJob has it.
+void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature = false);
+void LaunchBlocks(const SampledMatmulArgs& args, Context& context);
+// Packed weights and groups of dense ones, a panel at a time.
+void LaunchPanels(const MatmulArgs& args, Context& context);
+void LaunchPanels(const SampledMatmulArgs& args, Context& context);
+
+inline void Launch(const MatmulArgs& args, Context& context) {
+  const bool by_panels = args.weights.packing == Packing::kTiles || args.groups.sizes;
+  by_panels ? LaunchPanels(args, context) : LaunchBlocks(args, context);
+}
+inline void Launch(const SampledMatmulArgs& args, Context& context) {
+  args.groups.sizes ? LaunchPanels(args, context) : LaunchBlocks(args, context);
+}
 void Launch(const ConvArgs& args, Context& context);
 void Launch(const ConvFilterGradArgs& args, Context& context);
 void Launch(const L2NormalizeArgs& args, Context& context);

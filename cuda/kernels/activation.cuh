@@ -13,6 +13,19 @@ TFBS_DEVICE float Sigmoid(float z) { return __fdividef(1, 1 + Exp2(-kLog2E * z))
 // erfc keeps the precision of the left tail, where 1 + erf cancels.
 TFBS_DEVICE float NormalCdf(float z) { return 0.5f * erfcf(-0.7071067812f * z); }
 
+// silu and gelu_tanh are both z times the sigmoid of an odd cubic.
+struct Logit {
+  float linear, cubic;
+
+  TFBS_DEVICE explicit Logit(Activation activation)
+      : linear(activation == Activation::kSilu ? 1 : kGeluLinear),
+        cubic(activation == Activation::kSilu ? 0 : kGeluCubic) {}
+  TFBS_DEVICE float At(float z) const { return z * (linear + cubic * Square(z)); }
+  TFBS_DEVICE float Slope(float z) const { return linear + 3 * cubic * Square(z); }
+  // Further out the sigmoid is flat, and an infinity would give NaN.
+  TFBS_DEVICE static float Square(float z) { return fminf(z * z, 1e4f); }
+};
+
 template <int N>
 TFBS_DEVICE void Activate(Activation activation, float (&z)[N]) {
   if (activation == Activation::kRelu) {
@@ -21,9 +34,10 @@ TFBS_DEVICE void Activate(Activation activation, float (&z)[N]) {
   } else if (activation == Activation::kGelu) {
 #pragma unroll
     for (float& value : z) value *= NormalCdf(value);
-  } else if (activation == Activation::kSilu) {
+  } else if (activation != Activation::kNone) {
+    const Logit logit(activation);
 #pragma unroll
-    for (float& value : z) value *= Sigmoid(value);
+    for (float& value : z) value *= Sigmoid(logit.At(value));
   }
 }
 
@@ -32,8 +46,9 @@ TFBS_DEVICE float ActivationGrad(Activation activation, float z, float dy) {
   if (activation == Activation::kGelu) {
     return dy * (NormalCdf(z) + 0.3989422804f * z * Exp2(-0.5f * kLog2E * z * z));
   }
-  const float s = Sigmoid(z);
-  return dy * s * (1 + z * (1 - s));
+  const Logit logit(activation);
+  const float s = Sigmoid(logit.At(z));
+  return dy * s * (1 + z * (1 - s) * logit.Slope(z));
 }
 
 }  // namespace tfbs::cuda

@@ -16,7 +16,7 @@ inline constexpr int kStepRows = 64;  // of the other side, in one step
 // 2^((score - shift) log2(e) - offset); without a bias the shift is part of the offset.
 struct alignas(16) QueryStatistics {
   float offset[kStepRows], shift[kStepRows];
-  float delta[kStepRows];  // the sum of output * doutput
+  float delta[kStepRows];  // the sum of output * doutput, less dlogsumexp
 };
 
 struct AttentionParameters {
@@ -28,6 +28,9 @@ struct AttentionParameters {
   bool aligned;                 // every head can be copied 16 bytes at a time
   int tiles;                    // runs of its own side that a head has
   int slices;                   // blocks that share the result's columns
+  int splits = 1;               // blocks that share the keys, in the forward pass
+  float* partials;  // if several do, [batch, heads, queries, splits]: the largest score, total and
+                    // sums
 };
 
 // After an engine's own shared memory come two stages of mask words, one a thread, and statistics.
@@ -55,12 +58,14 @@ inline constexpr int kPrepareThreads = 256;
     KeyValueGrad<ResidentEngine<T, size, kBackwardRows, 2>>)
 #define TFBS_RESIDENT_FOR(X, suffix, T) \
   TFBS_RESIDENT_SIZE(X, 64, suffix, T) TFBS_RESIDENT_SIZE(X, 128, suffix, T)
-#define TFBS_PREPARE_FOR(X, suffix, T) \
-  X(attention_prepare_##suffix, AttentionParameters, kPrepareThreads, 1, PrepareStatistics<T>)
-#define TFBS_ATTENTION_RESIDENT_KERNELS(X) \
-  TFBS_FOR_16_BITS(TFBS_RESIDENT_FOR, X)   \
-  TFBS_FOR_DTYPES(TFBS_PREPARE_FOR, X)     \
-  X(attention_summarize, AttentionParameters, kPrepareThreads, 1, SummarizeKeys)
+#define TFBS_PREPARE_FOR(X, suffix, T)                                                         \
+  X(attention_prepare_##suffix, AttentionParameters, kPrepareThreads, 1, PrepareStatistics<T>) \
+  X(attention_merge_##suffix, AttentionParameters, kPrepareThreads, 1, MergeSplits<T>)
+#define TFBS_ATTENTION_RESIDENT_KERNELS(X)                                       \
+  TFBS_FOR_16_BITS(TFBS_RESIDENT_FOR, X)                                         \
+  TFBS_FOR_DTYPES(TFBS_PREPARE_FOR, X)                                           \
+  X(attention_summarize, AttentionParameters, kPrepareThreads, 1, SummarizeKeys) \
+  X(attention_index_mask, DynamicMask, kPrepareThreads, 1, PrepareDynamicMask)
 
 #define TFBS_CHUNKED_FOR(X, math, T, cores)                                                       \
   X(attention_chunked_##math, AttentionParameters, 128, 2, Forward<ChunkedEngine<T, cores>>)      \

@@ -10,6 +10,7 @@ class ChunkedEngine {
  public:
   using Element = T;
   static constexpr int kRows = kStepRows, kColumns = 64, kBytes = ChunkedBytes(sizeof(T));
+  static constexpr bool kMayCap = true;
 
   TFBS_DEVICE ChunkedEngine(const Side<T>& own, int column, bool aligned)
       : own_(own), other_(own), column_(column), aligned_(aligned) {}
@@ -133,7 +134,7 @@ TFBS_DEVICE void BiasGrad(const AttentionParameters& p) {
   for (int64_t n = 0; n < examples * heads * tiles; ++n) {
     const int64_t example = share.example + n / tiles / heads;
     const int head = share.head + n / tiles % heads, query = share.first + n % tiles * kStepRows;
-    const Visibility visibility{in, p.mask, p.summaries, example, QueryOffset(in)};
+    const Visibility visibility{in, p.mask, p.summaries, example, QueryOffset(in, example)};
     if (visibility.Classify(head, {query, min(query + kStepRows, in.query_length) - 1}, keys) ==
         kEmpty)
       continue;
@@ -144,7 +145,8 @@ TFBS_DEVICE void BiasGrad(const AttentionParameters& p) {
     Engine engine(Queries<T>(p.args, example, head).From(query), 0, p.aligned);
     engine.Use(Keys<T>(in, example, KeyHead(in, head)).From(keys.first), 0);
     Scores scores, grads;
-    ScoreGrads(engine, stage, OwnStatistics(StatisticsOf(p, example, head, query)), scores, grads);
+    ScoreGrads<false>(engine, stage, OwnStatistics(StatisticsOf(p, example, head, query)), scores,
+                      grads);
     ForEach(sums, [&](float& sum, int j, int e) { sum += grads[j][e]; });
   }
 

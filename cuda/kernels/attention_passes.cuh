@@ -5,6 +5,7 @@
 //   Accumulate<i>(sums, scores): sums += scores times the other side's operand i
 //   Wait<pending>(results):      those two may run on until then
 //   Store(head, sums)
+//   kMayCap:                     whether it has the registers for a soft cap
 #ifndef TFBS_CUDA_KERNELS_ATTENTION_PASSES_CUH_
 #define TFBS_CUDA_KERNELS_ATTENTION_PASSES_CUH_
 
@@ -21,8 +22,9 @@ struct Share {
   int64_t example;
 
   TFBS_DEVICE Share(const AttentionParameters& p, int heads, bool backwards) {
-    const unsigned item = blockIdx.x / p.slices, tile = item % p.tiles, sequence = item / p.tiles;
-    column = blockIdx.x % p.slices * Engine::kColumns;
+    const unsigned block = blockIdx.x / p.splits, item = block / p.slices;
+    const unsigned tile = item % p.tiles, sequence = item / p.tiles;
+    column = block % p.slices * Engine::kColumns;
     first = (backwards ? p.tiles - 1 - tile : tile) * Engine::kRows;
     head = sequence % heads, example = sequence / heads;
   }
@@ -56,7 +58,7 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
                        Scores scores;
                        engine.template Multiply<0>(scores);
                        engine.template Wait<0>(scores);
-                       stage.Scale(scores);
+                       stage.template Scale<Engine::kMayCap>(scores);
                        stage.FillUnseen(-Infinity(), scores);
                        float raised[2] = {peaks[0], peaks[1]}, shifts[2];
                        ForEach(scores, [&](float score, int, int e) {
@@ -85,6 +87,23 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
                      });
 
   ReduceLanes<Sum>(totals, 1, 4);
+  if (p.splits > 1) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = share.first + Row(half);
+      if (query >= in.query_length) continue;
+      const int64_t row = (share.example * in.heads + share.head) * in.query_length + query;
+      float* partial = p.partials + (row * p.splits + blockIdx.x % p.splits) * (2 + in.value_size);
+      if (threadIdx.x % 4 == 0 && share.column == 0) {
+        partial[0] = scales_first ? peaks[half] : peaks[half] * in.scale, partial[1] = totals[half];
+      }
+      ForEach(sums, [&](float sum, int j, int e) {
+        const int column = share.column + Column(j) + e % 2;
+        if (e / 2 == half && column < in.value_size) partial[2 + column] = sum;
+      });
+    }
+    return;
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = share.first + Row(half);
@@ -93,10 +112,11 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
       float* pair = p.logsumexp.as<float>() +
                     2 * ((share.example * in.heads + share.head) * in.query_length + query);
       pair[0] = blind ? 0 : scales_first ? peaks[half] : peaks[half] * in.scale;
-      pair[1] = blind ? 0 : logf(totals[half]);
+      pair[1] = blind ? kBlind : logf(totals[half]);
     }
     totals[half] = blind ? 0 : 1 / totals[half];
-    if (!p.mask.Knows(query + QueryOffset(in))) totals[half] = __uint_as_float(kNanWord);
+    if (!p.mask.Knows(query + QueryOffset(in, share.example)))
+      totals[half] = __uint_as_float(kNanWord);
   }
   ForEach(sums, [&](float& sum, int, int e) { sum *= totals[e / 2]; });
   engine.Store(share.Of(p.output, in.query_length, in.heads, in.value_size), sums);
@@ -104,14 +124,15 @@ TFBS_DEVICE void Forward(const AttentionParameters& p) {
 
 // Leaves the probabilities, after dropout, in `scores`, and the gradient of the scaled scores in
 // `grads`. statistic(field, j, e) reads a field of QueryStatistics for an element.
-template <class Engine, class OwnStage, class Statistic>
+template <bool kBeforeCap = true, class Engine, class OwnStage, class Statistic>
 TFBS_DEVICE void ScoreGrads(Engine& engine, const OwnStage& stage, const Statistic& statistic,
                             Scores& scores, Scores& grads) {
   const AttentionInputs& in = stage.visibility.in;
   engine.template Multiply<0>(scores);
   engine.template Multiply<1>(grads);
   engine.template Wait<1>(scores);
-  stage.Scale(scores);
+  Scores slopes;
+  stage.template Scale<Engine::kMayCap>(scores, slopes);
   if (in.bias) ForEach(scores, [&](float& score, int j, int e) { score -= statistic(1, j, e); });
   const float factor = OwnStage::ScalesFirst(in) ? kLog2E : in.scale * kLog2E;
   ForEach(scores,
@@ -121,6 +142,9 @@ TFBS_DEVICE void ScoreGrads(Engine& engine, const OwnStage& stage, const Statist
   if (in.dropout) stage.Drop(kept, grads);
   ForEach(grads,
           [&](float& grad, int j, int e) { grad = scores[j][e] * (grad - statistic(2, j, e)); });
+  if (Engine::kMayCap && kBeforeCap && in.soft_cap != 0) {
+    ForEach(grads, [&](float& grad, int j, int e) { grad *= slopes[j][e]; });
+  }
   if (in.dropout) stage.Drop(kept, scores);
   stage.FillUnseen(0, scores, grads);
 }

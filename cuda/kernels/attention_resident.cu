@@ -56,6 +56,7 @@ class ResidentEngine {
   using Element = T;
   static constexpr int kRows = Rows, kColumns = kSize, kThreads = 2 * kRows;
   static constexpr int kBytes = ResidentBytes(kSize, kRows, kOwnOperands);
+  static constexpr bool kMayCap = false;
 
   TFBS_DEVICE ResidentEngine(const Side<T>& own, int, bool) {
 #pragma unroll
@@ -193,6 +194,41 @@ TFBS_DEVICE void SummarizeKeys(const AttentionParameters& p) {
   if (index < in.batch * SummariesPerExample(in)) p.summaries[index] = Summarize(in, index);
 }
 
+TFBS_DEVICE void PrepareDynamicMask(const DynamicMask& mask) {
+  const int64_t tile = int64_t{blockIdx.x} * kPrepareThreads + threadIdx.x;
+  if (tile >= mask.num_tiles()) return;
+  const int64_t row = tile / mask.key_tiles();
+  mask.Prepare(row / mask.query_tiles(), row % mask.query_tiles(), tile % mask.key_tiles());
+}
+
+// A block takes a row of [batch, heads, queries], and a thread a column.
+template <class T>
+TFBS_DEVICE void MergeSplits(const AttentionParameters& p) {
+  static_assert(kPrepareThreads >= kMaxHeadSize);
+  const AttentionInputs& in = p.args.inputs;
+  const int64_t row = blockIdx.x, example = row / in.query_length / in.heads;
+  const int query = row % in.query_length, head = row / in.query_length % in.heads;
+  const int column = threadIdx.x, step = 2 + in.value_size;
+  const float* partials = p.partials + row * p.splits * step;
+  float peak = -Infinity(), total = 0, sum = 0;
+  for (int split = 0; split < p.splits; ++split) peak = fmaxf(peak, partials[split * step]);
+  for (int split = 0; split < p.splits; ++split, partials += step) {
+    const float weight = Exp2((partials[0] - (peak == -Infinity() ? 0 : peak)) * kLog2E);
+    total += weight * partials[1];
+    if (column < in.value_size) sum += weight * partials[2 + column];
+  }
+  const bool blind = total == 0;
+  if (column == 0) {
+    p.logsumexp.as<float>()[2 * row] = blind ? 0 : peak;
+    p.logsumexp.as<float>()[2 * row + 1] = blind ? kBlind : logf(total);
+  }
+  if (column >= in.value_size) return;
+  sum = blind ? 0 : sum / total;
+  StoreOne<T>(p.output,
+              ((example * in.query_length + query) * in.heads + head) * in.value_size + column,
+              p.mask.Knows(query + QueryOffset(in, example)) ? sum : __uint_as_float(kNanWord));
+}
+
 // A block fills one QueryStatistics, with four threads a query.
 template <class T>
 TFBS_DEVICE void PrepareStatistics(const AttentionParameters& p) {
@@ -221,6 +257,9 @@ TFBS_DEVICE void PrepareStatistics(const AttentionParameters& p) {
     const float* pair =
         p.args.logsumexp.as<const float>() + 2 * (sequence * in.query_length + query);
     shift = pair[0], logarithm = pair[1];
+    if (p.args.dlogsumexp) {
+      delta[0] -= p.args.dlogsumexp.as<const float>()[sequence * in.query_length + query];
+    }
   }
   QueryStatistics& statistics = p.statistics[sequence * p.tiles + tile];
   statistics.offset[row] = (in.bias ? logarithm : logarithm + shift) * kLog2E;

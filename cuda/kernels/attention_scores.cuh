@@ -71,10 +71,16 @@ struct Step {
 template <int kRows, bool kOwnsKeys>
 class Walk {
  public:
-  TFBS_DEVICE Walk(const Visibility& visibility, int own, int first_head, int heads)
+  TFBS_DEVICE Walk(const Visibility& visibility, int own, int first_head, int heads, int split,
+                   int splits)
       : visibility_(visibility), own_(own), head_(first_head), last_head_(first_head + heads - 1) {
     const Span reach = visibility.Reach(OwnSpan(), kOwnsKeys);
     first_ = reach.first / kStepRows * kStepRows, last_ = reach.last;
+    if (splits > 1) {
+      const int share =
+          ((last_ + kStepRows - first_) / kStepRows + splits - 1) / splits * kStepRows;
+      first_ += split * share, last_ = min(last_, first_ + share - 1);
+    }
     batch_ = first_ - 32 * kStepRows;
   }
 
@@ -159,16 +165,24 @@ struct Stage {
                                            step.key + threadIdx.x % kWordsPerQuery * 32);
   }
 
-  // A bias, or a scale that would turn the order of the scores round, has to be applied at once.
-  // Otherwise the scale is left for the exponential, where it costs nothing.
+  // A bias, a cap, or a scale that would turn the order of the scores round, has to be applied at
+  // once. Otherwise the scale is left for the exponential, where it costs nothing.
   TFBS_DEVICE static bool ScalesFirst(const AttentionInputs& in) {
-    return in.bias || !(in.scale > 1e-30f);
+    return in.bias || in.soft_cap != 0 || !(in.scale > 1e-30f);
   }
 
-  // If ScalesFirst, applies the scale and the bias.
-  TFBS_DEVICE void Scale(Scores& scores) const {
+  // If ScalesFirst, applies the scale, the cap and the bias. `slopes` gets the cap's derivative.
+  template <bool kMayCap, class... Slopes>
+  TFBS_DEVICE void Scale(Scores& scores, Slopes&... slopes) const {
     const AttentionInputs& in = visibility.in;
     if (ScalesFirst(in)) ForEach(scores, [&](float& score, int, int) { score *= in.scale; });
+    if (kMayCap && in.soft_cap != 0) {
+      const float inverse = 1 / in.soft_cap;
+      ForEach(scores, [&](float& score, [[maybe_unused]] int j, [[maybe_unused]] int e) {
+        const float share = tanhf(score * inverse);
+        score = share * in.soft_cap, ((slopes[j][e] = 1 - share * share), ...);
+      });
+    }
     if (in.bias) {
       in.bias.dtype == DType::kFloat32 ? AddBias<float>(scores) : AddBias<T>(scores);
     }
@@ -235,12 +249,13 @@ TFBS_DEVICE void ForEachTile(const AttentionParameters& p, Engine& engine, int64
   using OwnStage = Stage<T, Engine::kRows, kOwnsKeys>;
   constexpr int kStageBytes = WalkBytes(2 * Engine::kRows) / 2;
   const AttentionInputs& in = p.args.inputs;
-  const Visibility visibility{in, p.mask, p.summaries, example, QueryOffset(in)};
+  const Visibility visibility{in, p.mask, p.summaries, example, QueryOffset(in, example)};
   const auto other = [&](const Step& step) {
     return kOwnsKeys ? Queries<T>(p.args, example, step.head).From(step.query)
                      : Keys<T>(in, example, key_head).From(step.key);
   };
-  Walk<Engine::kRows, kOwnsKeys> walk(visibility, own, first_head, heads);
+  Walk<Engine::kRows, kOwnsKeys> walk(visibility, own, first_head, heads, blockIdx.x % p.splits,
+                                      p.splits);
   Step step{0, 0, 0, kEmpty};
 #pragma unroll 1
   for (int stage = 0;; stage ^= 1) {

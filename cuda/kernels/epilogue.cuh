@@ -32,7 +32,8 @@ TFBS_DEVICE void WriteProduct(const ProductParameters& p, const Work& work, cons
     return;
   }
   float bias[N] = {};
-  if (p.epilogue.bias) LoadEither<T>(p.epilogue.bias, output, bias);
+  const int64_t own = work.rows.group * p.lines.outputs + output;
+  if (p.epilogue.bias) LoadEither<T>(p.epilogue.bias, own, bias);
   Tile::template Results<N>(run.size, [&](int index, auto& values) {
     int64_t at = (run.first + index) * p.lines.outputs + output;
     if constexpr (kImages) {

@@ -62,7 +62,8 @@ TFBS_DEVICE void GatherProduct(const ProductParameters& p) {
   static_assert(Shape::kM == Shape::kThreads && Shape::kN == kGroupLineWidth);
   const ProductWork<Shape> work(p);
   const AnyStrip strip(p.lines, p.rows, work.segment, work.column);
-  const RowRun run(p.rows, work.first_row, Shape::kM);
+  if (work.rows.size <= 0) return;
+  const RowRun run(p.rows, work.rows.first, work.rows.size);
   Place* rows = reinterpret_cast<Place*>(SharedMemory() + Shape::kBytes);
   Place* channels = rows + Shape::kM;
   rows[threadIdx.x] = SourceRow(run, threadIdx.x, p.lines.inputs);
@@ -81,7 +82,8 @@ TFBS_DEVICE void GatherProduct(const ProductParameters& p) {
     Gather<Shape, Shape::kN, kDepth>(b, p.weights.as<const T>(), false, [&](int column, int k) {
       const Term term = strip[first + k];
       if (output < 0 || !strip.Reads(term)) return int64_t{-1};
-      return Tap(p.rows, term.tap).index * p.lines.weights + strip.Weight(term, column);
+      return (Tap(p.rows, term.tap).index + work.rows.group) * p.lines.weights +
+             strip.Weight(term, column);
     });
   });
   if (!p.rows.channels_first) return WriteProduct<T, Product, 1, true>(p, work, run, output);
@@ -107,7 +109,7 @@ TFBS_DEVICE void GatherSampled(const SampledParameters& p) {
   const SampledWork<Shape> work(p);
   const AnyStrip strip(p.lines, p.rows, work.segment, work.column);
   if (work.first_term >= strip.depth) return;
-  const RowRun run(p.rows, work.part * p.rows_per_part, p.rows_per_part);
+  const RowRun run(p.rows, work.first_row, work.rows);
   Place* channels = reinterpret_cast<Place*>(SharedMemory() + Shape::kBytes);
   Place* rows = channels + Shape::kM;
   channels[threadIdx.x] = SourceChannel(strip, strip[work.first_term + threadIdx.x]);

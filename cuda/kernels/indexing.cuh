@@ -171,20 +171,41 @@ struct AnyStrip : BlockStrip<true> {
   }
 };
 
+// The rows of a tile, which are all of one group. A tile past the last group has none.
+struct RowTile {
+  int64_t first, group = 0;
+  int size;
+
+  TFBS_DEVICE RowTile(const GroupIndex& groups, int64_t tile, int height, int64_t end) {
+    first = tile * height;
+    if (groups.rows) {
+      for (int64_t last = groups.count; last - group > 1;) {
+        const int64_t middle = (group + last) / 2;
+        (groups.tiles[middle] <= tile ? group : last) = middle;
+      }
+      first = groups.rows[group] + (tile - groups.tiles[group]) * height;
+      end = groups.rows[min(group + 1, groups.count)];
+    }
+    size = min(int64_t{height}, end - first);
+  }
+};
+
 // A product's block takes a strip of a segment, for a run of rows. Rows change slowest, so that the
 // blocks that run together find x in L2.
 template <class Shape>
 struct ProductWork {
   Segment segment;
   int column;
-  int64_t first_row;
+  RowTile rows;
 
-  TFBS_DEVICE explicit ProductWork(const ProductParameters& p) {
-    const unsigned strips = CeilDiv(p.lines.out_block, Shape::kN), item = blockIdx.x / strips;
-    segment = p.segments[item % p.num_segments];
-    column = blockIdx.x % strips * Shape::kN;
-    first_row = int64_t{item / p.num_segments} * Shape::kM;
-  }
+  TFBS_DEVICE explicit ProductWork(const ProductParameters& p)
+      : ProductWork(p, CeilDiv(p.lines.out_block, Shape::kN)) {}
+
+ private:
+  TFBS_DEVICE ProductWork(const ProductParameters& p, unsigned strips)
+      : segment(p.segments[blockIdx.x / strips % p.num_segments]),
+        column(blockIdx.x % strips * Shape::kN),
+        rows(p.groups, blockIdx.x / strips / p.num_segments, Shape::kM, p.rows.count) {}
 };
 
 // A sampled product's block takes Shape::kM terms and a strip of one line, for one part of the
@@ -193,7 +214,7 @@ template <class Shape>
 struct SampledWork {
   Segment segment;
   int column, first_term;
-  int64_t part;
+  int64_t part, first_row, rows;
 
   TFBS_DEVICE explicit SampledWork(const SampledParameters& p) {
     const unsigned strips = CeilDiv(p.lines.out_block, Shape::kN), item = blockIdx.x / strips;
@@ -211,6 +232,8 @@ struct SampledWork {
     column = blockIdx.x % strips * Shape::kN;
     first_term = (tile - first_tile(line)) * Shape::kM;
     part = item / static_cast<unsigned>(p.tiles);
+    first_row = p.groups.rows ? p.groups.rows[part] : part * p.rows_per_part;
+    rows = p.groups.rows ? p.groups.rows[part + 1] - first_row : p.rows_per_part;
   }
 };
 

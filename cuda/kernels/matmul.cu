@@ -55,6 +55,33 @@ TFBS_DEVICE void ApplyGate(const GateParameters& p) {
   }
 }
 
+// The sum of the lanes up to this one.
+TFBS_DEVICE int64_t WarpScan(int64_t value) {
+  const int lane = threadIdx.x;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int64_t before = __shfl_sync(kAllLanes, value, max(lane - step, 0));
+    if (lane >= step) value += before;
+  }
+  return value;
+}
+
+TFBS_DEVICE void IndexGroups(const IndexGroupsParameters& p) {
+  const GroupIndex& index = p.index;
+  int64_t rows = 0, tiles = 0;
+  if (threadIdx.x == 0) index.rows[0] = index.tiles[0] = 0;
+  for (int64_t first = 0; first < index.count; first += 32) {
+    const int64_t group = first + threadIdx.x;
+    const int64_t asked = group < index.count ? p.sizes.as<const int64_t>()[group] : 0;
+    const int64_t size = min(max(asked, int64_t{0}), p.rows), sum = rows + WarpScan(size);
+    const int64_t end = min(sum, p.rows);
+    const int64_t end_tile = tiles + WarpScan(CeilDiv(end - min(sum - size, p.rows), p.height));
+    if (group < index.count) index.rows[group + 1] = end, index.tiles[group + 1] = end_tile;
+    rows = __shfl_sync(kAllLanes, end, 31);
+    tiles = __shfl_sync(kAllLanes, end_tile, 31);
+  }
+}
+
 TFBS_MATMUL_KERNELS(TFBS_DEFINE_KERNEL)
 
 }  // namespace tfbs::cuda

@@ -63,6 +63,20 @@ struct alignas(16) Segment {
   int32_t slot;  // negative for a whole line
 };
 
+// Where each group starts among the rows, and among the tiles of rows. A last entry gives the end.
+struct GroupIndex {
+  int64_t *rows, *tiles;  // null if there are no groups
+  int64_t count;
+};
+
+// One warp. Sizes are cut to the rows that are left, so none can lead out of bounds.
+struct IndexGroupsParameters {
+  Input sizes;
+  int64_t rows;
+  int height;  // of a tile
+  GroupIndex index;
+};
+
 struct Epilogue {
   Activation activation;
   Input bias;
@@ -78,6 +92,7 @@ struct ProductParameters {
   Epilogue epilogue;
   bool wide_stores;
   float* partials;  // [slots, rows, out_block]
+  GroupIndex groups = {};
 };
 
 // Finishes the lines that were cut; `lines` holds each one's range of slots.
@@ -107,7 +122,8 @@ struct SampledParameters {
   Rows rows;
   int64_t tiles, rows_per_part;
   Input a, b;
-  Output result;  // [parts, taps, weights]; float32 if there are several parts
+  Output result;      // [parts, taps, weights]; float32 if they are to be summed
+  GroupIndex groups;  // if there are any, they are the parts
 };
 
 // After the pipeline, shared memory holds a site for each row of a convolution's tile or, in the
@@ -161,8 +177,10 @@ inline constexpr int kGateRun = 256;  // weights that a warp scales at a time
   X(join_##suffix, JoinParameters, kHelperThreads, 1, JoinSegments<T>) \
   X(gate_##suffix, GateParameters, kHelperThreads, 1, ApplyGate<T>)
 
-#define TFBS_MATMUL_KERNELS(X) \
-  TFBS_FOR_WIDE_TILES(TFBS_MATMUL_FOR, X) TFBS_FOR_DTYPES(TFBS_MATMUL_HELPERS_FOR, X)
+#define TFBS_MATMUL_KERNELS(X)                \
+  TFBS_FOR_WIDE_TILES(TFBS_MATMUL_FOR, X)     \
+  TFBS_FOR_DTYPES(TFBS_MATMUL_HELPERS_FOR, X) \
+  X(index_groups, IndexGroupsParameters, 32, 1, IndexGroups)
 #define TFBS_CONV_KERNELS(X) TFBS_FOR_WIDE_TILES(TFBS_CONV_FOR, X)
 #define TFBS_SAMPLED_KERNELS(X) TFBS_FOR_WIDE_TILES(TFBS_SAMPLED_FOR, X)
 #define TFBS_GATHER_KERNELS(X) TFBS_FOR_GATHERS(TFBS_GATHER_FOR, X)

@@ -172,6 +172,23 @@ TFBS_DEVICE void Mma(float, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, 
 
 #undef TFBS_MMA
 
+// c += a b, as m16n8k16 in int8.
+TFBS_DEVICE void MmaInt8(int (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0), "r"(a1), "r"(b));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(c[2 * half]), "+r"(c[2 * half + 1])
+        : "r"(half ? a1 : a0), "r"(b));
+  }
+#endif
+}
+
 // The bits of a float32, rounded to TF32 with ties away from zero.
 TFBS_DEVICE uint32_t RoundToTf32(uint32_t bits) {
 #if __CUDA_ARCH__ >= 800

@@ -12,7 +12,7 @@ TFBS_DEVICE void WideSampled(const SampledParameters& p) {
   const SampledWork<Shape> work(p);
   const BlockStrip<kImages> strip(p.lines, p.rows, work.segment, work.column);
   if (work.first_term >= strip.depth) return;
-  const RowRun run(p.rows, work.part * p.rows_per_part, p.rows_per_part);
+  const RowRun run(p.rows, work.first_row, work.rows);
 
   // A thread keeps to one chunk of a and one of b, and so to one term.
   const int inputs = p.lines.inputs, outputs = p.lines.outputs;

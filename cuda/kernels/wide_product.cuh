@@ -14,8 +14,8 @@ TFBS_DEVICE void WideProduct(const ProductParameters& p) {
   constexpr int kSlots = Product::A::kChunks, kPerSlot = Shape::kThreads / kSlots, V = kWide<T>;
   const ProductWork<Shape> work(p);
   const BlockStrip<kImages> strip(p.lines, p.rows, work.segment, work.column);
-  if (strip.width <= 0) return;
-  const RowRun run(p.rows, work.first_row, Shape::kM);
+  if (strip.width <= 0 || work.rows.size <= 0) return;
+  const RowRun run(p.rows, work.rows.first, work.rows.size);
   const int x_slot = threadIdx.x % kSlots, x_row = threadIdx.x / kSlots;
   const int w_slot = kTranspose ? x_slot : threadIdx.x / kPerSlot;
   const int w_rank = kTranspose ? x_row : threadIdx.x % kPerSlot;
@@ -55,7 +55,7 @@ TFBS_DEVICE void WideProduct(const ProductParameters& p) {
     }
 
     const T* weights = p.weights.as<const T>() + w_term.weight;
-    if constexpr (kImages) weights += Tap(p.rows, w_term.tap).index * p.lines.weights;
+    weights += (kImages ? Tap(p.rows, w_term.tap).index : work.rows.group) * p.lines.weights;
 #pragma unroll
     for (int i = 0; i < Shape::kN; i += kPerSlot) {
       // A slot holds kN chunks: one of each column, or V rows of kN / V.

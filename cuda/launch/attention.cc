@@ -28,7 +28,20 @@ AttentionParameters TakeWorkspace(const AttentionGradArgs& args, Workspace& work
   p.summaries = workspace.Take<KeySummary>(in.batch * SummariesPerExample(in));
   const int64_t tiles = in.batch * in.heads * CeilDiv(in.query_length, kStepRows);
   p.statistics = workspace.Take<QueryStatistics>(args.doutput ? tiles : 0);
+  DynamicMask& dynamic = p.args.inputs.dynamic;
+  dynamic.words = workspace.Take<uint32_t>(dynamic.num_words());
+  dynamic.coverages = workspace.Take<uint8_t>(dynamic.num_tiles());
   return p;
+}
+
+// A few queries give few blocks, so these share out the keys, four steps or more to each.
+int Splits(const AttentionInputs& in) {
+  const MaskProgram mask = in.mask->program();
+  const int64_t keys = std::min<int64_t>(int64_t{mask.high} - mask.low + 1, in.key_length);
+  const int64_t blocks = in.batch * in.heads;
+  if (in.query_length > kStepRows / 4 || blocks == 0) return 1;
+  return std::clamp<int64_t>(keys / (4 * kStepRows), 1,
+                             CeilDiv(2 * kNominalMultiprocessors, blocks));
 }
 
 AttentionParameters TakeWorkspace(const AttentionArgs& args, Workspace& workspace) {
@@ -36,6 +49,10 @@ AttentionParameters TakeWorkspace(const AttentionArgs& args, Workspace& workspac
   inputs_alone.inputs = args.inputs;
   AttentionParameters p = TakeWorkspace(inputs_alone, workspace);
   p.output = args.output, p.logsumexp = args.logsumexp;
+  const AttentionInputs& in = args.inputs;
+  p.splits = Splits(in);
+  const int64_t partials = p.splits > 1 ? in.batch * in.heads * in.query_length * p.splits : 0;
+  p.partials = workspace.Take<float>(partials * (2 + in.value_size));
   return p;
 }
 
@@ -55,6 +72,9 @@ Status Begin(AttentionParameters& p, const Queue& queue) {
     p.mask.starts = mask.starts.In(table), p.mask.nodes = mask.nodes.In(table),
     p.mask.pool = mask.pool.In(table);
   }
+  TFBS_RETURN_IF_ERROR(queue.Launch(
+      {"attention_index_mask", CeilDiv(in.dynamic.num_tiles(), kPrepareThreads), kPrepareThreads},
+      in.dynamic));
   return queue.Launch(
       {"attention_summarize", CeilDiv(in.batch * SummariesPerExample(in), kPrepareThreads),
        kPrepareThreads},
@@ -75,15 +95,16 @@ Status LaunchPass(const std::string& pass, int length, int heads, int columns,
   const int rows = p.output ? kForwardRows : kBackwardRows;
   const int bytes = ResidentBytes(size, rows, p.output ? 1 : 2) + WalkBytes(2 * rows);
   const Device& device = queue.device();
-  if (dtype != DType::kFloat32 && p.aligned && size <= 128 &&
+  if (dtype != DType::kFloat32 && p.aligned && size <= 128 && in.soft_cap == 0 &&
       RunsOn("resident", device.capability) && bytes <= device.max_shared_bytes) {
     p.tiles = CeilDiv(length, rows), p.slices = 1;
     return queue.Launch({pass + "_resident" + std::to_string(size) + "_" + Suffix(dtype),
-                         in.batch * heads * p.tiles, 2 * rows, bytes},
+                         in.batch * heads * p.tiles * p.splits, 2 * rows, bytes},
                         p);
   }
   p.tiles = CeilDiv(length, kStepRows), p.slices = std::max<int>(1, CeilDiv(columns, 64));
-  return queue.Launch(Chunked(pass, in.batch * heads * p.tiles * p.slices, dtype, queue), p);
+  return queue.Launch(Chunked(pass, in.batch * heads * p.tiles * p.slices * p.splits, dtype, queue),
+                      p);
 }
 
 Status LaunchBiasGrad(AttentionParameters p, const Queue& queue) {
@@ -106,7 +127,10 @@ Status Launch(const AttentionArgs& args, Workspace workspace, const Queue& queue
   const AttentionInputs& in = args.inputs;
   AttentionParameters p = TakeWorkspace(args, workspace);
   TFBS_RETURN_IF_ERROR(Begin(p, queue));
-  return LaunchPass("attention", in.query_length, in.heads, in.value_size, p, queue);
+  TFBS_RETURN_IF_ERROR(LaunchPass("attention", in.query_length, in.heads, in.value_size, p, queue));
+  const int64_t rows = p.splits > 1 ? in.batch * in.heads * in.query_length : 0;
+  return queue.Launch(
+      {std::string("attention_merge_") + Suffix(in.query.dtype), rows, kPrepareThreads}, p);
 }
 
 void Reserve(const AttentionGradArgs& args, Workspace& workspace) {

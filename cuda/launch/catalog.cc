@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/attention.h"
 #include "cuda/kernels/columns.h"
+#include "cuda/kernels/int8.h"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/product.h"
 
@@ -23,6 +24,7 @@ const std::deque<Kernel>& Catalog() {
     TFBS_ADD_MODULE(columns, TFBS_COLUMNS_KERNELS)
     TFBS_ADD_MODULE(conv, TFBS_CONV_KERNELS)
     TFBS_ADD_MODULE(gather, TFBS_GATHER_KERNELS)
+    TFBS_ADD_MODULE(int8, TFBS_INT8_KERNELS)
     TFBS_ADD_MODULE(matmul, TFBS_MATMUL_KERNELS)
     TFBS_ADD_MODULE(norm_backward, TFBS_NORM_BACKWARD_KERNELS)
     TFBS_ADD_MODULE(norm_forward, TFBS_NORM_FORWARD_KERNELS)

@@ -26,6 +26,10 @@ TFBS_DECLARE_LAUNCHER(AttentionGradArgs);
 
 #undef TFBS_DECLARE_LAUNCHER
 
+// Those of a matmul pass int8 weights on to these.
+void ReserveInt8(const MatmulArgs& args, Workspace& workspace);
+Status LaunchInt8(const MatmulArgs& args, Workspace workspace, const Queue& queue);
+
 }  // namespace tfbs::cuda
 
 #endif  // TFBS_CUDA_LAUNCH_LAUNCHERS_H_

@@ -100,6 +100,29 @@ LineTables::LineTables(const GroupPlan& plan) {
   }
 }
 
+LineTables::LineTables(const LayoutPlan& plan, const Panels& panels) {
+  std::vector<BlockEntry> entries(panels.sources.size());
+  for (size_t i = 0; i < entries.size(); ++i) entries[i] = {panels.sources[i], static_cast<int>(i)};
+  Lines& sizes = directions[0].sizes;
+  sizes.count = panels.starts.size() - 1;
+  sizes.inputs = plan.inputs();
+  sizes.outputs = plan.outputs();
+  sizes.in_block = Divisor(kTileSide);
+  sizes.out_block = sizes.input_stride = kTileSide;
+  sizes.output_stride = 1;
+  sizes.weights = entries.size() * kTileSize;
+  directions[0].entries = table.Append(entries);
+  AppendLines(panels.starts, directions[0], table);
+}
+
+const LineTables& LineTables::Of(const Weights& weights) {
+  struct OfPanels : LineTables {
+    explicit OfPanels(const LayoutPlan& plan) : LineTables(plan, Panels(plan)) {}
+  };
+  if (weights.packing == Packing::kTiles) return Plan::Extension<OfPanels>(*weights.index);
+  return Of(Connections{weights.index, nullptr});
+}
+
 const LineTables& LineTables::Of(const Connections& connections) {
   return *VisitPlan(connections,
                     [](const auto& plan) { return &Plan::Extension<LineTables>(plan); });

@@ -3,6 +3,7 @@
 #define TFBS_CUDA_LAUNCH_LINE_TABLES_H_
 
 #include "core/connections.h"
+#include "core/panels.h"
 #include "cuda/kernels/product.h"
 #include "cuda/launch/queue.h"
 
@@ -30,8 +31,11 @@ struct LineTable {
 struct LineTables {
   explicit LineTables(const LayoutPlan& plan);
   explicit LineTables(const GroupPlan& plan);
+  // Packed weights, as blocks of one tile. They have no transposed direction.
+  LineTables(const LayoutPlan& plan, const Panels& panels);
 
   static const LineTables& Of(const Connections& connections);
+  static const LineTables& Of(const Weights& weights);
   size_t bytes() const { return table.bytes(); }
 
   Table table;

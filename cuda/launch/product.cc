@@ -1,6 +1,7 @@
 // Matmul and convolution.
 #include <algorithm>
 
+#include "cuda/launch/groups.h"
 #include "cuda/launch/launchers.h"
 #include "cuda/launch/tiles.h"
 
@@ -9,27 +10,30 @@ namespace {
 
 // Queues one phase; `p` lacks only what depends on the tile.
 Status LaunchProduct(ProductParameters p, const LineTable& lines, bool transpose, bool images,
-                     const Queue& queue) {
+                     const GroupTable& groups, const Queue& queue) {
   TFBS_RETURN_IF_ERROR(CheckDepth(lines, p.rows.all_taps.value));
   const DType dtype = p.x.dtype;
   const Epilogue& epilogue = p.epilogue;
   const bool aligned =
       FitsWideCopies(lines, p.rows, shapes::tall64::kM, dtype) && Aligned(p.x, p.weights);
   const TileChoice tile =
-      ChooseTile({dtype, aligned, p.lines.out_block, p.rows.count, p.num_segments}, queue.device(),
-                 queue.allow_tf32());
+      ChooseTile({dtype, aligned, p.lines.out_block, p.rows.count / groups.count(),
+                  p.num_segments * groups.count()},
+                 queue.device(), queue.allow_tf32());
+  TFBS_RETURN_IF_ERROR(groups.Build(tile.rows, queue, p.groups));
   p.wide_stores =
       p.lines.outputs % 4 == 0 && Aligned(epilogue.y, epilogue.preactivation, epilogue.bias);
   std::string family = images ? "conv" : "matmul";
   if (transpose) family += "_t";
   const int64_t blocks =
-      CeilDiv(p.rows.count, tile.rows) * p.num_segments * CeilDiv(p.lines.out_block, tile.columns);
+      groups.MostTiles(tile.rows) * p.num_segments * CeilDiv(p.lines.out_block, tile.columns);
   return queue.Launch(tile.Config(tile.gathers ? "product" : family, blocks, images), p);
 }
 
 struct MatmulWorkspace {
   const LineTables& tables;
   const LineTable& lines;
+  GroupTable groups;
   bool cuts;
   Table::Part<Segment> segments;
   float* partials = nullptr;
@@ -38,19 +42,21 @@ struct MatmulWorkspace {
   char* scaled = nullptr;
 
   MatmulWorkspace(const MatmulArgs& args, Workspace& workspace)
-      : tables(LineTables::Of({args.plan, nullptr})), lines(tables.directions[args.transpose]) {
+      : tables(LineTables::Of(args.weights)),
+        lines(tables.directions[args.weights.transpose]),
+        groups(args.groups, args.rows, workspace) {
     const Lines& sizes = lines.sizes;
     const int element = SizeOf(args.x.dtype);
     // Cutting pays if the longest line would outlast a fair share of all the work.
     const double runs = CeilDiv(args.rows, shapes::tall64::kM);
     const double sums = 1.0 * lines.slots * args.rows * sizes.out_block;
-    cuts = lines.slots > 0 &&
+    cuts = lines.slots > 0 && !args.groups.sizes &&
            runs * lines.total() < 4.0 * kNominalMultiprocessors * lines.longest &&
            4 * sums < 1.0 * element * args.rows * (int64_t{sizes.inputs} + sizes.outputs) +
-                          (args.gate ? 0 : element * sizes.weights);
+                          (args.weights.gate ? 0 : element * sizes.weights);
     segments = cuts ? lines.cut : lines.whole;
     if (cuts) partials = workspace.Take<float>(sums);
-    if (!args.gate) return;
+    if (!args.weights.gate) return;
     open_segments = workspace.Take<Segment>(segments.size);
     open_entries = workspace.Take<BlockEntry>(lines.entries.size);
     scaled = workspace.Take<char>(element * sizes.weights);
@@ -59,10 +65,20 @@ struct MatmulWorkspace {
 
 }  // namespace
 
-void Reserve(const MatmulArgs& args, Workspace& workspace) { MatmulWorkspace(args, workspace); }
+void Reserve(const MatmulArgs& args, Workspace& workspace) {
+  if (args.weights.scales) return ReserveInt8(args, workspace);
+  MatmulWorkspace(args, workspace);
+}
 
 Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
   if (args.rows == 0) return {};
+  if (args.groups.sizes) {  // for the rows past the last group
+    const int64_t size = args.rows * args.weights.index->lines(args.weights.transpose).outputs;
+    TFBS_RETURN_IF_ERROR(queue.Clear(args.y, size));
+    TFBS_RETURN_IF_ERROR(queue.Clear(args.preactivation, size));
+    if (args.groups.count == 0) return {};
+  }
+  if (args.weights.scales) return LaunchInt8(args, workspace, queue);
   const MatmulWorkspace scratch(args, workspace);
   const void* table = nullptr;
   TFBS_RETURN_IF_ERROR(queue.Upload(scratch.tables.table, table));
@@ -73,12 +89,12 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
                       scratch.segments.In(table),
                       static_cast<int>(scratch.segments.size),
                       args.x,
-                      args.blocks,
+                      args.weights.values,
                       {args.activation, args.bias, args.y, args.preactivation},
                       false,
                       scratch.partials};
-  if (args.gate && p.lines.weights > 0) {
-    const int64_t blocks = args.plan->num_blocks(), block_size = p.lines.weights / blocks;
+  if (args.weights.gate && p.lines.weights > 0) {
+    const int64_t blocks = args.weights.index->num_blocks(), block_size = p.lines.weights / blocks;
     const int64_t warps = std::max<int64_t>(
         p.num_segments, std::min<int64_t>(blocks * CeilDiv(block_size, kGateRun), 1 << 16));
     TFBS_RETURN_IF_ERROR(
@@ -88,8 +104,8 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
                                     p.num_segments,
                                     blocks,
                                     block_size,
-                                    args.gate,
-                                    args.blocks,
+                                    args.weights.gate,
+                                    args.weights.values,
                                     scratch.open_segments,
                                     scratch.open_entries,
                                     {scratch.scaled, args.x.dtype}}));
@@ -97,7 +113,8 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
     p.lines.entries = scratch.open_entries;
     p.weights.data = scratch.scaled;
   }
-  TFBS_RETURN_IF_ERROR(LaunchProduct(p, scratch.lines, args.transpose, false, queue));
+  TFBS_RETURN_IF_ERROR(
+      LaunchProduct(p, scratch.lines, args.weights.transpose, false, scratch.groups, queue));
   if (!scratch.cuts) return {};
   const Table::Part<Segment>& joins = scratch.lines.joins;
   return queue.Launch(
@@ -109,7 +126,7 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
 
 void Reserve(const ConvArgs&, Workspace&) {}
 
-Status Launch(const ConvArgs& args, Workspace, const Queue& queue) {
+Status Launch(const ConvArgs& args, Workspace workspace, const Queue& queue) {
   if (args.geometry.batch == 0) return {};
   const LineTables& tables = LineTables::Of(args.connections);
   const LineTable& lines = tables.directions[args.transpose];
@@ -126,7 +143,8 @@ Status Launch(const ConvArgs& args, Workspace, const Queue& queue) {
         {args.activation, args.bias, args.y, args.preactivation},
         false,
         nullptr};
-    TFBS_RETURN_IF_ERROR(LaunchProduct(p, lines, args.transpose, true, queue));
+    TFBS_RETURN_IF_ERROR(LaunchProduct(p, lines, args.transpose, true,
+                                       GroupTable({}, p.rows.count, workspace), queue));
   }
   return {};
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/launch/columns.h"
+#include "cuda/launch/groups.h"
 #include "cuda/launch/launchers.h"
 #include "cuda/launch/tiles.h"
 
@@ -28,22 +29,27 @@ struct SampledWorkspace {
   const LineTables& tables;
   const LineTable& lines;
   Rows rows;
+  GroupTable groups;
   int64_t rows_per_part, parts;
+  bool summed;  // the parts are runs of rows, and not groups
   ColumnSums sums;
 
-  SampledWorkspace(const ConvFilterGradArgs& args, Workspace& workspace)
+  SampledWorkspace(const ConvFilterGradArgs& args, const RowGroups& row_groups,
+                   Workspace& workspace)
       : tables(LineTables::Of(args.connections)),
         lines(tables.directions[0]),
         rows(MakeRows(args.geometry, GetPhase(args.geometry, false, 0))),
-        rows_per_part(RowsPerPart(args, lines.sizes, rows.count)),
-        parts(CeilDiv(rows.count, rows_per_part)),
-        sums({parts == 1 ? Output{} : args.dfilters}, parts,
-             args.geometry.taps() * lines.sizes.weights, workspace) {}
+        groups(row_groups, rows.count, workspace),
+        rows_per_part(groups ? rows.count : RowsPerPart(args, lines.sizes, rows.count)),
+        parts(groups ? groups.count() : CeilDiv(rows.count, rows_per_part)),
+        summed(!groups && parts != 1),
+        sums({summed ? args.dfilters : Output{}}, parts, args.geometry.taps() * lines.sizes.weights,
+             workspace) {}
 };
 
-Status LaunchSampled(const ConvFilterGradArgs& args, bool images, Workspace workspace,
-                     const Queue& queue) {
-  const SampledWorkspace scratch(args, workspace);
+Status LaunchSampled(const ConvFilterGradArgs& args, const RowGroups& groups, bool images,
+                     Workspace workspace, const Queue& queue) {
+  const SampledWorkspace scratch(args, groups, workspace);
   const LineTable& lines = scratch.lines;
   const DType dtype = args.x.dtype;
   if (scratch.parts > 0 && lines.total() > 0) {
@@ -52,7 +58,9 @@ Status LaunchSampled(const ConvFilterGradArgs& args, bool images, Workspace work
     TFBS_RETURN_IF_ERROR(queue.Upload(scratch.tables.table, table));
     const Lines& sizes = lines.sizes;
     const Output result =
-        scratch.parts == 1 ? args.dfilters : Output{scratch.sums.partials(0), DType::kFloat32};
+        scratch.summed ? Output{scratch.sums.partials(0), DType::kFloat32} : args.dfilters;
+    GroupIndex index;
+    TFBS_RETURN_IF_ERROR(scratch.groups.Build(1, queue, index));
     const bool aligned = FitsWideCopies(lines, scratch.rows, scratch.rows_per_part, dtype) &&
                          sizes.outputs * int64_t{SizeOf(dtype)} % 16 == 0 &&
                          Aligned(args.x, args.dy, result);
@@ -65,7 +73,7 @@ Status LaunchSampled(const ConvFilterGradArgs& args, bool images, Workspace work
         tile.Config(images && !tile.gathers ? "sampled_conv" : "sampled",
                     scratch.parts * tiles * CeilDiv(sizes.out_block, tile.columns), images),
         SampledParameters{lines.In(table), scratch.rows, tiles, scratch.rows_per_part, args.x,
-                          args.dy, result}));
+                          args.dy, result, index}));
   }
   return scratch.sums.Finish(scratch.parts, dtype, queue);
 }
@@ -73,19 +81,19 @@ Status LaunchSampled(const ConvFilterGradArgs& args, bool images, Workspace work
 }  // namespace
 
 void Reserve(const ConvFilterGradArgs& args, Workspace& workspace) {
-  SampledWorkspace(args, workspace);
+  SampledWorkspace(args, {}, workspace);
 }
 
 Status Launch(const ConvFilterGradArgs& args, Workspace workspace, const Queue& queue) {
-  return LaunchSampled(args, true, workspace, queue);
+  return LaunchSampled(args, {}, true, workspace, queue);
 }
 
 void Reserve(const SampledMatmulArgs& args, Workspace& workspace) {
-  Reserve(AsConv(args), workspace);
+  SampledWorkspace(AsConv(args), args.groups, workspace);
 }
 
 Status Launch(const SampledMatmulArgs& args, Workspace workspace, const Queue& queue) {
-  return LaunchSampled(AsConv(args), false, workspace, queue);
+  return LaunchSampled(AsConv(args), args.groups, false, workspace, queue);
 }
 
 }  // namespace tfbs::cuda

@@ -125,6 +125,8 @@ void BindDiagnostics(py::module_& module) {
   });
   module.def("supported_isas", cpu::SupportedIsas);
   module.def("set_isa", [](const std::string& name) { Raise(cpu::SetIsa(name)); });
+  module.def("plan_attribute",
+             [](const std::string& op) { return FindOpSchema(op)->plan_attribute(); });
   module.def("cuda_archs", cuda::Architectures);
   module.def("call_counts", [] {
     std::map<std::string, std::map<std::string, int64_t>> counts;

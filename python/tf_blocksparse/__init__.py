@@ -11,8 +11,9 @@ from tf_blocksparse.models._convert import accelerate, densify, sparsify
 from tf_blocksparse.ops._attention import attention
 from tf_blocksparse.ops._conv import conv, conv_transpose
 from tf_blocksparse.ops._l2_normalize import l2_normalize
-from tf_blocksparse.ops._matmul import matmul, sampled_matmul
+from tf_blocksparse.ops._matmul import grouped_matmul, matmul, sampled_matmul
 from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_norm
+from tf_blocksparse.ops._packed import PackedWeights, prepack
 from tf_blocksparse.ops._portable import portable
 from tf_blocksparse.pruning._callback import BlockPruning
 
@@ -21,6 +22,7 @@ __all__ = [
     "BlockPruning",
     "ChannelGroups",
     "NormResult",
+    "PackedWeights",
     "__version__",
     "accelerate",
     "attention",
@@ -29,6 +31,7 @@ __all__ = [
     "conv_transpose",
     "densify",
     "fused_norm",
+    "grouped_matmul",
     "info",
     "l2_normalize",
     "layer_norm",
@@ -36,6 +39,7 @@ __all__ = [
     "masks",
     "matmul",
     "portable",
+    "prepack",
     "rms_norm",
     "sampled_matmul",
     "sparsify",

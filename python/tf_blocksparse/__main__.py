@@ -20,12 +20,24 @@ class _Check(NamedTuple):
     shapes: Sequence[Sequence[int]]
 
 
+def _packed(dtype: tf.DType) -> bs.PackedWeights:
+    """Small integers, which every dtype holds exactly."""
+    blocks = np.random.default_rng(0).integers(-4, 5, _LAYOUT.weight_shape)
+    return bs.prepack(tf.cast(blocks, dtype), _LAYOUT)
+
+
 _CHECKS = {
     "matmul": _Check(
         lambda x, blocks, bias: bs.matmul(x, blocks, _LAYOUT, bias=bias, activation="gelu"),
         [(37, 96), _LAYOUT.weight_shape, (150,)],
     ),
     "sampled_matmul": _Check(lambda a, b: bs.sampled_matmul(a, b, _LAYOUT), [(37, 96), (37, 150)]),
+    "prepack": _Check(
+        lambda x, bias: bs.matmul(x, _packed(x.dtype), bias=bias), [(37, 96), (150,)]
+    ),
+    "grouped_matmul": _Check(
+        lambda x, weights: bs.grouped_matmul(x, weights, [20, 0, 15]), [(37, 96), (3, 96, 40)]
+    ),
     "conv": _Check(
         lambda x, filters, bias: bs.conv(
             x, filters, _LAYOUT, strides=(1, 2), padding="same", bias=bias, activation="silu"

@@ -42,8 +42,15 @@ def own_weights(layer: Any) -> list[Any]:
 
 
 def add_weight(layer: Any, variable: Any) -> None:
-    """`Layer.add_weight` takes no variable of another class."""
+    """`Layer.add_weight` takes no variable of another class, and none once the layer is built."""
+    locked, layer._tracker.locked = layer._tracker.locked, False
     layer._track_variable(variable)
+    layer._tracker.locked = locked
+
+
+def drop_weights(layer: Any, variables: list[Any]) -> None:
+    for variable in variables:
+        layer._untrack_variable(variable)
 
 
 def _kernel_attribute(layer: Any) -> str:
@@ -115,6 +122,14 @@ def saved_names(kind: type) -> dict[str, Any]:
 AFTER_BUILD = "_post_build"  # the one method that runs after every way of building a layer
 
 
+def mark_quantized(layer: Any, mode: str) -> None:
+    """Else Keras would quantise it again when its policy is set."""
+    layer._is_quantized = True
+    if layer.quantization_mode is None:
+        is_mixed = layer.compute_dtype != layer.variable_dtype
+        layer.dtype_policy = f"{mode}_from_{'mixed_' * is_mixed}{layer.compute_dtype}"
+
+
 class AttentionHooks:
     """Keras's attention layers have no public step between their projections.
 
@@ -157,6 +172,18 @@ class AttentionHooks:
         if isinstance(self, keras.layers.MultiHeadAttention):
             return self._inverse_sqrt_key_dim, self._sliding_window, self._dropout_layer
         return self._inverse_sqrt_head_dim, self.sliding_window, self._dropout_layer
+
+
+class GroupedHeads:
+    """`MultiHeadAttention.build` has no step between making a projection and building it."""
+
+    num_key_value_heads: int
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_key_dense", "_value_dense") and value is not None:
+            *leading, _, size = value.partial_output_shape
+            value.partial_output_shape = (*leading, self.num_key_value_heads, size)
+        super().__setattr__(name, value)
 
 
 # ---- Keras: training

@@ -61,9 +61,12 @@ void Walk(const MaskPlan& plan) {
     const int key = (length - 1) / 32 * 32;
     for (int query : {-40, -2, 0, 30, length - 2}) {
       const int head = std::max(mask.programs, 1) - 1;
-      const Coverage coverage = mask.Classify(head, {query, query + 3}, {key, length - 1}, length);
+      const Coverage coverage =
+          mask.Classify(head, {query, query + 3}, {key, length - 1}, length, 0,
+                        [](int term) { return term % 2 ? kFull : kEmpty; });
       for (int i = query; i <= query + 3; ++i) {
-        const uint32_t bits = mask.Bits(head, i, key, length);
+        const uint32_t bits =
+            mask.Bits(head, i, key, length, 0, [](int term) { return term % 2 ? ~0u : 0; });
         REQUIRE(coverage != kEmpty || bits == 0);
         REQUIRE(coverage != kFull || bits == BitRange(0, length - 1 - key));
       }

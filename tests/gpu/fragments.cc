@@ -53,6 +53,7 @@ int main() {
   CompareMma<cute::SM80_16x8x16_F32F16F16F32_TN, 2>();
   CompareMma<cute::SM80_16x8x16_F32BF16BF16F32_TN, 2>();
   CompareMma<cute::SM80_16x8x8_F32TF32TF32F32_TN, 1>();
+  CompareMma<cute::SM80_16x8x16_S32S8S8S32_TN, 4>();
   CompareLoad<cute::SM75_U32x4_LDSM_N>(false);
   CompareLoad<cute::SM75_U16x8_LDSM_T>(true);
 }

@@ -23,5 +23,6 @@ def test_layouts_match_cute(tmp_path):
     assert subprocess.check_output(program, text=True).splitlines() == [
         *["a 256 0", "b 128 0", "c 128 0"] * 2,
         *["a 128 0", "b 64 0", "c 128 0"],
+        *["a 256 0", "b 128 0", "c 128 0"],
         *["ldmatrix 4096 0"] * 2,
     ]

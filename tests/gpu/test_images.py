@@ -18,7 +18,7 @@ each_tuned_image = pytest.mark.parametrize(
 )
 
 # Kernels for any size and alignment, and small helpers. All others are tuned.
-GENERAL = re.compile(r"ragged|strided|gather|chunked|^(sum_partials|l2_normalize|join|gate)_")
+GENERAL = re.compile(r"ragged|strided|gather|chunked|^(sum_partials|l2_normalize|join|gate|index)_")
 PRODUCTS = r"^(matmul|conv|sampled|product)_"
 # (kernels, an instruction that each of them holds)
 INSTRUCTIONS = [
@@ -32,6 +32,7 @@ INSTRUCTIONS = [
     (PRODUCTS + r".*_b?f16$", r"LDSM\.16"),
     (PRODUCTS + r".*_f32$", r"FFMA"),
     (r"^attention_.*(resident|chunked_(?!bf16fma))", r"LDGSTS\.E\S*\.128"),
+    (r"^int8_product", r"IMMA\.16816\.S8\.S8"),
     (r"^attention_.*resident", r"HGMMA\.64x64x16\.F32"),
     (r"^attention_.*chunked_(b?f16|tf32)$", r"HMMA"),
 ]

@@ -116,3 +116,11 @@ def test_experts_are_listed():
     lines = []
     bs.sparsify(tiny.backbone("mixtral"), 8, 0.5, report=lines.append)
     assert any("Experts" in line and "left:" in line for line in lines[0].splitlines())
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantised_sparse_model_loads_as_a_preset(tmp_path):
+    model = CONVERSIONS["sparsify"](tiny.backbone("gpt2"))
+    model.quantize("int8")
+    model.save_to_preset(tmp_path)
+    assert_same(models.Backbone.from_preset(str(tmp_path)), model, tiny.inputs_of(model))

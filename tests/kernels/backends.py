@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
 STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
+# The int8 kernels of other processors, with plain code for their intrinsics.
+PLAIN_BUILDS = ["plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
 POISON = 0xFF  # NaN in every float format
 GUARD = 256
 

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_chip: with the emulator, run on its older chips too")
+    config.addinivalue_line("markers", "every_dot: with the CPU, run on the plain int8 builds too")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,6 +45,8 @@ def pytest_generate_tests(metafunc):
     names = [name for word in asked for name in (isas if word == "cpu" else [word])]
     if not any(set(names) <= {*isas, *gpus} for gpus in (["gpu"], backends.EMULATORS)):
         raise pytest.UsageError(f"--backends cannot be {','.join(asked)} here; see --help")
+    if "cpu" in asked and "avx2" in isas and metafunc.definition.get_closest_marker("every_dot"):
+        names += backends.PLAIN_BUILDS
     if "emulator" in names and metafunc.definition.get_closest_marker("every_chip"):
         names += [name for name in backends.EMULATORS if name not in names]
     metafunc.parametrize("backend", names, indirect=True)

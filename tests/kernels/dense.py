@@ -52,6 +52,11 @@ def activate(z, activation):
     if activation == "gelu":
         share = _erfc(-z / math.sqrt(2)) / 2
         return z * share, share + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    if activation == "gelu_tanh":
+        scale = math.sqrt(2 / math.pi)
+        tanh = np.tanh(scale * (z + 0.044715 * z**3))
+        slope = (1 - tanh**2) * scale * (1 + 3 * 0.044715 * z**2)
+        return z * (1 + tanh) / 2, (1 + tanh + z * slope) / 2
     assert activation == "silu", activation
     share = np.exp(-np.logaddexp(0, -z))
     return z * share, share * (1 + z * (1 - share))
@@ -65,6 +70,23 @@ def matmul(x, blocks, layout, bias=None, gate=None, transpose=False, activation=
     matrix = layout.unpack(blocks)
     z = wide(x) @ (matrix.T if transpose else matrix) + wide(bias, 0)
     return {"y": activate(z, activation)[0], "preactivation": z}
+
+
+def _spans(sizes):
+    return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+
+
+def grouped_matmul(x, weights, group_sizes, bias=None, transpose=False, activation="none"):
+    weights = wide(weights).swapaxes(1, 2) if transpose else wide(weights)
+    z = np.zeros((len(x), weights.shape[2]))
+    for group, rows in enumerate(_spans(group_sizes)):
+        z[rows] = wide(x[rows]) @ weights[group] + (0 if bias is None else wide(bias[group]))
+    return {"y": activate(z, activation)[0], "preactivation": z}
+
+
+def grouped_matmul_grad(a, b, group_sizes):
+    parts = [wide(a[rows]).T @ wide(b[rows]) for rows in _spans(group_sizes)]
+    return {"weights": np.reshape(parts, (len(parts), a.shape[1], b.shape[1]))}
 
 
 def sampled_matmul(a, b, layout):

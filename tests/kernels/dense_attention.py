@@ -99,6 +99,11 @@ def bitmap(cells, size, nested=False):
     return Mask(keeps, nodes)
 
 
+def dynamic(size, term=0):
+    """Only encodes: its pairs are the caller's to give."""
+    return Mask(None, lambda pool: [[11, size, term, 0]])
+
+
 def mask_words(mask):
     """Of a mask, or of a list with one for each head."""
     pool, heads = [], len(mask) if isinstance(mask, list) else 0
@@ -111,6 +116,10 @@ def mask_words(mask):
 
 def visible(mask, shape, key_mask=None, segment_ids=None, query_offset=0):
     """Which scores of [batch, heads, queries, keys] are kept."""
+    if np.ndim(query_offset):
+        rows = [[None] * shape[0] if x is None else x[:, None] for x in (key_mask, segment_ids)]
+        each = zip(*rows, query_offset, strict=True)
+        return np.concatenate([visible(mask, (1, *shape[1:]), *own) for own in each])
     kept = np.ones(shape, bool)
     i, j = np.arange(shape[2])[:, None] + int(query_offset), np.arange(shape[3])[None]
     for example in range(shape[0] if key_mask is not None else 1):
@@ -128,28 +137,46 @@ def visible(mask, shape, key_mask=None, segment_ids=None, query_offset=0):
     return kept
 
 
-def attention(query, key, value, kept, doutput, scale=None, bias=None, dropout=0.0, seed=None):
+def attention(
+    query,
+    key,
+    value,
+    kept,
+    doutput,
+    scale=None,
+    bias=None,
+    dropout=0.0,
+    seed=None,
+    soft_cap=None,
+    dlogsumexp=None,
+):
     """The output, the log-sum-exp as one number, and all gradients."""
     group = query.shape[2] // key.shape[2]
     q, dy = (wide(array).swapaxes(1, 2) for array in (query, doutput))
     k, v = (wide(array).swapaxes(1, 2).repeat(group, axis=1) for array in (key, value))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = np.where(kept, scale * q @ k.swapaxes(2, 3) + wide(bias, 0), -np.inf)
+    scores, slopes = scale * q @ k.swapaxes(2, 3), 1
+    if soft_cap:
+        scores, slopes = soft_cap * np.tanh(scores / soft_cap), np.cosh(scores / soft_cap) ** -2
+    scores = np.where(kept, scores + wide(bias, 0), -np.inf)
     logsumexp = np.logaddexp.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
-    logsumexp[logsumexp == -np.inf] = 0
+    blind = logsumexp == -np.inf
+    logsumexp[blind] = 0
     weights = np.exp(scores - logsumexp)
     factors = dropout_factors(scores.shape, float(np.float32(dropout)), seed) if dropout else 1
     dweights = dy @ v.swapaxes(2, 3) * factors
     dscores = weights * (dweights - (weights * dweights).sum(axis=-1, keepdims=True))
+    if dlogsumexp is not None:
+        dscores += weights * wide(dlogsumexp)[..., None]
 
     def shared(grad):
         return grad.reshape(len(grad), key.shape[2], group, *grad.shape[2:]).sum(2).swapaxes(1, 2)
 
     results = {
         "output": (weights * factors @ v).swapaxes(1, 2),
-        "logsumexp": logsumexp[..., 0],
-        "dquery": (scale * dscores @ k).swapaxes(1, 2),
-        "dkey": shared(scale * dscores.swapaxes(2, 3) @ q),
+        "logsumexp": np.where(blind, -1, logsumexp)[..., 0],
+        "dquery": (scale * dscores * slopes @ k).swapaxes(1, 2),
+        "dkey": shared(scale * (dscores * slopes).swapaxes(2, 3) @ q),
         "dvalue": shared((weights * factors).swapaxes(2, 3) @ dy),
     }
     if bias is not None:

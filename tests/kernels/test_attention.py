@@ -51,6 +51,9 @@ def check_attention(
     scale=None,
     dropout=0.0,
     offset=False,
+    soft_cap=0.0,
+    kept=None,
+    dlogsumexp=None,
     **optional,
 ):
     """Checks both passes, and gives their results. `optional` holds the op's optional inputs."""
@@ -63,15 +66,34 @@ def check_attention(
     hiding = {
         name: inputs[name] for name in ("key_mask", "segment_ids", "query_offset") if name in inputs
     }
-    kept = dense.visible(mask, (batch, heads[0], *lengths), **hiding)
-    exact = dense.attention(
-        q, k, v, kept, doutput, scale, inputs.get("bias"), dropout, inputs.get("seed")
+    shape = (batch, heads[0], *lengths)
+    kept = (
+        dense.visible(mask, shape, **hiding)
+        if kept is None
+        else kept & dense.visible(None, shape, **hiding)
     )
-    attributes = {"mask": dense.mask_words(mask).tobytes() if mask else b"", "dropout": dropout}
+    exact = dense.attention(
+        q,
+        k,
+        v,
+        kept,
+        doutput,
+        scale,
+        inputs.get("bias"),
+        dropout,
+        inputs.get("seed"),
+        soft_cap,
+        dlogsumexp,
+    )
+    attributes = {
+        "mask": dense.mask_words(mask).tobytes() if mask else b"",
+        "dropout": dropout,
+        "soft_cap": soft_cap,
+    }
     attributes |= {} if scale is None else {"scale": scale, "scale_by_size": False}
     for tf32 in [True, False] if dtype == "float32" and backend.has_tf32 else [False]:
         results = backend.run("Attention", inputs, attributes, offset=offset, tf32=tf32)
-        given = {**inputs, **results, "doutput": doutput}
+        given = {**inputs, **results, **present(doutput=doutput, dlogsumexp=dlogsumexp)}
         results |= backend.run("AttentionGrad", given, attributes, offset=offset, tf32=tf32)
         tolerance = TOLERANCE_TF32 if tf32 else TOLERANCES[dtype]
         logsumexp = dense.wide(results.pop("logsumexp")).sum(axis=-1)
@@ -167,7 +189,7 @@ def test_a_huge_bias_on_a_whole_row_weighs_its_keys_alike(backend, rng, dtype, h
 @each_dtype
 def test_a_huge_bias_on_some_keys_hides_them(backend, rng, dtype):
     bias = np.where(_cells[:70, :140], 0, ml_dtypes.finfo(dtype).min).astype(dtype)
-    bias[:, :66], bias[:, -1] = ml_dtypes.finfo(dtype).min, 0  # so a row's peak starts out huge
+    bias[:, :66], bias[:, -8:] = ml_dtypes.finfo(dtype).min, 0  # so a row's peak starts out huge
     check_attention(backend, rng, dtype, lengths=(70, 140), heads=(1, 1), bias=bias)
 
 
@@ -288,7 +310,7 @@ def damaged(index, value, nested=False):
         ({"mask": damaged(7, 0)}, "lacks an operand"),
         ({"mask": damaged(9, 999)}, "bitmap lies outside"),
         ({"mask": damaged(12, 0)}, "size must be from 1"),
-        ({"mask": damaged(15, 11)}, "node of kind 11"),
+        ({"mask": damaged(15, 12)}, "node of kind 12"),
         ({"mask": damaged(-1, 4)}, "tiles lie outside"),
         ({"mask": damaged(-1, 36, nested=True)}, "tiles lie outside"),
         ({"mask": damaged(-9, 1028, nested=True)}, "tiles lie outside"),

@@ -94,7 +94,7 @@ def overlapping_groups(rng):
     dtype=st.sampled_from(DTYPES),
     channels_first=st.sampled_from([False, False, True]),
     bias=st.sampled_from([None, "same", "float32"]),
-    activation=st.sampled_from(["none", "relu", "gelu", "silu"]),
+    activation=st.sampled_from(["none", "relu", "gelu", "gelu_tanh", "silu"]),
 )
 def test_geometries(backend, geometry, block, dtype, channels_first, bias, activation):
     rng = np.random.default_rng(geometry.sizes)

@@ -105,7 +105,7 @@ OPTIONS = pairwise(
     transpose=[False, True],
     bias=[None, "same", "float32"],
     gate=[None, "same", "float32"],
-    activation=["none", "relu", "gelu", "silu"],
+    activation=["none", "relu", "gelu", "gelu_tanh", "silu"],
     keep_preactivation=[False, True],
     offset=[False, True],
 )
@@ -120,7 +120,7 @@ def test_options(backend, rng, case):
 
 @each_dtype
 @pytest.mark.parametrize("block", [16, 32, 64])
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_whole_epilogue_on_tuned_blocks(backend, rng, dtype, block, activation):
     layout = small_layout(rng, block, "eight")
     transpose = activation == "gelu"

@@ -62,6 +62,8 @@ def test_weights_outputs_and_gradients_are_those_of_keras(options):
         (MASK, {}, {"attention_mask": PAIRS}, KEPT & PAIRS),
         (MASK, {}, {"attention_mask": PAIRS[:, 0] * 1.0}, KEPT & PAIRS[:, :1]),
         (MASK, {}, {"attention_mask": PAIRS[0, 0]}, KEPT & PAIRS[0, 0]),
+        (MASK, {}, {"attention_mask": bs.masks.Dynamic(PAIRS)}, KEPT & PAIRS),
+        (MASK, {}, {"segment_ids": np.repeat(j // 9, 2, 0)}, KEPT & (i // 9 == j // 9)),
         (MASK, {}, {"value_mask": PADDING}, KEPT & PADDING[:, None, None]),
         (MASK, {}, {"key_mask": PADDING, "value_mask": PAIRS[0, 0, :2]}, None),
         (bs.masks.PerHead([MASK, bs.masks.Causal()]), {}, {}, np.stack([KEPT, j <= i])),
@@ -90,6 +92,22 @@ def test_dtype_policies(policy, dtype):
     weights = np.exp(q @ k.swapaxes(2, 3) / 8**0.5) * (KEPT & PAIRS)
     heads = weights / weights.sum(-1, keepdims=True) @ v
     assert_close(y, np.einsum("bhld,hdc->blc", heads, out) + last, dtype)
+
+
+def test_grouped_heads_are_those_of_keras():
+    x = keras.Input([40, 12])
+    model = keras.Model(
+        x,
+        Attention(4, 8, num_key_value_heads=2)(
+            x, x, segment_ids=keras.ops.cast(x[..., 0] * 0, "int32")
+        ),
+    )
+    stock = keras.layers.GroupQueryAttention(8, 4, 2)
+    stock.build(QUERY.shape, QUERY.shape)
+    stock.set_weights(model.get_weights())
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    assert_close(clone(QUERY), stock(QUERY, QUERY))
 
 
 def test_dropout_applies_in_training_only():
@@ -169,7 +187,8 @@ SYMBOLIC = keras.Input([40, 12])
         (lambda: Attention(2, 257), "key_dim must be at most 256, got 257"),
         (lambda: Attention(2, 8, value_dim=300), "value_dim must be at most 256"),
         (lambda: Attention(2, 8, dropout=1.0), r"dropout must be in \[0, 1\)"),
-        (lambda: Attention(2, 8)(QUERY, QUERY, attention_mask=MASK), "must be a tensor"),
+        (lambda: Attention(4, 8, num_key_value_heads=3), "must divide the 4 heads"),
+        (lambda: Attention(2, 8, bs.masks.Dynamic(KEPT)), "pass it as attention_mask"),
         (lambda: Attention(2, 8)(QUERY, QUERY, return_attention_scores=True), "never forms"),
         (lambda: Attention(2, 8)(SYMBOLIC, SYMBOLIC, return_attention_scores=True), "never forms"),
     ],

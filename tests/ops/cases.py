@@ -4,12 +4,16 @@ The rules that hold for every op are tested on all of CASES, so a new op adds a 
 """
 
 import numpy as np
+import tensorflow as tf
 
 import tf_blocksparse as bs
 from kernels import dense, dense_attention
 from kernels.checks import normal
 from kernels.dense_conv import Geometry, Groups
 from kernels.layouts import Layout
+from tf_blocksparse.layouts._tiling import tile_matrix
+from tf_blocksparse.ops._arguments import Arguments
+from tf_blocksparse.ops._packed_matmul import packed_product
 
 # With an empty block row and column, and blocks that overhang on both sides.
 MASK = [[1, 0, 0, 1], [0, 0, 0, 0], [1, 1, 0, 1]]
@@ -75,6 +79,66 @@ class Matmul(Case):
             "blocks": ungated if gate is None else ungated * gate[:, None, None],
             "bias": epilogue["dbias"],
             "gate": (ungated * np.where(DENSE.inside(), blocks, 0)).sum((1, 2)),
+        }
+
+
+class PackedMatmul(Case):
+    """The weights are constants here, so that every way of running can hold them."""
+
+    ops = frozenset({"PackedMatmul", "Matmul", "EpilogueGrad"})
+    layout = bs.BlockLayout(MASK, 16, (45, 59))
+    matrix = layout.unpack(np.random.default_rng(0).integers(-8, 9, (5, 16, 16)) / 16).numpy()
+    tiling, tiles = tile_matrix(matrix)
+
+    def inputs(self, rng, dtype, batch):
+        return {
+            "x": normal(rng, (batch, 3, 45), dtype),
+            "bias": normal(rng, 59, parameter_dtype(dtype)),
+        }
+
+    def __call__(self, x, bias):
+        tiles = tf.cast(self.tiles, x.dtype)
+        return {"y": packed_product(Arguments("matmul"), x, self.tiling, tiles, None, bias, "relu")}
+
+    def exact(self, x, bias):
+        return {"y": np.maximum(dense.wide(x) @ self.matrix + dense.wide(bias), 0)}
+
+    def exact_gradients(self, inputs, seeds):
+        dz = dense.wide(seeds["y"]) * (self.exact(**inputs)["y"] > 0)
+        return {"x": dz @ self.matrix.T, "bias": dz.sum((0, 1))}
+
+
+class GroupedMatmul(Case):
+    ops = frozenset({"GroupedMatmul", "GroupedMatmulGrad", "EpilogueGrad"})
+
+    def inputs(self, rng, dtype, batch):
+        return {
+            "x": normal(rng, (batch, 21), dtype),
+            "weights": normal(rng, (3, 21, 18), dtype, 0, 0.2),
+            "bias": normal(rng, (3, 18), parameter_dtype(dtype)),
+        }
+
+    @staticmethod
+    def sizes(rows):
+        """One group is empty, and some rows are in none."""
+        return [rows // 4, rows * 0, rows // 2]
+
+    def __call__(self, x, weights, bias):
+        sizes = tf.stack(self.sizes(tf.shape(x)[0]))
+        return {"y": bs.grouped_matmul(x, weights, sizes, bias=bias, activation="gelu_tanh")}
+
+    def exact(self, x, weights, bias):
+        return dense.grouped_matmul(x, weights, self.sizes(len(x)), bias, activation="gelu_tanh")
+
+    def exact_gradients(self, inputs, seeds):
+        x, sizes = inputs["x"], self.sizes(len(inputs["x"]))
+        dz = dense.epilogue_grad(seeds["y"], self.exact(**inputs)["preactivation"], "gelu_tanh")[
+            "dz"
+        ]
+        return {
+            "x": dense.grouped_matmul(dz, inputs["weights"], sizes, transpose=True)["y"],
+            "weights": dense.grouped_matmul_grad(x, dz, sizes)["weights"],
+            "bias": dense.grouped_matmul_grad(np.ones((len(x), 1)), dz, sizes)["weights"][:, 0],
         }
 
 
@@ -295,6 +359,8 @@ CASES = {
         bias=True,
         data_format="channels_first",
     ),
+    "packed_matmul": PackedMatmul(),
+    "grouped_matmul": GroupedMatmul(),
     "l2_normalize": L2Normalize(taps=(2,), gain=True),
     "layer_norm": PlainNorm("layer", "gamma", "beta"),
     "rms_norm": PlainNorm("rms"),

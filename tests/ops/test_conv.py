@@ -57,7 +57,7 @@ def test_geometries(dtype, examples):
         transpose=st.booleans(),
         bias=st.booleans(),
         data_format=st.sampled_from(["channels_last", "channels_first"]),
-        activation=st.sampled_from([None, "relu", "gelu", "silu"]),
+        activation=st.sampled_from([None, "relu", "gelu", "gelu_tanh", "silu"]),
     )
     def search(geometry, exact, **options):
         case = Conv(geometry, both(exact), **options)

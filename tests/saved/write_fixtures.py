@@ -41,8 +41,19 @@ def model():
     y = layers.BlockSparseMultiHeadAttention(2, 4, MASK)(x, x)
     y, total = layers.ResidualNormalization("rms", use_bias=True)(y, x)
     y = layers.RMSNormalization()(layers.BlockSparseDense(8, "gelu", layout=LAYOUT)(y))
-    stock = randomize(keras.Model(inputs, Parent()(y + total)))
-    return bs.accelerate(bs.sparsify(stock, 4, 0.5, force=True))
+    y += layers.BlockSparseDense(8, layout=LAYOUT, name="int8")(keras.ops.sign(inputs))
+    y = layers.MixtureOfExperts(3, 4)(y)
+    y = layers.BlockSparseMultiHeadAttention(2, 4, masks.RandomBlocks(1, 2), num_key_value_heads=1)(
+        y, y
+    )
+    y = keras.layers.GroupQueryAttention(4, 2, 1)(y, keras.layers.MultiHeadAttention(2, 4)(y, y))
+    stock = randomize(keras.Model(inputs, Parent(name="parent")(y + total)))
+    result = bs.accelerate(bs.sparsify(stock, 4, 0.5, force=True))
+    result.get_layer("int8").quantize("int8")
+    adapted = result.get_layer("parent").parts[1]
+    adapted.enable_lora(2)
+    randomize(adapted)
+    return result
 
 
 class Ops(tf.Module):
@@ -52,6 +63,7 @@ class Ops(tf.Module):
         self.blocks = tf.Variable(normal(*LAYOUT.weight_shape))
         self.filters = tf.Variable(normal(2, *GROUPS.weight_shape))
         self.gain = tf.Variable(normal(8))
+        self.packed = [bs.prepack(normal(8, 20), quantize=kind) for kind in (None, "int8")]
 
     def results(self, x):
         heads = tf.reshape(x, [-1, 6, 2, 4])
@@ -60,6 +72,11 @@ class Ops(tf.Module):
         return {
             "matmul": bs.matmul(x, self.blocks, LAYOUT, bias=self.gain, activation="silu"),
             "morton": morton(x, self.blocks[..., :4], self.gain[:3], gate_grad=True),
+            "packed": bs.matmul(x, self.packed[0], activation="gelu_tanh"),
+            # Processors quantise floats in different ways, but all take signs exactly.
+            "int8": bs.matmul(tf.sign(x), self.packed[1]),
+            "grouped": bs.grouped_matmul(x[0, :, :4], self.blocks, [2, 0, 3]),
+            "dynamic": bs.attention(heads, heads, heads, x[0, :, :6] > 0, soft_cap=2.0),
             "sampled_matmul": bs.sampled_matmul(x, x, LAYOUT),
             "l2_normalize": bs.l2_normalize(self.blocks, LAYOUT, self.gain),
             "conv": bs.conv(x, self.filters, GROUPS, strides=2, padding="causal"),

@@ -10,6 +10,7 @@ from tf_blocksparse.layers._conv import (
     BlockSparseConv3DTranspose,
 )
 from tf_blocksparse.layers._dense import BlockSparseDense
+from tf_blocksparse.layers._experts import MixtureOfExperts
 from tf_blocksparse.layers._normalization import LayerNormalization, RMSNormalization
 from tf_blocksparse.layers._residual import ResidualNormalization
 
@@ -23,6 +24,7 @@ __all__ = [
     "BlockSparseDense",
     "BlockSparseMultiHeadAttention",
     "LayerNormalization",
+    "MixtureOfExperts",
     "RMSNormalization",
     "ResidualNormalization",
 ]

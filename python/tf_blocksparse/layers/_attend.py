@@ -11,22 +11,19 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.masks import Causal, Mask, Window
-from tf_blocksparse.ops._attention import attention, attention_outputs
+from tf_blocksparse.masks import Causal, Dynamic, Mask, Window
+from tf_blocksparse.ops._attention import attention_outputs, sees_a_key
 from tf_blocksparse.reference._conv_geometry import sizes_of
 
 MAX_HEAD_SIZE = 256  # of core/attention_args.h
-# Absorbs any score. It is finite, since `enable_check_numerics` reports an infinity.
-_HIDDEN = -1e30
 
 
 class _Visibility(NamedTuple):
     """What Keras would merge into one boolean for each pair, kept apart."""
 
-    pattern: Mask | None
+    mask: Mask | None
     queries: tf.Tensor | None = None  # [batch, queries]
     keys: tf.Tensor | None = None  # [batch, keys]
-    pairs: tf.Tensor | None = None  # [batch, heads, queries, keys]; any size may be 1
 
 
 def _all_of(*masks: Any) -> Any:
@@ -51,34 +48,6 @@ def _merged(x: tf.Tensor, *counts: int) -> tf.Tensor:
     return tf.reshape(x, [math.prod(next(sizes) for _ in range(count)) for count in counts])
 
 
-def _attend(
-    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, seen: _Visibility, **options: Any
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """Also gives `[batch, queries, heads]`: false where `queries` or `pairs` leaves no key."""
-    pattern, queries, keys, pairs = seen
-    if pairs is not None:
-        options["bias"] = tf.where(pairs, 0.0, _HIDDEN)
-        if query.dtype == tf.float64:
-            options["bias"] = tf.cast(options["bias"], tf.float64)
-    outputs = attention_outputs(query, key, value, pattern, key_mask=keys, **options)
-    sighted = None if queries is None else queries[..., None]
-    if pairs is not None:
-        peaks = tf.transpose(outputs["logsumexp"][..., 0], [0, 2, 1])
-        sighted = _all_of(sighted, ~(peaks < _HIDDEN / 2))  # a NaN stays
-    return outputs["output"], sighted
-
-
-def _sees_a_key(seen: _Visibility, query: tf.Tensor, key: tf.Tensor) -> tf.Tensor | None:
-    """`[batch, queries, 1]`, under the pattern and the mask of the keys."""
-    if seen.pattern in (None, Causal()):
-        if seen.keys is None:
-            return None
-        if seen.pattern is None:
-            return tf.reduce_any(seen.keys, 1)[:, None, None]
-    queries, keys = (tf.ones([*sizes_of(x, 0, 2), 1, 1]) for x in (query, key))
-    return attention(queries, keys, keys, seen.pattern, key_mask=seen.keys)[..., 0] > 0
-
-
 class FusedAttention(_internals.AttentionHooks):
     """Stands before one of Keras's attention layers among the bases."""
 
@@ -91,10 +60,11 @@ class FusedAttention(_internals.AttentionHooks):
         training: bool | None,
         pattern: Mask | None = None,
         blind_mean: bool = False,
+        **options: Any,
     ) -> tf.Tensor:
         """A query that sees no key gives zeros or, with `blind_mean`, the mean of all values."""
         scale, window, dropout = self.keras_settings()
-        options: dict[str, Any] = {"scale": scale}
+        options["scale"] = scale
         if training and dropout.rate:
             options.update(dropout=dropout.rate, seed=dropout.seed_generator.next())
         rank, axes = query.shape.rank, tuple(getattr(self, "attention_axes", (1,)))
@@ -108,18 +78,24 @@ class FusedAttention(_internals.AttentionHooks):
             order += [*axes, rank - 2, rank - 1]
             moved = [tf.transpose(x, order) for x in (query, key, value)]
             pairs = _booleans(self.keras_mask(query, value, masks))
-            seen = _Visibility(None, pairs=_of_grids(pairs, moved[0], moved[1], counts))
+            pairs = _of_grids(pairs, moved[0], moved[1], counts)
+            seen = _Visibility(None if pairs is None else Dynamic(pairs))
             query, key, value = (_merged(x, *counts) for x in moved)
-        seen = seen._replace(pattern=_all_of(pattern, seen.pattern))
 
-        output, sighted = _attend(query, key, value, seen, **options)
-        if blind_mean:
-            sighted = _all_of(sighted, _sees_a_key(seen, query, key))
+        mask = _all_of(pattern, seen.mask)
+        outputs = attention_outputs(query, key, value, mask, key_mask=seen.keys, **options)
+        output, sighted = (
+            outputs["output"],
+            None if seen.queries is None else seen.queries[..., None],
+        )
+        blind = tf.zeros([], output.dtype)
+        if blind_mean and (mask not in (None, Causal()) or seen.keys is not None):
+            sighted = _all_of(sighted, sees_a_key(outputs))
+        if blind_mean and sighted is not None:
+            blind = tf.cast(
+                tf.reduce_mean(tf.cast(value, tf.float32), 1, keepdims=True), output.dtype
+            )
         if sighted is not None:
-            blind = tf.zeros([], output.dtype)
-            if blind_mean:
-                wide = tf.reduce_mean(tf.cast(value, tf.float32), 1, keepdims=True)
-                blind = tf.cast(wide, output.dtype)
             output = tf.where(sighted[..., None], output, blind)
         if is_sequence:
             return output
@@ -141,9 +117,10 @@ def _of_sequences(
     pattern = _all_of(
         Causal() if masks.get("use_causal_mask") else None,
         Window(window - 1, window - 1) if window else None,
+        None if pairs is None else Dynamic(pairs),
     )
     keys = None if keys is None else tf.broadcast_to(keys, [batch, length])
-    return _Visibility(pattern, queries, keys, pairs)
+    return _Visibility(pattern, queries, keys)
 
 
 def _of_grids(

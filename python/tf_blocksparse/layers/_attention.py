@@ -7,8 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_blocksparse._internals import GroupedHeads
 from tf_blocksparse.layers._attend import MAX_HEAD_SIZE, FusedAttention
 from tf_blocksparse.layers._saving import serializable
+from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.masks import Mask
 from tf_blocksparse.masks.mask import KINDS
 
@@ -28,27 +30,45 @@ def _refuse_scores(wanted: bool) -> None:
 
 
 @serializable
-class BlockSparseMultiHeadAttention(FusedAttention, keras.layers.MultiHeadAttention):  # type: ignore[misc]
+class BlockSparseMultiHeadAttention(FusedAttention, GroupedHeads, keras.layers.MultiHeadAttention):  # type: ignore[misc]
     """`keras.layers.MultiHeadAttention` under a mask, with its arguments, call and weights.
 
     Keras padding masks, `use_causal_mask` and `attention_mask` narrow `mask` further. A padded
     query, or one that sees no key, gives the output projection's bias. Positions along several
-    attention axes count in row-major order.
+    attention axes count in row-major order. A call also takes the `segment_ids` of `bs.attention`,
+    and a value from `bs.masks` as its `attention_mask`.
 
     Args:
         num_heads: the number of heads.
         key_dim: the size of each head's queries and keys, at most 256.
         mask: a value from `bs.masks`, or None to keep every pair.
+        num_key_value_heads: divides `num_heads`; consecutive query heads share a key and a value.
         **kwargs: the other arguments of `MultiHeadAttention`.
     """
 
     def __init__(
-        self, num_heads: int, key_dim: int, mask: Mask | None = None, **kwargs: Any
+        self,
+        num_heads: int,
+        key_dim: int,
+        mask: Mask | None = None,
+        *,
+        num_key_value_heads: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(num_heads, key_dim, **kwargs)
         if not isinstance(mask, Mask | None):
             got = type(mask).__name__
             raise TypeError(f"{_LABEL}: mask must be a value from bs.masks, got {got}")
+        if mask is not None and mask._dynamics:
+            raise TypeError(
+                f"{_LABEL}: a Dynamic mask belongs to one call; pass it as attention_mask"
+            )
+        shared = num_heads if num_key_value_heads is None else num_key_value_heads
+        self.num_key_value_heads = integer("num_key_value_heads", shared, 1, owner=_LABEL)
+        if num_heads % shared:
+            raise ValueError(
+                f"{_LABEL}: num_key_value_heads must divide the {num_heads} heads, got {shared}"
+            )
         if mask is not None and mask._heads not in (0, num_heads):
             raise ValueError(
                 f"{_LABEL}: mask is for {mask._heads} heads, but num_heads is {num_heads}"
@@ -70,19 +90,43 @@ class BlockSparseMultiHeadAttention(FusedAttention, keras.layers.MultiHeadAttent
         scores: bool,
     ) -> tuple[tf.Tensor, None]:
         _refuse_scores(scores)
-        if isinstance(masks["attention_mask"], Mask):
-            raise TypeError(
-                f"{_LABEL}: attention_mask must be a tensor; build the layer with mask="
-            )
-        return self.attend_fused(query, key, value, masks, training, self.mask), None
+        given, segment_ids = masks["attention_mask"]
+        is_value = isinstance(given, Mask)
+        masks = {**masks, "attention_mask": None if is_value else given}
+        pattern = (given & self.mask if self.mask else given) if is_value else self.mask
+        y = self.attend_fused(query, key, value, masks, training, pattern, segment_ids=segment_ids)
+        return y, None
 
-    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self,
+        query: Any,
+        value: Any,
+        key: Any = None,
+        query_mask: Any = None,
+        value_mask: Any = None,
+        key_mask: Any = None,
+        attention_mask: Any = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+        segment_ids: Any = None,
+    ) -> Any:
+        # Keras hands its `attention_mask` on to `attend` unread, so the ids go with it.
+        masks = query_mask, value_mask, key_mask, (attention_mask, segment_ids)
+        options = return_attention_scores, training, use_causal_mask
+        return super().call(query, value, key, *masks, *options)
+
+    def compute_output_spec(self, *args: Any, segment_ids: Any = None, **kwargs: Any) -> Any:
         spec = super().compute_output_spec(*args, **kwargs)
         _refuse_scores(isinstance(spec, tuple))
         return spec
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "mask": self.mask and self.mask.get_config()}
+        return {
+            **super().get_config(),
+            "mask": self.mask and self.mask.get_config(),
+            "num_key_value_heads": self.num_key_value_heads,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> BlockSparseMultiHeadAttention:

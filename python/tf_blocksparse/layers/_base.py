@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import keras
 import numpy as np
@@ -26,7 +26,13 @@ _FUSED_ACTIVATIONS = {
     keras.activations.silu: "silu",
 }
 # In weight files, beside Keras's "0" for the kernel and "1" for the bias.
-_LAYOUT_KEY, _ALPHA_KEY, _ADAPTERS = "layout", "lora_alpha", ("lora_kernel_a", "lora_kernel_b")
+_LAYOUT_KEY, _SCALES_KEY, _ALPHA_KEY = "layout", "kernel_scale", "lora_alpha"
+_ADAPTERS = ("lora_kernel_a", "lora_kernel_b")
+
+
+def fused_name(activation: Any) -> str | Literal[False] | None:
+    """What the ops call one of Keras's activations, or False if they lack it."""
+    return next((name for known, name in _FUSED_ACTIVATIONS.items() if known is activation), False)
 
 
 class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
@@ -169,17 +175,14 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         x = tf.cast(keras.ops.convert_to_tensor(inputs, sparse=False), self.compute_dtype)
         with _internals.without_autocast():  # the ops add it before they round
             bias = None if self.bias is None else self.bias.value
-        fused = [name for known, name in _FUSED_ACTIVATIONS.items() if known is self.activation]
-        if fused and not self.lora_enabled:
-            return self._multiply(x, bias, fused[0])
+        fused = fused_name(self.activation)
+        if fused is not False and not self.lora_enabled:
+            return self._multiply(x, bias, fused)
         y = self._multiply(x, bias, None)
         if self.lora_enabled:
             a, b = (tf.cast(getattr(self, name), x.dtype) for name in _ADAPTERS)
             y += self._through_adapters(x, a, b * (self.lora_alpha / self.lora_rank))
         return y if self.activation is None else self.activation(y)
-
-    def quantize(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"'{self.name}' is sparse; bs.densify it to quantise it")
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -206,6 +209,8 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         store["0"] = self.blocks
         if self.bias is not None:
             store["1"] = self.bias
+        if self.quantization_mode:
+            store[_SCALES_KEY] = self.kernel_scale
         store[_LAYOUT_KEY] = np.frombuffer(self.blocks.record.text().encode(), np.uint8)
         if self.lora_enabled:  # Keras merges them into the kernel, which would fill it
             store[_ALPHA_KEY] = np.array([self.lora_alpha], np.float64)
@@ -231,6 +236,11 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
             raise ValueError(f"Layer '{self.name}' was given weights that name no layout.")
         if ("1" in keys) != (self.bias is not None):
             raise ValueError(f"Layer '{self.name}' and its saved weights differ in having a bias.")
+        if (_SCALES_KEY in keys) != bool(self.quantization_mode):
+            raise ValueError(
+                f"Layer '{self.name}' and its saved weights differ in being quantised. Quantise a "
+                "model before loading quantised weights, and after loading others."
+            )
         text = np.asarray(store[_LAYOUT_KEY]).tobytes()
         if (saved := read_layout(text)) != self.layout and saved == self._format1_layout():
             self._store_as(saved)
@@ -238,6 +248,8 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         self.blocks.assign(store["0"])
         if self.bias is not None:
             self.bias.assign(store["1"])
+        if self.quantization_mode:
+            self.kernel_scale.assign(store[_SCALES_KEY])
         if _ALPHA_KEY in keys:
             self.restore_lora(store[_ADAPTERS[1]].shape[0], float(store[_ALPHA_KEY][0]))
             for name in _ADAPTERS:
@@ -247,7 +259,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
 
     def _format1_layout(self) -> Layout | None:
         """What these arguments drew when blocks were 32 wide by default, even if too few."""
-        if self.density is None or self._given_block_size is not None:
+        if self.density is None or self._given_block_size is not None or self.quantization_mode:
             return None
         shape = self.blocks.packing.layout.shape
         return BlockLayout.random(shape, DEFAULT_SIDE, self.density, self.seed)

@@ -8,15 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.layers._base import WithLora
+from tf_blocksparse.layers._int8 import WithInt8
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._geometry import BlockSize
-from tf_blocksparse.ops._matmul import matmul
 
 
 @serializable
-class BlockSparseDense(WithLora, keras.layers.Dense):  # type: ignore[misc]
+class BlockSparseDense(WithInt8, keras.layers.Dense):  # type: ignore[misc]
     """A `keras.layers.Dense` with a block-sparse kernel. Give either `layout` or `density`.
 
     Args:
@@ -58,7 +57,7 @@ class BlockSparseDense(WithLora, keras.layers.Dense):  # type: ignore[misc]
         return self._apply(inputs)
 
     def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
-        return matmul(x, self.blocks, self.layout, bias=bias, activation=activation)
+        return self._product(x, bias, activation)
 
     def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         return tf.matmul(tf.matmul(x, a), b)

@@ -9,11 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_blocksparse.layers._base import WithLora
+from tf_blocksparse.layers._int8 import WithInt8
 from tf_blocksparse.layers._product import Product, reorder
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts._value import check_config
-from tf_blocksparse.ops._matmul import matmul
 
 _VERSION = 1
 
@@ -27,7 +26,7 @@ def _reshape_last(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:
 
 
 @serializable
-class BlockSparseEinsumDense(WithLora, keras.layers.EinsumDense):  # type: ignore[misc]
+class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignore[misc]
     """Keras's `EinsumDense`, where that is a matrix product. `layout` is that of the matrix."""
 
     def __init__(self, equation: str, *args: Any, **kwargs: Any) -> None:
@@ -49,9 +48,9 @@ class BlockSparseEinsumDense(WithLora, keras.layers.EinsumDense):  # type: ignor
         fused = bias is None or (by_feature and len(bias.shape) <= len(sizes))
         if fused:
             bias = None if bias is None else tf.reshape(tf.broadcast_to(bias, sizes), [-1])
-            y = matmul(x, blocks, layout, bias=bias, activation=activation)
+            y = self._product(x, bias, activation)
         else:
-            y = matmul(x, blocks, layout)
+            y = self._product(x)
         y = reorder(_reshape_last(y, 1, sizes), product.rows + product.outputs, product.result)
         return y if fused else keras.activations.get(activation)(y + tf.cast(bias, y.dtype))
 

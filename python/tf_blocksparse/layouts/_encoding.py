@@ -48,6 +48,14 @@ def to_attribute(grid: Grid, cells: Cells) -> bytes:
     return np.concatenate([header, *compressed_rows(grid, cells)]).astype("<i4").tobytes()
 
 
+def from_attribute(attribute: bytes) -> tuple[Grid, Cells]:
+    """Of one that the op has checked, and that has no order of its own."""
+    words = np.frombuffer(attribute, "<i4")
+    grid = Grid.of(words[2:4].tolist(), words[4:6].tolist())
+    starts, columns = np.split(words[7:], [grid.rows + 1])
+    return grid, np.repeat(np.arange(grid.rows), np.diff(starts)) * grid.columns + columns
+
+
 def to_config(grid: Grid, cells: Cells) -> dict[str, Any]:
     # The gaps between blocks are small, so all but their lowest byte planes deflate to nothing.
     planes = np.diff(cells, prepend=-1).astype("<i8").view(np.uint8).reshape(-1, 8).T

@@ -1,5 +1,6 @@
 """Which keys each query of `attention` sees. `i` is a query's position, and `j` a key's."""
 
+from tf_blocksparse.masks._dynamic import Dynamic
 from tf_blocksparse.masks._patterns import (
     Causal,
     Chunked,
@@ -17,6 +18,7 @@ __all__ = [
     "Blocks",
     "Causal",
     "Chunked",
+    "Dynamic",
     "FromFunction",
     "Global",
     "Mask",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -50,7 +51,12 @@ class Mask(abc.ABC):
     def to_dense(
         self, query_length: int, key_length: int, *, query_offset: int = 0
     ) -> NDArray[np.bool_]:
-        """`[query_length, key_length]`, after an axis of heads if there is a `PerHead` in it."""
+        """`[query_length, key_length]`, after an axis of heads if there is a `PerHead` in it.
+
+        With a `Dynamic` in it, it is `[batch or 1, heads or 1, query_length, key_length]`.
+        """
+        if self._dynamics:
+            return self._dense_with_tensors(query_length, key_length, query_offset)
         rows = integer("query_length", query_length, 0, MAX_LENGTH, "to_dense")
         columns = integer("key_length", key_length, 0, MAX_LENGTH, "to_dense")
         offset = integer("query_offset", query_offset, -MAX_SIZE, MAX_SIZE, "to_dense")
@@ -70,13 +76,18 @@ class Mask(abc.ABC):
                 dense[:, strip] = program.keeps(i[None], j[None], columns)[0, 0]
         return dense if program.heads else dense[0]
 
+    def _dense_with_tensors(self, queries: int, keys: int, offset: int) -> NDArray[np.bool_]:
+        """Of a mask that has a `Dynamic` term."""
+        raise NotImplementedError
+
     def plot(
         self, query_length: int, key_length: int | None = None, *, head: int = 0, ax: Any = None
     ) -> Any:
         """Draws one head on the Matplotlib axes `ax`, or on new ones, and returns the axes."""
         dense = self.to_dense(query_length, query_length if key_length is None else key_length)
-        if self._heads:
-            dense = dense[integer("head", head, 0, self._heads - 1, "plot")]
+        dense = dense[0] if self._dynamics else dense
+        if dense.ndim > 2:
+            dense = dense[integer("head", head, 0, len(dense) - 1, "plot")]
         ax = new_axes("Mask") if ax is None else ax
         ax.set(xlabel="key", ylabel="query")
         if dense.size:
@@ -113,6 +124,15 @@ class Mask(abc.ABC):
     def _heads(self) -> int:
         """How many heads it is for, or 0 for any number."""
         return 0
+
+    @property
+    def _dynamics(self) -> tuple[Mask, ...]:
+        """Its `Dynamic` terms, each once."""
+        return ()
+
+    def _replaced(self, replace: Callable[[Any], Mask]) -> Mask:
+        """With another term for each of those."""
+        return self
 
     def _for_head(self, head: int) -> Mask:
         """The same mask without any `PerHead`."""
@@ -164,6 +184,21 @@ class _Compound(Mask):
             raise ValueError(
                 f"PerHead: masks that combine must be for as many heads, got {sorted(counts)}"
             )
+
+    @functools.cached_property
+    def _dynamics(self) -> tuple[Mask, ...]:
+        return tuple(dict.fromkeys(term for mask in self.masks for term in mask._dynamics))
+
+    def _dense_with_tensors(self, queries: int, keys: int, offset: int) -> NDArray[np.bool_]:
+        parts = [mask.to_dense(queries, keys, query_offset=offset) for mask in self.masks]
+        parts = np.broadcast_arrays(*(np.array(part, ndmin=4) for part in parts))
+        if isinstance(self, PerHead):
+            heads = [part[:, head % part.shape[1]] for head, part in enumerate(parts)]
+            return np.stack(heads, 1)
+        return np.array(np.all(parts, 0) if isinstance(self, AllOf) else np.any(parts, 0))
+
+    def _replaced(self, replace: Callable[[Any], Mask]) -> Mask:
+        return type(self)([mask._replaced(replace) for mask in self.masks])
 
     def _fields(self) -> dict[str, Any]:
         return {"masks": [mask.get_config() for mask in self.masks]}

@@ -25,7 +25,12 @@ from tf_blocksparse.models._report import Decision, describe
 from tf_blocksparse.models._selection import largest_blocks, last_layers
 
 Report = Callable[[str], Any] | None
-_OURS = (*STOCK, layers.ResidualNormalization, layers.BlockSparseMultiHeadAttention)
+_OURS = (
+    *STOCK,
+    layers.ResidualNormalization,
+    layers.BlockSparseMultiHeadAttention,
+    layers.MixtureOfExperts,
+)
 
 
 def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report = print) -> Any:

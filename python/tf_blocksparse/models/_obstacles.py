@@ -59,12 +59,19 @@ class Obstacles:
         return None
 
     def to_stock(self, layer: Any) -> str | None:
-        if isinstance(layer, layers.ResidualNormalization | layers.BlockSparseMultiHeadAttention):
+        if isinstance(
+            layer,
+            layers.ResidualNormalization
+            | layers.BlockSparseMultiHeadAttention
+            | layers.MixtureOfExperts,
+        ):
             return "Keras has no such layer"
         if isinstance(layer, tuple(FUSED)):
             return self.to_any_change(layer)
         if reason := self.to_new_weights(layer):
             return reason
+        if layer.quantization_mode:
+            return "it is quantised; densify a model before quantising it"
         if hasattr(layer, "strides"):
             transposed = layer._TRANSPOSED
             if layer.padding not in ("valid", "same", "valid" if transposed else "causal"):

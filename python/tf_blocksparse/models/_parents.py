@@ -7,10 +7,12 @@ becomes an instance of a subclass with the same name, whose config gains one key
     "tf_blocksparse": {
         "version": 2,
         "class": {"module": ..., "class_name": ..., "registered_name": ...},
-        "children": {slot: {"form": ..., "layout": ..., "lora": [rank, alpha], "children": {...}}},
+        "children": {slot: {"form": ..., "layout": ..., "lora": [rank, alpha], "int8": true,
+                            "children": {...}}},
     }
 
-An entry has only the keys that apply. Version 1 has no LoRA, and no entry with a form and children.
+An entry has only the keys that apply. Version 1 has no LoRA or int8, and no entry with a form
+and children.
 """
 
 from __future__ import annotations
@@ -85,6 +87,8 @@ def _changes(parent: Any) -> Changes:
             entry = {"form": name, "layout": layout and _layout_config(layout)}
             if name == "sparse" and getattr(child, "lora_rank", None):
                 entry["lora"] = [child.lora_rank, child.lora_alpha]
+            if name == "sparse" and child.quantization_mode:
+                entry["int8"] = True
         if below := _changes(child):
             entry["children"] = below
         if entry:
@@ -122,6 +126,8 @@ def _restore(layer: Any, entry: dict[str, Any]) -> None:
     if layout and has_kernel and layout.shape != to_matrix_shape(layer, layer.kernel.shape):
         return
     change(layer, Form(entry["form"], layout))
+    if "int8" in entry and not layer.quantization_mode:
+        layer.quantize("int8") if layer.built else _internals.mark_quantized(layer, "int8")
     if "lora" in entry:
         layer.restore_lora(*entry["lora"])
 

@@ -30,6 +30,9 @@ class Arguments:
     def message(self, name: str, expected: str, got: object) -> str:
         return f"{self._op}: {name} must be {expected}, got {got}"
 
+    def tensor(self, name: str, value: Any) -> tf.Tensor:
+        return self._convert(name, value, None)
+
     def data(self, name: str, value: Any) -> tf.Tensor:
         """The tensor whose dtype the result has."""
         tensor = self._convert(name, value, None if hasattr(value, "dtype") else tf.float32)
@@ -61,8 +64,7 @@ class Arguments:
         if dtype.startswith(("bool", "int", "uint")):
             got = (
                 f"{dtype}. It is added to the scores: for a mask pass "
-                "tf.where(keep, 0.0, -np.inf), key_mask or bs.masks.Blocks(keep, 1), and cast "
-                "other integers to float"
+                "booleans as mask or key_mask, and cast other integers to float"
             )
             raise TypeError(self.message(name, "floating-point", got))
         return value

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_blocksparse.masks._dynamic import Dynamic, split
 from tf_blocksparse.masks.mask import Mask, encode
 from tf_blocksparse.ops._arguments import Arguments, public_op
 from tf_blocksparse.ops._autodiff import Backward, Call
@@ -21,7 +23,7 @@ def attention(
     query: Any,
     key: Any,
     value: Any,
-    mask: Mask | None = None,
+    mask: Any = None,
     *,
     scale: float | None = None,
     key_mask: Any = None,
@@ -30,7 +32,9 @@ def attention(
     bias: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
-) -> tf.Tensor:
+    soft_cap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, over the keys that each query sees.
 
     The scores are never stored. A query that sees no key gives zeros and zero gradients. The
@@ -40,22 +44,46 @@ def attention(
         query: `[batch, query length, heads, size]`, with a size of at most 256.
         key: `[batch, key length, key heads, size]`. Consecutive query heads share a key head.
         value: `[batch, key length, key heads, value size]`.
-        mask: a value from `bs.masks`, or None to keep every pair.
+        mask: a value from `bs.masks`, a boolean tensor for `Dynamic` of it, or None for every pair.
         scale: by default `1 / sqrt(size)`.
         key_mask: boolean `[batch, key length]`; false at padding.
         segment_ids: integer `[batch, key length]`. A query sees only keys with the id that stands
             at its own position.
-        query_offset: an int or a scalar tensor; query `i` is at position `i + query_offset`.
+        query_offset: an int, or integers of shape `[]` or `[batch]`. Query `i` is at position
+            `i + query_offset`.
         bias: floats that broadcast to `[batch, heads, query length, key length]`.
         dropout: the share of attention weights to zero; the rest are scaled up.
         seed: two integers, which alone decide which weights are dropped.
+        soft_cap: turns each scaled score `s` into `soft_cap * tanh(s / soft_cap)`, before the bias.
+        return_lse: also gives the log of each query's sum of `exp(score)`, by which results over
+            separate keys merge. It is float32 `[batch, query length, heads]`, and -inf for no key.
 
     Returns:
-        `[batch, query length, heads, value size]`.
+        `[batch, query length, heads, value size]`, or that and the log-sum-exp.
     """
-    return attention_outputs(
-        query, key, value, mask, scale, key_mask, segment_ids, query_offset, bias, dropout, seed
-    )["output"]
+    outputs = attention_outputs(
+        query,
+        key,
+        value,
+        mask,
+        scale,
+        key_mask,
+        segment_ids,
+        query_offset,
+        bias,
+        dropout,
+        seed,
+        soft_cap,
+    )
+    if not Arguments("attention").flag("return_lse", return_lse):
+        return outputs["output"]
+    lse = tf.transpose(tf.reduce_sum(outputs["logsumexp"], -1), [0, 2, 1])
+    return outputs["output"], tf.where(sees_a_key(outputs), lse, tf.constant(-np.inf, lse.dtype))
+
+
+def sees_a_key(outputs: Tensors) -> tf.Tensor:
+    """`[batch, query length, heads]`."""
+    return tf.transpose(tf.not_equal(outputs["logsumexp"][..., 1], reference.BLIND), [0, 2, 1])
 
 
 @public_op
@@ -63,7 +91,7 @@ def attention_outputs(
     query: Any,
     key: Any,
     value: Any,
-    mask: Mask | None,
+    mask: Any,
     scale: float | None = None,
     key_mask: Any = None,
     segment_ids: Any = None,
@@ -71,6 +99,7 @@ def attention_outputs(
     bias: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
+    soft_cap: float | None = None,
 ) -> Tensors:
     """With "logsumexp", `[batch, heads, query length, 2]`: the largest score, and the rest."""
     arguments = Arguments("attention")
@@ -92,23 +121,35 @@ def attention_outputs(
         inputs["seed"] = arguments.seed(seed)
     if scale is not None:
         attributes |= {"scale": arguments.real("scale", scale), "scale_by_size": False}
-    if isinstance(mask, Mask):
+    if soft_cap is not None:
+        attributes["soft_cap"] = arguments.real("soft_cap", soft_cap)
+        if not attributes["soft_cap"] >= 1e-30:
+            raise ValueError(arguments.message("soft_cap", "positive, or None", soft_cap))
+    if mask is not None and not isinstance(mask, Mask):
+        if not (tf.is_tensor(mask) or isinstance(mask, np.ndarray | list | keras.Variable)):
+            expected = "a value from bs.masks or a boolean tensor"
+            raise TypeError(arguments.message("mask", expected, type(mask).__name__))
+        mask = Dynamic(mask)
+    if mask is not None:
+        if mask._dynamics:
+            mask, inputs["keep"] = split(mask, query, inputs["key"])
         attributes["mask"] = encode(mask)
         # The CPU kernel checks the offset too, but a GPU's cannot, and nor can XLA's stock ops.
         if mask._positions and "query_offset" in inputs and query.shape.rank == 4:
             _check_offset(mask, query_offset, query.shape[1])
-    elif mask is not None:
-        got = f"{type(mask).__name__}; pass an array as bs.masks.Blocks(array, 1), key_mask or bias"
-        raise TypeError(arguments.message("mask", "a value from bs.masks", got))
-    dtypes = {"output": query.dtype, "logsumexp": tf.float32}
+    dtypes = {
+        "output": query.dtype,
+        "logsumexp": tf.float64 if query.dtype is tf.float64 else tf.float32,
+    }
     return _ATTENTION(inputs, dtypes, attributes)
 
 
 def _check_offset(mask: Mask, offset: Any, length: int | None) -> None:
     if tf.is_symbolic_tensor(offset):
         offset = tf.get_static_value(offset)
-    if isinstance(offset, (int, np.integer, np.ndarray)) and np.ndim(offset) == 0 and length:
-        check_offset("attention", mask._positions, int(offset), length)
+    if isinstance(offset, (int, np.integer, np.ndarray)) and length:
+        for each in np.ravel(offset):
+            check_offset("attention", mask._positions, int(each), length)
 
 
 def _gradient(call: Call) -> Backward:
@@ -119,17 +160,19 @@ def _gradient(call: Call) -> Backward:
 
     def backward(gradients: Tensors) -> Tensors:
         dtypes = {f"d{name}": saved[name].dtype for name in names}
-        outputs = _ATTENTION_GRAD({"doutput": gradients["output"], **saved}, dtypes, attributes)
+        inputs = {"doutput": gradients["output"], **saved}
+        if "logsumexp" in gradients:  # only the sum of its two terms is ever used
+            inputs["dlogsumexp"] = gradients["logsumexp"][..., 1]
+        outputs = _ATTENTION_GRAD(inputs, dtypes, attributes)
         return {name: outputs[f"d{name}"] for name in names}
 
     return backward
 
 
 def _examples(names: Collection[str], attributes: Attributes) -> Collection[str]:
-    # Dropout follows the position in the batch, and a bias may be shared along it.
-    if attributes["dropout"] or "bias" in names:
-        return ()
-    return set(names) - {"query_offset", "seed"}
+    # Dropout follows the position in the batch, and these inputs may be shared along it.
+    is_shared = {"bias", "keep", "query_offset"} & set(names)
+    return () if attributes["dropout"] or is_shared else set(names) - {"seed"}
 
 
 _ATTENTION = Op("Attention", reference.attention, _gradient, _examples, fixed_rank=True)

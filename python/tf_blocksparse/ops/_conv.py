@@ -47,7 +47,7 @@ def conv(
         dilations: an int, or one for each spatial axis.
         data_format: "channels_last" or "channels_first".
         bias: one value for each channel of the result.
-        activation: None, "relu", "gelu" (the erf form) or "silu".
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
     """
     arguments = Arguments("conv")
     inputs, attributes, _ = _prepare(

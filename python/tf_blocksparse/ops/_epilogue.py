@@ -10,8 +10,8 @@ from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _epilogue as reference
 from tf_blocksparse.reference._common import Tensors, present
 
-ACTIVATIONS = (None, "relu", "gelu", "silu")
-_SMOOTH = ("gelu", "silu")
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+_SMOOTH = ACTIVATIONS[2:]
 
 _EPILOGUE_GRAD = Op(
     "EpilogueGrad",

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse import _internals
+from tf_blocksparse import _internals, _native
 from tf_blocksparse._cache import BoundedCache
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.reference._common import Tensors
@@ -34,7 +34,7 @@ class Signature:
             for attribute in definition.attr
             if attribute.name not in self._type_names.values()
         }
-        self._plan = next((name for name in ("layout", "mask") if name in self.defaults), None)
+        self._plan = _native.plan_attribute(name)
         self._eager_type = f"{self.type}Eager"
         self._options = functools.lru_cache(256)(self._options_tensor)
 

@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tf_blocksparse.reference._common import Tensors, pull_back, widen
 from tf_blocksparse.reference._dropout import drop
-from tf_blocksparse.reference._mask import UNBOUNDED, Program
+from tf_blocksparse.reference._mask import UNBOUNDED, Node, Program
 
+BLIND = -1  # kBlind of core/attention_args.h
 _TILE = 64
 _TILES_AT_ONCE = 1024  # while looking for the empty ones
 _MAX_OFFSET = 1 << 30  # as in core/visibility.h
@@ -69,6 +70,9 @@ def _tiles(
     unpadded: tf.Tensor | None,
 ) -> tf.Tensor:
     """`[tiles, 2]`: the row and the column of each."""
+    if offset is not None and offset.shape.rank != 0:  # each example's band is elsewhere
+        rows, columns = tf.meshgrid(tf.range(queries.count), tf.range(keys.count), indexing="ij")
+        return tf.reshape(tf.stack([rows, columns], -1), [-1, 2])
     known = 0 if offset is None else tf.get_static_value(offset)
     if known is None:
         return tf.reshape(_band_tiles(program, queries, keys, _clamp(offset)), [-1, 2])
@@ -106,14 +110,14 @@ def _unpadded_lengths(key_mask: tf.Tensor) -> tf.Tensor:
 
 def _refuse_past_table(output: tf.Tensor, positions: int, offset: tf.Tensor) -> tf.Tensor:
     """XLA drops assertions, so the rows that the table lacks also become NaN."""
-    at = tf.range(_size(output, 1), dtype=tf.int64) + offset
+    at = tf.range(_size(output, 1), dtype=tf.int64) + offset[..., None]
     covered = (at >= 0) & (at < positions)
     message = (
         f"attention: the mask covers query positions 0 to {positions - 1}; make its table cover "
         "every position, got query_offset"
     )
     with tf.control_dependencies([tf.Assert(tf.reduce_all(covered), [message, offset])]):
-        return output * tf.sqrt(2 * tf.cast(covered, output.dtype) - 1)[:, None, None]
+        return output * tf.sqrt(2 * tf.cast(covered, output.dtype) - 1)[..., None, None]
 
 
 def _split_finite(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -151,8 +155,9 @@ def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
 
 def _same_segment(segment_ids: tf.Tensor, at: tf.Tensor, j: tf.Tensor, length: Any) -> tf.Tensor:
     clipped = tf.maximum(tf.minimum(at, length - 1), 0)
-    own, theirs = _take(segment_ids, clipped), _take(segment_ids, j)
-    has_id = tf.equal(at, clipped)[:, None, :, None]
+    examples = tf.range(_size(segment_ids, 0), dtype=tf.int64)[:, None]
+    own = tf.gather(tf.reshape(segment_ids, [-1]), examples * length + clipped)
+    theirs, has_id = _take(segment_ids, j), tf.equal(at, clipped)[..., None]
     return (tf.equal(own[:, :, :, None], theirs[:, :, None, :]) & has_id)[:, :, None]
 
 
@@ -172,8 +177,9 @@ def _softmax(
     total = tf.math.unsorted_segment_sum(tf.reduce_sum(weights, -1), rows, count)
     blind = tf.equal(total, 0)
     total = tf.where(blind, one, total)
+    logarithm = tf.where(blind, tf.constant(BLIND, total.dtype), tf.math.log(total))
     weights = tf.where(kept, weights * tf.gather(1 / total, rows)[..., None], zero)
-    return weights, tf.stack([tf.where(blind, zero, shift), tf.math.log(total)], -1)
+    return weights, tf.stack([tf.where(blind, zero, shift), logarithm], -1)
 
 
 def _untile(tensor: tf.Tensor, queries: _Axis) -> tf.Tensor:
@@ -192,11 +198,13 @@ def attention(
     query_offset: tf.Tensor | None = None,
     bias: tf.Tensor | None = None,
     seed: tf.Tensor | None = None,
+    keep: tf.Tensor | None = None,
     *,
     mask: bytes,
     scale: float,
     scale_by_size: bool,
     dropout: float,
+    soft_cap: float,
 ) -> Tensors:
     query, key, value = (tf.ensure_shape(x, [None] * 4) for x in (query, key, value))
     program, queries, keys = Program.decode(mask), _Axis.of(query), _Axis.of(key)
@@ -210,9 +218,15 @@ def attention(
         unpadded = _unpadded_lengths(key_mask) if program.counts_padding() else None
     rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset, unpadded), 2, axis=1)
     i, j = queries.indices(rows), keys.indices(columns)
-    at = i + _clamp(query_offset)
+    offsets = tf.cast(_clamp(query_offset), tf.int64)
+    at = i[:, None] + tf.reshape(offsets, [1 if offsets.shape.rank == 0 else -1, 1])
 
-    kept = program.keeps(at, j, keys.length, unpadded) & keys.inside(columns)[:, None, None, None]
+    def dynamic(node: Node) -> tf.Tensor:
+        assert keep is not None
+        return _take_bias(keep[node.b], i // node.a, j // node.a)
+
+    kept = program.keeps(at, j, keys.length, unpadded, None if keep is None else dynamic)
+    kept &= keys.inside(columns)[:, None, None, None]
     if key_mask is not None:
         kept &= _take(key_mask, j)[:, :, None, None]
     if segment_ids is not None:
@@ -226,6 +240,9 @@ def attention(
     scores = tf.matmul(q, k, transpose_b=True) * np.array(scale, q.dtype.name)
     if scale_by_size:
         scores /= tf.sqrt(tf.cast(_size(query, 3), scores.dtype))
+    if soft_cap:
+        cap = np.array(soft_cap, q.dtype.name)
+        scores = cap * tf.tanh(scores / cap)
     if bias is not None:
         hides = bias < bias.dtype.min
         kept &= ~_take_bias(hides, i, j)
@@ -247,10 +264,18 @@ def attention(
 
 
 def attention_grad(
-    doutput: tf.Tensor, output: tf.Tensor, logsumexp: tf.Tensor, bias_grad: bool, **arguments: Any
+    doutput: tf.Tensor,
+    output: tf.Tensor,
+    logsumexp: tf.Tensor,
+    bias_grad: bool,
+    dlogsumexp: tf.Tensor | None = None,
+    **arguments: Any,
 ) -> Tensors:
     """Recomputes the forward results, so a derivative of this has no term through them."""
     names = [name for name in arguments if name in ("query", "key", "value", "bias")]
     inputs = {name: arguments.pop(name) for name in names}
-    gradients = pull_back(functools.partial(attention, **arguments), inputs, {"output": doutput})
+    seeds = {"output": doutput}
+    if dlogsumexp is not None:
+        seeds["logsumexp"] = tf.stack([dlogsumexp] * 2, -1)
+    gradients = pull_back(functools.partial(attention, **arguments), inputs, seeds)
     return {f"d{name}": widen(tf.convert_to_tensor(g)) for name, g in gradients.items()}

@@ -15,6 +15,8 @@ def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
             return 0.5 * z * tf.math.erfc(z * -math.sqrt(0.5))
         # erfc keeps more of the negative tail, but only this form converts to LiteRT and ONNX.
         return 0.5 * z * (tf.math.erf(z * math.sqrt(0.5)) + 1)
+    if activation == "gelu_tanh":
+        return z * tf.sigmoid(math.sqrt(8 / math.pi) * (z + 0.044715 * z * z * z))
     return z * tf.sigmoid(z) if activation == "silu" else z
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -24,7 +25,7 @@ _Value = TypeVar("_Value")
 
 class Kind(enum.IntEnum):
     AND, OR, BAND, CHUNKED, STRIDED, GLOBAL, RANDOM, BITMAP = range(8)
-    NESTED_BITMAP, RANDOM_UNPADDED, RANDOM_EARLIER = range(8, 11)
+    NESTED_BITMAP, RANDOM_UNPADDED, RANDOM_EARLIER, DYNAMIC = range(8, 12)
 
 
 _BITMAPS = (Kind.BITMAP, Kind.NESTED_BITMAP)
@@ -124,19 +125,45 @@ class Program(NamedTuple):
         return int(queries), int(keys)
 
     def keeps(
-        self, i: tf.Tensor, j: tf.Tensor, key_length: Any, unpadded: tf.Tensor | None = None
+        self,
+        i: tf.Tensor,
+        j: tf.Tensor,
+        key_length: Any,
+        unpadded: tf.Tensor | None = None,
+        dynamic: Callable[[Node], tf.Tensor] | None = None,
     ) -> tf.Tensor:
         """From int64 positions `[tiles, rows]` and `[tiles, columns]`, which rise by at most one a
         step, to `[tiles, batch or 1, heads or 1, rows, columns]`. Each `j` is below `key_length`.
-        `unpadded` is each example's length without the padding at its end."""
+        `unpadded` is each example's length without the padding at its end.
+
+        `i` may also be `[tiles, batch, rows]`. `dynamic` gives a tensor's term in the result's
+        shape; without it, such a term keeps everything."""
         length = tf.cast(key_length, tf.int64)
-        leaves = _Leaves(i, j, length, length if unpadded is None else unpadded, self.pool)
+        leaves = _Leaves(
+            i if i.shape.rank == 3 else i[:, None],
+            j,
+            length,
+            length if unpadded is None else unpadded,
+            self.pool,
+        )
         distinct = dict.fromkeys(itertools.chain(*self.nodes))
-        kept = {node: leaves(node) for node in distinct if node.kind > Kind.OR}
+        kept = {
+            node: dynamic(node)
+            if dynamic and node.kind == Kind.DYNAMIC
+            else leaves(node)[:, :, None]
+            for node in distinct
+            if node.kind > Kind.OR
+        }
         heads = [_run(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
-        if unpadded is not None and len(heads) > 1:
-            heads = [head & (unpadded[:, None, None] >= 0) for head in heads]  # to one shape
-        return tf.stack(heads, 2)
+        if len(heads) == 1:
+            return heads[0]
+        own = [tf.gather(kept, head % tf.shape(kept)[2], axis=2) for head, kept in enumerate(heads)]
+        if unpadded is not None or dynamic:
+            everything = functools.reduce(
+                tf.logical_and, (tf.ones_like(x[:, :, :1, :1]) for x in own)
+            )
+            own = [kept & everything for kept in own]  # to one shape
+        return tf.stack(own, 2)
 
 
 def _touched(length: int, size: int) -> int:
@@ -165,9 +192,11 @@ class _Leaves(NamedTuple):
 
     def __call__(self, node: Node) -> tf.Tensor:
         kind, a, b, _ = node
-        i, j = self.i[:, None, :, None], self.j[:, None, None, :]
+        i, j = self.i[:, :, :, None], self.j[:, None, None, :]
         if kind == Kind.BAND:
             return (j >= i + a) & (j <= i + b)
+        if kind == Kind.DYNAMIC:
+            return tf.ones_like(i + j, tf.bool)
         if kind == Kind.GLOBAL:
             return (i < a) | (j < a)
         if kind == Kind.STRIDED:
@@ -184,13 +213,18 @@ class _Leaves(NamedTuple):
         """Evaluates each block that a tile touches once, and repeats it for its positions."""
 
         def lines(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            blocks, count = positions // node.a, _touched(positions.shape[1], node.a)
-            touched = tf.minimum(blocks[:, :1] + tf.range(count, dtype=tf.int64), blocks[:, -1:])
-            return touched, blocks - blocks[:, :1]
+            blocks, count = positions // node.a, _touched(positions.shape[-1], node.a)
+            touched = tf.minimum(
+                blocks[..., :1] + tf.range(count, dtype=tf.int64), blocks[..., -1:]
+            )
+            return touched, blocks - blocks[..., :1]
 
         (rows, row_of), (columns, column_of) = lines(self.i), lines(self.j)
-        kept = cell(node, tf.maximum(rows, 0)[:, None, :, None], columns[:, None, None, :])
-        kept = tf.gather(kept, row_of, axis=2, batch_dims=1)
+        kept = cell(node, tf.maximum(rows, 0)[..., None], columns[:, None, None, :])
+        if row_of.shape[1] == 1:
+            kept = tf.gather(kept, row_of[:, 0], axis=2, batch_dims=1)
+        else:
+            kept = tf.gather(kept, row_of, axis=2, batch_dims=2)
         return tf.gather(kept, column_of, axis=3, batch_dims=1)
 
     def _drawn(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:

@@ -126,6 +126,29 @@ void ExecuteMma(Fragments* const* lanes) {
   }
 }
 
+struct Int8Fragments {
+  int* c;
+  int8_t a[8], b[4];
+};
+
+void ExecuteMmaInt8(Int8Fragments* const* lanes) {
+  RequireWholeWarp("mma", lanes);
+  int a[16][16], b[16][8];
+  for (int lane = 0; lane < kWarp; ++lane) {
+    for (int value = 0; value < 8; ++value) {
+      const Place in_a = PlaceInA<4>(lane, value), in_b = PlaceInB<4>(lane, value % 4);
+      a[in_a.row][in_a.column] = lanes[lane]->a[value];
+      b[in_b.row][in_b.column] = lanes[lane]->b[value % 4];
+    }
+  }
+  for (int lane = 0; lane < kWarp; ++lane) {
+    for (int value = 0; value < 4; ++value) {
+      const Place at = PlaceInC(lane, value);
+      for (int k = 0; k < 16; ++k) lanes[lane]->c[value] += a[at.row][k] * b[k][at.column];
+    }
+  }
+}
+
 }  // namespace
 
 float HalfToFloat(uint16_t bits) {
@@ -178,6 +201,14 @@ void Mma(Format format, float* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
   if (current.chip < 80) Fault("this mma needs compute capability 8.0");
   if (format == Format::kTf32) return Together<Fragments, ExecuteMma<Format::kTf32>>(own);
   Together<Fragments, ExecuteMma<Format::kBFloat16>>(own);
+}
+
+void MmaInt8(int* c, uint32_t a0, uint32_t a1, uint32_t b) {
+  Int8Fragments own = {c, {}, {}};
+  std::memcpy(own.a, &a0, 4);
+  std::memcpy(own.a + 4, &a1, 4);
+  std::memcpy(own.b, &b, 4);
+  Together<Int8Fragments, ExecuteMmaInt8>(own);
 }
 
 }  // namespace simt

@@ -32,6 +32,7 @@ void LoadMatrices(bool transpose, uint32_t* registers, const void* row);
 
 enum class Format { kHalf, kBFloat16, kTf32 };
 void Mma(Format format, float* c, const uint32_t* a, uint32_t b0, uint32_t b1);
+void MmaInt8(int* c, uint32_t a0, uint32_t a1, uint32_t b);
 
 }  // namespace simt
 

@@ -1,0 +1,222 @@
+// The products on packed weights, and on groups of rows that each have their own.
+#include "core/panels.h"
+#include "core/schemas.h"
+
+namespace tfbs {
+namespace {
+
+Status CheckGroups(const Tensor& sizes, const char* name, const Tensor& x) {
+  if (!sizes) return {};
+  TFBS_RETURN_IF_ERROR(CheckLike("group_sizes", sizes, DType::kInt64, {kUnknownSize}));
+  return CheckShape(name, x, {kUnknownSize, kUnknownSize});
+}
+
+Status CheckSizes(const Tensor& sizes, int64_t rows) {
+  for (int64_t group = 0, left = rows; sizes && group < sizes.size(); ++group) {
+    const int64_t size = sizes.in().as<const int64_t>()[group];
+    if (size < 0) return InvalidArgument("group_sizes[", group, "] is negative: ", size);
+    if (size > left) {
+      return InvalidArgument("group_sizes must sum to at most the ", rows,
+                             " rows of x, and pass that at group ", group);
+    }
+    left -= size;
+  }
+  return {};
+}
+
+RowGroups Groups(const Tensor& sizes) { return {sizes.in(), sizes ? sizes.size() : 1}; }
+
+// `shape`, with the axis of the groups in front if there are any.
+Shape ForEachGroup(const Tensor& sizes, Shape shape) {
+  if (sizes) shape.insert(shape.begin(), sizes.shape[0]);
+  return shape;
+}
+
+// The layout of a grouped product's plain weights gives their sizes, as one block.
+Status GetMatrixPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan) {
+  TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan));
+  if (plan->weight_shape() == Shape{1, plan->inputs(), plan->outputs()}) return {};
+  return InvalidArgument("the layout must be one block, of the whole matrix");
+}
+
+class PackedMatmul : public Op {
+  enum { kX, kTiles, kScales, kBias, kSteps, kGroupSizes };
+
+  Status Configure(const Attributes& attributes) override {
+    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    int choice = 0;
+    TFBS_RETURN_IF_ERROR(
+        attributes.GetChoice("result", {"float32", "float16", "bfloat16"}, choice));
+    result_ = DTypeFromName(attributes.Get<std::string>("result"));
+    TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan_));
+    if (plan_->block_rows() % kTileSide || plan_->block_columns() % kTileSide) {
+      return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
+    }
+    tiles_ = Panels::CountTiles(*plan_);
+    return CheckRange("the number of tiles", tiles_, 0, LayoutPlan::kMaxBlocks);
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    const Tensor &x = in[kX], &sizes = in[kGroupSizes];
+    TFBS_RETURN_IF_ERROR(CheckDType("x", x, in[kSteps] ? DType::kInt8 : result_));
+    TFBS_RETURN_IF_ERROR(CheckFeatures("x", x, plan_->inputs(), "the weights' inputs"));
+    TFBS_RETURN_IF_ERROR(CheckGroups(sizes, "x", x));
+    if (in[kSteps] && !in[kScales]) return InvalidArgument("an int8 x needs int8 weights");
+    const Shape rows(x.shape.begin(), x.shape.end() - 1);
+    const Shape outputs = ForEachGroup(sizes, {plan_->outputs()});
+    TFBS_RETURN_IF_ERROR(CheckLike("steps", in[kSteps], DType::kFloat32, rows));
+    TFBS_RETURN_IF_ERROR(CheckLike("the packed weights", in[kTiles],
+                                   in[kScales] ? DType::kInt8 : result_,
+                                   ForEachGroup(sizes, {tiles_, kTileSide, kTileSide})));
+    TFBS_RETURN_IF_ERROR(CheckLike("scales", in[kScales], DType::kFloat32, outputs));
+    TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], result_, outputs));
+    out[0] = {result_, x.shape};
+    out[0].shape.back() = plan_->outputs();
+    return {};
+  }
+
+  Status CheckValues(const Tensors& in) const override {
+    return CheckSizes(in[kGroupSizes], in[kX].rows());
+  }
+
+  bool MayPad(const Tensors& in, int input, int axis) const override {
+    return (input == kX || input == kSteps) && axis < in[kX].rank() - 1;
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return MatmulArgs{{plan_.get(), Packing::kTiles, false, in[kTiles].in(), {}, in[kScales].in()},
+                      activation_,
+                      in[kX].rows(),
+                      in[kX].in(),
+                      in[kBias].in(),
+                      out[0].out(),
+                      {},
+                      in[kSteps].in(),
+                      Groups(in[kGroupSizes])};
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+  int64_t tiles_;
+  DType result_;
+  Activation activation_;
+};
+
+class GroupedMatmul : public Op {
+  enum { kX, kWeights, kGroupSizes, kBias };
+  enum { kY, kPreactivation };
+
+  Status Configure(const Attributes& attributes) override {
+    transpose_ = attributes.Get<bool>("transpose");
+    keep_preactivation_ = attributes.Get<bool>("keep_preactivation");
+    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    return GetMatrixPlan(attributes, plan_);
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    const BlockLines& lines = plan_->lines(transpose_);
+    const Tensor &x = in[kX], &sizes = in[kGroupSizes];
+    TFBS_RETURN_IF_ERROR(CheckFloat("x", x));
+    TFBS_RETURN_IF_ERROR(CheckGroups(sizes, "x", x));
+    TFBS_RETURN_IF_ERROR(CheckFeatures("x", x, lines.inputs, "the weights' inputs"));
+    TFBS_RETURN_IF_ERROR(CheckLike("weights", in[kWeights], x.dtype,
+                                   ForEachGroup(sizes, {plan_->inputs(), plan_->outputs()})));
+    TFBS_RETURN_IF_ERROR(
+        CheckParameter("bias", in[kBias], x.dtype, ForEachGroup(sizes, {lines.outputs})));
+    out[kY] = {x.dtype, {x.shape[0], lines.outputs}};
+    if (keep_preactivation_) out[kPreactivation] = out[kY];
+    return {};
+  }
+
+  Status CheckValues(const Tensors& in) const override {
+    return CheckSizes(in[kGroupSizes], in[kX].rows());
+  }
+
+  bool MayPad(const Tensors&, int input, int axis) const override {
+    return input == kX && axis == 0;
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return MatmulArgs{{plan_.get(), Packing::kBlocks, transpose_, in[kWeights].in()},
+                      activation_,
+                      in[kX].rows(),
+                      in[kX].in(),
+                      in[kBias].in(),
+                      out[kY].out(),
+                      out[kPreactivation].out(),
+                      {},
+                      Groups(in[kGroupSizes])};
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+  bool transpose_, keep_preactivation_;
+  Activation activation_;
+};
+
+class GroupedMatmulGrad : public Op {
+  enum { kA, kB, kGroupSizes };
+
+  Status Configure(const Attributes& attributes) override {
+    return GetMatrixPlan(attributes, plan_);
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    const Tensor& a = in[kA];
+    TFBS_RETURN_IF_ERROR(CheckFloat("a", a));
+    TFBS_RETURN_IF_ERROR(CheckGroups(in[kGroupSizes], "a", a));
+    TFBS_RETURN_IF_ERROR(CheckFeatures("a", a, plan_->inputs(), "the weights' inputs"));
+    TFBS_RETURN_IF_ERROR(CheckLike("b", in[kB], a.dtype, {a.shape[0], plan_->outputs()}));
+    out[0] = {a.dtype, ForEachGroup(in[kGroupSizes], {plan_->inputs(), plan_->outputs()})};
+    return {};
+  }
+
+  Status CheckValues(const Tensors& in) const override {
+    return CheckSizes(in[kGroupSizes], in[kA].rows());
+  }
+
+  bool MayPad(const Tensors&, int input, int axis) const override {
+    return input != kGroupSizes && axis == 0;
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    return SampledMatmulArgs{plan_.get(), in[kA].rows(), in[kA].in(),
+                             in[kB].in(), out[0].out(),  Groups(in[kGroupSizes])};
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+};
+
+}  // namespace
+
+OpSchema PackedMatmulSchema() {
+  return {
+      "PackedMatmul",
+      "matmul",
+      {{"x"},
+       {"tiles"},
+       {"scales", kOptional},
+       {"bias", kOptional},
+       {"steps", kOptional},
+       {"group_sizes", kOptional}},
+      {{"y"}},
+      {{"layout", kPlan}, {"activation", std::string("none")}, {"result", std::string("float32")}},
+      MakeOp<PackedMatmul>};
+}
+
+OpSchema GroupedMatmulSchema() {
+  return {"GroupedMatmul",
+          "grouped_matmul",
+          {{"x"}, {"weights"}, {"group_sizes"}, {"bias", kOptional}},
+          {{"y"}, {"preactivation", kOptional}},
+          {{"layout", kPlan},
+           {"transpose", false},
+           {"activation", std::string("none")},
+           {"keep_preactivation", false}},
+          MakeOp<GroupedMatmul>};
+}
+
+OpSchema GroupedMatmulGradSchema() {
+  return {"GroupedMatmulGrad", "grouped_matmul gradient", {{"a"}, {"b"}, {"group_sizes"}},
+          {{"weights"}},       {{"layout", kPlan}},       MakeOp<GroupedMatmulGrad>};
+}
+
+}  // namespace tfbs

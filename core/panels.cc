@@ -1,0 +1,43 @@
+#include "core/panels.h"
+
+#include <algorithm>
+
+namespace tfbs {
+namespace {
+
+// How many tiles of the block at this place lie within the matrix, along one side.
+int64_t TilesInside(int64_t place, int64_t block, int64_t size) {
+  return CeilDiv(std::min(block, size - place * block), kTileSide);
+}
+
+}  // namespace
+
+int64_t Panels::CountTiles(const LayoutPlan& plan) {
+  const BlockLines& lines = plan.lines(false);
+  int64_t tiles = 0;
+  for (int32_t line = 0; line < lines.size(); ++line) {
+    if (lines.length(line) == 0) continue;
+    const int32_t last = lines.entries[lines.starts[line + 1] - 1].source;
+    const int64_t depth = (lines.length(line) - int64_t{1}) * (lines.in_block / kTileSide) +
+                          TilesInside(last, lines.in_block, lines.inputs);
+    tiles += depth * TilesInside(line, lines.out_block, lines.outputs);
+  }
+  return tiles;
+}
+
+Panels::Panels(const LayoutPlan& plan) : starts{0} {
+  const BlockLines& lines = plan.lines(false);
+  sources.reserve(CountTiles(plan));
+  for (int64_t output = 0; output < lines.outputs; output += kTileSide) {
+    const int64_t line = output / lines.out_block;
+    for (int32_t i = lines.starts[line]; i < lines.starts[line + 1]; ++i) {
+      const int32_t block = lines.entries[i].source;
+      for (int tile = 0; tile < TilesInside(block, lines.in_block, lines.inputs); ++tile) {
+        sources.push_back(block * (lines.in_block / kTileSide) + tile);
+      }
+    }
+    starts.push_back(sources.size());
+  }
+}
+
+}  // namespace tfbs

@@ -1,0 +1,28 @@
+#ifndef TFBS_CORE_PANELS_H_
+#define TFBS_CORE_PANELS_H_
+
+#include <vector>
+
+#include "core/layout_plan.h"
+#include "core/weights.h"
+
+namespace tfbs {
+
+// The tiles of a layout whose blocks are whole tiles, in the order of Packing::kTiles. A dense
+// matrix is one block, so a graph holds a few bytes for it.
+struct Panels {
+  explicit Panels(const LayoutPlan& plan);
+
+  static const Panels& Of(const LayoutPlan& plan) { return Plan::Extension<Panels>(plan); }
+  // Without listing them.
+  static int64_t CountTiles(const LayoutPlan& plan);
+
+  size_t bytes() const { return 4 * (starts.size() + sources.size()); }
+
+  std::vector<int32_t> starts;   // panel i has the tiles from starts[i] to starts[i + 1]
+  std::vector<int32_t> sources;  // a tile reads the inputs from kTileSide times this
+};
+
+}  // namespace tfbs
+
+#endif  // TFBS_CORE_PANELS_H_

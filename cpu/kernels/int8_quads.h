@@ -1,0 +1,146 @@
+// int8 panels on AVX2 and AVX-512 without VNNI.
+//
+// There the quickest product is vpmaddubsw, whose sums are int16 and saturate. So x is quantised to
+// fit: the four inputs that meet in one int16 are a quad, and its positive and its negative values
+// each sum to at most 128 in size. Weights are under 256, so no sum passes 32640. Each quad has its
+// own multiplier, which costs nothing: vpmaddwd must widen the sums anyway, and multiplies by it.
+#ifndef TFBS_CPU_KERNELS_INT8_QUADS_H_
+#define TFBS_CPU_KERNELS_INT8_QUADS_H_
+
+#include <immintrin.h>
+
+#include "cpu/kernels/panel_product.h"
+#include "cpu/simd/dot.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+// A row's words for a tile: four of bytes, in the weights' order; two of int16 multipliers, each
+// for two words of bytes; the sum of all the values that they stand for; and one unused.
+struct Quads {
+  // Two vectors of weights for each of sum, and four of x and products, fill 16 registers.
+  static constexpr int kMr = kLanes == 16 ? 12 : 4, kWords = 8;
+  static constexpr int kChunkTiles = kInt8ChunkTiles;
+  // Rounding adds at most 2 to a quad's levels. 2, 3 and 4 divide both, so signs alone are exact.
+  static constexpr int kLevels = 120, kMaxMultiplier = 480;
+  static_assert(int64_t{kChunkTiles} * 4 * 256 * 128 * kMaxMultiplier <= 0x7FFFFFFF);
+
+  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
+                              int rows, int height, uint32_t* to) {
+    WithType(job.args.x.dtype, [&](auto type) {
+      const auto* x = job.args.x.as<const decltype(type)>() + block.x + first * job.x_stride;
+      float* const steps = job.steps.of(worker) + first;
+      // A row that only fills the microkernel repeats the last.
+      for (int row = 0; row < height; row += 2) {
+        const int a = Min(row, rows - 1), b = Min(row + 1, rows - 1);
+        PackPair(x + a * job.x_stride, x + b * job.x_stride, block.inputs, steps[a], steps[b],
+                 job.row.of(worker), height, to + row * kWords);
+      }
+    });
+  }
+
+  static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
+
+  template <int kRows>
+  TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
+    const Micro m = given;
+    Bits sums[kRows][kPanelVectors] = {};
+    uint32_t offsets[kRows] = {};
+    const int8_t* tile = static_cast<const int8_t*>(m.weights);
+    for (int i = 0; i < m.count; ++i, tile += kTileSize) {
+      const uint32_t* x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
+      FetchAhead<kRows, kWords, kTileSize>(m, i, x, tile);
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        Bits w[2][kPanelVectors];
+#pragma GCC unroll 4
+        for (int j = 0; j < 2 * kPanelVectors; ++j) {
+          w[j / kPanelVectors][j % kPanelVectors] =
+              LoadRaw<Bits>(tile + half * kTileSize / 2 + 4 * j * kLanes, Full{});
+        }
+#pragma GCC unroll 12
+        for (int row = 0; row < kRows; ++row) {
+          const uint32_t* own = x + row * kWords;
+          DotQuads(own + 2 * half, own + 4 + half, w, sums[row]);
+          if (half) offsets[row] += own[6];
+        }
+      }
+    }
+#pragma GCC unroll 12
+    for (int j = 0; j < kRows * kPanelVectors; ++j) {
+      const int row = j / kPanelVectors;
+      KeepSums(m, j, Ints(sums[row][j % kPanelVectors] - kWeightOffset * offsets[row]));
+    }
+  }
+
+ private:
+  // Copies a row as float32, with zeros to the end of its last tile. As integers, NaN is the
+  // largest.
+  template <class T>
+  static float Peak(const T* x, int64_t inputs, float* copy) {
+    const auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+    Vec peaks[kPanelVectors] = {};
+    for (int64_t i = 0; i < inputs; i += kTileSide) {
+      Prefetch(x + i, 2 * inputs * sizeof(T));
+      CopyTileRow(x + i, inputs - i, copy + i);
+#pragma GCC unroll 2
+      for (int v = 0; v < kPanelVectors; ++v) {
+        peaks[v] = larger(peaks[v], Abs(Load(copy + i + v * kLanes)));
+      }
+    }
+    const float peak = Fold(larger(peaks[0], peaks[kPanelVectors - 1]), larger);
+    return peak < 1e-30f ? 1e-30f : peak;
+  }
+
+  // Each half of a vector has one row's tile.
+  template <class T>
+  static void PackPair(const T* first, const T* second, int64_t inputs, float& first_step,
+                       float& second_step, float* scratch, int height, uint32_t* to) {
+    using Eight = float __attribute__((vector_size(32)));
+    float *const a = scratch, *const b = scratch + RoundUp(inputs, kTileSide);
+    const float peaks[2] = {Peak(first, inputs, a), Peak(second, inputs, b)};
+    constexpr float kSteps = kLevels * kMaxMultiplier / 4;   // in a row's peak
+    first_step = peaks[0] / kSteps + (peaks[0] - peaks[0]);  // NaN unless the row is finite
+    second_step = peaks[1] / kSteps + (peaks[1] - peaks[1]);
+    const Eight per_step =
+        kSteps / Eight(_mm256_set_m128(_mm_set1_ps(peaks[1]), _mm_set1_ps(peaks[0])));
+    const auto abs = [](Eight v) -> Eight { return _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v); };
+    const __m256i order = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 8, 2, 10, 4, 12, 6, 14, 1, 9, 3, 11, 5, 13, 7, 15));
+    for (int64_t i = 0; i < inputs; i += kTileSide, to += height * kWords) {
+      Eight in[4];
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j)
+        in[j] = Eight(_mm256_loadu2_m128(b + i + 4 * j, a + i + 4 * j)) * per_step;
+      // A lane for each quad: those of inputs 0, 2, 8 and 10, with the inputs 1, 4 and 5 after
+      // them.
+      const Eight x[4] = {
+          _mm256_shuffle_ps(in[0], in[2], 0x88), _mm256_shuffle_ps(in[0], in[2], 0xDD),
+          _mm256_shuffle_ps(in[1], in[3], 0x88), _mm256_shuffle_ps(in[1], in[3], 0xDD)};
+      // Twice the larger of the two sums. The 0.04 keeps a whole multiplier from being rounded up.
+      const Eight twice =
+          (abs(x[0]) + abs(x[1])) + (abs(x[2]) + abs(x[3])) + abs((x[0] + x[1]) + (x[2] + x[3]));
+      const Eight multiplier =
+          _mm256_max_ps(_mm256_ceil_ps(twice * (0.5f / kLevels) - 0.04f), _mm256_set1_ps(1));
+      const Eight factor = 1.0f / multiplier;
+      __m256i q[4];
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) q[j] = _mm256_cvtps_epi32(x[j] * factor);
+      const __m256i low = _mm256_packs_epi32(q[0], q[1]), high = _mm256_packs_epi32(q[2], q[3]);
+      const __m256i bytes = _mm256_shuffle_epi8(_mm256_packs_epi16(low, high), order);
+      __m256i multipliers = _mm256_cvtps_epi32(multiplier);
+      multipliers = _mm256_packs_epi32(multipliers, multipliers);
+      __m256i total = _mm256_madd_epi16(_mm256_add_epi16(low, high), multipliers);
+      total = _mm256_add_epi32(total, _mm256_shuffle_epi32(total, 0x4E));
+      total = _mm256_add_epi32(total, _mm256_shuffle_epi32(total, 0xB1));
+      const __m256i rest =
+          _mm256_blend_epi32(_mm256_shufflelo_epi16(multipliers, 0xD8), total, 0xCC);
+      __m256i* const words = reinterpret_cast<__m256i*>(to);
+      _mm256_storeu_si256(words, _mm256_permute2x128_si256(bytes, rest, 0x20));
+      if (height > 1) _mm256_storeu_si256(words + 1, _mm256_permute2x128_si256(bytes, rest, 0x31));
+    }
+  }
+};
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_INT8_QUADS_H_

@@ -1,0 +1,261 @@
+// int8 panels, with x in runs as Quantization has it, or int8 already.
+#ifndef TFBS_CPU_KERNELS_INT8_RUNS_H_
+#define TFBS_CPU_KERNELS_INT8_RUNS_H_
+
+#include "cpu/kernels/panel_product.h"
+#include "cpu/simd/dot.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+constexpr int kRun = Quantization::kRun;
+static_assert(kInt8ChunkTiles < Quantization::kExactTiles && kRun == 2 * kTileSide);
+
+// Adding this rounds to an integer, and leaves it in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+TFBS_INLINE Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
+
+// One row of x, with what quantises each of its runs.
+class QuantizedRow {
+ public:
+  TFBS_INLINE QuantizedRow(const PanelJob& job, const RowBlock& block, int worker)
+      : job_(job),
+        block_(block),
+        runs_(CeilDiv(block.inputs, kRun)),
+        values_(job.row.of(worker)),
+        multipliers_(values_ + runs_ * kRun),
+        factors_(multipliers_ + RoundUp(runs_, kLanes)) {}
+
+  // Gives the row's step.
+  TFBS_INLINE float Read(int64_t row) const {
+    const int64_t start = block_.x + row * job_.x_stride, inputs = block_.inputs;
+    const Input x = job_.args.x;
+    if (x.dtype == DType::kInt8) {
+      const int8_t* from = x.as<const int8_t>() + start;
+      for (int64_t i = 0; i + kTileSide <= inputs; i += kTileSide) {
+        for (int j = 0; j < kTileSide; ++j) values_[i + j] = from[i + j];
+      }
+      for (int64_t i = inputs - inputs % kTileSide; i < runs_ * kRun; ++i) {
+        values_[i] = i < inputs ? from[i] : 0;
+      }
+      for (int64_t run = 0; run < runs_; ++run) multipliers_[run] = factors_[run] = 1;
+      return job_.args.steps.as<const float>()[block_.first_row + row];
+    }
+    const float peak = WithType(
+        x.dtype, [&](auto type) { return FindPeaks(x.as<const decltype(type)>() + start); });
+    const Quantization quantization(peak);
+    for (int64_t run = 0; run < runs_; run += kLanes) {
+      const Vec share = quantization.Share(Load(multipliers_ + run));
+      Vec multiplier = share + kRounder - kRounder;
+      multiplier = multiplier < share ? multiplier + 1.0f : multiplier;
+      multiplier = multiplier > 1.0f ? multiplier : Splat(1);
+      constexpr float kMost = Quantization::kMaxMultiplier;
+      multiplier = multiplier < kMost ? multiplier : Splat(kMost);
+      Store(multipliers_ + run, multiplier);
+      Store(factors_ + run, quantization.Factor(multiplier));
+    }
+    return quantization.step();
+  }
+
+  TFBS_INLINE float multiplier(int64_t tile) const { return multipliers_[tile / 2]; }
+
+  // kRounder plus the int8 values of some inputs of a tile.
+  template <class Floats>
+  TFBS_INLINE void Round(int64_t tile, int first, Floats& rounded) const {
+    __builtin_memcpy(&rounded, values_ + tile * kTileSide + first, sizeof rounded);
+    rounded = rounded * factors_[tile / 2] + kRounder;
+  }
+
+ private:
+  // Leaves each run's peak in its multiplier's place. As integers, NaN is the largest magnitude.
+  template <class T>
+  TFBS_INLINE float FindPeaks(const T* x) const {
+    const auto larger = [](Vec a, Vec b) { return Vec(Larger(Ints(a), Ints(b))); };
+    const int64_t inputs = block_.inputs, runs = runs_, next_row = job_.x_stride * sizeof(T);
+    float* const values = values_;
+    Vec peak = {};
+    for (int64_t first = 0; first < runs; first += kLanes) {
+      Vec peaks[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t start = (first + i) * kRun;
+        Vec run = {};
+        if (TFBS_MOSTLY(start + kRun <= inputs)) {
+#pragma GCC unroll 8
+          for (int j = 0; j < kRun; j += kLanes) {
+            if (j * sizeof(T) % kLineBytes == 0) Prefetch(x + start + j, next_row);
+            const Vec v = Load(x + start + j);
+            Store(values + start + j, v);
+            run = larger(run, Abs(v));
+          }
+        } else {
+          for (int64_t at = start; start < inputs && at < start + kRun; at += kLanes) {
+            const Vec v = at < inputs ? Load(x + at, Lanes(inputs - at)) : Vec{};
+            Store(values + at, v);
+            run = larger(run, Abs(v));
+          }
+        }
+        peaks[i] = run;
+      }
+      const Vec each = FoldEach(peaks, larger);
+      Store(multipliers_ + first, each);
+      peak = larger(peak, each);
+    }
+    return Fold(peak, larger);
+  }
+
+  const PanelJob& job_;
+  const RowBlock& block_;
+  const int64_t runs_;
+  float *const values_, *const multipliers_, *const factors_;
+};
+
+#ifdef TFBS_HAS_DOT4
+
+// A row's words for a tile are four of bytes, in the weights' order, the multiplier, and the sum
+// of the values that they stand for.
+struct Words {
+  static constexpr int kMr = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 3, kWords = 6;
+
+  TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
+    using Floats = float __attribute__((vector_size(16)));
+    using Words4 = uint32_t __attribute__((vector_size(16)));
+    Words4 quads = {};
+    Floats total = {};
+#pragma GCC unroll 4
+    for (int b = 0; b < 4; ++b) {
+      Floats rounded;
+      row.Round(tile, 4 * b, rounded);
+      quads |= (Words4(rounded) & 0xFF) << 8 * b;
+      total += rounded - kRounder;
+    }
+    __builtin_memcpy(to, &quads, sizeof quads);
+    to[4] = row.multiplier(tile);
+    to[5] = to[4] * static_cast<int32_t>(total[0] + total[1] + total[2] + total[3]);
+  }
+
+  static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
+
+  template <int kRows>
+  TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
+    const Micro m = given;
+    Bits totals[kRows][kPanelVectors] = {};
+    uint32_t offsets[kRows] = {};
+    const int8_t* tile = static_cast<const int8_t*>(m.weights);
+    for (int i = 0; i < m.count;) {
+      Bits sums[kRows][kPanelVectors] = {};
+      const uint32_t* x;
+      do {
+        x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
+        FetchAhead<kRows, kWords, kTileSize>(m, i, x, tile);
+#pragma GCC unroll 4
+        for (int word = 0; word < 4; ++word) {
+#pragma GCC unroll 12
+          for (int row = 0; row < kRows; ++row) {
+            const Bits in = Bits{} + x[row * kWords + word];
+            if (word == 0) offsets[row] += x[row * kWords + 5];
+#pragma GCC unroll 4
+            for (int v = 0; v < kPanelVectors; ++v) {
+              const Bits w = LoadRaw<Bits>(tile + 4 * (word * kTileSide + v * kLanes), Full{});
+              sums[row][v] = Dot4(in, w, sums[row][v]);
+            }
+          }
+        }
+        ++i, tile += kTileSize;
+      } while (i < m.count && m.sources[i] / 2 == m.sources[i - 1] / 2);
+#pragma GCC unroll 12
+      for (int j = 0; j < kRows * kPanelVectors; ++j) {
+        const int row = j / kPanelVectors, v = j % kPanelVectors;
+        totals[row][v] += sums[row][v] * x[row * kWords + 4];
+      }
+    }
+#pragma GCC unroll 12
+    for (int j = 0; j < kRows * kPanelVectors; ++j) {
+      const uint32_t offset = (kWeightOffset - kDot4Offset) * offsets[j / kPanelVectors];
+      KeepSums(m, j, Ints(totals[j / kPanelVectors][j % kPanelVectors] - offset));
+    }
+  }
+};
+
+#else
+
+// Word i of a row holds inputs i and i + 8 as int16, with the multiplier in them.
+template <bool kStaged>
+struct PairStep {
+  using Sum = Ints;
+  using Element = std::conditional_t<kStaged, int16_t, int8_t>;
+  using Halves = int16_t __attribute__((vector_size(4 * kLanes)));
+  using UnsignedHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  static constexpr int kWords = 8, kSourceBytes = kTileSize;
+
+  static Ints Weights(const Element* tile, int word, int v) {
+    if (kStaged) return LoadRaw<Ints>(tile + 2 * (word * kTileSide + v * kLanes), Full{});
+    const auto bytes =
+        LoadRaw<UnsignedHalves>(tile + 4 * (word % 4 * kTileSide + v * kLanes), Full{}) ^ 0x8080;
+    return Ints(Halves(word < 4 ? bytes << 8 : bytes) >> 8);
+  }
+  static Ints Broadcast(const uint32_t* x) { return Ints(Bits{} + *x); }
+  static Ints MultiplyAdd(Ints x, Ints w, Ints sum) {
+    return Ints(Dot2(Bits(x), Bits(w), Bits(sum)));
+  }
+};
+
+struct Words {
+  static constexpr int kMr = kBroadcastRows, kWords = 8;
+
+  TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
+    constexpr int kWidth = Min(kLanes, kWords);
+    using Floats = float __attribute__((vector_size(4 * kWidth)));
+    using Pairs = uint32_t __attribute__((vector_size(4 * kWidth)));
+    const float multiplier = row.multiplier(tile);
+    for (int i = 0; i < kWords; i += kWidth) {
+      Floats low, high;
+      row.Round(tile, i, low);
+      row.Round(tile, i + kWords, high);
+      const Pairs pairs = (Pairs((low - kRounder) * multiplier + kRounder) & 0xFFFF) |
+                          Pairs((high - kRounder) * multiplier + kRounder) << 16;
+      __builtin_memcpy(to + i, &pairs, sizeof pairs);
+    }
+  }
+
+  TFBS_LOOP static bool Stage(const PanelJob&, const RowBlock& block, const PanelChunk& chunk,
+                              void* staged) {
+    if (block.rows <= kMr) return false;
+    const int8_t* tile = reinterpret_cast<const int8_t*>(chunk.weights);
+    Ints* to = static_cast<Ints*>(staged);
+    for (int left = chunk.count; left > 0; --left, tile += kTileSize) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kWords * kPanelVectors; ++i) {
+        *to++ = PairStep<false>::Weights(tile, i / kPanelVectors, i % kPanelVectors);
+      }
+    }
+    return true;
+  }
+
+  template <int kRows>
+  static void Multiply(const PanelJob&, const Micro& m) {
+    m.staged ? MultiplyWords<PairStep<true>, kRows>(m) : MultiplyWords<PairStep<false>, kRows>(m);
+  }
+};
+
+#endif
+
+struct Runs8 : Words {
+  static constexpr int kChunkTiles = kInt8ChunkTiles;
+
+  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
+                              int rows, int height, uint32_t* to) {
+    const QuantizedRow quantized(job, block, worker);
+    const int64_t tiles = CeilDiv(block.inputs, kTileSide);
+    for (int row = 0; row < height; ++row) {
+      // A row that only fills the microkernel repeats the last.
+      if (row < rows) job.steps.of(worker)[first + row] = quantized.Read(first + row);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        PackTile(quantized, tile, to + (tile * height + row) * kWords);
+      }
+    }
+  }
+};
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_INT8_RUNS_H_

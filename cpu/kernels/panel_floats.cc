@@ -1,0 +1,99 @@
+// Panels of float32, float16 and bfloat16, packed or in a plain matrix.
+#include "cpu/kernels/panel_product.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+template <class T>
+struct FloatStep {
+  using Sum = Vec;
+  using Element = T;
+  static constexpr int kWords = kTileSide, kSourceBytes = kTileSize * sizeof(T);
+
+  static Vec Weights(const T* tile, int input, int v) {
+    return Load(tile + input * kTileSide + v * kLanes);
+  }
+  static Vec Broadcast(const uint32_t* x) { return Splat(*reinterpret_cast<const float*>(x)); }
+  static Vec MultiplyAdd(Vec x, Vec w, Vec sum) { return Fma(x, w, sum); }
+};
+
+struct Floats {
+  static constexpr int kMr = kBroadcastRows, kWords = kTileSide;
+  static constexpr int kChunkTiles = PanelJob::kChunkBytes / (4 * kTileSize);
+
+  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int, int64_t first,
+                              int rows, int height, uint32_t* words) {
+    float* to = reinterpret_cast<float*>(words);
+    const int64_t inputs = block.inputs, stride = job.x_stride;
+    WithType(job.args.x.dtype, [&](auto type) {
+      const auto* x = job.args.x.as<const decltype(type)>() + block.x;
+      for (int64_t input = 0; input < inputs; input += kTileSide, to += height * kTileSide) {
+        if (job.x_transposed) {
+          Transposed(x + input * stride + first, stride, inputs - input, rows, height, to);
+          continue;
+        }
+        for (int row = 0; row < height; ++row) {
+          const auto* from = x + (first + Min(row, rows - 1)) * stride + input;
+          CopyTileRow(from, row < rows ? inputs - input : 0, to + row * kTileSide);
+        }
+      }
+    });
+  }
+
+  // to[i, k] = from[k * stride + i] for k < depth and i < width, and zero in the rest of its rows.
+  template <class T>
+  static void Transposed(const T* from, int64_t stride, int64_t depth, int width, int height,
+                         float* to) {
+    for (int first = 0; first < height; first += kLanes) {
+      const int count = Max(0, Lanes(width - first));
+      for (int k = 0; k < kTileSide; k += kLanes) {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = count && k + i < depth ? Load(from + (k + i) * stride + first, count) : Vec{};
+        }
+        Transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (first + i < height) Store(to + (first + i) * kTileSide + k, square[i]);
+        }
+      }
+    }
+  }
+
+  TFBS_LOOP static bool Stage(const PanelJob& job, const RowBlock& block, const PanelChunk& chunk,
+                              void* staged) {
+    const Weights& weights = job.args.weights;
+    if (job.starts && (weights.values.dtype == DType::kFloat32 || block.rows <= kMr)) return false;
+    const int64_t stride = job.starts ? kTileSide : job.weights_stride;
+    const int64_t depth = chunk.count * kTileSide;
+    const int64_t inputs = job.starts ? depth : block.inputs - chunk.first * kTileSide;
+    const int outputs =
+        job.starts ? kTileSide : Min<int64_t>(kTileSide, job.outputs - chunk.panel * kTileSide);
+    float* const to = static_cast<float*>(staged);
+    WithType(weights.values.dtype, [&](auto type) {
+      const auto* from = reinterpret_cast<const decltype(type)*>(chunk.weights);
+      for (int64_t k = 0; weights.transpose && k < depth; k += kTileSide) {
+        Transposed(from + k, stride, outputs, Min<int64_t>(inputs - k, kTileSide), kTileSide,
+                   to + k * kTileSide);
+      }
+      for (int64_t k = 0; !weights.transpose && k < depth; ++k) {
+        CopyTileRow(from + Min(k, inputs - 1) * stride, k < inputs ? outputs : 0,
+                    to + k * kTileSide);
+      }
+    });
+    return true;
+  }
+
+  template <int kRows>
+  static void Multiply(const PanelJob& job, const Micro& m) {
+    WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype,
+             [&](auto type) { MultiplyWords<FloatStep<decltype(type)>, kRows>(m); });
+  }
+};
+
+}  // namespace
+
+const PanelKernel kFloatPanels = KernelOf<Floats>();
+
+}  // namespace tfbs::cpu::TFBS_ISA

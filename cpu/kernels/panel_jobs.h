@@ -1,0 +1,40 @@
+// What the launcher tells the kernels that multiply by panels of weights.
+#ifndef TFBS_CPU_KERNELS_PANEL_JOBS_H_
+#define TFBS_CPU_KERNELS_PANEL_JOBS_H_
+
+#include "cpu/kernels/matmul_jobs.h"
+
+namespace tfbs::cpu {
+
+// Rows of the result that have the same weights, and whose part of x is packed together.
+struct RowBlock {
+  int64_t first_row, rows;
+  int64_t inputs;
+  int64_t x, weights, bias;  // offsets in elements; that of the bias is also that of the scales
+};
+
+// The first `whole_blocks` tasks take a row block each. The other blocks are cut into `parts` runs
+// of panels, which evens out the end of the call.
+struct PanelJob {
+  // A chunk is some tiles of one panel, which stay in L1 while all of a block's rows meet them.
+  static constexpr int kChunkBytes = 16 << 10;
+  // The panels whose first chunks are done before their second, so that x is found in L2.
+  static constexpr int kSpan = 16;
+
+  MatmulArgs args;
+  int64_t outputs;
+  const int32_t *starts, *sources;  // as in Panels; null for dense matrices, which are not packed
+  int64_t x_stride, weights_stride;
+  bool x_transposed;
+  const RowBlock* blocks;
+  int64_t whole_blocks, parts;
+  Scratch<uint32_t> x;
+  Scratch<float> row;     // one or two of x, as float32 on their way to int8
+  Scratch<float> steps;   // of the rows of the block
+  Scratch<float> sums;    // [kSpan, rows, kTileSide]
+  Scratch<int64_t> held;  // which block the worker has packed
+};
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_KERNELS_PANEL_JOBS_H_

@@ -1,0 +1,340 @@
+// y = activation(x W + bias), a panel of W at a time. The lanes run along a panel's outputs, and a
+// microkernel holds the sums of up to mr rows in registers.
+//
+// A weight format is a type that gives:
+//   kMr, kWords        the most rows of a microkernel; the words of a packed row for one tile
+//   kChunkTiles        the most tiles of a chunk
+//   PackX              writes some rows of x as [tiles of inputs, rows, kWords]
+//   Stage              may copy a chunk into a form that is quicker to multiply by, and says so
+//   Multiply<rows>     the microkernel, on the chunk as it lies or as it was staged
+#ifndef TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
+#define TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
+
+#include "cpu/kernels/activation.h"
+#include "cpu/kernels/build.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+constexpr int kPanelVectors = kTileSide / kLanes;
+// With one word of x broadcast at a time: 12 sums hide an FMA's latency on two ports.
+constexpr int kBroadcastRows = kLanes == 4 && kRegisters == 32 ? 6 : 12 / kPanelVectors;
+constexpr int kLineBytes = 64;
+// As int16, these fill a chunk.
+constexpr int kInt8ChunkTiles = PanelJob::kChunkBytes / (2 * kTileSize);
+
+struct PanelChunk {
+  int64_t panel;
+  int64_t first;  // tile of the panel
+  int count;
+  bool begins, ends;  // the panel
+  const char* weights;
+};
+
+// One call of a microkernel.
+struct Micro {
+  const uint32_t* x;
+  const void* weights;
+  bool staged;
+  const int32_t* sources;
+  int count;
+  float* sums;  // [rows, kTileSide]
+  bool accumulate;
+  // With each tile, it fetches a quarter of a tile of the next chunk.
+  const char* ahead;
+  int64_t ahead_line, ahead_tile;
+  int64_t next_x;  // the bytes to the next call's x
+};
+
+// Adds vector `index` of a microkernel's result to those of the earlier chunks.
+template <class Sum>
+TFBS_INLINE void KeepSums(const Micro& m, int index, Sum sum) {
+  const Vec value = __builtin_convertvector(sum, Vec);
+  float* const to = m.sums + index * kLanes;
+  Store(to, m.accumulate ? value + Load(to) : value);
+}
+
+// Copies kTileSide elements, of which those past `count` are zeros.
+template <class T>
+TFBS_INLINE void CopyTileRow(const T* from, int64_t count, float* to) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kTileSide; i += kLanes) {
+    if (TFBS_MOSTLY(count >= kTileSide)) {
+      Store(to + i, Load(from + i));
+    } else {
+      Store(to + i, count > i ? Load(from + i, Lanes(count - i)) : Vec{});
+    }
+  }
+}
+
+// Prefetches for a microkernel's next tile, whose weights take kBytes before any staging.
+template <int kRows, int kWords, int kBytes>
+TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x, const void* weights) {
+  if constexpr (kRows == 1) {
+    // One row is bound by memory. This distance covers its latency at a core's share of the rate.
+#pragma GCC unroll 16
+    for (int i = 0; i < kBytes; i += kLineBytes) Prefetch(weights, 2048 + i);
+  } else {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(m.ahead) + tile * m.ahead_tile;
+#pragma GCC unroll 4
+    for (int i = 0; i < kBytes / kLineBytes / 4; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * m.ahead_line), 0, 2);
+    }
+  }
+  // A sparse panel skips through x, where no prefetcher would follow.
+#pragma GCC unroll 12
+  for (int i = 0; kRows > 1 && i < 4 * kRows * kWords; i += kLineBytes) Prefetch(x, m.next_x + i);
+}
+
+// The microkernel of formats that multiply a word of x by a vector of weights. `Step` gives Sum,
+// Element, kWords, kSourceBytes, Weights(tile, word, vector) and MultiplyAdd(x, w, sum).
+template <class Step, int kRows>
+TFBS_LOOP void MultiplyWords(const Micro& given) {
+  using Sum = typename Step::Sum;
+  // Few rows make few sums, so alternate words get sums of their own.
+  constexpr int kWays = kRows == 1 ? Max(1, 4 / kPanelVectors) : 1, kWords = Step::kWords;
+  const Micro m = given;
+  Sum sums[kWays][kRows][kPanelVectors] = {};
+  const auto* tile = static_cast<const typename Step::Element*>(m.weights);
+  for (int i = 0; i < m.count; ++i, tile += kTileSize) {
+    const uint32_t* x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
+    FetchAhead<kRows, kWords, Step::kSourceBytes>(m, i, x, tile);
+#pragma GCC unroll 16
+    for (int word = 0; word < kWords; ++word) {
+      Sum w[kPanelVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) w[v] = Step::Weights(tile, word, v);
+#pragma GCC unroll 12
+      for (int row = 0; row < kRows; ++row) {
+        const Sum in = Step::Broadcast(x + row * kWords + word);
+#pragma GCC unroll 4
+        for (int v = 0; v < kPanelVectors; ++v) {
+          Sum& sum = sums[word % kWays][row][v];
+          sum = Step::MultiplyAdd(in, w[v], sum);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kPanelVectors; ++i) {
+    Sum total = sums[0][i / kPanelVectors][i % kPanelVectors];
+#pragma GCC unroll 4
+    for (int way = 1; way < kWays; ++way) total += sums[way][i / kPanelVectors][i % kPanelVectors];
+    KeepSums(m, i, total);
+  }
+}
+
+// The chunks of a run of panels, a span at a time.
+class PanelWalk {
+ public:
+  PanelWalk(const PanelJob& job, const RowBlock& block, int64_t begin, int64_t end, int span,
+            int most)
+      : job_(job), block_(block), end_(end), span_(span), most_(most), begin_(begin), at_(begin) {}
+
+  // False at the end, and the chunk is then as it was. A panel with no tile has one empty chunk.
+  bool Next(PanelChunk& chunk) {
+    while (begin_ < end_) {
+      if (at_ == Min(begin_ + span_, end_)) {
+        if (!more_) begin_ = at_;
+        round_ = more_ ? round_ + 1 : 0;
+        at_ = begin_;
+        more_ = false;
+        continue;
+      }
+      const int64_t panel = at_++;
+      const int64_t tiles = job_.starts ? job_.starts[panel + 1] - job_.starts[panel]
+                                        : CeilDiv(block_.inputs, kTileSide);
+      const int64_t rounds = Max<int64_t>(CeilDiv(tiles, most_), 1);
+      if (round_ >= rounds) continue;
+      const int64_t first = tiles * round_ / rounds;
+      const int count = tiles * (round_ + 1) / rounds - first;
+      chunk = {panel, first, count, round_ == 0, round_ + 1 == rounds, Address(panel, first)};
+      more_ |= !chunk.ends;
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  const char* Address(int64_t panel, int64_t tile) const {
+    const Weights& weights = job_.args.weights;
+    const int64_t offset = job_.starts         ? (job_.starts[panel] + tile) * kTileSize
+                           : weights.transpose ? (panel * job_.weights_stride + tile) * kTileSide
+                                               : (tile * job_.weights_stride + panel) * kTileSide;
+    return weights.values.as<const char>() +
+           (block_.weights + offset) * SizeOf(weights.values.dtype);
+  }
+
+  const PanelJob& job_;
+  const RowBlock& block_;
+  const int64_t end_;
+  const int span_, most_;
+  int64_t begin_, at_, round_ = 0;
+  bool more_ = false;
+};
+
+// What turns the sums of a panel into its part of the result.
+class PanelEpilogue {
+ public:
+  PanelEpilogue(const PanelJob& job, const RowBlock& block, int64_t panel, const float* steps)
+      : args_(job.args),
+        stride_(job.outputs),
+        start_(block.first_row * stride_ + panel * kTileSide),
+        columns_(Min<int64_t>(kTileSide, stride_ - panel * kTileSide)),
+        steps_(steps) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const int64_t at = block.bias + panel * kTileSide + v * kLanes;
+      bias_[v] = args_.bias && Count(v) ? Load(args_.bias, at, Count(v)) : Vec{};
+      scales_[v] = steps && Count(v) ? Load(args_.weights.scales, at, Count(v)) : Vec{};
+    }
+  }
+
+  // Overwrites the sums.
+  TFBS_LOOP void Finish(int64_t first, int rows, float* sums) const {
+    const bool is_plain = args_.activation == Activation::kNone && !args_.preactivation &&
+                          args_.y.dtype == DType::kFloat32 && columns_ == kTileSide;
+    float* to = is_plain ? args_.y.as<float>() + start_ + first * stride_ : sums;
+    const int64_t step = is_plain ? stride_ : kTileSide;
+    const float* const steps = steps_;
+    for (int row = 0; row < rows; ++row, to += step) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Vec z = Load(sums + row * kTileSide + v * kLanes);
+        if (steps) z = z * scales_[v] * steps[first + row];
+        Store(to + v * kLanes, z + bias_[v]);
+      }
+    }
+    if (is_plain) return;
+    if (args_.preactivation) Write(args_.preactivation, first, rows, sums);
+    const Activation activation = args_.activation;
+    for (int i = 0; activation != Activation::kNone && i < rows * kTileSide; i += kLanes) {
+      Store(sums + i, Activate(activation, Load(sums + i)));
+    }
+    Write(args_.y, first, rows, sums);
+  }
+
+ private:
+  int Count(int v) const { return Max(0, Lanes(columns_ - v * kLanes)); }
+
+  void Write(Output to, int64_t first, int rows, const float* values) const {
+    for (int row = 0; row < rows; ++row, values += kTileSide) {
+      const int64_t at = start_ + (first + row) * stride_;
+      ForVectors(columns_, [&](int64_t i, auto n) { Store(to, at + i, Load(values + i), n); });
+    }
+  }
+
+  const MatmulArgs& args_;
+  const int64_t stride_, start_;
+  const int columns_;
+  const float* const steps_;
+  Vec bias_[kPanelVectors], scales_[kPanelVectors];
+};
+
+template <class Format>
+class BlockProduct {
+  static constexpr int kMr = Format::kMr;
+  static constexpr int kHeights[] = {1, kMr / 3, 2 * kMr / 3, kMr};
+
+ public:
+  BlockProduct(const PanelJob& job, const RowBlock& block, int worker)
+      : job_(job),
+        block_(block),
+        worker_(worker),
+        row_words_(CeilDiv(block.inputs, kTileSide) * Format::kWords) {}
+
+  void Pack() const {
+    for (int64_t row = 0; row < block_.rows; row += kMr) {
+      Format::PackX(job_, block_, worker_, row, Rows(row), Height(row), X(row));
+    }
+  }
+
+  // Stays a chunk ahead, to fetch its weights meanwhile.
+  void Run(int64_t begin, int64_t end) const {
+    // With one microkernel to a chunk, x is small and the weights are best read in their order.
+    const int span = block_.rows <= kMr && job_.starts ? 1 : PanelJob::kSpan;
+    PanelWalk walk(job_, block_, begin, end, span, Format::kChunkTiles);
+    PanelChunk next;
+    for (bool more = walk.Next(next); more;) {
+      const PanelChunk chunk = next;
+      more = walk.Next(next);
+      Multiply(chunk, next);
+    }
+  }
+
+ private:
+  int Rows(int64_t row) const { return Min<int64_t>(kMr, block_.rows - row); }
+  uint32_t* X(int64_t row) const { return job_.x.of(worker_) + row * row_words_; }
+
+  // Of the microkernel for the rows from this one on, which may have a few too many.
+  int Height(int64_t row) const {
+    int index = 0;
+    while (kHeights[index] < Rows(row)) ++index;
+    return kHeights[index];
+  }
+
+  void Multiply(const PanelChunk& chunk, const PanelChunk& next) const {
+    alignas(kLineBytes) char staged[PanelJob::kChunkBytes];
+    int32_t dense[Format::kChunkTiles];
+    Micro m;
+    m.staged = Format::Stage(job_, block_, chunk, staged);
+    m.weights = m.staged ? staged : chunk.weights;
+    m.sources = job_.starts ? job_.sources + job_.starts[chunk.panel] + chunk.first : dense;
+    for (int i = 0; !job_.starts && i < chunk.count; ++i) dense[i] = chunk.first + i;
+    m.count = chunk.count;
+    m.accumulate = !chunk.begins;
+
+    const int64_t size = SizeOf(job_.args.weights.values.dtype);
+    const int64_t stride = job_.starts ? kTileSide : job_.weights_stride;
+    const int64_t quarter = 4 * stride * size;
+    m.ahead_line = job_.starts ? kLineBytes : stride * size;
+    m.ahead_tile = job_.args.weights.transpose ? kTileSide * size : 4 * quarter;
+
+    const float* steps = job_.args.weights.scales ? job_.steps.of(worker_) : nullptr;
+    const PanelEpilogue epilogue(job_, block_, chunk.panel, steps);
+    alignas(kLineBytes) float whole[kMr * kTileSide];
+    float* const kept = job_.sums.of(worker_) +
+                        chunk.panel % PanelJob::kSpan * RoundUp(block_.rows, kMr) * kTileSide;
+    for (int64_t row = 0; row < block_.rows; row += kMr) {
+      m.x = X(row);
+      m.next_x = 4 * (row + kMr < block_.rows ? kMr : -row) * row_words_;
+      m.sums = chunk.begins && chunk.ends ? whole : kept + row * kTileSide;
+      m.ahead = next.weights + Min<int64_t>(row / kMr, 3) * quarter;
+      const int height = Height(row);
+      (height == kMr           ? Format::template Multiply<kMr>
+       : height == kHeights[2] ? Format::template Multiply<kHeights[2]>
+       : height == kHeights[1] ? Format::template Multiply<kHeights[1]>
+                               : Format::template Multiply<1>)(job_, m);
+      if (chunk.ends) epilogue.Finish(row, Rows(row), m.sums);
+    }
+  }
+
+  const PanelJob& job_;
+  const RowBlock& block_;
+  const int worker_;
+  const int64_t row_words_;
+};
+
+template <class Format>
+void RunPanels(const PanelJob& job, int64_t task, int worker) {
+  const int64_t panels = CeilDiv(job.outputs, kTileSide);
+  int64_t index = task, begin = 0, end = panels;
+  if (task >= job.whole_blocks) {
+    const int64_t part = (task - job.whole_blocks) % job.parts;
+    index = job.whole_blocks + (task - job.whole_blocks) / job.parts;
+    begin = panels * part / job.parts;
+    end = panels * (part + 1) / job.parts;
+  }
+  const BlockProduct<Format> product(job, job.blocks[index], worker);
+  int64_t& held = *job.held.of(worker);
+  if (held != index) product.Pack();
+  held = index;
+  product.Run(begin, end);
+}
+
+template <class Format>
+constexpr PanelKernel KernelOf() {
+  return {RunPanels<Format>, Format::kMr, Format::kWords};
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_PANEL_PRODUCT_H_

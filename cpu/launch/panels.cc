@@ -1,0 +1,152 @@
+// The products on packed weights and on groups of rows.
+#include "core/panels.h"
+
+#include "cpu/launch/launchers.h"
+
+namespace tfbs::cpu {
+namespace {
+
+// The part of packed x that a span of panels reads stays in this much, half of a common L2 cache.
+constexpr int64_t kCachedBytes = 256 << 10;
+constexpr int64_t kMostRows = 144;
+// With fewer rows than this to a worker, it pays to share the rows and not to stage weights twice.
+constexpr int64_t kFewRows = 48;
+constexpr int64_t kTasksPerWorker = 8;
+// The widest vector, by which a kernel may round up its scratch.
+constexpr int64_t kMostLanes = 16;
+
+const PanelKernel& KernelFor(const MatmulArgs& args, const Build& build) {
+  if (!args.weights.scales) return *build.floats;
+  return args.steps ? build.int8->int8_rows : build.int8->float_rows;
+}
+
+// Sizes the scratch, collects the row blocks and runs them.
+class PanelLaunch {
+ public:
+  // `rows` is the number in all `groups`, each of which has up to `inputs` and `weights`.
+  PanelLaunch(const PanelJob& job, Context& context, int64_t rows, int64_t groups, int64_t inputs,
+              int64_t weights)
+      : job_(job), context_(context), kernel_(KernelFor(job.args, context.build)) {
+    const int64_t tiles = CeilDiv(inputs, kTileSide), words = tiles * kernel_.x_words;
+    const double read = std::min(rows, groups) * 8.0;
+    workers_ = context.Workers(((rows + read) * weights + 8.0 * rows * (inputs + job.outputs)) /
+                               context.build.lanes);
+    // The chunks of a sparse panel reach further into x.
+    const double density = (weights + 1.0) / (tiles * kTileSide * job.outputs + 1);
+    const int64_t chunk = PanelJob::kChunkBytes / kTileSize / (job.args.weights.scales ? 2 : 4);
+    const int64_t reach = std::min<double>(tiles, chunk / density) * 4 * kernel_.x_words;
+    // Very long rows would take a multiple of x's size.
+    const int64_t fitting = std::min(kCachedBytes / (reach + 1), (1 << 20) / (words + 1));
+    most_rows_ = RoundUp(std::clamp<int64_t>(fitting, 1, std::min(rows, kMostRows)), kernel_.mr);
+
+    const bool quantizes = static_cast<bool>(job.args.weights.scales);
+    job_.x = context.TakeScratch<uint32_t>(workers_, most_rows_ * words);
+    job_.row =
+        context.TakeScratch<float>(workers_, quantizes * (2 * kTileSide * tiles + 4 * kMostLanes));
+    job_.steps = context.TakeScratch<float>(workers_, quantizes * most_rows_);
+    job_.sums = context.TakeScratch<float>(workers_, PanelJob::kSpan * most_rows_ * kTileSide);
+    job_.held = context.TakeScratch<int64_t>(workers_, 1);
+    job_.blocks = blocks_ = context.workspace.Take<RowBlock>(rows / most_rows_ + groups + workers_);
+    alone_ = groups == 1;
+  }
+
+  // Cuts a group's rows into blocks of nearly equal size.
+  void Add(const RowBlock& group) {
+    int64_t count = CeilDiv(group.rows, most_rows_);
+    if (alone_ && group.rows >= kFewRows * workers_) count = RoundUp(count, workers_);
+    const int64_t units = CeilDiv(group.rows, kernel_.mr);
+    count = std::min(count, units);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t first = CeilDiv(units * i, count) * kernel_.mr;
+      const int64_t end = std::min(CeilDiv(units * (i + 1), count) * kernel_.mr, group.rows);
+      RowBlock& block = blocks_[count_++] = group;
+      block.first_row += first;
+      block.rows = end - first;
+      block.x += job_.x_transposed ? first : first * job_.x_stride;
+    }
+  }
+
+  void Run() {
+    for (int worker = 0; worker < workers_; ++worker) *job_.held.of(worker) = -1;
+    const int64_t split = workers_ == 1 ? 0 : count_ < workers_ ? count_ : workers_ - 1;
+    job_.whole_blocks = count_ - split;
+    job_.parts = std::min(CeilDiv(job_.outputs, kTileSide),
+                          CeilDiv(kTasksPerWorker * workers_, std::max<int64_t>(split, 1)));
+    context_.Run(kernel_.run, job_, job_.whole_blocks + split * job_.parts, workers_);
+  }
+
+ private:
+  PanelJob job_;
+  Context& context_;
+  const PanelKernel& kernel_;
+  int workers_;
+  bool alone_;
+  int64_t most_rows_, count_ = 0;
+  RowBlock* blocks_;
+};
+
+int64_t SizeOfGroup(const RowGroups& groups, int64_t group, int64_t all_rows) {
+  return groups.sizes ? groups.sizes.as<const int64_t>()[group] : all_rows;
+}
+
+}  // namespace
+
+void LaunchPanels(const MatmulArgs& args, Context& context) {
+  const LayoutPlan& plan = *args.weights.index;
+  const BlockLines& lines = plan.lines(args.weights.transpose);
+  if (args.rows == 0 || lines.outputs == 0) return;
+  PanelJob job{};
+  job.args = args;
+  job.outputs = lines.outputs;
+  job.x_stride = lines.inputs;
+  job.weights_stride = plan.outputs();
+  int64_t weights = int64_t{lines.inputs} * lines.outputs;
+  if (args.weights.packing == Packing::kTiles) {
+    const Panels& panels = Panels::Of(plan);
+    job.starts = panels.starts.data();
+    job.sources = panels.sources.data();
+    weights = panels.sources.size() * kTileSize;
+  }
+  PanelLaunch launch(job, context, args.rows, args.groups.count, lines.inputs, weights);
+  if (context.sizing()) return;
+  int64_t row = 0;
+  for (int64_t group = 0; group < args.groups.count; ++group) {
+    const int64_t rows = SizeOfGroup(args.groups, group, args.rows);
+    launch.Add({row, rows, lines.inputs, row * lines.inputs, group * weights, group * job.outputs});
+    row += rows;
+  }
+  for (const Output& result : {args.y, args.preactivation}) {
+    if (!result) continue;
+    context.Clear({result.as<char>() + row * job.outputs * SizeOf(result.dtype), result.dtype},
+                  (args.rows - row) * job.outputs);
+  }
+  launch.Run();
+}
+
+// For each group this is a product too: of its rows of a, transposed, and its rows of b.
+void LaunchPanels(const SampledMatmulArgs& args, Context& context) {
+  const int64_t inputs = args.plan->inputs(), outputs = args.plan->outputs();
+  const int64_t groups = args.groups.count;
+  if (groups == 0) return;
+  PanelJob job{};
+  job.args = {{args.plan, Packing::kBlocks, false, args.b},
+              Activation::kNone,
+              groups * inputs,
+              args.a,
+              {},
+              args.blocks,
+              {}};
+  job.outputs = job.weights_stride = outputs;
+  job.x_stride = inputs;
+  job.x_transposed = true;
+  PanelLaunch launch(job, context, groups * inputs, groups, args.rows, args.rows * outputs);
+  if (context.sizing()) return;
+  for (int64_t group = 0, row = 0; group < groups; ++group) {
+    const int64_t rows = SizeOfGroup(args.groups, group, args.rows);
+    launch.Add({group * inputs, inputs, rows, row * inputs, row * outputs, 0});
+    row += rows;
+  }
+  launch.Run();
+}
+
+}  // namespace tfbs::cpu

@@ -1,0 +1,162 @@
+"""The products on weights that may train. Each one's gradient is made of these same products."""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.ops._autodiff import Backward, Call
+from tf_blocksparse.ops._epilogue import epilogue_backward, keeps_preactivation
+from tf_blocksparse.ops._op import Op
+from tf_blocksparse.reference import _matmul as reference
+from tf_blocksparse.reference import _packed as grouped_reference
+from tf_blocksparse.reference._common import Tensors, present, widen
+
+
+def block_product(
+    inputs: Tensors, layout: bytes, transpose: bool, activation: str = "none"
+) -> tf.Tensor:
+    return _run(_MATMUL, inputs, layout, transpose, activation)
+
+
+def grouped_product(inputs: Tensors, transpose: bool, activation: str = "none") -> tf.Tensor:
+    layout = _one_block(*inputs["weights"].shape[1:])
+    return _run(_GROUPED_MATMUL, inputs, layout, transpose, activation)
+
+
+@functools.lru_cache(256)
+def _one_block(inputs: int, outputs: int) -> bytes:
+    return BlockLayout([[1]], (inputs, outputs))._encoded
+
+
+def _run(op: Op, inputs: Tensors, layout: bytes, transpose: bool, activation: str) -> tf.Tensor:
+    keep = keeps_preactivation(activation)
+    dtypes = dict.fromkeys(("y", "preactivation") if keep else ("y",), inputs["x"].dtype)
+    attributes = {
+        "layout": layout,
+        "transpose": transpose,
+        "activation": activation,
+        "keep_preactivation": keep,
+    }
+    return op(inputs, dtypes, attributes)["y"]
+
+
+def sampled_product(a: tf.Tensor, b: tf.Tensor, layout: bytes) -> tf.Tensor:
+    return _SAMPLED_MATMUL({"a": a, "b": b}, {"blocks": a.dtype}, {"layout": layout})["blocks"]
+
+
+def _matmul_gradient(call: Call) -> Backward:
+    inputs, wanted = call.inputs, call.wanted
+    x, blocks, gate = inputs["x"], inputs["blocks"], inputs.get("gate")
+    layout, transpose = call.attributes["layout"], call.attributes["transpose"]
+    epilogue = epilogue_backward(
+        call, -1, functools.partial(block_product, inputs, layout, transpose)
+    )
+
+    def backward(gradients: Tensors) -> Tensors:
+        dz, dbias = epilogue(gradients)
+        results = present(bias=dbias)
+        if "x" in wanted:
+            results["x"] = block_product(
+                present(x=dz, blocks=blocks, gate=gate), layout, not transpose
+            )
+        if "blocks" in wanted or "gate" in wanted:
+            ungated = (
+                sampled_product(dz, x, layout) if transpose else sampled_product(x, dz, layout)
+            )
+            results |= {"blocks": ungated} if gate is None else _split(ungated, blocks, gate)
+        return results
+
+    return backward
+
+
+def _split(gradient: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> Tensors:
+    """The gradients of the blocks and the gate, from that of their product."""
+    gradient = widen(gradient)
+    # The gradient is zero on the overhang, where the blocks may hold NaN.
+    dgate = tf.reduce_sum(tf.math.multiply_no_nan(widen(blocks), gradient), [1, 2])
+    dblocks = gradient * widen(gate)[:, None, None]
+    return {"blocks": tf.cast(dblocks, blocks.dtype), "gate": tf.cast(dgate, gate.dtype)}
+
+
+def _sampled_matmul_gradient(call: Call) -> Backward:
+    inputs, wanted, layout = call.inputs, call.wanted, call.attributes["layout"]
+
+    def backward(gradients: Tensors) -> Tensors:
+        return {
+            name: block_product(
+                {"x": inputs[other], "blocks": gradients["blocks"]}, layout, name == "a"
+            )
+            for name, other in (("a", "b"), ("b", "a"))
+            if name in wanted
+        }
+
+    return backward
+
+
+def _grouped_outer(a: tf.Tensor, b: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+    """`aᵀ·b` for each group."""
+    attributes = {"layout": _one_block(a.shape[1], b.shape[1])}
+    inputs = {"a": a, "b": b, "group_sizes": sizes}
+    return _GROUPED_MATMUL_GRAD(inputs, {"weights": a.dtype}, attributes)["weights"]
+
+
+def grouped_backward(
+    call: Call, axis: int, recompute: Callable[[], tf.Tensor]
+) -> Callable[[Tensors], tuple[tf.Tensor, tf.Tensor | None]]:
+    """As `epilogue_backward`, where each group has a bias of its own."""
+    epilogue = epilogue_backward(call._replace(wanted=call.wanted - {"bias"}), axis, recompute)
+    bias = call.inputs["bias"] if "bias" in call.wanted else None
+    sizes, outputs = call.inputs["group_sizes"], call.outputs["y"].shape[1]
+
+    def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
+        dz = tf.ensure_shape(epilogue(gradients)[0], [None, outputs])
+        if bias is None:
+            return dz, None
+        terms = tf.cast(dz, bias.dtype)
+        return dz, _grouped_outer(tf.ones_like(terms[:, :1]), terms, sizes)[:, 0]
+
+    return backward
+
+
+def _grouped_matmul_gradient(call: Call) -> Backward:
+    inputs, wanted, transpose = call.inputs, call.wanted, call.attributes["transpose"]
+    weights, sizes = inputs["weights"], inputs["group_sizes"]
+    epilogue = grouped_backward(call, -1, functools.partial(grouped_product, inputs, transpose))
+
+    def backward(gradients: Tensors) -> Tensors:
+        dz, dbias = epilogue(gradients)
+        results = present(bias=dbias)
+        if "x" in wanted:
+            results["x"] = grouped_product(
+                present(x=dz, weights=weights, group_sizes=sizes), not transpose
+            )
+        if "weights" in wanted:
+            x = tf.ensure_shape(inputs["x"], [None, weights.shape[1 + transpose]])
+            results["weights"] = _grouped_outer(*((dz, x) if transpose else (x, dz)), sizes)
+        return results
+
+    return backward
+
+
+def _grouped_outer_gradient(call: Call) -> Backward:
+    inputs, wanted = call.inputs, call.wanted
+
+    def backward(gradients: Tensors) -> Tensors:
+        shared = {"weights": gradients["weights"], "group_sizes": inputs["group_sizes"]}
+        return {
+            name: grouped_product({"x": inputs[other], **shared}, name == "a")
+            for name, other in (("a", "b"), ("b", "a"))
+            if name in wanted
+        }
+
+    return backward
+
+
+_GROUPED_MATMUL = Op("GroupedMatmul", grouped_reference.grouped_matmul, _grouped_matmul_gradient)
+_GROUPED_MATMUL_GRAD = Op(
+    "GroupedMatmulGrad", grouped_reference.grouped_matmul_grad, _grouped_outer_gradient
+)
+_MATMUL = Op("Matmul", reference.matmul, _matmul_gradient, lambda *_: ("x",))
+_SAMPLED_MATMUL = Op("SampledMatmul", reference.sampled_matmul, _sampled_matmul_gradient)

@@ -1,0 +1,103 @@
+"""The products on packed weights and on groups of rows."""
+
+import tensorflow as tf
+
+from tf_blocksparse.layouts._tiling import tiling_of
+from tf_blocksparse.reference import _matmul
+from tf_blocksparse.reference._common import Tensors, widen
+from tf_blocksparse.reference._conv_geometry import sizes_of
+from tf_blocksparse.reference._epilogue import activate
+
+
+def packed_matmul(
+    x: tf.Tensor,
+    tiles: tf.Tensor,
+    scales: tf.Tensor | None = None,
+    bias: tf.Tensor | None = None,
+    steps: tf.Tensor | None = None,
+    group_sizes: tf.Tensor | None = None,
+    *,
+    layout: bytes,
+    activation: str,
+    **_: object,
+) -> Tensors:
+    """Floats in `x` are multiplied as they are: stock ops would gain nothing by quantising them."""
+    tiling, x = tiling_of(layout), widen(x)
+    if steps is not None:
+        x *= steps[..., None]
+    tiles = tf.cast(tiles if scales is None else tiling.dequantize(tiles, scales), x.dtype)
+    if group_sizes is not None:
+        weights = tiling.unpack(tiles)
+        return grouped_matmul(x, weights, group_sizes, bias, transpose=False, activation=activation)
+    blocks = tiling.as_layout()._encoded
+    return _matmul.matmul(x, tiles, bias, layout=blocks, transpose=False, activation=activation)
+
+
+class _Batches:
+    """Deals the rows into twice as many equal batches as there are groups, each of one group.
+
+    So the shapes do not depend on the sizes, and the work is at most twice what is needed.
+    """
+
+    def __init__(self, x: tf.Tensor, sizes: tf.Tensor) -> None:
+        (rows,), (groups,) = sizes_of(x, 0, 1), sizes_of(sizes, 0, 1)
+        ends = tf.cumsum(sizes)
+        is_valid = tf.reduce_all((sizes >= 0) & (sizes <= rows) & (ends <= rows))
+        message = "grouped_matmul: group_sizes must not be negative, nor sum past the rows of x"
+        with tf.control_dependencies([tf.debugging.Assert(is_valid, [message, sizes])]):
+            sizes = tf.identity(sizes)
+        height = rows // groups + 1
+        counts = (sizes + height - 1) // height
+        first_batches, starts = tf.cumsum(counts, exclusive=True), ends - sizes
+
+        def owners(firsts: tf.Tensor, count: object) -> tuple[tf.Tensor, tf.Tensor]:
+            index = tf.range(count, dtype=tf.int64)
+            return index, tf.searchsorted(firsts, index, "right", tf.int64) - 1
+
+        batch, self.groups = owners(first_batches, 2 * groups)
+        first = (
+            tf.gather(starts, self.groups)
+            + (batch - tf.gather(first_batches, self.groups)) * height
+        )
+        sources = first[:, None] + tf.range(height, dtype=tf.int64)
+        # What does not exist reads a row of zeros after the last.
+        self._sources = tf.where(sources < tf.gather(ends, self.groups)[:, None], sources, rows)
+        row, group = owners(starts, rows)
+        self.used = row < ends[-1]
+        places = tf.gather(first_batches * height - starts, group) + row
+        self._places = tf.where(self.used, places, tf.zeros([], tf.int64))
+
+    def deal(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.pad(widen(x), [(0, 1), (0, 0)]), self._sources)
+
+    def collect(self, batches: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(tf.reshape(batches, [-1, *sizes_of(batches, 2, 1)]), self._places)
+        return tf.where(self.used[:, None], rows, tf.zeros([], rows.dtype))
+
+
+def grouped_matmul(
+    x: tf.Tensor,
+    weights: tf.Tensor,
+    group_sizes: tf.Tensor,
+    bias: tf.Tensor | None = None,
+    *,
+    transpose: bool,
+    activation: str,
+    **_: object,
+) -> Tensors:
+    x = tf.ensure_shape(x, [None, None])
+    if weights.shape[0] == 0:
+        z = tf.zeros([*sizes_of(x, 0, 1), weights.shape[2 - transpose]], x.dtype)
+        return {"y": z, "preactivation": z}
+    batches = _Batches(x, group_sizes)
+    z = tf.matmul(batches.deal(x), tf.gather(widen(weights), batches.groups), transpose_b=transpose)
+    if bias is not None:
+        z += tf.gather(widen(bias), batches.groups)[:, None]
+    z = batches.collect(z)
+    return {"y": activate(z, activation), "preactivation": z}
+
+
+def grouped_matmul_grad(a: tf.Tensor, b: tf.Tensor, group_sizes: tf.Tensor, **_: object) -> Tensors:
+    batches = _Batches(a, group_sizes)
+    parts = tf.matmul(batches.deal(a), batches.deal(b), transpose_a=True)
+    return {"weights": tf.math.unsorted_segment_sum(parts, batches.groups, tf.size(group_sizes))}

@@ -1,0 +1,104 @@
+import keras
+import numpy as np
+import pytest
+import scipy.special
+import tensorflow as tf
+
+import tf_blocksparse as bs
+
+from .checks import assert_close, f64, normal, runs_natively
+
+Experts = bs.layers.MixtureOfExperts
+X = normal(3, 7, 20)
+
+
+def every_expert(layer, x, weights):
+    """In float64, with all experts computed for all tokens."""
+    router, *first, down = weights
+    probabilities = tf.nn.softmax(x @ router)
+    kept = probabilities >= tf.sort(probabilities)[..., -layer.top_k, None]
+    shares = probabilities * tf.cast(kept, x.dtype)
+    shares /= tf.reduce_sum(shares, -1, keepdims=True) if layer.top_k > 1 else 1
+    hidden = [tf.einsum("btd,edh->bteh", x, each) for each in first]
+    hidden = layer.activation(hidden[0]) * (hidden[1] if layer.gated else 1)
+    return tf.einsum("bteh,ehd,bte->btd", hidden, down, shares)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 1, "activation": "tanh"}, {"top_k": 5, "gated": False}], ids=str
+)
+def test_results_and_gradients(options, jit_compile):
+    keras.utils.set_random_seed(0)
+    layer = Experts(5, 24, **options)
+    layer.build(X.shape)
+
+    def results(function, x, weights):
+        with tf.GradientTape() as tape:
+            tape.watch([x, *weights])
+            y = function(x)
+            loss = tf.reduce_sum(tf.sin(y))
+        return [y, *tape.gradient(loss, [x, *weights])]
+
+    own = [weight.value for weight in layer.weights]
+    step = tf.function(lambda x: results(layer, x, own), jit_compile=jit_compile)
+    with runs_natively("GroupedMatmul", "GroupedMatmulGrad"):
+        actual = step(X)
+    np.testing.assert_equal(*([y.numpy() for y in each] for each in (actual, step(X))))
+    wide = [tf.constant(f64(weight)) for weight in own]
+    exact = results(lambda x: every_expert(layer, x, wide), tf.constant(f64(X)), wide)
+    for pair in zip(actual, exact, strict=True):
+        assert_close(*pair)
+
+
+def test_masked_tokens_are_left_out_of_the_balance_loss():
+    layer, mask = Experts(4, 8, balance_loss=0.5), np.arange(7) < np.array([[7], [3], [0]])
+    layer(X, mask=mask, training=True)
+    probabilities = scipy.special.softmax(f64(X)[mask] @ f64(layer.router), 1)
+    loads = np.bincount(np.argsort(probabilities)[:, -2:].ravel(), minlength=4) / mask.sum()
+    assert_close(layer.losses[0], 0.5 * 4 * loads @ probabilities.mean(0))
+    layer(X)
+    assert not layer.losses
+
+
+def test_each_expert_starts_as_a_dense_layer_does():
+    layer = Experts(16, 64)
+    layer.build((None, 128))
+    assert np.std(layer.up.numpy()) == pytest.approx((2 / (128 + 64)) ** 0.5, rel=0.02)
+    assert abs(np.corrcoef(np.ravel(layer.up), np.ravel(layer.gate))[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize(("policy", "jit_compile"), [("float32", False), ("mixed_bfloat16", True)])
+def test_trains_saves_and_serves(policy, jit_compile, tmp_path):
+    keras.utils.set_random_seed(0)
+    tokens = np.random.default_rng(0).integers(0, 9, (8, 5))
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        experts = Experts(4, 16, activation="gelu_tanh", dtype=policy)
+        embedding = keras.layers.Embedding(9, 16, mask_zero=True)
+        model = keras.Sequential([keras.Input([None]), embedding, experts, keras.layers.Dense(9)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.Adam(0.03), loss, jit_compile=jit_compile)
+    losses = model.fit(tokens, tokens, epochs=20, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] / 4
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "served", verbose=False)
+    for same in (
+        keras.saving.load_model(tmp_path / "model.keras"),
+        tf.saved_model.load(tmp_path / "served").serve,
+    ):
+        assert_close(same(tokens[:3, :2]), model(tokens[:3, :2]))
+    assert model(tokens[:0]).shape == (0, 5, 9)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Experts(4, 8, 5), "top_k"),
+        (lambda: Experts(0, 8), "num_experts"),
+        (lambda: Experts(4, 8, balance_loss=-1), "balance_loss"),
+        (lambda: Experts(4, 8).build((2, None)), "known number of input features"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
