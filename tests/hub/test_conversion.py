@@ -121,6 +121,6 @@ def test_experts_are_listed():
 @pytest.mark.filterwarnings("ignore:.*quantiz")
 def test_a_quantised_sparse_model_loads_as_a_preset(tmp_path):
     model = CONVERSIONS["sparsify"](tiny.backbone("gpt2"))
-    model.quantize("int8")
+    model.quantize("int8", filters=lambda layer: layer in ours(model))
     model.save_to_preset(tmp_path)
     assert_same(models.Backbone.from_preset(str(tmp_path)), model, tiny.inputs_of(model))

@@ -82,10 +82,8 @@ def test_trains_saves_and_serves(policy, jit_compile, tmp_path):
     assert losses[-1] < losses[0] / 4
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "served", verbose=False)
-    for same in (
-        keras.saving.load_model(tmp_path / "model.keras"),
-        tf.saved_model.load(tmp_path / "served").serve,
-    ):
+    served = tf.saved_model.load(tmp_path / "served")
+    for same in keras.saving.load_model(tmp_path / "model.keras"), served.serve:
         assert_close(same(tokens[:3, :2]), model(tokens[:3, :2]))
     assert model(tokens[:0]).shape == (0, 5, 9)
 

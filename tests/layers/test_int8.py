@@ -47,7 +47,8 @@ def test_it_is_near_smaller_and_saved(make, tmp_path):
     fresh.load_weights(tmp_path / "model.weights.h5")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert [w.shape for w in zoo.ours(loaded)[0].weights] == [w.shape for w in layer.weights]
-    for same in loaded, fresh, tf.saved_model.load(tmp_path / "served").serve, bs.accelerate(model):
+    served = tf.saved_model.load(tmp_path / "served")
+    for same in loaded, fresh, served.serve, bs.accelerate(model):
         assert_near(same(X), y)
     assert_close(loaded(X), model(X))
     with pytest.raises(ValueError, match="differ in being quantised"):

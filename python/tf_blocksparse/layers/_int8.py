@@ -87,10 +87,14 @@ class WithInt8(WithLora):
     def quantized_build(self, shape: Any, mode: str, config: Any = None) -> None:
         if mode != "int8":
             raise ValueError(f"'{self.name}' is sparse, and takes plain int8 only, got {mode}")
-        kernel = _Int8Kernel(self._packing(tuple(shape)))
-        for variable in kernel.blocks, kernel.scales:
-            _internals.add_weight(self, variable)
-        self._take(kernel, kernel.blocks)
+        self._take(_Int8Kernel(self._packing(tuple(shape))), None)
+
+    def restore_int8(self) -> None:
+        """Makes room for quantised weights, which a file will fill."""
+        if not self.built:
+            _internals.mark_quantized(self, "int8")
+        elif not self.quantization_mode:
+            self._store_int8(self.blocks.packing)
 
     def _store_as(self, layout: Any) -> None:
         if not (self.built and self.quantization_mode):
@@ -103,13 +107,15 @@ class WithInt8(WithLora):
         old = self._dense_kernel
         with scope_of(old):
             kernel = _Int8Kernel(packing)
-        _internals.drop_weights(
-            self, [w for w in _internals.own_weights(self) if w.name == "kernel_scale"]
-        )
-        _internals.add_weight(self, kernel.scales)
+        scales = [
+            weight for weight in _internals.own_weights(self) if weight.name == "kernel_scale"
+        ]
+        _internals.drop_weights(self, [variable_of(old), *scales])
         self._take(kernel, variable_of(old))
 
     def _take(self, kernel: _Int8Kernel, old: Any) -> None:
+        for variable in kernel.blocks, kernel.scales:
+            _internals.add_weight(self, variable)
         _internals.replace_kernel(self, old, kernel.blocks, kernel)
         self.kernel_scale = kernel.scales
         children = {"kernel": kernel.blocks, "_layout_record": kernel.blocks.record}

@@ -126,8 +126,8 @@ def _restore(layer: Any, entry: dict[str, Any]) -> None:
     if layout and has_kernel and layout.shape != to_matrix_shape(layer, layer.kernel.shape):
         return
     change(layer, Form(entry["form"], layout))
-    if "int8" in entry and not layer.quantization_mode:
-        layer.quantize("int8") if layer.built else _internals.mark_quantized(layer, "int8")
+    if "int8" in entry:
+        layer.restore_int8()
     if "lora" in entry:
         layer.restore_lora(*entry["lora"])
 

@@ -169,10 +169,11 @@ def _gradient(call: Call) -> Backward:
     return backward
 
 
-def _examples(names: Collection[str], attributes: Attributes) -> Collection[str]:
-    # Dropout follows the position in the batch, and these inputs may be shared along it.
-    is_shared = {"bias", "keep", "query_offset"} & set(names)
-    return () if attributes["dropout"] or is_shared else set(names) - {"seed"}
+def _examples(inputs: Tensors, attributes: Attributes) -> Collection[str]:
+    # Dropout follows the position in the batch, and a bias or a tensor mask may be shared along it.
+    if attributes["dropout"] or {"bias", "keep"} & set(inputs):
+        return ()
+    return [name for name in set(inputs) - {"seed"} if inputs[name].shape.rank != 0]
 
 
 _ATTENTION = Op("Attention", reference.attention, _gradient, _examples, fixed_rank=True)

@@ -7,10 +7,11 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.ops._signature import Attributes, Signature
+from tf_blocksparse.reference._common import Tensors
 
-# From the names of a call's inputs, and its attributes, to the inputs on which a new first axis is
+# From a call's inputs by name, and its attributes, to the inputs on which a new first axis is
 # just more rows. There are none if that would change a result, as it does a sum over the rows.
-RowInputs = Callable[[Collection[str], Attributes], Collection[str]]
+RowInputs = Callable[[Tensors, Attributes], Collection[str]]
 
 
 def register_converter(
@@ -24,7 +25,11 @@ def register_converter(
     def convert(node: Any) -> Any:
         names = signature.present(signature.inputs, node.op)
         attributes = signature.attributes(node.op)
-        rows = row_inputs(names, attributes) if row_inputs else ()
+        rows = (
+            row_inputs(dict(zip(names, node.op.inputs, strict=True)), attributes)
+            if row_inputs
+            else ()
+        )
         pairs = zip(names, node.inputs, strict=True)
         if any(value.is_stacked and name not in rows for name, value in pairs):
             return _internals.vectorize_by_loop(node)
