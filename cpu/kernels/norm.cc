@@ -4,7 +4,7 @@
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/dropout.h"
-#include "cpu/kernels/norm_common.h"
+#include "cpu/kernels/norm_plain.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
@@ -179,11 +179,16 @@ TFBS_LOOP void QuantizeRms(const NormJob& job, const RowBand band, const U* x) {
 }
 
 template <class T, class U, class Band>
-void NormBand(const NormJob& job, const Band& band) {
+void NormBand(const NormJob& job, Band band) {
   const NormArgs& args = job.args;
   if (args.total) WriteTotal<T, U>(job, band);
   const U* source = args.total ? args.total.as<const U>() : args.x.as<const U>();
   if constexpr (std::is_same_v<Band, RowBand>) {
+    if (const int done =
+            sizeof(T) == 2 && IsPlain(job, band) ? NormalisePlainRows<T>(job, band) : 0) {
+      if (done == band.rows) return;
+      band.rows -= done, band.first_statistic += done, band.offset += done * band.width;
+    }
     if (args.spec.kind == NormKind::kRms && !args.y && !args.beta && !args.spec.relu) {
       return QuantizeRms(job, band, source);
     }

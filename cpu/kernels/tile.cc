@@ -80,7 +80,9 @@ void MultiplyLanes(const TileProduct& p) {
   // Two FMA units with a latency of four need eight sums. The column count is a power of two, as
   // block sizes are, that leaves registers for the vectors and a scalar.
   constexpr int kColumns = 9 * kVectors + 1 <= kRegisters ? 8 : 4;
-  if (p.column_offsets) return MultiplyFrom<false, Spacing::kListed, kVectors, kColumns>(p, 0);
+  // Listed columns are a convolution's positions, of which there may be any number.
+  constexpr int kListed = kVectors == 2 && kColumns == 4 ? 6 : kColumns;
+  if (p.column_offsets) return MultiplyFrom<false, Spacing::kListed, kVectors, kListed>(p, 0);
   if (p.column_step == 1) return MultiplyFrom<kPairs, Spacing::kAdjacent, kVectors, kColumns>(p, 0);
   MultiplyFrom<kPairs, Spacing::kStrided, kVectors, kColumns>(p, 0);
 }

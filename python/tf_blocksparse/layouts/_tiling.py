@@ -110,7 +110,8 @@ class Tiling:
         """Float tiles to `[..., inputs, outputs]`."""
         cells = self._cells()
         places = np.argsort(cells).astype(np.int32)
-        ordered = tf.gather(tiles, places, axis=len(tiles.shape) - 3)
+        # Once gathered from directly, a variable is copied on every read.
+        ordered = tf.gather(tf.convert_to_tensor(tiles), places, axis=len(tiles.shape) - 3)
         return BlockLayout._of(self.grid, cells[places]).unpack(ordered)
 
 

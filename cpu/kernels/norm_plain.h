@@ -1,0 +1,63 @@
+// Plain 16-bit LayerNorm. Its bytes are so few that a sweep's tests and prefetches for each vector
+// would set the pace, so it goes a cache line at a time, and converts each element once.
+#ifndef TFBS_CPU_KERNELS_NORM_PLAIN_H_
+#define TFBS_CPU_KERNELS_NORM_PLAIN_H_
+
+#include "cpu/kernels/norm_common.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+constexpr int kLineElements = 32;
+constexpr int kPlainWidth = 4096;  // the most: a float32 row then fills half of L1
+
+TFBS_INLINE bool IsPlain(const NormJob& job, const RowBand& band) {
+  const NormArgs& args = job.args;
+  return args.spec.kind == NormKind::kLayer && job.beta && job.grid.groups == 1 && !args.total &&
+         !args.quantized && !args.spec.relu && band.width % kLineElements == 0 &&
+         band.width <= kPlainWidth;
+}
+
+// Gives the number of rows done. It stops at one whose mean is too large for one sweep to give the
+// variance.
+template <class T>
+TFBS_LOOP int NormalisePlainRows(const NormJob& job, const RowBand band) {
+  constexpr int kVectors = kLineElements / kLanes, kWays = Min(kVectors, 4);
+  const int64_t width = band.width;
+  const T* x = job.args.x.as<const T>() + band.offset;
+  T* y = job.args.y.as<T>() + band.offset;
+  const float *const gain = job.gain, *const beta = job.beta;
+  alignas(Vec) float row[kPlainWidth];
+  for (int index = 0; index < band.rows; ++index, x += width, y += width) {
+    Vec sums[kWays] = {}, squares[kWays] = {};
+    for (int64_t i = 0; i < width; i += kLineElements) {
+      Prefetch(y, i * sizeof(T));
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec value = Load(x + i + v * kLanes);
+        Store(row + i + v * kLanes, value);
+        sums[v % kWays] += value;
+        squares[v % kWays] = Fma(value, value, squares[v % kWays]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int way = 1; way < kWays; ++way) sums[0] += sums[way], squares[0] += squares[way];
+    const float mean = Sum(sums[0]) / width, square = Sum(squares[0]) / width;
+    if (!(2 * mean * mean <= square && square < __builtin_inff())) return index;
+    const float rstd = 1 / __builtin_sqrtf(square - mean * mean + job.args.epsilon);
+    job.args.mean.as<float>()[band.Statistic(index)] = mean;
+    job.args.rstd.as<float>()[band.Statistic(index)] = rstd;
+    const Vec scale = Splat(rstd), shift = Splat(-mean * rstd);
+    for (int64_t i = 0; i < width; i += kLineElements) {
+      Prefetch(x, (width + i) * sizeof(T));
+#pragma GCC unroll 8
+      for (int64_t at = i; at < i + kLineElements; at += kLanes) {
+        Store(y + at, Fma(Fma(Load(row + at), scale, shift), Load(gain + at), Load(beta + at)));
+      }
+    }
+  }
+  return band.rows;
+}
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_NORM_PLAIN_H_
