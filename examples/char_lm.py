@@ -28,7 +28,9 @@ Bytes = NDArray[np.uint8]
 Pairs = tuple[Bytes, Bytes]  # sequences, and the byte that follows each position
 
 
-def build_model(sparse: bool, hidden: int = HIDDEN) -> Any:
+def build_model(
+    sparse: bool, hidden: int = HIDDEN, attention: Any = None, feed_forward: Any = None
+) -> Any:
     """A transformer with a sliding window. A causal convolution tells it the order of the bytes."""
     import keras
 
@@ -58,9 +60,13 @@ def build_model(sparse: bool, hidden: int = HIDDEN) -> Any:
     total = keras.layers.Conv1D(WIDTH, 8, padding="causal")(keras.layers.Embedding(256, 24)(inputs))
     y = (bs.layers if sparse else keras.layers).LayerNormalization(epsilon=1e-5)(total)
     for block in range(DEPTH):
-        y, total = add_and_norm(attend(y), total)
-        wide = dense(hidden, 2 * block, "gelu")(y)
-        y, total = add_and_norm(dense(WIDTH, 2 * block + 1)(wide), total)
+        y, total = add_and_norm((attention or attend)(y), total)
+        if feed_forward:
+            y = feed_forward(y)
+        else:
+            wide = dense(hidden, 2 * block, "gelu")(y)
+            y = dense(WIDTH, 2 * block + 1)(wide)
+        y, total = add_and_norm(y, total)
     return keras.Model(inputs, keras.layers.Dense(256)(y))
 
 

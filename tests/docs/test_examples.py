@@ -61,6 +61,13 @@ def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
     assert message in result.stderr
 
 
+def test_the_example_with_experts_learns(tmp_path):
+    (tmp_path / "text").write_bytes(b"sparse " * 400)
+    options = ["--text", tmp_path / "text", "--steps", "30"]
+    command = [sys.executable, ROOT / "examples" / "experts_lm.py", *options]
+    assert float(subprocess.check_output(command, text=True).split()[-1]) < 1
+
+
 def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys, tmp_path):
     name = "norm rms 1024x4096 float32 forward"
     monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--rounds=1", f"--output={tmp_path}"])

@@ -268,6 +268,8 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
 class WithLora(BlockSparseLayer):
     """Keras's layers come back from a file with their adapters merged, and these cannot."""
 
+    lora_rank: Any
+
     def restore_lora(self, rank: int, alpha: float) -> None:
         if self.built and not self.lora_enabled:
             self.enable_lora(rank, alpha)

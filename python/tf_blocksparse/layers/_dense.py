@@ -45,7 +45,12 @@ class BlockSparseDense(WithInt8, keras.layers.Dense):  # type: ignore[misc]
     ) -> None:
         if not isinstance(units, int | np.integer) or units < 1:
             raise ValueError(f"BlockSparseDense: units must be a positive integer, got {units!r}")
-        sparsity = {"layout": layout, "density": density, "block_size": block_size, "seed": seed}
+        sparsity: dict[str, Any] = {
+            "layout": layout,
+            "density": density,
+            "block_size": block_size,
+            "seed": seed,
+        }
         super().__init__(int(units), *args, **sparsity, **kwargs)
         if layout is not None and layout.shape[1] != units:
             raise ValueError(

@@ -38,7 +38,11 @@ class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignor
         return self._apply(inputs)
 
     def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
-        blocks, layout, product = self.blocks, self.layout, self.blocks.packing.product
+        blocks, layout, product = (
+            self.blocks,
+            self.blocks.packing.layout,
+            self.blocks.packing.product,
+        )
         assert product is not None
         sizes = product.sizes(product.outputs, blocks.packing.kernel_shape)
         x = reorder(x, product.data, product.rows + product.inputs)

@@ -63,7 +63,7 @@ class MixtureOfExperts(WeightOptions):
         if not 0 <= balance_loss < float("inf"):
             raise ValueError(f"{_LABEL}: balance_loss must be 0 or more, got {balance_loss}")
         is_ours = activation == "gelu_tanh"  # Keras has no name for it
-        self.activation = activation if is_ours else keras.activations.get(activation)
+        self.activation: Any = activation if is_ours else keras.activations.get(activation)
         self.gated = bool(gated)
         self.balance_loss = float(balance_loss)
         self.supports_masking = True

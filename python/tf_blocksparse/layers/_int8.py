@@ -137,6 +137,7 @@ class WithInt8(WithLora):
     def _product(self, x: tf.Tensor, bias: Any = None, activation: str | None = None) -> tf.Tensor:
         blocks = self.blocks
         if not isinstance(blocks.packing, _Tiles):
+            assert isinstance(self.layout, BlockLayout)
             return matmul(x, blocks, self.layout, bias=bias, activation=activation)
         packed = blocks.packing.tiling, blocks, self.kernel_scale
         return packed_product(Arguments("matmul"), x, *packed, bias, activation or "none")

@@ -190,8 +190,8 @@ class _Compound(Mask):
         return tuple(dict.fromkeys(term for mask in self.masks for term in mask._dynamics))
 
     def _dense_with_tensors(self, queries: int, keys: int, offset: int) -> NDArray[np.bool_]:
-        parts = [mask.to_dense(queries, keys, query_offset=offset) for mask in self.masks]
-        parts = np.broadcast_arrays(*(np.array(part, ndmin=4) for part in parts))
+        dense = [mask.to_dense(queries, keys, query_offset=offset) for mask in self.masks]
+        parts = np.broadcast_arrays(*(np.array(part, ndmin=4) for part in dense))
         if isinstance(self, PerHead):
             heads = [part[:, head % part.shape[1]] for head, part in enumerate(parts)]
             return np.stack(heads, 1)

@@ -16,13 +16,13 @@ from tf_blocksparse.layers import _fused_attention
 from tf_blocksparse.layers._dense_kernel import read, scope_of
 from tf_blocksparse.layers._einsum import BlockSparseEinsumDense
 
-FUSED = {
+FUSED: dict[Any, Any] = {
     keras.layers.LayerNormalization: layers.LayerNormalization,
     keras.layers.RMSNormalization: layers.RMSNormalization,
     keras.layers.MultiHeadAttention: _fused_attention.MultiHeadAttention,
     keras.layers.GroupQueryAttention: _fused_attention.GroupedQueryAttention,
 }
-SPARSE = {
+SPARSE: dict[Any, Any] = {
     keras.layers.Dense: layers.BlockSparseDense,
     keras.layers.EinsumDense: BlockSparseEinsumDense,
     keras.layers.Conv1D: layers.BlockSparseConv1D,

@@ -56,7 +56,7 @@ class Converted:
 
 
 def _as_stock(serialized: dict[str, Any]) -> dict[str, Any]:
-    return serialized | serialized.get("config", {}).get(_KEY, {}).get("class", {})
+    return {**serialized, **serialized.get("config", {}).get(_KEY, {}).get("class", {})}
 
 
 _internals.on_preset_class_lookup(_as_stock)

@@ -83,7 +83,7 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
                 self._start()
         if step := MaskedStep.of(self.model):
             step.ask(self._masks)
-        self._calls = step and step.calls
+        self._calls = step.calls if step else None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self._masks:  # the first step built the model
