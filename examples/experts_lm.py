@@ -46,7 +46,7 @@ def main() -> None:
     seconds = train(model, training)
     loss = model.evaluate(*held_out, verbose=0)
     print(
-        f"{model.count_params():,} parameters, {seconds * 1e3:.1f} ms a step, held-out loss {loss:.3f}"
+        f"{model.count_params():,} weights, {seconds * 1e3:.1f} ms a step, held-out loss {loss:.3f}"
     )
 
 

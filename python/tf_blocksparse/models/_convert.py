@@ -86,7 +86,7 @@ def sparsify(
     last = last_layers(model)
 
     def decide(layer: Any) -> Decision | None:
-        if not isinstance(layer, tuple(SPARSE)):
+        if not issubclass(type(layer), tuple(SPARSE)):
             return why_not_sparse(layer)
         if reason := obstacles.to_blocks(layer):
             return reason
