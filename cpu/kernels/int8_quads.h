@@ -40,15 +40,17 @@ struct Quads {
 
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
 
-  template <int kRows>
+  static bool MayJoin(const PanelJob&) { return false; }
+
+  template <int kRows, int>
   TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
     const Micro m = given;
     Bits sums[kRows][kPanelVectors] = {};
     uint32_t offsets[kRows] = {};
-    const int8_t* tile = static_cast<const int8_t*>(m.weights);
+    const int8_t* tile = static_cast<const int8_t*>(m.weights[0]);
     for (int i = 0; i < m.count; ++i, tile += kTileSize) {
-      const uint32_t* x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
-      FetchAhead<kRows, kWords, kTileSize>(m, i, x, tile);
+      const uint32_t* x = m.x + m.sources[i] * m.x_tile;
+      FetchAhead<kRows, 1, kWords, kTileSize>(m, i, x);
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
         Bits w[2][kPanelVectors];
@@ -67,8 +69,8 @@ struct Quads {
     }
 #pragma GCC unroll 12
     for (int j = 0; j < kRows * kPanelVectors; ++j) {
-      const int row = j / kPanelVectors;
-      KeepSums(m, j, Ints(sums[row][j % kPanelVectors] - kWeightOffset * offsets[row]));
+      const int row = j / kPanelVectors, v = j % kPanelVectors;
+      KeepSums(m, row, v, Ints(sums[row][v] - kWeightOffset * offsets[row]));
     }
   }
 

@@ -135,43 +135,67 @@ struct Words {
 
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
 
-  template <int kRows>
+  static bool MayJoin(const PanelJob&) { return true; }
+
+  template <int kRows, int kPanels>
   TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
+    constexpr int kVectors = kPanels * kPanelVectors, kTileWords = kRows * kWords;
     const Micro m = given;
-    Bits totals[kRows][kPanelVectors] = {};
-    uint32_t offsets[kRows] = {};
-    const int8_t* tile = static_cast<const int8_t*>(m.weights);
+    Bits totals[kRows][kVectors] = {};
     for (int i = 0; i < m.count;) {
-      Bits sums[kRows][kPanelVectors] = {};
-      const uint32_t* x;
-      do {
-        x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
-        FetchAhead<kRows, kWords, kTileSize>(m, i, x, tile);
+      // A run's sums take every register, so its totals lie in memory.
+      if constexpr (kPanels > 1) asm("" : "+m"(totals));
+      const bool is_whole = i + 1 < m.count && m.sources[i + 1] == (m.sources[i] | 1);
+      is_whole ? AddRun<2>(m, i, totals) : AddRun<1>(m, i, totals);
+      i += 1 + is_whole;
+    }
+    // Of these, only each row's last word means anything.
+    Bits offsets[CeilDiv(kTileWords, kLanes)] = {};
+    for (int i = 0; kWeightOffset != kDot4Offset && i < m.count; ++i) {
+      const uint32_t* x = m.x + m.sources[i] * m.x_tile;
+#pragma GCC unroll 6
+      for (int j = 0; j < kTileWords; j += kLanes)
+        offsets[j / kLanes] += LoadRaw<Bits>(x + j, Full{});
+    }
+#pragma GCC unroll 24
+    for (int j = 0; j < kRows * kVectors; ++j) {
+      const int row = j / kVectors, v = j % kVectors, word = row * kWords + 5;
+      const uint32_t offset = (kWeightOffset - kDot4Offset) * offsets[word / kLanes][word % kLanes];
+      KeepSums(m, row, v, Ints(totals[row][v] - offset));
+    }
+  }
+
+ private:
+  // The tiles from `first` on that share a multiplier.
+  template <int kTiles, int kRows, int kVectors>
+  TFBS_INLINE static void AddRun(const Micro& m, int64_t first, Bits (&totals)[kRows][kVectors]) {
+    const uint32_t* x = m.x + m.sources[first] * m.x_tile;
+#pragma GCC unroll 2
+    for (int i = 0; i < kTiles; ++i) {
+      FetchAhead<kRows, kVectors / kPanelVectors, kWords, kTileSize>(m, first + i,
+                                                                     x + i * m.x_tile);
+    }
+    Bits sums[kRows][kVectors] = {};
+#pragma GCC unroll 8
+    for (int word = 0; word < 4 * kTiles; ++word) {
+      Bits w[kVectors];
 #pragma GCC unroll 4
-        for (int word = 0; word < 4; ++word) {
+      for (int v = 0; v < kVectors; ++v) {
+        const int8_t* tile =
+            static_cast<const int8_t*>(m.weights[v / kPanelVectors]) + first * kTileSize;
+        w[v] = LoadRaw<Bits>(tile + 4 * (word * kTileSide + v % kPanelVectors * kLanes), Full{});
+      }
 #pragma GCC unroll 12
-          for (int row = 0; row < kRows; ++row) {
-            const Bits in = Bits{} + x[row * kWords + word];
-            if (word == 0) offsets[row] += x[row * kWords + 5];
+      for (int row = 0; row < kRows; ++row) {
+        const Bits in = Bits{} + x[word / 4 * m.x_tile + row * kWords + word % 4];
 #pragma GCC unroll 4
-            for (int v = 0; v < kPanelVectors; ++v) {
-              const Bits w = LoadRaw<Bits>(tile + 4 * (word * kTileSide + v * kLanes), Full{});
-              sums[row][v] = Dot4(in, w, sums[row][v]);
-            }
-          }
-        }
-        ++i, tile += kTileSize;
-      } while (i < m.count && m.sources[i] / 2 == m.sources[i - 1] / 2);
-#pragma GCC unroll 12
-      for (int j = 0; j < kRows * kPanelVectors; ++j) {
-        const int row = j / kPanelVectors, v = j % kPanelVectors;
-        totals[row][v] += sums[row][v] * x[row * kWords + 4];
+        for (int v = 0; v < kVectors; ++v) sums[row][v] = Dot4(in, w[v], sums[row][v]);
       }
     }
-#pragma GCC unroll 12
-    for (int j = 0; j < kRows * kPanelVectors; ++j) {
-      const uint32_t offset = (kWeightOffset - kDot4Offset) * offsets[j / kPanelVectors];
-      KeepSums(m, j, Ints(totals[j / kPanelVectors][j % kPanelVectors] - offset));
+#pragma GCC unroll 24
+    for (int j = 0; j < kRows * kVectors; ++j) {
+      const int row = j / kVectors, v = j % kVectors;
+      totals[row][v] += sums[row][v] * x[row * kWords + 4];
     }
   }
 };
@@ -231,9 +255,12 @@ struct Words {
     return true;
   }
 
-  template <int kRows>
+  static bool MayJoin(const PanelJob&) { return false; }
+
+  template <int kRows, int>
   static void Multiply(const PanelJob&, const Micro& m) {
-    m.staged ? MultiplyWords<PairStep<true>, kRows>(m) : MultiplyWords<PairStep<false>, kRows>(m);
+    m.staged ? MultiplyWords<PairStep<true>, kRows, 1>(m)
+             : MultiplyWords<PairStep<false>, kRows, 1>(m);
   }
 };
 

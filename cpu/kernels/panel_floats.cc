@@ -85,10 +85,15 @@ struct Floats {
     return true;
   }
 
-  template <int kRows>
+  static bool MayJoin(const PanelJob& job) {
+    return job.args.weights.values.dtype == DType::kFloat32;
+  }
+
+  template <int kRows, int kPanels>
   static void Multiply(const PanelJob& job, const Micro& m) {
+    if constexpr (kPanels > 1) return MultiplyWords<FloatStep<float>, kRows, kPanels>(m);
     WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype,
-             [&](auto type) { MultiplyWords<FloatStep<decltype(type)>, kRows>(m); });
+             [&](auto type) { MultiplyWords<FloatStep<decltype(type)>, kRows, 1>(m); });
   }
 };
 

@@ -6,7 +6,8 @@
 //   kChunkTiles        the most tiles of a chunk
 //   PackX              writes some rows of x as [tiles of inputs, rows, kWords]
 //   Stage              may copy a chunk into a form that is quicker to multiply by, and says so
-//   Multiply<rows>     the microkernel, on the chunk as it lies or as it was staged
+//   Multiply<rows, panels>  the microkernel, on chunks as they lie or on one as it was staged
+//   MayJoin            whether its microkernel takes several panels
 #ifndef TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 #define TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 
@@ -18,6 +19,9 @@ namespace tfbs::cpu::TFBS_ISA {
 constexpr int kPanelVectors = kTileSide / kLanes;
 // With one word of x broadcast at a time: 12 sums hide an FMA's latency on two ports.
 constexpr int kBroadcastRows = kLanes == 4 && kRegisters == 32 ? 6 : 12 / kPanelVectors;
+// Where a panel is one vector, each broadcast would feed one product, and loads would be the limit.
+// So neighbours whose tiles read the same inputs are joined: two on 12 rows, or four on 6.
+constexpr int kMostJoined = kPanelVectors == 1 ? 4 : 1;
 constexpr int kLineBytes = 64;
 // As int16, these fill a chunk.
 constexpr int kInt8ChunkTiles = PanelJob::kChunkBytes / (2 * kTileSize);
@@ -33,23 +37,24 @@ struct PanelChunk {
 // One call of a microkernel.
 struct Micro {
   const uint32_t* x;
-  const void* weights;
+  int64_t x_tile;                    // the words from a tile of x to the next
+  const void* weights[kMostJoined];  // of each panel
   bool staged;
   const int32_t* sources;
   int count;
-  float* sums;  // [rows, kTileSide]
+  float* sums[kMostJoined];  // [rows, kTileSide]
   bool accumulate;
-  // With each tile, it fetches a quarter of a tile of the next chunk.
-  const char* ahead;
-  int64_t ahead_line, ahead_tile;
+  // With each tile, it fetches some lines of a tile of the next chunks.
+  uintptr_t ahead[kMostJoined];
+  int64_t ahead_lines, ahead_line, ahead_tile;
   int64_t next_x;  // the bytes to the next call's x
 };
 
-// Adds vector `index` of a microkernel's result to those of the earlier chunks.
+// Adds vector `v` of a row of a microkernel's result to those of the earlier chunks.
 template <class Sum>
-TFBS_INLINE void KeepSums(const Micro& m, int index, Sum sum) {
+TFBS_INLINE void KeepSums(const Micro& m, int row, int v, Sum sum) {
   const Vec value = __builtin_convertvector(sum, Vec);
-  float* const to = m.sums + index * kLanes;
+  float* const to = m.sums[v / kPanelVectors] + row * kTileSide + v % kPanelVectors * kLanes;
   Store(to, m.accumulate ? value + Load(to) : value);
 }
 
@@ -67,47 +72,56 @@ TFBS_INLINE void CopyTileRow(const T* from, int64_t count, float* to) {
 }
 
 // Prefetches for a microkernel's next tile, whose weights take kBytes before any staging.
-template <int kRows, int kWords, int kBytes>
-TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x, const void* weights) {
+template <int kRows, int kPanels, int kWords, int kBytes>
+TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x) {
   if constexpr (kRows == 1) {
     // One row is bound by memory. This distance covers its latency at a core's share of the rate.
 #pragma GCC unroll 16
-    for (int i = 0; i < kBytes; i += kLineBytes) Prefetch(weights, 2048 + i);
-  } else {
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(m.ahead) + tile * m.ahead_tile;
+    for (int i = 0; i < kBytes; i += kLineBytes) Prefetch(m.weights[0], tile * kBytes + 2048 + i);
+    return;
+  }
+  for (int64_t i = 0, at = tile * m.ahead_tile; i < m.ahead_lines; ++i, at += m.ahead_line) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kBytes / kLineBytes / 4; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * m.ahead_line), 0, 2);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      __builtin_prefetch(reinterpret_cast<const void*>(m.ahead[panel] + at), 0, 2);
     }
   }
   // A sparse panel skips through x, where no prefetcher would follow.
+  uintptr_t next = reinterpret_cast<uintptr_t>(x) + m.next_x;
+  asm("" : "+r"(next));  // or each line's offset would take a register
 #pragma GCC unroll 12
-  for (int i = 0; kRows > 1 && i < 4 * kRows * kWords; i += kLineBytes) Prefetch(x, m.next_x + i);
+  for (int i = 0; i < 4 * kRows * kWords; i += kLineBytes) {
+    Prefetch(reinterpret_cast<const void*>(next), i);
+  }
 }
 
 // The microkernel of formats that multiply a word of x by a vector of weights. `Step` gives Sum,
 // Element, kWords, kSourceBytes, Weights(tile, word, vector) and MultiplyAdd(x, w, sum).
-template <class Step, int kRows>
+template <class Step, int kRows, int kPanels>
 TFBS_LOOP void MultiplyWords(const Micro& given) {
   using Sum = typename Step::Sum;
   // Few rows make few sums, so alternate words get sums of their own.
   constexpr int kWays = kRows == 1 ? Max(1, 4 / kPanelVectors) : 1, kWords = Step::kWords;
+  constexpr int kVectors = kPanels * kPanelVectors;
   const Micro m = given;
-  Sum sums[kWays][kRows][kPanelVectors] = {};
-  const auto* tile = static_cast<const typename Step::Element*>(m.weights);
-  for (int i = 0; i < m.count; ++i, tile += kTileSize) {
-    const uint32_t* x = m.x + int64_t{m.sources[i]} * (kRows * kWords);
-    FetchAhead<kRows, kWords, Step::kSourceBytes>(m, i, x, tile);
+  Sum sums[kWays][kRows][kVectors] = {};
+  for (int i = 0; i < m.count; ++i) {
+    const uint32_t* x = m.x + m.sources[i] * m.x_tile;
+    FetchAhead<kRows, kPanels, kWords, Step::kSourceBytes>(m, i, x);
 #pragma GCC unroll 16
     for (int word = 0; word < kWords; ++word) {
-      Sum w[kPanelVectors];
+      Sum w[kVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) w[v] = Step::Weights(tile, word, v);
+      for (int v = 0; v < kVectors; ++v) {
+        const auto* tiles =
+            static_cast<const typename Step::Element*>(m.weights[v / kPanelVectors]);
+        w[v] = Step::Weights(tiles + int64_t{i} * kTileSize, word, v % kPanelVectors);
+      }
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         const Sum in = Step::Broadcast(x + row * kWords + word);
 #pragma GCC unroll 4
-        for (int v = 0; v < kPanelVectors; ++v) {
+        for (int v = 0; v < kVectors; ++v) {
           Sum& sum = sums[word % kWays][row][v];
           sum = Step::MultiplyAdd(in, w[v], sum);
         }
@@ -115,11 +129,11 @@ TFBS_LOOP void MultiplyWords(const Micro& given) {
     }
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < kRows * kPanelVectors; ++i) {
-    Sum total = sums[0][i / kPanelVectors][i % kPanelVectors];
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    Sum total = sums[0][i / kVectors][i % kVectors];
 #pragma GCC unroll 4
-    for (int way = 1; way < kWays; ++way) total += sums[way][i / kPanelVectors][i % kPanelVectors];
-    KeepSums(m, i, total);
+    for (int way = 1; way < kWays; ++way) total += sums[way][i / kVectors][i % kVectors];
+    KeepSums(m, i / kVectors, i % kVectors, total);
   }
 }
 
@@ -175,24 +189,24 @@ class PanelWalk {
 // What turns the sums of a panel into its part of the result.
 class PanelEpilogue {
  public:
-  PanelEpilogue(const PanelJob& job, const RowBlock& block, int64_t panel, const float* steps)
-      : args_(job.args),
-        stride_(job.outputs),
-        start_(block.first_row * stride_ + panel * kTileSide),
-        columns_(Min<int64_t>(kTileSide, stride_ - panel * kTileSide)),
-        steps_(steps) {
+  void Start(const PanelJob& job, const RowBlock& block, int64_t panel, const float* steps) {
+    args_ = &job.args;
+    stride_ = job.outputs;
+    start_ = block.first_row * stride_ + panel * kTileSide;
+    columns_ = Min<int64_t>(kTileSide, stride_ - panel * kTileSide);
+    steps_ = steps;
     for (int v = 0; v < kPanelVectors; ++v) {
       const int64_t at = block.bias + panel * kTileSide + v * kLanes;
-      bias_[v] = args_.bias && Count(v) ? Load(args_.bias, at, Count(v)) : Vec{};
-      scales_[v] = steps && Count(v) ? Load(args_.weights.scales, at, Count(v)) : Vec{};
+      bias_[v] = args_->bias && Count(v) ? Load(args_->bias, at, Count(v)) : Vec{};
+      scales_[v] = steps && Count(v) ? Load(args_->weights.scales, at, Count(v)) : Vec{};
     }
   }
 
   // Overwrites the sums.
   TFBS_LOOP void Finish(int64_t first, int rows, float* sums) const {
-    const bool is_plain = args_.activation == Activation::kNone && !args_.preactivation &&
-                          args_.y.dtype == DType::kFloat32 && columns_ == kTileSide;
-    float* to = is_plain ? args_.y.as<float>() + start_ + first * stride_ : sums;
+    const bool is_plain = args_->activation == Activation::kNone && !args_->preactivation &&
+                          args_->y.dtype == DType::kFloat32 && columns_ == kTileSide;
+    float* to = is_plain ? args_->y.as<float>() + start_ + first * stride_ : sums;
     const int64_t step = is_plain ? stride_ : kTileSide;
     const float* const steps = steps_;
     for (int row = 0; row < rows; ++row, to += step) {
@@ -204,12 +218,12 @@ class PanelEpilogue {
       }
     }
     if (is_plain) return;
-    if (args_.preactivation) Write(args_.preactivation, first, rows, sums);
-    const Activation activation = args_.activation;
+    if (args_->preactivation) Write(args_->preactivation, first, rows, sums);
+    const Activation activation = args_->activation;
     for (int i = 0; activation != Activation::kNone && i < rows * kTileSide; i += kLanes) {
       Store(sums + i, Activate(activation, Load(sums + i)));
     }
-    Write(args_.y, first, rows, sums);
+    Write(args_->y, first, rows, sums);
   }
 
  private:
@@ -222,10 +236,10 @@ class PanelEpilogue {
     }
   }
 
-  const MatmulArgs& args_;
-  const int64_t stride_, start_;
-  const int columns_;
-  const float* const steps_;
+  const MatmulArgs* args_;
+  int64_t stride_, start_;
+  int columns_;
+  const float* steps_;
   Vec bias_[kPanelVectors], scales_[kPanelVectors];
 };
 
@@ -247,16 +261,25 @@ class BlockProduct {
     }
   }
 
-  // Stays a chunk ahead, to fetch its weights meanwhile.
+  // Stays ahead of the chunks that it multiplies by, to fetch the next ones' weights meanwhile.
   void Run(int64_t begin, int64_t end) const {
     // With one microkernel to a chunk, x is small and the weights are best read in their order.
     const int span = block_.rows <= kMr && job_.starts ? 1 : PanelJob::kSpan;
     PanelWalk walk(job_, block_, begin, end, span, Format::kChunkTiles);
-    PanelChunk next;
-    for (bool more = walk.Next(next); more;) {
-      const PanelChunk chunk = next;
-      more = walk.Next(next);
-      Multiply(chunk, next);
+    PanelChunk chunks[2 * kMostJoined] = {};
+    for (int known = 0;;) {
+      while (known < 2 * kMostJoined && walk.Next(chunks[known])) ++known;
+      if (known == 0) return;
+      int panels = 1;
+      while (panels < Min(known, kMostJoined) && AreAlike(chunks[panels - 1], chunks[panels]))
+        ++panels;
+      if (panels == 3) panels = 2;
+      if constexpr (kMostJoined > 1) {
+        if (panels > 1) panels == 4 ? Multiply<4>(chunks) : Multiply<2>(chunks);
+      }
+      if (panels == 1) Multiply<1>(chunks);
+      known -= panels;
+      for (int i = 0; i < known; ++i) chunks[i] = chunks[i + panels];
     }
   }
 
@@ -271,39 +294,70 @@ class BlockProduct {
     return kHeights[index];
   }
 
-  void Multiply(const PanelChunk& chunk, const PanelChunk& next) const {
+  const int32_t* Sources(const PanelChunk& chunk) const {
+    return job_.sources + job_.starts[chunk.panel] + chunk.first;
+  }
+
+  // Each panel's sums keep their order, so joining changes no bit.
+  bool AreAlike(const PanelChunk& a, const PanelChunk& b) const {
+    if (!job_.starts || block_.rows == 1 || !Format::MayJoin(job_)) return false;
+    bool alike =
+        a.panel != b.panel && a.count == b.count && a.begins == b.begins && a.ends == b.ends;
+    for (int i = 0; alike && i < a.count; ++i) alike = Sources(a)[i] == Sources(b)[i];
+    return alike;
+  }
+
+  // By the first kPanels chunks, while it fetches as many after them.
+  template <int kPanels>
+  void Multiply(const PanelChunk* chunks) const {
+    const PanelChunk& chunk = chunks[0];
     alignas(kLineBytes) char staged[PanelJob::kChunkBytes];
     int32_t dense[Format::kChunkTiles];
     Micro m;
     m.staged = Format::Stage(job_, block_, chunk, staged);
-    m.weights = m.staged ? staged : chunk.weights;
-    m.sources = job_.starts ? job_.sources + job_.starts[chunk.panel] + chunk.first : dense;
+    m.sources = job_.starts ? Sources(chunk) : dense;
     for (int i = 0; !job_.starts && i < chunk.count; ++i) dense[i] = chunk.first + i;
     m.count = chunk.count;
     m.accumulate = !chunk.begins;
 
+    // The first calls each fetch a part of every tile.
     const int64_t size = SizeOf(job_.args.weights.values.dtype);
     const int64_t stride = job_.starts ? kTileSide : job_.weights_stride;
-    const int64_t quarter = 4 * stride * size;
+    constexpr int kPasses = kPanels == 4 ? 2 : 1;
+    const int64_t calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * kPasses, 2);
+    const int64_t parts = job_.starts ? Min(calls, 4 * Min<int64_t>(size, kPasses)) : 4;
+    m.ahead_lines = CeilDiv(4 * size, parts);
     m.ahead_line = job_.starts ? kLineBytes : stride * size;
-    m.ahead_tile = job_.args.weights.transpose ? kTileSide * size : 4 * quarter;
+    m.ahead_tile = job_.args.weights.transpose ? kTileSide * size : kTileSide * stride * size;
+    const int64_t part = job_.starts ? m.ahead_lines * kLineBytes : 4 * stride * size;
 
     const float* steps = job_.args.weights.scales ? job_.steps.of(worker_) : nullptr;
-    const PanelEpilogue epilogue(job_, block_, chunk.panel, steps);
-    alignas(kLineBytes) float whole[kMr * kTileSide];
-    float* const kept = job_.sums.of(worker_) +
-                        chunk.panel % PanelJob::kSpan * RoundUp(block_.rows, kMr) * kTileSide;
-    for (int64_t row = 0; row < block_.rows; row += kMr) {
-      m.x = X(row);
-      m.next_x = 4 * (row + kMr < block_.rows ? kMr : -row) * row_words_;
-      m.sums = chunk.begins && chunk.ends ? whole : kept + row * kTileSide;
-      m.ahead = next.weights + Min<int64_t>(row / kMr, 3) * quarter;
-      const int height = Height(row);
-      (height == kMr           ? Format::template Multiply<kMr>
-       : height == kHeights[2] ? Format::template Multiply<kHeights[2]>
-       : height == kHeights[1] ? Format::template Multiply<kHeights[1]>
-                               : Format::template Multiply<1>)(job_, m);
-      if (chunk.ends) epilogue.Finish(row, Rows(row), m.sums);
+    PanelEpilogue epilogues[kPanels];
+    for (int i = 0; i < kPanels; ++i) epilogues[i].Start(job_, block_, chunks[i].panel, steps);
+    alignas(kLineBytes) float whole[kPanels][kMr * kTileSide];
+    for (int64_t first = 0, call = 0; first < block_.rows; first += kMr) {
+      const int height = Height(first);
+      m.x_tile = height * Format::kWords;
+      m.next_x = 4 * (first + kMr < block_.rows ? kMr : -first) * row_words_;
+      const int rows = CeilDiv(height, kPasses);
+      for (int64_t row = first; row < first + Rows(first); row += rows, ++call) {
+        m.x = X(first) + (row - first) * Format::kWords;
+        if (call == parts) m.ahead_lines = 0;
+        for (int i = 0; i < kPanels; ++i) {
+          const int64_t kept = chunks[i].panel % PanelJob::kSpan * RoundUp(block_.rows, kMr) + row;
+          m.weights[i] = m.staged ? staged : chunks[i].weights;
+          m.sums[i] =
+              chunk.begins && chunk.ends ? whole[i] : job_.sums.of(worker_) + kept * kTileSide;
+          m.ahead[i] = reinterpret_cast<uintptr_t>(chunks[kPanels + i].weights) + call * part;
+        }
+        (height == kMr           ? Format::template Multiply<kMr / kPasses, kPanels>
+         : height == kHeights[2] ? Format::template Multiply<kHeights[2] / kPasses, kPanels>
+         : height == kHeights[1] ? Format::template Multiply<kHeights[1] / kPasses, kPanels>
+                                 : Format::template Multiply<1, kPanels>)(job_, m);
+        for (int i = 0; chunk.ends && i < kPanels; ++i) {
+          epilogues[i].Finish(row, Min<int64_t>(rows, block_.rows - row), m.sums[i]);
+        }
+      }
     }
   }
 

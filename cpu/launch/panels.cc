@@ -40,7 +40,7 @@ class PanelLaunch {
     most_rows_ = RoundUp(std::clamp<int64_t>(fitting, 1, std::min(rows, kMostRows)), kernel_.mr);
 
     const bool quantizes = static_cast<bool>(job.args.weights.scales);
-    job_.x = context.TakeScratch<uint32_t>(workers_, most_rows_ * words);
+    job_.x = context.TakeScratch<uint32_t>(workers_, most_rows_ * words + kMostLanes);
     job_.row =
         context.TakeScratch<float>(workers_, quantizes * (2 * kTileSide * tiles + 4 * kMostLanes));
     job_.steps = context.TakeScratch<float>(workers_, quantizes * most_rows_);

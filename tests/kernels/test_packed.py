@@ -110,6 +110,17 @@ def test_options(backend, rng, case):
     )
 
 
+@pytest.mark.every_dot
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("rows", [2, 7, 13, 22])
+def test_neighbours_with_the_same_tiles(backend, rng, rows, int8):
+    """Runs of one to seven equal panels, some of several chunks, which AVX-512 joins."""
+    mask = np.repeat(rng.random((40, 5)) < [0.9, 0.5, 1, 0.2, 1], [4, 1, 7, 2, 3], 1)
+    layout = Layout.of(mask, 16, (3, 5))
+    x = normal(rng, (rows, layout.shape[0]), "float32")
+    check_packed(backend, rng, layout, x, int8, "same", "relu")
+
+
 @pytest.mark.every_chip
 @pytest.mark.parametrize("int8", [False, True])
 def test_many_rows_are_shared_out(backend, rng, int8):
