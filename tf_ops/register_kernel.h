@@ -6,18 +6,21 @@
 
 namespace tfbs::tf_ops {
 
+template <class Kernel>
+bool RegisterKernelOf(const std::string& op, const char* device, const char* class_name) {
+  tf::kernel_factory::OpKernelRegistrar(
+      tf::KernelDefBuilder(op.c_str()).Device(device).Build(), class_name,
+      [](tf::OpKernelConstruction* context) -> tf::OpKernel* { return new Kernel(context); });
+  return true;
+}
+
 // Makes `Kernel` serve every op on a device. It takes every dtype, so that a wrong one gets the
 // op's own error rather than "no kernel was registered".
 template <class Kernel>
 bool RegisterKernel(const char* device, const char* class_name, bool with_twins = false) {
-  const auto serve = [&](const std::string& name) {
-    tf::kernel_factory::OpKernelRegistrar(
-        tf::KernelDefBuilder(name.c_str()).Device(device).Build(), class_name,
-        [](tf::OpKernelConstruction* context) -> tf::OpKernel* { return new Kernel(context); });
-  };
   for (const OpSchema& schema : OpSchemas()) {
-    serve(OpName(schema));
-    if (with_twins) serve(TwinName(schema));
+    RegisterKernelOf<Kernel>(OpName(schema), device, class_name);
+    if (with_twins) RegisterKernelOf<Kernel>(TwinName(schema), device, class_name);
   }
   return true;
 }

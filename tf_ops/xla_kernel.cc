@@ -7,6 +7,7 @@
 #include "tensorflow/core/platform/cpu_info.h"
 #include "tf_ops/custom_call.h"
 #include "tf_ops/register_kernel.h"
+#include "tf_ops/update_slice.h"
 #include "xla/hlo/builder/xla_builder.h"
 #include "xla/literal_util.h"
 #include "xla/shape_util.h"
@@ -137,9 +138,29 @@ class XlaKernel final : public tf::XlaOpKernel {
   Node node_;
 };
 
+class XlaUpdateSlice final : public tf::XlaOpKernel {
+ public:
+  using XlaOpKernel::XlaOpKernel;
+
+  void Compile(tf::XlaOpKernelContext* context) override {
+    std::vector<xla::XlaOp> start;
+    const auto shape = context->InputXlaShape(0);
+    OP_REQUIRES_OK(context, shape.status());
+    for (int axis = 0; axis < static_cast<int>(shape->dimensions().size()); ++axis) {
+      start.push_back(xla::Reshape(xla::Slice(context->Input(2), {axis}, {axis + 1}, {1}), {}));
+    }
+    context->SetOutput(0, xla::DynamicUpdateSlice(context->Input(0), context->Input(1), start));
+  }
+};
+
 // REGISTER_XLA_OP would be ignored if a tf.function had run before this library was loaded.
-[[maybe_unused]] const bool kRegistered = RegisterKernel<XlaKernel>(kCpuDevice, "XlaKernel") &&
-                                          RegisterKernel<XlaKernel>(kGpuDevice, "XlaKernel");
+[[maybe_unused]] const bool kRegistered = [] {
+  for (const char* device : {kCpuDevice, kGpuDevice}) {
+    RegisterKernel<XlaKernel>(device, "XlaKernel");
+    RegisterKernelOf<XlaUpdateSlice>(kUpdateSlice, device, "XlaUpdateSlice");
+  }
+  return true;
+}();
 
 }  // namespace
 }  // namespace tfbs::tf_ops

@@ -3,12 +3,14 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
+from tf_blocksparse.graph._command import optimize_folder
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
 _LAYOUT = bs.BlockLayout.random((96, 150), 32, density=0.5)
@@ -106,7 +108,16 @@ def _report(name: str, device: str) -> bool:
 
 
 def _main() -> int:
-    argparse.ArgumentParser("python -m tf_blocksparse", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser("python -m tf_blocksparse", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    command = commands.add_parser("optimize", help="write a faster copy of a SavedModel")
+    command.add_argument("source", type=Path, metavar="SAVED_MODEL")
+    command.add_argument("target", type=Path, metavar="NEW_FOLDER")
+    command.add_argument("--quantize", choices=["int8"])
+    options = parser.parse_args()
+    if options.command:
+        optimize_folder(options.source, options.target, options.quantize)
+        return 0
     try:
         info = bs.info()
     except ValueError as error:

@@ -6,6 +6,7 @@ another module reaches for one.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 from collections.abc import Callable
@@ -23,7 +24,12 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, forwardprop_util, record
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import op_def_registry
-from tensorflow.python.ops import gen_resource_variable_ops, gradients_util, resource_variable_ops
+from tensorflow.python.ops import (
+    gen_resource_variable_ops,
+    gradients_util,
+    handle_data_util,
+    resource_variable_ops,
+)
 from tensorflow.python.ops.parallel_for import pfor
 from tensorflow.python.saved_model import save
 from tensorflow.python.trackable import data_structures as wrappers
@@ -376,6 +382,45 @@ def record_call(outputs: list[Any], inputs: list[Any], backward: Callable[..., A
 def vectorize_by_loop(node: Any) -> Any:
     """What an op without a converter gets, less the warning."""
     return pfor._fallback_converter(node, warn=False)
+
+
+# ---- TensorFlow: the ops of a traced graph, which `optimize` reads and makes again
+
+
+def functions_of(op: tf.Operation) -> dict[str, list[Any]]:
+    """The graphs that its attributes name. Nothing public finds a function by its name."""
+    found = {}
+    for attribute in op.op_def.attr:
+        if "func" in attribute.type:
+            names = tf.nest.flatten(op.get_attr(attribute.name))
+            found[attribute.name] = [op.graph._get_function(each.name).graph for each in names]
+    return found
+
+
+def copy_op(op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    """Into the current graph. The public wrappers take lists of inputs and attributes apart."""
+    graph, given = tf.compat.v1.get_default_graph(), op.node_def.attr
+    for name in functions_of(op):
+        for function in tf.nest.flatten(op.get_attr(name)):
+            graph._add_function_recursive(op.graph._get_function(function.name))
+    attributes = {name: given[name] for name in given if not name.startswith("_")}
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        copy = graph._create_op_internal(op.type, inputs, attrs=attributes)
+    for old, new in zip(op.outputs, copy.outputs, strict=True):
+        if old.dtype in (tf.resource, tf.variant):
+            handle_data_util.copy_handle_data(old, new)
+    return list(copy.outputs)
+
+
+def plain_variable(next_creator: Any, **options: Any) -> tf.Variable:
+    """A creator that goes round `tf.function`'s, which allows variables in its first trace only."""
+    return resource_variable_ops.default_variable_creator_v2(None, **options)
+
+
+def execute_like(op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    """Eagerly."""
+    pairs = [(each.name, op.get_attr(each.name)) for each in op.op_def.attr]
+    return execute_unrecorded(op.type, len(op.outputs), inputs, sum(pairs, ()))
 
 
 # ---- TensorFlow: what `portable` wraps while its scope lasts

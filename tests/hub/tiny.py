@@ -19,7 +19,21 @@ BACKBONES = {
     "gpt2": (models.GPT2Backbone, _ENCODER),
     "llama": (models.LlamaBackbone, _DECODER),
     "mistral": (models.MistralBackbone, _DECODER),
-    "gemma": (models.GemmaBackbone, {**_DECODER, "head_dim": 8}),
+    "gemma": (
+        models.GemmaBackbone,
+        {
+            **_DECODER,
+            "head_dim": 8,
+            "attention_logit_soft_cap": 2.0,
+            "use_sliding_window_attention": True,
+            "sliding_window_size": 3,
+        },
+    ),
+    "t5": (models.T5Backbone, {**_ENCODER, "key_value_dim": 8}),
+    "whisper": (
+        models.WhisperBackbone,
+        {**_ENCODER, "num_mels": 8, "max_encoder_sequence_length": 12},
+    ),
     "qwen3": (models.Qwen3Backbone, {**_DECODER, "head_dim": 8}),
     "mixtral": (models.MixtralBackbone, {**_DECODER, "num_experts": 4, "top_k": 2}),
 }
@@ -46,7 +60,22 @@ def inputs_of(model, lengths=(7, 4, 1)):
         "segment_ids": np.zeros(tokens.shape, np.int32),
         "padding_mask": (np.arange(max(lengths)) < np.c_[list(lengths)]).astype(np.int32),
     }
-    return {name: inputs[name] for name in model.input}
+    features = np.random.default_rng(0).normal(size=(len(lengths), 12, 8))
+    inputs["features"] = features.astype(np.float32)
+    return {
+        name: inputs[name.removeprefix("encoder_").removeprefix("decoder_")] for name in model.input
+    }
+
+
+def vision(name, **options):
+    keras.utils.set_random_seed(0)
+    if name == "vit":
+        sizes = {"num_layers": 2, "num_heads": 2, "hidden_dim": 32, "mlp_dim": 64}
+        return shaken(models.ViTBackbone((8, 8, 3), 4, **sizes, **options))
+    stacks = [64, 64], [1, 1], [1, 2]
+    return shaken(
+        models.ResNetBackbone([64], [3], *stacks, "basic_block", image_shape=(8, 8, 3), **options)
+    )
 
 
 def image_classifier():

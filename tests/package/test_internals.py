@@ -200,3 +200,14 @@ def test_portable_leaves_nothing_patched():
         assert all(getattr(*hook) is not old for hook, old in zip(hooked, before, strict=True))
         raise ZeroDivisionError
     assert [getattr(*hook) for hook in hooked] == before
+
+
+def test_ops_are_read_and_made_again():
+    inner = tf.function(lambda x: tf.cumsum(x, reverse=True))
+    graph = tf.function(lambda x: inner(x)).get_concrete_function(X[0]).graph
+    (call,) = (op for op in graph.get_operations() if op.type == "PartitionedCall")
+    (body,) = _internals.functions_of(call)["f"]
+    (op,) = (op for op in body.get_operations() if op.type == "Cumsum")
+    (eager,) = _internals.execute_like(op, [tf.constant(X[0]), tf.constant(0)])
+    (traced,) = tf.function(lambda x: _internals.copy_op(call, [x]))(X[0])
+    assert list(eager.numpy()) == list(traced.numpy()) == [3, 2, 1]

@@ -40,6 +40,12 @@ def test_the_saved_models(folder, jit_compile):
         assert_close(result, values[name])
 
 
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_the_optimised_export(folder):
+    x, loaded = np.load(folder / "values.npz")["x"], tf.saved_model.load(folder / "optimized")
+    assert_close(loaded.serve(x), write_fixtures.decode(tf.cast(x, tf.float64)))
+
+
 @each_folder
 def test_the_configs(folder):
     configs = json.loads((folder / "configs.json").read_text())

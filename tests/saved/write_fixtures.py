@@ -97,6 +97,15 @@ class Ops(tf.Module):
         return results | tape.gradient(loss, sources)
 
 
+def decode(x):
+    """For `optimize`, which also has an op that updates a cache."""
+
+    def step(index, cache):
+        return index + 1, keras.ops.slice_update(cache, [0, index, 0], cache[:, :1] @ normal(8, 8))
+
+    return tf.while_loop(lambda index, _: index < 4, step, (1, x))[1]
+
+
 def main(folder):
     folder.mkdir()
     x, saved, ops = normal(2, 6, 8), model(), Ops()
@@ -104,6 +113,7 @@ def main(folder):
     saved.save_weights(folder / "model.weights.h5")
     saved.export(folder / "exported", verbose=False)
     tf.saved_model.save(ops, folder / "ops")
+    bs.optimize(decode).export(folder / "optimized", [tf.TensorSpec(x.shape)])
     np.savez(folder / "values.npz", x=x, model=saved(x), **ops.serve(x))
     configs = {"layout": LAYOUT, "groups": GROUPS, "mask": MASK}
     configs = {name: value.get_config() for name, value in configs.items()}

@@ -17,7 +17,7 @@ from tf_blocksparse.layouts._value import check_config
 _VERSION = 1
 
 
-def _reshape_last(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:
+def reshape_last(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:
     if x.shape[-count:] == sizes:
         return x
     y = tf.reshape(x, tf.concat([tf.shape(x)[:-count], sizes], 0))
@@ -46,7 +46,7 @@ class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignor
         assert product is not None
         sizes = product.sizes(product.outputs, blocks.packing.kernel_shape)
         x = reorder(x, product.data, product.rows + product.inputs)
-        x = _reshape_last(x, len(product.inputs), layout.shape[:1])
+        x = reshape_last(x, len(product.inputs), layout.shape[:1])
         # The op adds a bias that varies with the output feature only.
         by_feature = product.result.endswith(product.outputs)
         fused = bias is None or (by_feature and len(bias.shape) <= len(sizes))
@@ -55,7 +55,7 @@ class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignor
             y = self._product(x, bias, activation)
         else:
             y = self._product(x)
-        y = reorder(_reshape_last(y, 1, sizes), product.rows + product.outputs, product.result)
+        y = reorder(reshape_last(y, 1, sizes), product.rows + product.outputs, product.result)
         return y if fused else keras.activations.get(activation)(y + tf.cast(bias, y.dtype))
 
     def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

@@ -105,7 +105,7 @@ def prepack(
     """
     arguments = Arguments("prepack")
     quantize = arguments.choice("quantize", quantize, (None, "int8"))
-    if tf.inside_function():
+    if not tf.executing_eagerly():
         raise ValueError(
             "prepack: call it once, outside tf.function, and use its result inside. Weights that "
             "change go to matmul as they are."

@@ -1,0 +1,172 @@
+"""What `optimize` takes, and where its result runs."""
+
+import concurrent.futures
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tf_blocksparse as bs
+from layers.checks import assert_close, normal, randomize, runs_natively
+from package.processes import output_of, run
+from tf_blocksparse.graph._command import optimize_folder
+
+from .checks import weight
+
+X = tf.constant(normal(3, 5, 32))
+
+
+@pytest.fixture
+def model():
+    x = keras.Input([None, 32], name="x")
+    y = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 16)(x, x) / 100)
+    return randomize(keras.Model(x, layers.Dense(48, "gelu")(layers.Dropout(0.5)(y))))
+
+
+def test_every_kind_of_source(model, tmp_path):
+    model.export(tmp_path, verbose=False)
+    loaded, function = tf.saved_model.load(tmp_path), tf.function(model)
+    sources = model, lambda x: model(x), function, function.get_concrete_function(X), loaded.serve
+    for source in *sources, loaded.signatures["serve"]:
+        with runs_natively("PackedMatmul", "Norm", "Attention"):
+            (y,) = tf.nest.flatten(bs.optimize(source, report=None)(X))
+        assert_close(y, model(X))
+
+
+def test_keywords_structures_and_python_values():
+    w = weight(32, 16)
+
+    def function(inputs, *, twice=False):
+        y = inputs["x"] @ w if tf.size(inputs["x"]) > 0 else inputs["x"][..., :16]
+        return {"y": [y * (1 + twice), None]}
+
+    result = bs.optimize(function, report=None)({"x": X.numpy()}, twice=True)
+    assert result["y"][1] is None
+    assert_close(result["y"][0], 2 * X @ w)
+
+
+def test_weights_are_those_of_the_first_call_and_written_variables_stay_live(tmp_path):
+    w, calls = weight(32, 16), tf.Variable(0.0)
+    fast = bs.optimize(lambda x: x @ w * calls.assign_add(1), report=None)
+    expected = X @ w
+    assert_close(fast(X), expected)
+    w.assign(w * 7)
+    assert_close(fast(X[:1]), 2 * expected[:1])
+    fast.export(tmp_path)
+    assert calls.numpy() == 2
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(loaded.serve(X), 3 * expected)
+
+
+def test_a_later_trace_may_read_other_weights():
+    table, w = weight(400, 32), weight(32, 16)
+    fast = bs.optimize(lambda x: (x + table[: x.shape[0]]) @ w[:, : x.shape[0] // 25], report=None)
+    for x in normal(200, 32), normal(300, 32):
+        assert_close(fast(x), (x + table[: len(x)]) @ w[:, : len(x) // 25])
+
+
+def test_under_xla_and_from_many_threads(model):
+    fast = bs.optimize(model, report=None)
+    with runs_natively("PackedMatmul"):
+        assert_close(tf.function(fast, jit_compile=True)(X), model(X))
+    inputs = [X[:, : 1 + index % 4] for index in range(16)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for x, y in zip(inputs, pool.map(fast, inputs), strict=True):
+            assert_close(y, model(x))
+
+
+def test_a_concrete_function_lets_the_original_go():
+    layer = layers.Dense(256)
+    expected, alive = layer(X), weakref.ref(layer.kernel.value)
+    concrete = bs.optimize(layer, report=None).get_concrete_function(X)
+    del layer
+    gc.collect()
+    assert alive() is None
+    assert_close(concrete(X), expected)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_export_needs_only_the_op_library(model, tmp_path, quantize):
+    fast = bs.optimize(model, quantize=quantize, report=None)
+    fast.export(tmp_path / "served")
+    np.savez(tmp_path / "case.npz", x=X, y=fast(X))
+    code = """
+        import sys, numpy as np, tensorflow as tf
+        tf.load_op_library(sys.argv[1])
+        case = np.load(sys.argv[2] + "/case.npz")
+        loaded = tf.saved_model.load(sys.argv[2] + "/served")
+        print(np.allclose(loaded.serve(case["x"]), case["y"], atol=1e-4))
+        print("tf_blocksparse" in sys.modules)
+    """
+    assert output_of(code, bs.info()["library"], tmp_path).split() == ["True", "False"]
+
+
+@pytest.mark.slow
+def test_weights_past_two_gigabytes(tmp_path):
+    weights = [tf.Variable(tf.fill([8192, 16384], 1.0 + index)) for index in range(5)]
+    fast = bs.optimize(lambda x: [(x + i) @ w for i, w in enumerate(weights)], report=None)
+    fast.export(tmp_path, [tf.TensorSpec([None, 8192])])
+    loaded = tf.saved_model.load(tmp_path)
+    results = loaded.serve(tf.ones([1, 8192]))
+    assert [y[0, -1] for y in results] == [8192 * n * n for n in range(1, 6)]
+
+
+def test_refusals(model):
+    with pytest.raises(ValueError, match="quantize"):
+        bs.optimize(model, quantize="int4")
+    with pytest.raises(TypeError, match="give a signature"):
+        bs.optimize("folder")
+    with pytest.raises(ValueError, match="call it once"):
+        bs.optimize(tf.sin).export("never")
+
+
+def command(*arguments):
+    return run("-m", "tf_blocksparse", "optimize", *arguments, TF_CPP_MIN_LOG_LEVEL="3")
+
+
+def test_the_command_keeps_signatures_and_assets(tmp_path):
+    (tmp_path / "words").write_text("a\nb\nc\n")
+    module, w = tf.Module(), weight(32, 48)
+    module.weights = weight(3, 32), w
+    lines = tf.lookup.TextFileIndex
+    words = tf.lookup.TextFileInitializer(
+        str(tmp_path / "words"), tf.string, lines.WHOLE_LINE, tf.int64, lines.LINE_NUMBER
+    )
+    module.table = tf.lookup.StaticHashTable(words, 0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "text")])
+    def classify(text):
+        return {"scores": tf.gather(module.weights[0], module.table.lookup(text)) @ w}
+
+    embed = tf.function(lambda x: {"y": x @ w}, [tf.TensorSpec([None, 32], name="x")])
+    tf.saved_model.save(module, tmp_path / "old", {"classify": classify, "embed": embed})
+    result = command(tmp_path / "old", tmp_path / "new")
+    assert result.returncode == 0, result.stderr
+    (tmp_path / "words").unlink()
+    (tmp_path / "old").rename(tmp_path / "moved")
+    old, new = (tf.saved_model.load(tmp_path / name) for name in ("moved", "new"))
+    for name, inputs in ("classify", {"text": tf.constant(["c", "b"])}), ("embed", {"x": X[0]}):
+        with runs_natively("PackedMatmul"):
+            results = [each.signatures[name](**inputs) for each in (new, old)]
+        tf.nest.map_structure(assert_close, *results)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "words"),
+    [
+        ("absent", "new", "not a SavedModel"),
+        ("model", "model", "exists already"),
+        ("model", "model/new", "inside the source"),
+        ("model", "new", "cannot load"),
+    ],
+)
+def test_the_command_refuses_in_one_line(tmp_path, source, target, words):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "saved_model.pb").write_text("damaged")
+    with pytest.raises(SystemExit, match=words) as caught:
+        optimize_folder(tmp_path / source, tmp_path / target, None)
+    assert "\n" not in str(caught.value) and len(list(tmp_path.rglob("*"))) == 2

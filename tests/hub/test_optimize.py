@@ -1,0 +1,71 @@
+"""`optimize` on each family of keras-hub's models."""
+
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras_hub import models
+
+import tf_blocksparse as bs
+from layers.checks import assert_close, f64, normal, runs_natively
+
+from . import tiny
+
+
+def error(actual, expected):
+    actual, expected = (
+        np.concatenate([f64(y).ravel() for y in tf.nest.flatten(x)]) for x in (actual, expected)
+    )
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def make(name, dtype):
+    if name in ("vit", "resnet"):
+        return tiny.vision(name, dtype=dtype), normal(2, 8, 8, 3)
+    model = tiny.backbone(name, dtype=dtype)
+    return model, tiny.inputs_of(model, (7, 4, 0))
+
+
+@pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit", "resnet"])
+def test_every_position_is_as_it_was(name):
+    (model, x), lines = make(name, "float32"), []
+    fast = bs.optimize(model, report=lines.append)
+    specs = tf.nest.map_structure(lambda x, y: tf.TensorSpec(x.shape, y.dtype), model.input, x)
+    unknown = fast.get_concrete_function(specs)
+    native = [] if name == "resnet" else ["PackedMatmul", "Norm", "Attention"]
+    for function in fast, unknown:
+        with runs_natively(*native):
+            tf.nest.map_structure(
+                assert_close, function(tf.nest.map_structure(tf.constant, x)), model(x)
+            )
+    assert not re.search("(?<!convolution): left", "".join(lines))
+    assert ("experts: grouped" in lines[0]) == (name == "mixtral")
+
+    # In 16 bits both round, so each is held against float32.
+    narrow, _ = make(name, "bfloat16")
+    model.set_weights(narrow.get_weights())
+    exact = model(x)
+    with runs_natively(*native):
+        assert error(bs.optimize(narrow, report=None)(x), exact) <= 1.5 * error(narrow(x), exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("gpt2", models.GPT2CausalLM),
+        ("llama", models.LlamaCausalLM),
+        ("gemma", models.GemmaCausalLM),
+    ],
+)
+def test_greedy_generation_gives_the_same_tokens(name, kind):
+    model, lines = kind(tiny.backbone(name), preprocessor=None), []
+    model.compile(sampler="greedy")
+    x = tiny.inputs_of(model, (9, 2, 3))
+    expected = model.generate(x, stop_token_ids=None)
+    model.generate_function = bs.optimize(model.generate_step, report=lines.append)
+    with runs_natively("PackedMatmul", "Attention"):
+        np.testing.assert_equal(model.generate(x, stop_token_ids=None), expected)
+    assert "carried in parts" in lines[0]
+    compiled = tf.function(model.generate_function, jit_compile=True)
+    np.testing.assert_array_equal(compiled(x)["token_ids"], expected["token_ids"])
