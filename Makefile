@@ -11,7 +11,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz sanitize lint demo pretrained bench FORCE
+.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz sanitize lint demo pretrained bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -34,7 +34,7 @@ test-hub: build $(HUB)/installed
 test-arm: $(VENV)/installed
 	$(BIN)/cmake -S tests/arm -B build/arm -G Ninja
 	$(BIN)/cmake --build build/arm
-	$(BIN)/pytest tests/kernels --native-dir=tests/arm --backends=neon
+	$(BIN)/pytest tests/kernels --native-dir=tests/arm --backends=neon,neon_dot
 
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels
@@ -80,6 +80,13 @@ pretrained: build $(HUB)/installed
 
 bench: build $(HUB)/installed
 	$(HUB)/bin/python -m benchmarks $(ARGS)
+
+bench-models: build $(HUB)/peers
+	$(HUB)/bin/python -m benchmarks.pretrained $(ARGS)
+
+$(HUB)/peers: $(HUB)/installed
+	$(BIN)/python -m pip --python $(HUB)/bin/python install --group peers
+	touch $@
 
 # keras-hub needs an older Keras, so it gets an environment of its own.
 $(HUB)/installed: $(VENV)/installed

@@ -1,4 +1,4 @@
-"""Converts a pretrained transformer, saves it as a preset, and fine-tunes that in a new process.
+"""Prunes, optimises and exports a pretrained sentiment model, and compares it with the original.
 
 Run it with `make pretrained`, which gives keras-hub an environment of its own.
 """
@@ -7,92 +7,132 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import keras
+import huggingface_hub
 import keras_hub
+import matplotlib.figure
 import numpy as np
+import safetensors
 import tensorflow as tf
 
 import tf_blocksparse as bs
 
-PRESETS = {
-    "distilbert": "hf://distilbert/distilbert-base-uncased",
-    "gpt2": "hf://openai-community/gpt2",
-}
-BATCH, LENGTH, DENSITY, ROUNDS, STEPS = 2, 128, 0.2, 15, 8
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+BATCH, LENGTH, ROUNDS, FITTED, FEWEST = 8, 128, 7, 512, 32
 
 
-def headline(report: str) -> None:
-    print(report.splitlines()[0])
+def built_in_text() -> list[str]:
+    """Reviews made of stock phrases. They vary less than real ones, so agreement is flattered."""
+    parts = [
+        "the plot|this film|her performance|the script|its last hour|the cast|every scene|the "
+        "score|his debut|the sequel|the dialogue|this comedy|the camera work|a long opening",
+        "is|seems|turns out|is never|remains|is far from|is hardly|grows|feels|is at times",
+        "moving|dull|sharp and funny|a mess|tender|predictable|gripping|clumsy|full of life|"
+        "shallow|a delight|overlong|honest|forgettable|inventive|tiresome|quietly wise|cheap",
+        ", and i would watch it again|, though few will care|from start to finish|, as the "
+        "director intended|despite a fine premise|, which is a pity|, to my surprise|for a "
+        "summer release|, and the children in the audience knew it|in the best sense|by any "
+        "standard|, but nothing else comes close this year",
+    ]
+    rng = np.random.default_rng(0)
+    return [" ".join(rng.choice(part.split("|")) for part in parts) for _ in range(2 * FITTED)]
 
 
-def inputs_of(model: Any) -> dict[str, tf.Tensor]:
-    tokens = np.random.default_rng(0).integers(model.vocabulary_size, size=(BATCH, LENGTH))
-    return {
-        "token_ids": tf.constant(tokens, tf.int32),
-        "padding_mask": tf.ones(tokens.shape, tf.int32),
-    }
+def read_text(path: Path) -> list[str]:
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    except UnicodeError:
+        sys.exit(f"{path} is not UTF-8; save it in that encoding")
+    if len(texts := [line.strip() for line in lines if line.strip()]) < FEWEST:
+        sys.exit(f"{path} has {len(texts)} examples, one a line, and needs at least {FEWEST}")
+    return texts
 
 
-def convert(preset: str, folder: Path) -> None:
-    stock = keras_hub.models.Backbone.from_preset(preset)
-    fused = bs.accelerate(stock, report=headline)
-    cut = bs.sparsify(fused, block_size=32, density=DENSITY, report=headline)
-    models = {"stock": stock, "fused": fused, f"and {DENSITY:.0%} density": cut}
+def download() -> tuple[Any, Any]:
+    """The model and its preprocessor. keras-hub converts the backbone, but not the head."""
+    models, preset = keras_hub.models, f"hf://{MODEL}"
+    model = models.DistilBertTextClassifier(models.Backbone.from_preset(preset), 2, None)
+    path = huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
+    with safetensors.safe_open(path, "numpy") as file:
+        for layer, name in (
+            (model.pooled_dense, "pre_classifier"),
+            (model.output_dense, "classifier"),
+        ):
+            layer.set_weights(
+                [file.get_tensor(f"{name}.weight").T, file.get_tensor(f"{name}.bias")]
+            )
+    kind = models.DistilBertTextClassifierPreprocessor
+    return model, kind.from_preset(preset, sequence_length=LENGTH)
 
-    inputs = inputs_of(stock)
-    runs: dict[str, Any] = {name: tf.function(model) for name, model in models.items()}
-    outputs = {name: run(inputs).numpy() for name, run in runs.items()}
-    times: dict[str, list[float]] = {name: [] for name in runs}
+
+def decisions(serve: Any, inputs: dict[str, tf.Tensor]) -> Any:
+    answers = []
+    for batch in tf.data.Dataset.from_tensor_slices(inputs).batch(32):
+        length = np.sum(batch["padding_mask"], 1).max()
+        answers += list(np.argmax(serve({name: x[:, :length] for name, x in batch.items()}), 1))
+    return np.array(answers)
+
+
+def compare(folders: dict[str, Path], inputs: dict[str, tf.Tensor], plot: Path) -> None:
+    """Of the exports, as a server would load them."""
+    loaded = {name: tf.saved_model.load(folder) for name, folder in folders.items()}
+    batch = {name: tf.ones([BATCH, LENGTH], x.dtype) for name, x in inputs.items()}
+    times: dict[str, list[float]] = {name: [] for name in loaded}
     for _ in range(ROUNDS):
-        for name, run in runs.items():
+        for name, each in loaded.items():
             start = time.perf_counter()
-            run(inputs).numpy()
+            each.serve(batch)
             times[name].append(time.perf_counter() - start)
+    answers = {name: decisions(each.serve, inputs) for name, each in loaded.items()}
 
-    print(f"\n{BATCH} sequences of {LENGTH} tokens, Keras {keras.__version__}")
-    print(f"{'model':<18}{'parameters':>13}{'time':>11}{'relative change of outputs':>29}")
-    for name, model in models.items():
-        change = np.linalg.norm(outputs[name] - outputs["stock"]) / np.linalg.norm(outputs["stock"])
-        milliseconds = 1000 * statistics.median(times[name])
-        print(f"{name:<18}{model.count_params():>13,}{milliseconds:>8.0f} ms{change:>29.1e}")
-    print("\nCutting without retraining shows speed only: the last model's outputs are of no use.")
-
-    cut.save_to_preset(folder / "preset")
-    np.savez(folder / "outputs.npz", stock=outputs["stock"], cut=cut(inputs))
-
-
-def fine_tune(folder: Path) -> None:
-    model = keras_hub.models.Backbone.from_preset(str(folder / "preset"))
-    inputs, outputs = inputs_of(model), np.load(folder / "outputs.npz")
-    np.testing.assert_allclose(model(inputs), outputs["cut"], atol=1e-4)
-    print("\nA new process has loaded the preset, with the same outputs.")
-
-    model.enable_lora(4, target_layer_names=["query", "value"])
-    model.compile(keras.optimizers.Adam(3e-3), "mse")
-    losses = model.fit(inputs, outputs["stock"], epochs=STEPS, verbose=0).history["loss"]
-    count = sum(weight.shape.num_elements() for weight in model.trainable_weights)
-    print(f"{STEPS} steps of LoRA on {count:,} weights, towards the stock model's outputs:")
-    print(f"the mean square error went from {losses[0]:.3g} to {losses[-1]:.3g}.")
+    axes = matplotlib.figure.Figure((6, 3.5), layout="constrained").subplots()
+    print(
+        f"\nTime of {BATCH} x {LENGTH} tokens; agreement on {len(answers['stock'])} other examples"
+    )
+    print(f"{'model':<20}{'time':>10}{'speed':>8}{'size':>10}{'agreement':>11}")
+    for name, folder in folders.items():
+        seconds = statistics.median(times[name])
+        speed = statistics.median(times["stock"]) / seconds
+        size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
+        agreement = 100 * np.mean(answers[name] == answers["stock"])
+        print(
+            f"{name:<20}{1000 * seconds:>7.0f} ms{speed:>7.1f}x{size:>7.0f} MB{agreement:>10.1f}%"
+        )
+        axes.plot(speed, agreement, "o", label=name)
+    axes.set(xlabel="speed over stock", ylabel="agreement with stock (%)")
+    axes.legend()
+    axes.figure.savefig(plot)
+    print(f"The exports and a plot are in {plot.parent}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", choices=PRESETS, default="distilbert")
-    parser.add_argument("--fine-tune", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--text", type=Path, help="one example a line (default: built-in reviews)")
+    parser.add_argument("--densities", type=float, nargs="+", default=[0.5, 0.25])
+    parser.add_argument("--output", type=Path, default=Path("build/pretrained"))
     options = parser.parse_args()
-    if options.fine_tune:
-        fine_tune(options.fine_tune)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        convert(PRESETS[options.model], Path(folder))
-        subprocess.run([sys.executable, __file__, "--fine-tune", folder], check=True)
+    if not all(0 < density <= 1 for density in options.densities):
+        parser.error("a density must be in (0, 1]")
+    texts = read_text(options.text) if options.text else built_in_text()
+    model, preprocess = download()
+    data, others = (preprocess(texts[first::2][:FITTED]) for first in (0, 1))
+    signature = [{name: tf.TensorSpec([None, None], x.dtype, name) for name, x in data.items()}]
+
+    folders = {"stock": options.output / "stock"}
+    model.export(folders["stock"], input_signature=signature, verbose=False)
+    for density in 1, *options.densities:
+        pruned = bs.prune(model, data, density) if density < 1 else model
+        for quantize in None, "int8":
+            name = f"{density:.0%}, {quantize or 'float32'}"
+            folders[name] = options.output / name.replace("%, ", "-")
+            bs.optimize(pruned, quantize=quantize, report=None).export(folders[name], signature)
+    compare(folders, others, options.output / "agreement.png")
 
 
 if __name__ == "__main__":

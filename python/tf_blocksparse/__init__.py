@@ -6,6 +6,7 @@ import typing as _typing
 from tf_blocksparse import layers, masks
 from tf_blocksparse._info import info
 from tf_blocksparse._version import __version__
+from tf_blocksparse.graph._optimize import optimize
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.models._convert import accelerate, densify, sparsify
 from tf_blocksparse.ops._attention import attention
@@ -16,6 +17,7 @@ from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_no
 from tf_blocksparse.ops._packed import PackedWeights, prepack
 from tf_blocksparse.ops._portable import portable
 from tf_blocksparse.pruning._callback import BlockPruning
+from tf_blocksparse.pruning._prune import prune
 
 __all__ = [
     "BlockLayout",
@@ -38,8 +40,10 @@ __all__ = [
     "layers",
     "masks",
     "matmul",
+    "optimize",
     "portable",
     "prepack",
+    "prune",
     "rms_norm",
     "sampled_matmul",
     "sparsify",

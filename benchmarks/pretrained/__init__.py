@@ -1,0 +1,1 @@
+"""Times and scores whole pretrained models."""

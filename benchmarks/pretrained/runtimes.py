@@ -1,0 +1,80 @@
+"""The same models in ONNX Runtime, OpenVINO and CTranslate2. Converted files are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.machine import THREADS
+from benchmarks.peers import onnx_session
+from benchmarks.pretrained import presets
+
+FOLDER = Path("build/bench-models")
+Peer = Callable[[Any], Any]
+
+
+def _exported(name: str) -> Path:
+    path = FOLDER / f"{Path(name).name}.onnx"
+    if not path.exists():
+        import torch
+        import transformers
+
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        if name == presets.VIT:
+            model = transformers.ViTModel.from_pretrained(name, add_pooling_layer=False)
+            inputs, axes = {"pixel_values": torch.zeros(1, 3, 224, 224)}, {}
+        else:
+            model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+            mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+            inputs = {"input_ids": mask, "attention_mask": mask.clone()}
+            axes = {key: {0: "batch", 1: "length"} for key in inputs}
+        options = {"input_names": list(inputs), "dynamic_axes": axes, "dynamo": False}
+        torch.onnx.export(model.eval(), tuple(inputs.values()), path, **options)
+    return path
+
+
+def _feed(x: Any) -> dict[str, Any]:
+    if not isinstance(x, dict):
+        return {"pixel_values": np.transpose(x, (0, 3, 1, 2))}
+    names = {"input_ids": "token_ids", "attention_mask": "padding_mask"}
+    return {theirs: np.asarray(x[ours], np.int64) for theirs, ours in names.items()}
+
+
+def onnx_runtime(name: str, quantize: str | None = None) -> Peer:
+    path = _exported(name)
+    if quantize:
+        from onnxruntime.quantization import quantize_dynamic
+
+        source, path = path, path.with_suffix(".int8.onnx")
+        if not path.exists():
+            quantize_dynamic(source, path, op_types_to_quantize=["MatMul", "Gemm"])
+    session = onnx_session(str(path))
+    return lambda x: session.run(None, _feed(x))[0]
+
+
+def openvino(name: str) -> Peer:
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    model = openvino.Core().compile_model(
+        _exported(name), "CPU", settings | {"ENABLE_CPU_PINNING": False}
+    )
+    return lambda x: model(_feed(x))[0]
+
+
+def ctranslate2(name: str, compute_type: str, prompt: Any, count: int) -> Callable[[], Any]:
+    import ctranslate2
+    import transformers
+
+    path = FOLDER / Path(name).name
+    if not path.exists():
+        ctranslate2.converters.TransformersConverter(name).convert(
+            str(path), quantization="float32"
+        )
+    generator = ctranslate2.Generator(str(path), compute_type=compute_type, intra_threads=THREADS)
+    tokens = transformers.AutoTokenizer.from_pretrained(name).convert_ids_to_tokens(prompt.tolist())
+    options = {"min_length": count, "max_length": count, "include_prompt_in_result": False}
+    return lambda: generator.generate_batch([tokens], **options)

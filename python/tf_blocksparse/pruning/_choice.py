@@ -1,0 +1,161 @@
+"""What to keep: first whole units and heads, and then blocks, each under one budget."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph._units import Units
+from tf_blocksparse.pruning._examples import Arrays
+from tf_blocksparse.pruning._least_squares import Array, Regression, eliminate, falling
+from tf_blocksparse.pruning._matrices import Matrix, Stored, upstream
+from tf_blocksparse.pruning._network import Network, as_rows
+from tf_blocksparse.pruning._statistics import Statistics, kernels_of
+
+
+class Plan:
+    """For one matrix. Blocks are runs of its inputs and outputs in their new orders."""
+
+    def __init__(self, matrix: Matrix, side: int) -> None:
+        self.matrix, self._side = matrix, side
+        self.orders = [np.arange(size) for size in matrix.shape[-2:]]
+        self.live = [np.ones(size, bool) for size in matrix.shape[-2:]]
+        self.kept: Array = np.empty((0, 0), bool)  # by live run of inputs and of outputs
+
+    def runs(self, axis: int) -> list[Array]:
+        """Those with a live input (0) or output (1)."""
+        order = self.orders[axis]
+        runs = np.split(order, range(self._side, len(order), self._side))
+        return [run for run in runs if self.live[axis][run].any()]
+
+    def rows(self) -> tuple[Array, list[Array]]:
+        """The matrix's live rows, and the places of each run among them."""
+        runs = [self.matrix.rows(run) for run in self.runs(0)]
+        rows = np.concatenate(runs)
+        return rows, np.split(np.arange(len(rows)), np.cumsum([len(run) for run in runs])[:-1])
+
+    def regression(self, gram: Array) -> Regression:
+        """Of its own results, from the Gram matrix of all its inputs."""
+        (rows, _), weights = self.rows(), self.matrix.weights()
+        return Regression(gram[np.ix_(rows, rows)], gram[rows] @ weights, weights[rows])
+
+
+@dataclasses.dataclass
+class _Structure:
+    consumer: Matrix
+    producers: list[Matrix]
+    groups: Array  # of the consumer's inputs, which go together
+    is_heads: bool = False
+    # If its units can be reordered, the biases and the like that must move with them.
+    companions: list[Stored] | None = None
+
+
+def _structure(network: Network, matrix: Matrix, side: int) -> _Structure | None:
+    units = Units.before(matrix.nodes[0]) if len(matrix.nodes) == 1 else None
+    if units is None:
+        return None
+    inputs = np.arange(matrix.shape[-2])
+    nodes = upstream(units.attention.inputs[:3]) if units.attention else units.producers
+    producers = [m for m in network.matrices if len(m.nodes) == 1 and m.nodes[0] in nodes]
+    if units.attention:
+        size = (units.attention.outputs[0].shape or ())[-1]
+        if not size or len(inputs) % size:
+            return None
+        return _Structure(matrix, producers, inputs.reshape(-1, size), is_heads=True)
+    ends = [(node, node.inputs[index].fixed) for node, index, _ in units.ends]
+    if len(producers) < len(nodes) or not all(fixed for _, fixed in ends):
+        return None
+    readers = [node for node, _ in ends]
+    found = [network.variables.by_feature(f, len(inputs), readers) for _, f in ends if f]
+    if None not in found:
+        companions = {id(each.variable): each for part in found for each in part or ()}
+        return _Structure(matrix, producers, inputs[:, None], companions=[*companions.values()])
+    return None if len(inputs) % side else _Structure(matrix, producers, inputs.reshape(-1, side))
+
+
+def narrow(
+    network: Network,
+    plans: dict[Matrix, Plan],
+    statistics: dict[Matrix, Statistics],
+    batch: Arrays,
+    share: float,
+    side: int,
+    progress: Callable[[float], None],
+) -> list[tuple[Stored, Array]]:
+    """Keeps that share of the structures' weights. Gives each other variable's new order."""
+    found = (_structure(network, matrix, side) for matrix in plans)
+    structures = [s for s in found if s and all(m in plans for m in s.producers)]
+    steps: list[tuple[float, int, float, int]] = []
+    rankings, moves = [], []
+    for index, each in enumerate(structures):
+        matrix, own = each.consumer, statistics[each.consumer]
+        weights = own.weigh(matrix.weights())
+        order, costs = map(
+            np.array, zip(*eliminate(own.gram, weights, matrix.rows(each.groups)), strict=True)
+        )
+        rankings.append(each.groups[order[::-1]].ravel())
+        # From the best unit on, so that what stays is whole blocks.
+        run = each.groups.shape[1] if each.companions is None else side
+        starts = np.arange(0, matrix.shape[-2], run)
+        costs = np.add.reduceat(costs[::-1], starts // each.groups.shape[1])
+        freed = np.diff([*starts, matrix.shape[-2]]) / matrix.shape[-2]
+        freed = freed * sum(m.size for m in (matrix, *each.producers))
+        prices = falling(costs, freed)[:0:-1]
+        steps += zip(prices, -starts[:0:-1], freed[:0:-1], [index] * len(prices), strict=True)
+        if each.companions is not None:
+            plans[matrix].orders[0] = rankings[-1]
+            for producer in each.producers:
+                plans[producer].orders[1] = rankings[-1]
+            moves += [(stored, rankings[-1]) for stored in each.companions]
+        progress((index + 1) / len(structures))
+    spare = (1 - share) * sum(
+        m.size for m in {m for s in structures for m in (s.consumer, *s.producers)}
+    )
+    for _, start, size, index in sorted(steps):
+        if (spare := spare - size) < 0:
+            break
+        each, dead = structures[index], rankings[index][-start:]
+        plans[each.consumer].live[0][dead] = False
+        for producer in () if each.is_heads else each.producers:
+            plans[producer].live[1][dead] = False
+    _follow_dead_heads(network, plans, [s for s in structures if s.is_heads], batch)
+    return moves
+
+
+def _follow_dead_heads(
+    network: Network, plans: dict[Matrix, Plan], structures: list[_Structure], batch: Arrays
+) -> None:
+    """No gradient reaches their queries, keys and values, however those are grouped or rotated."""
+    if not structures:
+        return
+    kernels = kernels_of(network)
+    before = network.gradients(batch, kernels, 0)[1]
+    for each in structures:
+        index = network.matrices.index(each.consumer)
+        kernels[index] *= tf.cast(plans[each.consumer].live[0][:, None], tf.float32)
+    after = network.gradients(batch, kernels, 0)[1]
+    producers = {matrix for each in structures for matrix in each.producers}
+    for matrix, old, new in zip(network.matrix_of.values(), before, after, strict=True):
+        if matrix in producers and (alive := as_rows(new).any(0) | ~as_rows(old).any(0)).any():
+            plans[matrix].live[1] &= alive
+
+
+def choose_blocks(
+    plans: dict[Matrix, Plan], statistics: dict[Matrix, Statistics], density: float
+) -> None:
+    prices, sizes = [], []
+    for matrix, plan in plans.items():
+        own, rows, columns = statistics[matrix], plan.rows()[1], plan.runs(1)
+        sizes.append(np.outer([len(run) for run in rows], [len(run) for run in columns]))
+        prices.append(plan.regression(own.gram).prices(rows, columns, own.importance))
+        prices[-1].flat[prices[-1].argmax()] = np.inf  # no matrix is emptied
+    price, size = (np.concatenate([x.ravel() for x in each]) for each in (prices, sizes))
+    order = np.argsort(-price, kind="stable")
+    kept = np.isinf(price)
+    kept[order[np.cumsum(size[order]) <= density * sum(matrix.size for matrix in plans)]] = True
+    parts = np.split(kept, np.cumsum([each.size for each in prices])[:-1])
+    for plan, part, like in zip(plans.values(), parts, prices, strict=True):
+        plan.kept = part.reshape(like.shape)

@@ -1,0 +1,103 @@
+"""The data of `prune`, as the model sees it, in batches with little padding."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_blocksparse.models._copy import copy_model
+
+Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
+FEWEST = 16
+_HELD_OUT = 8  # one example in so many
+
+
+def _inputs_of(model: Any, data: Any) -> list[Any]:
+    """`predict` reads the data, so every form of it works, and a preprocessor runs."""
+    batches, reader = [], copy_model(model)
+
+    def step(batch: Any) -> tf.Tensor:
+        batches.append(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        return tf.zeros([1])
+
+    reader.predict_step, reader.run_eagerly = step, True
+    if not any(getattr(x, "shape", (1,))[:1] == (0,) for x in tf.nest.flatten(data)):
+        reader.predict(data, verbose=0)
+    return batches
+
+
+class Examples:
+    def __init__(self, model: Any, data: Any) -> None:
+        batches = _inputs_of(model, data)
+        examples: list[Arrays] = []
+        for batch in batches:
+            leaves = tf.nest.flatten(batch)
+            if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in leaves):
+                raise TypeError("prune: `data` is ragged or sparse; pad it to dense tensors")
+            arrays = [np.asarray(x) for x in leaves]
+            examples += [[x[i : i + 1] for x in arrays] for i in range(len(arrays[0]))]
+        if len(examples) < FEWEST:
+            raise ValueError(
+                f"prune: `data` has {len(examples)} examples. It needs at least {FEWEST} to fit "
+                "on some and check on the rest, and does best with several hundred."
+            )
+        for index, example in enumerate(examples):
+            if any(x.dtype.kind in "fV" and not np.isfinite(x).all() for x in example):
+                raise ValueError(f"prune: example {index} of `data` has NaN or infinity")
+        self._model, self._structure = model, batches[0]
+        paths = [str(path) for path, _ in keras.tree.flatten_with_path(batches[0])]
+        self._masks = [i for i, x in enumerate(examples[0]) if "mask" in paths[i] and x.ndim == 2]
+        self._is_trimming = len(self._masks) == 1 and self._ignores_padding(examples)
+        self.held_out = examples[_HELD_OUT - 1 :: _HELD_OUT]
+        self.fitted = [x for index, x in enumerate(examples, 1) if index % _HELD_OUT]
+
+    def pack(self, arrays: Any) -> Any:
+        return tf.nest.pack_sequence_as(self._structure, list(arrays))
+
+    def outputs(self, model: Any, batch: Arrays) -> Arrays:
+        """Each of the model's float outputs as rows, without those of padding."""
+        results = tf.nest.flatten(model.predict_step((self.pack(map(tf.constant, batch)),)))
+        arrays = [np.asarray(tf.cast(y, tf.float32)) for y in results if y.dtype.is_floating]
+        return [
+            y[self.real(batch, y.shape)].reshape(-1, np.atleast_2d(y.T).shape[0]) for y in arrays
+        ]
+
+    def real(self, batch: Arrays, shape: Any) -> Any:
+        """An index of the positions that are not padding, in an output of this shape."""
+        masks = [batch[i] != 0 for i in self._masks if batch[i].shape == tuple(shape[:-1])]
+        return np.logical_or.reduce(masks) if masks else ...
+
+    def batches(self, examples: list[Arrays], size: int) -> list[Arrays]:
+        def shapes(example: Arrays) -> list[tuple[int, ...]]:
+            return [x.shape for x in example]
+
+        batches = []
+        ordered = sorted(examples, key=lambda x: (shapes(x), self._is_trimming and self._length(x)))
+        for _, group in itertools.groupby(ordered, shapes):
+            alike = list(group)
+            for start in range(0, len(alike), size):
+                batch = [np.concatenate(x) for x in zip(*alike[start : start + size], strict=True)]
+                batches.append(self._trimmed(batch) if self._is_trimming else batch)
+        return batches
+
+    def _length(self, batch: Arrays) -> int:
+        return int(np.flatnonzero(batch[self._masks[0]].any(0)).max(initial=0)) + 1
+
+    def _trimmed(self, batch: Arrays) -> Arrays:
+        whole, length = batch[self._masks[0]].shape[1:], self._length(batch)
+        return [x[:, :length] if x.shape[1:2] == whole else x for x in batch]
+
+    def _ignores_padding(self, examples: list[Arrays]) -> bool:
+        shortest = min(examples, key=self._length)
+        expected = self.outputs(self._model, shortest)
+        try:
+            pairs = zip(self.outputs(self._model, self._trimmed(shortest)), expected, strict=True)
+        except (ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
+            return False
+        norm = np.linalg.norm
+        return all(a.shape == b.shape and norm(a - b) <= 1e-3 * norm(b) for a, b in pairs)

@@ -1,0 +1,140 @@
+"""What removing weights costs once the others make up for it, and the weights that then fit best.
+
+`H` is the inputs' Gram matrix with a ridge, and `P` its inverse. Removing the rows `S` of weights
+`W` adds `W[S]ᵀ · P[S, S]⁻¹ · W[S]` to the squared error (Hassibi and Stork, 1993).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+_RIDGE = 0.01
+_BUFFERED = 2048  # rows, so that a Gram matrix is not read and written for every few
+_STEPS = 24  # one in so many of the units that are left goes at once
+
+
+class Moments:
+    """Weighted means and second moments of a layer's inputs `x`, and of targets `y` with them."""
+
+    def __init__(self, is_centred: bool) -> None:
+        self._is_centred = is_centred
+        self._rows: list[tuple[Array, ...]] = []
+        self._offsets: list[Any] = []  # near the means, or float32 would lose the spread
+        self._sums: list[Any] = []
+        self._products: list[Any] = []
+        self.total = 0.0
+
+    def add(self, weights: Array, *sides: Array) -> None:
+        self._rows.append((weights, *sides))
+        self.total += float(weights.sum())
+        if sum(len(each[0]) for each in self._rows) >= _BUFFERED:
+            self._flush()
+
+    def _flush(self) -> None:
+        weights, *sides = map(np.concatenate, zip(*self._rows, strict=True))
+        if not self._offsets:
+            self._offsets = [x.mean(0) * self._is_centred for x in sides]
+            self._sums, self._products = [0.0] * len(sides), [0.0] * len(sides)
+        roots, self._rows = np.sqrt(weights, dtype=np.float32), []
+        for index, side in enumerate(sides):
+            side -= self._offsets[index]
+            side *= roots[:, None]
+            self._sums[index] += roots @ side * self._is_centred
+            self._products[index] += sides[0].T @ side
+
+    def finish(self) -> tuple[list[Array], list[Array]]:
+        """The means of each side, which are zero unless it is centred, and `xᵀ` times each."""
+        if self._rows:
+            self._flush()
+        shifts = [each / self.total for each in self._sums]
+        for product, shift in zip(self._products, shifts, strict=True):
+            product /= self.total
+            product -= np.outer(shifts[0], shift)
+        return [a + b for a, b in zip(self._offsets, shifts, strict=True)], self._products
+
+
+def ridge(gram: Array) -> Array:
+    diagonal = np.maximum(gram.diagonal().astype(np.float64), 0)
+    floor = max(np.median(diagonal), 1e-3 * diagonal.mean(), 1e-20)
+    return np.asarray(_RIDGE * (diagonal + floor) / 2)
+
+
+def _costs(inverse: Array, weights: Array, groups: Array) -> Array:
+    """Of removing each group of rows alone, for each column."""
+    roots = np.linalg.cholesky(inverse[groups[:, :, None], groups[:, None]])
+    return np.asarray(np.square(np.linalg.inv(roots) @ weights[groups]).sum(1))
+
+
+def eliminate(gram: Array, weights: Array, groups: Array) -> Iterator[tuple[int, float]]:
+    """Each group of rows with its cost, the cheapest first, given that those before it are gone."""
+    order = groups.ravel()
+    inverse = np.linalg.inv((gram + np.diag(ridge(gram)))[np.ix_(order, order)])
+    weights, size, left = weights[order].astype(np.float64), groups.shape[1], np.arange(len(groups))
+    while len(left):
+        places = np.arange(len(inverse)).reshape(-1, size)
+        ranked = np.argsort(_costs(inverse, weights, places).sum(1), kind="stable")
+        going, staying = np.split(ranked, [max(1, len(left) // _STEPS)])
+        gone, kept = places[going].ravel(), places[staying].ravel()
+        whiten = np.linalg.inv(np.linalg.cholesky(inverse[np.ix_(gone, gone)]))
+        lost, coupling = whiten @ weights[gone], whiten @ inverse[np.ix_(gone, kept)]
+        yield from zip(left[going], np.square(lost).reshape(len(going), -1).sum(1), strict=True)
+        weights = weights[kept] - coupling.T @ lost
+        inverse = inverse[kept][:, kept] - coupling.T @ coupling
+        left = left[staying]
+
+
+def falling(gains: Array, sizes: Array) -> Array:
+    """Gains per weight that never rise: a step that pays less than the next is pooled with it."""
+    pools: list[Array] = []
+    for gain, size in zip(gains, sizes, strict=True):
+        pool = np.array([gain, size, 1])
+        while pools and pools[-1][0] * pool[1] < pool[0] * pools[-1][1]:
+            pool += pools.pop()
+        pools.append(pool)
+    return np.repeat([gain / size for gain, size, _ in pools], [int(pool[2]) for pool in pools])
+
+
+class Regression:
+    """Of targets on some of the inputs, with a ridge towards the weights as they were."""
+
+    def __init__(self, gram: Array, cross: Array, prior: Array) -> None:
+        penalty = ridge(gram)
+        self._gram, self._cross = gram + np.diag(penalty), cross + penalty[:, None] * prior
+        self._inverse = np.linalg.inv(self._gram)
+        self._weights = self._inverse @ self._cross
+
+    def prices(self, runs: list[Array], columns: list[Array], importance: Array) -> Array:
+        """For each block, the error per weight of removing it after its column's cheaper ones.
+
+        The cost of removing a block alone only orders them: where inputs are redundant it is near
+        zero for every block, and yet some must stay.
+        """
+        weights, sizes = self._weights * np.sqrt(importance), np.array([len(run) for run in runs])
+        alone = np.concatenate([_costs(self._inverse, weights, run[None]) for run in runs])
+        prices = np.empty((len(runs), len(columns)))
+        for index, own in enumerate(columns):
+            order = np.argsort(-alone[:, own].sum(1) / sizes, kind="stable")
+            rows = np.concatenate([runs[run] for run in order])
+            root = np.linalg.cholesky(self._gram.take(rows, 0).take(rows, 1))
+            gains = np.square(weights[np.ix_(rows, own)].T @ root).sum(0)
+            gains = np.add.reduceat(gains, np.cumsum(sizes[order]) - sizes[order])
+            prices[order, index] = falling(gains, sizes[order] * len(own))
+        return prices
+
+    def solve(self, kept: Array, columns: Array) -> Array:
+        """With zeros in the other rows. It solves for whichever rows are fewer."""
+        gone = ~kept
+        weights: Array = self._weights[:, columns]
+        if kept.sum() <= gone.sum():
+            cross = self._cross[np.ix_(kept, columns)]
+            weights[kept] = np.linalg.solve(self._gram[np.ix_(kept, kept)], cross)
+        else:
+            rows = self._inverse[gone]
+            weights -= rows.T @ np.linalg.solve(rows[:, gone], weights[gone])
+        weights[gone] = 0
+        return weights

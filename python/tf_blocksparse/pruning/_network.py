@@ -1,0 +1,160 @@
+"""Runs a traced model with other weights: whole with its gradients, or a layer at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph import _attention, _caches, _norms, _products, _scores
+from tf_blocksparse.graph._fixed import Store
+from tf_blocksparse.graph._ir import Context, Graph, Node, Value
+from tf_blocksparse.graph._read import read
+from tf_blocksparse.graph._write import write
+from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._matrices import Matrix, Variables, find_matrices, last_layers
+
+State = dict[Value, tf.Tensor]  # of one batch: the values that later nodes read
+
+
+def apply(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    kernel = tf.cast(kernel, x.dtype)
+    if node.op == "Product":
+        return tf.tensordot(x, kernel, 1)
+    options = {name: node.attribute(name) for name in ("strides", "padding", "dilations")}
+    return tf.nn.conv2d(x, kernel, **options)
+
+
+def inputs_as_rows(matrix: Matrix, node: Node, x: tf.Tensor, chosen: Any) -> Any:
+    if node.op == "Conv2D":
+        options = (node.attribute(name) for name in ("strides", "dilations", "padding"))
+        x = tf.image.extract_patches(x, [1, *matrix.shape[:2], 1], *options)
+    return as_rows(x)[chosen]
+
+
+def as_rows(x: tf.Tensor) -> Any:
+    return np.asarray(tf.cast(x, tf.float32)).reshape(-1, x.shape[-1])
+
+
+def _direction(y: tf.Tensor, is_logits: bool, seed: tf.Tensor) -> tf.Tensor:
+    """A random one for each row. For logits it mostly parts the likely classes from each other."""
+    y = tf.cast(y, tf.float32)
+    noise = tf.random.stateless_normal(tf.shape(y), seed)
+    if not is_logits:
+        return tf.math.l2_normalize(noise, -1) * tf.math.rsqrt(tf.reduce_mean(y * y) + 1e-30)
+    p = tf.nn.softmax(y) + 1e-6 / tf.cast(tf.shape(y)[-1], tf.float32)
+    weighted = tf.sqrt(p) * noise
+    fisher = weighted - p * tf.reduce_sum(weighted, -1, True) / tf.reduce_sum(p, -1, True)
+    return tf.math.l2_normalize(fisher, -1) + tf.math.l2_normalize(noise, -1) / 4
+
+
+class Network:
+    def __init__(
+        self,
+        model: Any,
+        examples: Examples,
+        block_size: int,
+        may_change: Callable[[Any], bool] | None,
+    ) -> None:
+        def outputs(*arrays: tf.Tensor) -> list[tf.Tensor]:
+            results = tf.nest.flatten(model.predict_step((examples.pack(arrays),)))
+            return [y for y in results if y.dtype.is_floating and y.shape.rank]
+
+        self._examples, self._store = examples, Store()
+        self._specs = [
+            functools.reduce(
+                lambda a, b: a.most_specific_common_supertype([b]),
+                {tf.TensorSpec([None, *x.shape[1:]], tf.as_dtype(x.dtype)) for x in arrays},
+            )
+            for arrays in zip(*examples.batches(examples.fitted, 1), strict=True)
+        ]
+        traced = tf.function(outputs).get_concrete_function(*self._specs)
+        self.graph, self._live = graph, _ = read(traced, self._store)
+        if not graph.results.inputs:
+            raise ValueError(f"prune: '{model.name}' has no float output to preserve")
+        context = Context(self._store, None, on_gpu=False)
+        rewrites = _norms.fuse_norms, _scores.unfold_groups, _attention.fuse_attention
+        for rewrite in (*rewrites, _products.find_products, _caches.simplify):
+            rewrite(graph, context)
+            graph.refresh()
+        self.variables = Variables(model, graph)
+        self.matrices, self.left = find_matrices(
+            model, graph, self.variables, block_size, may_change
+        )
+        self.matrix_of = {node: matrix for matrix in self.matrices for node in matrix.nodes}
+        for node in graph.walk():
+            if node.op == "Product" and node not in self.matrix_of:
+                node.emit = functools.partial(
+                    _products.emit_dense, _products.product_of(node), self._store
+                )
+        self._tapped = tf.function(self._with_gradients, autograph=False, reduce_retracing=True)
+
+    def _part(self, nodes: list[Node], arguments: list[Value], results: list[Value]) -> Any:
+        part = Graph()
+        part.arguments, part.results.inputs = arguments, results
+        part.nodes = [*nodes, part.results]
+        return functools.partial(write, part, self._store, self._live)
+
+    def _with_gradients(self, batch: Any, kernels: Any, masks: Any, seed: tf.Tensor) -> Any:
+        graph, nodes = self.graph, list(self.matrix_of)
+        for matrix, kernel in zip(self.matrices, kernels, strict=True):
+            for node in matrix.nodes:
+                node.emit = lambda x, *_, node=node, kernel=kernel: apply(node, x, kernel)
+        results = [
+            y.inputs[0] if y.op in ("Softmax", "Sigmoid") else y for y in graph.results.inputs
+        ]
+        taps = [value for node in nodes for value in (node.inputs[0], node.outputs[0])]
+        tensors = self._part(graph.nodes[:-1], graph.arguments, taps + results)(*batch)
+        ys, directions = tensors[len(taps) :], []
+        for index, (value, y, mask) in enumerate(zip(results, ys, masks, strict=True)):
+            direction = _direction(y, bool(last_layers(graph, [value])), tf.stack([seed, index]))
+            directions.append(tf.cast(direction if mask is None else direction * mask, y.dtype))
+        xs, made = tensors[: len(taps) : 2], tensors[1 : len(taps) : 2]
+        gradients = tf.gradients(ys, made, directions, unconnected_gradients="zero")
+        return xs, [tf.cast(tf.convert_to_tensor(each), tf.float32) for each in gradients]
+
+    def gradients(self, batch: Arrays, kernels: list[tf.Tensor], seed: int) -> Any:
+        """For each node of a matrix, its input and the gradient of its result."""
+        masks = []
+        for y in self.graph.results.inputs:
+            shape = [*(y.shape or ())]
+            own = [x.shape for x in batch if x.ndim == 2 and len(shape) == 3]
+            shapes = [(*each, 1) for each in own if shape[1] in (None, each[1])]
+            real = self._examples.real(batch, shapes[0]) if len(set(own)) == 1 and shapes else ...
+            masks.append(None if real is ... else tf.constant(real[..., None], tf.float32))
+        specs = [None if m is None else tf.TensorSpec([None, None, 1]) for m in masks]
+        traced = self._tapped.get_concrete_function(self._specs, kernels, specs, tf.constant(0))
+        return traced([tf.constant(x) for x in batch], kernels, masks, tf.constant(seed))
+
+    def start(self, batch: Arrays) -> State:
+        return dict(zip(self.graph.arguments, map(tf.constant, batch), strict=True))
+
+    def stages(self) -> Iterator[tuple[Callable[[State], None], Node]]:
+        """Each node of a matrix, after a function that brings a state up to that node."""
+
+        def reads(node: Node) -> list[Value]:
+            inner = (x for body in node.bodies for each in body.walk() for x in each.inputs)
+            return [x for x in (*node.inputs, *inner) if not x.fixed and x not in self._live]
+
+        nodes = self.graph.nodes
+        last_read = {x: index for index, node in enumerate(nodes) for x in reads(node)}
+        held, first = list(self.graph.arguments), 0
+        for index, node in enumerate(nodes):
+            if node not in self.matrix_of:
+                continue
+            made = [y for each in nodes[first:index] for y in each.outputs]
+            kept = [x for x in held + made if last_read.get(x, -1) >= index]
+            specs = [tf.TensorSpec(x.shape, x.dtype) for x in held]
+            part = self._part(nodes[first:index], held, kept)
+            run = tf.function(lambda *x, part=part: part(*x), autograph=False)
+            yield functools.partial(_advance, run.get_concrete_function(*specs), held, kept), node
+            held, first = [*kept, node.outputs[0]], index + 1
+
+
+def _advance(run: Any, held: list[Value], kept: list[Value], state: State) -> None:
+    results = run(*(state[value] for value in held))
+    state.clear()
+    state.update(zip(kept, results, strict=True))

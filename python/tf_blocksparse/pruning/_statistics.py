@@ -1,0 +1,99 @@
+"""How much each matrix's inputs vary, and how much the model's outputs mind its errors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph._ir import Node
+from tf_blocksparse.pruning._examples import Arrays
+from tf_blocksparse.pruning._least_squares import Array, Moments
+from tf_blocksparse.pruning._matrices import Matrix
+from tf_blocksparse.pruning._network import Network, as_rows, inputs_as_rows
+
+_MOST_ROWS = 1 << 15  # that a matrix is fitted on
+_LEAST_WEIGHT = 0.1  # of a row, over the mean
+_SHRINKAGE = 0.2  # of the gradients' correlations, which a few hundred examples overstate
+
+
+@dataclasses.dataclass
+class Statistics:
+    gram: Array
+    importance: Array  # the summed squared gradient of each output
+    correlation: Array | None  # of those gradients, unless the outputs outnumber the inputs
+    samples: list[tuple[Array, Array]]  # for each batch, the rows that count and their weights
+
+    def weigh(self, weights: Array) -> Array:
+        """So that plain squared errors in their results estimate those of the model's outputs."""
+        weights = weights * np.sqrt(self.importance)
+        if self.correlation is None:
+            return weights
+        shrunk = (1 - _SHRINKAGE) * self.correlation + _SHRINKAGE * np.eye(weights.shape[1])
+        return np.asarray(weights @ np.linalg.cholesky(shrunk))
+
+
+class _Sums:
+    def __init__(self, matrix: Matrix, most_rows: int) -> None:
+        self._matrix, self._most_rows, self._rng = matrix, most_rows, np.random.default_rng(0)
+        self.inputs, self._gradients = Moments(matrix.bias is not None), Moments(False)
+        self._importance = np.zeros(matrix.shape[-1])
+        self._samples: list[tuple[Array, Array]] = []
+
+    def add(self, node: Node, x: tf.Tensor, gradient: Array) -> None:
+        squares = np.square(gradient)
+        self._importance += squares.sum(0)
+        rows = np.flatnonzero(norms := np.sqrt(squares.sum(1)))  # no gradient reaches padding
+        if len(rows) > self._most_rows:
+            rows = np.sort(self._rng.choice(rows, self._most_rows, replace=False))
+        weights, inputs = norms[rows], inputs_as_rows(self._matrix, node, x, rows)
+        if not (np.isfinite(weights).all() and (abs(inputs) < 1e15).all()):
+            raise ValueError(f"prune: on this data, '{self._matrix.name}' meets NaN or infinity")
+        if len(rows):
+            weights = weights / weights.mean() + _LEAST_WEIGHT
+            self.inputs.add(weights, inputs)
+            if gradient.shape[1] <= inputs.shape[1]:
+                self._gradients.add(np.ones(len(rows)), gradient[rows])
+        self._samples.append((rows, weights))
+
+    def finish(self) -> Statistics:
+        correlation = None
+        if self._gradients.total:
+            (covariance,) = self._gradients.finish()[1]
+            spread = np.sqrt(covariance.diagonal().astype(np.float64)) + 1e-15
+            correlation = (covariance / spread / spread[:, None]).astype(np.float32)
+        return Statistics(self.inputs.finish()[1][0], self._importance, correlation, self._samples)
+
+
+def kernels_of(network: Network) -> list[tf.Tensor]:
+    return [tf.constant(matrix.kernel.read()) for matrix in network.matrices]
+
+
+def _evened(gradients: list[Array], count: int) -> Iterator[Array]:
+    """Each example's, over the root of their norm, or those near a decision would outweigh all."""
+    parts = [g.reshape(count, -1) for g in gradients if len(g) % count == 0]
+    squares = sum((np.einsum("ij,ij->i", g, g) for g in parts), np.full(count, 1e-30))
+    scales = (squares**-0.25).astype(np.float32)[:, None]
+    for g in gradients:
+        yield g if len(g) % count else (g.reshape(count, -1) * scales).reshape(g.shape)
+
+
+def gather(
+    network: Network, batches: list[Arrays], progress: Callable[[float], None]
+) -> dict[Matrix, Statistics]:
+    """For each matrix that a gradient reaches."""
+    sums = {
+        matrix: _Sums(matrix, max(1, _MOST_ROWS // len(batches))) for matrix in network.matrices
+    }
+    kernels = kernels_of(network)
+    for index, batch in enumerate(batches):
+        xs, tensors = network.gradients(batch, kernels, index)
+        gradients = _evened([as_rows(each) for each in tensors], len(batch[0]))
+        for (node, matrix), x, gradient in zip(
+            network.matrix_of.items(), xs, gradients, strict=True
+        ):
+            sums[matrix].add(node, x, gradient)
+        progress((index + 1) / len(batches))
+    return {matrix: each.finish() for matrix, each in sums.items() if each.inputs.total}
