@@ -1,5 +1,5 @@
 # Compiles each file of cuda/kernels for each target with NVRTC, and embeds the results.
-set(TFBS_CUDA_ARCHS "sm_75;sm_80;sm_90;sm_100;sm_120;compute_120"
+set(TFBS_CUDA_ARCHS "sm_75;sm_80;sm_90;sm_100;sm_120;compute_80"
     CACHE STRING "sm_XX for a cubin, compute_XX for PTX, or none")
 set(TFBS_CUDA_IMAGES "" CACHE PATH "Embed the images in this folder, and compile none")
 

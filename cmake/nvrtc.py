@@ -12,13 +12,17 @@ from pathlib import Path
 
 
 def load_nvrtc() -> ctypes.CDLL:
-    """NVRTC 12 from its wheel or, where that is not installed, the CUDA toolkit's."""
-    candidates = [Path(entry, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12") for entry in sys.path]
-    candidates.append(Path("/usr/local/cuda/lib64/libnvrtc.so"))
-    if nvcc := shutil.which("nvcc"):
-        candidates.insert(-1, Path(nvcc).resolve().parents[1] / "lib64/libnvrtc.so")
-    for path in candidates:
-        if path.exists():
+    """From a wheel or else a toolkit. Version 12 comes first: its images run on older drivers."""
+    wheels = "nvidia/cuda_nvrtc/lib", "nvidia/cu13/lib"
+    folders = [Path(entry, wheel) for wheel in wheels for entry in sys.path]
+    toolkits = [Path(nvcc).resolve().parents[1]] if (nvcc := shutil.which("nvcc")) else []
+    toolkits.append(Path("/usr/local/cuda"))
+    folders += [toolkit / name for toolkit in toolkits for name in ("lib64", "lib")]
+    for folder in folders:
+        for path in sorted(folder.glob("libnvrtc.so.1[23]")):
+            # NVRTC opens this by name, and a wheel's folder is not on the loader's path.
+            for builtins in folder.glob(f"libnvrtc-builtins.so{path.suffix}.*"):
+                ctypes.CDLL(str(builtins))
             return ctypes.CDLL(str(path))
     sys.exit(
         "NVRTC was not found. Run `pip install nvidia-cuda-nvrtc-cu12`, "
@@ -54,8 +58,10 @@ def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, str]:
     arch = "sm_90a" if target == "sm_90" else target
     options = [f"-arch={arch}", "-std=c++17", f"-I{root}", "-default-device", "-Xptxas=-v"]
     options.append("-diag-suppress=128")  # code for other chips is unreachable
-    # The driver's compile cache would skip the report.
-    options.append("--no-cache")
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    if (major.value, minor.value) >= (12, 9):  # the compile cache would skip the report
+        options.append("--no-cache")
     encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
     log = fetch("ProgramLog").rstrip(b"\0").decode()

@@ -25,7 +25,7 @@ class PlanCache {
   }
 
   void Trim() {
-    Entries evicted;  // freed after the lock, as freeing GPU tables waits for the device
+    Entries evicted;  // freed after the lock, as a GPU table takes locks of its own
     std::lock_guard<std::mutex> lock(mutex_);
     // Summed afresh, since a back end may have added its tables to any plan.
     size_t kept = 0, bytes = 0;

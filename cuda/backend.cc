@@ -27,8 +27,10 @@ Status Enqueue(const Problem& problem, void* workspace, const Stream& stream) {
     Context* context = nullptr;
     TFBS_RETURN_IF_ERROR(Context::Current(context));
     const Queue queue(*context, stream);
-    return std::visit([&](const auto& args) { return Launch(args, Workspace(workspace), queue); },
-                      problem);
+    const Status launched = std::visit(
+        [&](const auto& args) { return Launch(args, Workspace(workspace), queue); }, problem);
+    const Status finished = queue.Finish();  // also for those launches that came before a failure
+    return launched.ok() ? finished : launched;
   });
 }
 
@@ -46,6 +48,11 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
   if (!status.ok()) return status.In(Describe(op.schema(), inputs));
   CallCount(Backend::kCuda, op.schema()).fetch_add(1, std::memory_order_relaxed);
   return {};
+}
+
+Tuning& GetTuning() {
+  static auto* tuning = new Tuning;
+  return *tuning;
 }
 
 std::vector<std::string> Architectures() {

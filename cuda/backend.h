@@ -22,6 +22,15 @@ int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outpu
 Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
            const Stream& stream);
 
+// Overrides of the launchers' choices, for checks and sweeps. Set it while no op is running.
+struct Tuning {
+  std::string tile;         // the shape of a product's tile, wherever that can serve
+  int splits = 0;           // of a decoding step's keys, and of a weight gradient's rows
+  int multiprocessors = 0;  // to pretend that the GPU has
+  int capability = 0;       // an older one, whose kernels to choose
+};
+Tuning& GetTuning();
+
 // The targets that are embedded, such as "sm_90" and "compute_80"; empty if CUDA is turned off.
 std::vector<std::string> Architectures();
 

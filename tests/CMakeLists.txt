@@ -18,6 +18,14 @@ set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 CXX_VISI
 
 set(kernel_options -O1 -fsanitize=alignment -fno-sanitize-recover=alignment -Wno-unknown-pragmas
                    -Wno-sign-compare -Wno-maybe-uninitialized -Wno-missing-field-initializers)
+# A GPU's compiler fuses a * b + c. GCC does so only among its expensive optimisations.
+list(APPEND kernel_options -ffp-contract=fast)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND kernel_options -fexpensive-optimizations --param=avoid-fma-max-bits=0)
+endif()
+if(avx2_flags)
+  list(APPEND kernel_options -mfma)
+endif()
 foreach(source IN LISTS emulated_kernels)
   # Modules are never linked together on a GPU, so here each gets a namespace of its own.
   get_filename_component(module "${source}" NAME_WE)

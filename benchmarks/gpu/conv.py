@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from .harness import Layout, Line, Op, Tables, check, microseconds, normal
+from .harness import Layout, Line, Op, check, microseconds, normal, scaled
 
-BATCH, SIZE, CHANNELS, DENSITY = 64, 56, 512, 0.125
+BATCH, SIZE, CHANNELS, DENSITY = scaled(64, 4), scaled(56, 8), scaled(512, 256), 0.125
 
 
 def measure(block: int, stride: int = 1, data_format: str = "channels_last") -> Line:
@@ -54,7 +55,7 @@ def measure(block: int, stride: int = 1, data_format: str = "channels_last") -> 
     check(view(ops[1].out["y"]), gradient(0))
     check(ops[2].out["dfilters"], layout.pack(gradient(1).permute(2, 3, 1, 0)))
     times = microseconds(*ops, *baselines, rounds=5)
-    line: Line = {"block": block, "stride": stride, "format": data_format}
+    line: Line = {}
     line["forward µs"] = round(times[0], 1)
     line["TFLOP/s"] = round(2 * dy.numel() / CHANNELS * filters.numel() / times[0] / 1e6, 1)
     for i, name in enumerate(("forward", "dx", "dW")):
@@ -62,6 +63,4 @@ def measure(block: int, stride: int = 1, data_format: str = "channels_last") -> 
     return line
 
 
-def tables() -> Tables:
-    lines = [measure(64), measure(32), measure(64, stride=2), measure(64, 1, "channels_first")]
-    yield f"Convolution, bfloat16, {[BATCH, SIZE, SIZE, CHANNELS]}, {DENSITY:.1%} density", lines
+CASES = [partial(measure, *case) for case in ((64,), (32,), (64, 2), (64, 1, "channels_first"))]

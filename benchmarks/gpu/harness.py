@@ -1,24 +1,46 @@
-"""Runs our kernels on PyTorch's buffers, and times them with events."""
+"""Runs our kernels on PyTorch's buffers, and times them with events.
+
+The stand-in driver's memory is the host's, so a rehearsal runs on small tensors of the CPU.
+"""
 
 from __future__ import annotations
 
+import importlib
+import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import _native  # type: ignore[import-not-found]
 import numpy as np
 import torch
 
 Run = Callable[[], Any]
 Line = dict[str, Any]
-Tables = Iterator[tuple[str, list[Line]]]
 
+native = importlib.import_module("_native")
+IS_REHEARSAL = os.environ.get("TFBS_BACKEND") == "emulator"
+DEVICE = "cpu" if IS_REHEARSAL else "cuda"
+STREAM = (
+    importlib.import_module("kernels.backends").Emulator(native, 0).stream.value
+    if IS_REHEARSAL
+    else torch.cuda.current_stream().cuda_stream
+)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
+def scaled(size: int, rehearsed: int) -> int:
+    return rehearsed if IS_REHEARSAL else size
+
+
+def compiled(function: Any) -> Any:
+    """With a backward pass that can run more than once."""
+    torch.compiler.reset()
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    return function if IS_REHEARSAL else torch.compile(function)
+
+
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
 class Op:
@@ -26,12 +48,12 @@ class Op:
 
     def __init__(self, name: str, attributes: dict[str, Any], **inputs: torch.Tensor) -> None:
         specs = {n: (str(t.dtype).removeprefix("torch."), t.shape) for n, t in inputs.items()}
-        self.call, self.inputs = _native.Call(name, attributes, specs), inputs
+        self.call, self.inputs = native.Call(name, attributes, specs), inputs
         self.out = {
-            n: torch.empty(shape, device="cuda", dtype=getattr(torch, dtype))
+            n: torch.empty(shape, device=DEVICE, dtype=getattr(torch, dtype))
             for n, (dtype, shape) in self.call.outputs.items()
         }
-        self.workspace = torch.empty(self.call.cuda_workspace(), device="cuda", dtype=torch.uint8)
+        self.workspace = torch.empty(self.call.cuda_workspace(), device=DEVICE, dtype=torch.uint8)
         self()
 
     def __call__(self) -> None:
@@ -39,7 +61,7 @@ class Op:
             {n: t.data_ptr() for n, t in self.inputs.items()},
             {n: t.data_ptr() for n, t in self.out.items()},
             self.workspace.data_ptr(),
-            torch.cuda.current_stream().cuda_stream,
+            STREAM,
             torch.backends.cuda.matmul.allow_tf32,
         )
 
@@ -56,9 +78,11 @@ def microseconds(*runs: Run, rounds: int = 7, calls: int = 4) -> list[float]:
     Each call follows a read of five times an H100's L2, so it starts with a cold cache, and is
     queued while the GPU is still busy, so that no time on the host counts.
     """
-    evictor = torch.zeros(2**26, device="cuda")
     for run in runs:
         run()
+    if IS_REHEARSAL:
+        return [1.0] * len(runs)
+    evictor = torch.zeros(2**26, device=DEVICE)
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
         for run, own in zip(runs, times, strict=True):
@@ -100,6 +124,7 @@ class Layout:
         return dense.unflatten(-1, split).unflatten(-3, split).transpose(-3, -2)
 
 
-def markdown(lines: list[Line]) -> str:
-    rows = [list(lines[0]), ["---"] * len(lines[0]), *(line.values() for line in lines)]
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in rows)
+def one_block(inputs: int, outputs: int) -> bytes:
+    """The layout of a dense matrix."""
+    words = [int.from_bytes(b"BSLY", "little"), 1, inputs, outputs, inputs, outputs, 1, 0, 1, 0]
+    return np.array(words, "<i4").tobytes()

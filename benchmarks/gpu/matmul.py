@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
-from .harness import Layout, Line, Op, Tables, check, microseconds, normal
+from .harness import Layout, Line, Op, check, microseconds, normal, scaled
 
 FEATURES = 8192
 
@@ -14,8 +16,8 @@ def measure(
 ) -> Line:
     tf32 = torch.backends.cuda.matmul.allow_tf32 = arithmetic == "tf32"
     dtype = torch.float32 if tf32 else getattr(torch, arithmetic)
-    layout = Layout(FEATURES, block, density)
-    x, dy = (normal(batch, FEATURES, dtype=dtype) for _ in "xy")
+    layout, batch = Layout(scaled(FEATURES, 4 * block), block, density), scaled(batch, 16)
+    x, dy = (normal(batch, layout.features, dtype=dtype) for _ in "xy")
     blocks = normal(*layout.weight_shape, dtype=dtype)
     dense = layout.unpack(blocks)
     ops = [
@@ -29,7 +31,7 @@ def measure(
     check(ops[1].out["y"], dy @ dense.T, tolerance)
     check(ops[2].out["blocks"], layout.pack(x.T @ dy), tolerance)
     times = microseconds(*ops, *baselines, rounds=5)
-    line: Line = {"type": arithmetic, "block": block, "density": f"{density:.0%}", "batch": batch}
+    line: Line = {}
     line["forward µs"] = round(times[0], 1)
     line["TFLOP/s"] = round(2 * batch * blocks.numel() / times[0] / 1e6, 1)
     for i, name in enumerate(("forward", "dx", "dW")):
@@ -49,9 +51,10 @@ def measure(
     return line
 
 
-def tables() -> Tables:
-    lines = [measure(block) for block in (128, 64, 32, 16, 8)]
-    lines += [measure(64, density) for density in (0.25, 0.5)]
-    lines += [measure(32, batch=batch) for batch in (512, 16)]
-    lines += [measure(32, arithmetic=name) for name in ("float16", "tf32", "float32")]
-    yield f"Matmul, {FEATURES} by {FEATURES}", lines
+# The densities bracket each block's break-even point.
+CASES = [
+    *(partial(measure, block) for block in (128, 32, 64, 16, 8)),
+    *(partial(measure, block, density) for block in (64, 32, 16) for density in (0.25, 0.5)),
+    *(partial(measure, 32, batch=batch) for batch in (512, 16)),
+    *(partial(measure, 32, arithmetic=name) for name in ("float16", "tf32", "float32")),
+]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from .harness import Line, Op, Tables, check, microseconds, normal
+from .harness import Line, Op, check, compiled, microseconds, normal, scaled
 
-ROWS = 32768
+ROWS = scaled(32768, 8)
 
 
 def torch_norm(x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None = None) -> Any:
@@ -48,11 +49,9 @@ def against_torch(kind: str, width: int) -> Line:
     x, dy = normal(ROWS, width), normal(ROWS, width)
     inputs = {"x": x, "gamma": normal(width)} | ({"beta": normal(width)} if kind == "layer" else {})
     forward, backward = ops = both_passes({"kind": kind}, dy, **inputs)
-    line = {"kind": kind, "width": width, **shares(ops, x)}
+    line = shares(ops, x)
     leaves = [t.detach().requires_grad_() for t in inputs.values()]
-    torch.compiler.reset()
-    torch._functorch.config.donated_buffer = False  # or its backward pass could run only once
-    for name, function in ("eager", torch_norm), ("compiled", torch.compile(torch_norm)):
+    for name, function in ("eager", torch_norm), ("compiled", compiled(torch_norm)):
         y = function(*leaves)
 
         def gradients(y: torch.Tensor = y) -> Any:
@@ -67,6 +66,7 @@ def against_torch(kind: str, width: int) -> Line:
 
 
 def other(name: str, shape: tuple[int, ...], dtype: torch.dtype, **attributes: Any) -> Line:
+    shape = (scaled(shape[0], 2), *shape[1:])
     x, width = normal(*shape, dtype=dtype), shape[attributes.get("axis", -1)]
     inputs = {"x": x, "gamma": normal(width, dtype=dtype), "beta": normal(width, dtype=dtype)}
     total = x.float()
@@ -76,18 +76,14 @@ def other(name: str, shape: tuple[int, ...], dtype: torch.dtype, **attributes: A
     ops = both_passes(attributes, torch.randn_like(x), **inputs)
     expected = torch_norm(total.movedim(1, -1), inputs["gamma"].float(), inputs["beta"].float())
     check(ops[0].out["y"], expected.movedim(-1, 1))
-    return {"layer norm": name, "shape": list(shape), **shares(ops, x)}
+    return shares(ops, x)
 
 
-def tables() -> Tables:
-    widths = (1024, 2048, 4096, 8192, 16384)
-    lines = [against_torch(kind, width) for kind in ("layer", "rms") for width in widths]
-    yield f"Norms, bfloat16, {ROWS} rows", lines
-    half = torch.bfloat16
-    lines = [
-        other("bfloat16", (2**27 // width, width), half) for width in (64, 768, 5120, 769, 65536)
-    ]
-    lines += [other("float32", (ROWS, width), torch.float32) for width in (1024, 8192)]
-    lines += [other("bias and residual", (ROWS, width), half) for width in (1024, 8192)]
-    lines.append(other("over axis 1", (64, 256, 4096), half, axis=1))
-    yield "Other norms", lines
+_WIDTHS, _HALF = (4096, 1024, 2048, 8192, 16384), torch.bfloat16
+CASES = [
+    *(partial(against_torch, kind, width) for width in _WIDTHS for kind in ("layer", "rms")),
+    *(partial(other, "plain", (2**27 // n, n), _HALF) for n in (64, 768, 5120, 769, 65536)),
+    *(partial(other, "plain", (ROWS, n), torch.float32) for n in (1024, 8192)),
+    *(partial(other, "bias and residual", (ROWS, n), _HALF) for n in (1024, 8192)),
+    partial(other, "plain", (64, 256, 4096), _HALF, axis=1),
+]

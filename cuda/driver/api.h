@@ -10,14 +10,16 @@
 
 namespace tfbs::cuda {
 
-using Handle = void*;  // a CUcontext, CUmodule, CUfunction or CUstream
+using Handle = void*;  // a CUcontext, CUmodule, CUfunction, CUstream or CUevent
 
 enum DeviceAttribute {
   kMultiprocessorCount = 16,
   kCapabilityMajor = 75,
   kCapabilityMinor = 76,
   kMaxSharedBytesOptIn = 97,
+  kHasMemoryPools = 115,
 };
+enum Flag { kNonBlockingStream = 1, kEventWithoutTiming = 2 };
 enum FunctionAttribute { kMaxDynamicSharedBytes = 8 };
 
 // X(function, the suffix of its symbol, parameters)
@@ -30,7 +32,13 @@ enum FunctionAttribute { kMaxDynamicSharedBytes = 8 };
   X(cuCtxSetCurrent, "", Handle)                                                            \
   X(cuCtxGetId, "", Handle, unsigned long long*)                                            \
   X(cuCtxGetDevice, "", int*)                                                               \
-  X(cuCtxSynchronize, "", void)                                                             \
+  X(cuStreamCreate, "", Handle*, unsigned)                                                  \
+  X(cuEventCreate, "", Handle*, unsigned)                                                   \
+  X(cuEventRecord, "", Handle, Handle)                                                      \
+  X(cuEventQuery, "", Handle)                                                               \
+  X(cuEventDestroy, "_v2", Handle)                                                          \
+  X(cuMemAllocAsync, "", void**, size_t, Handle)                                            \
+  X(cuMemFreeAsync, "", void*, Handle)                                                      \
   X(cuDeviceGetAttribute, "", int*, int, int)                                               \
   X(cuModuleLoadData, "", Handle*, const void*)                                             \
   X(cuModuleGetFunction, "", Handle*, Handle, const char*)                                  \

@@ -1,5 +1,6 @@
 #include "cuda/driver/context.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "cuda/driver/images.h"
@@ -32,7 +33,8 @@ Status Context::Initialize() {
   for (const auto& [attribute, value] : {std::pair(kCapabilityMajor, &major),
                                          {kCapabilityMinor, &minor},
                                          {kMultiprocessorCount, &device_.multiprocessors},
-                                         {kMaxSharedBytesOptIn, &device_.max_shared_bytes}}) {
+                                         {kMaxSharedBytesOptIn, &device_.max_shared_bytes},
+                                         {kHasMemoryPools, &has_pools_}}) {
     TFBS_RETURN_IF_ERROR(TFBS_DRIVER_CALL(cuDeviceGetAttribute, value, attribute, ordinal));
   }
   chip_ = 10 * major + minor;
@@ -46,7 +48,47 @@ Status Context::Initialize() {
                              : Concat("; rebuild with TF_BLOCKSPARSE_CUDA_ARCHS=sm_", chip_));
   }
   device_.capability = image->capability();
-  return {};
+  return TFBS_DRIVER_CALL(cuStreamCreate, &own_stream_, kNonBlockingStream);
+}
+
+Status Context::Upload(const std::vector<char>& bytes, void*& address) {
+  FreeUnused();
+  TFBS_RETURN_IF_ERROR(has_pools_
+                           ? TFBS_DRIVER_CALL(cuMemAllocAsync, &address, bytes.size(), own_stream_)
+                           : TFBS_DRIVER_CALL(cuMemAlloc, &address, bytes.size()));
+  Status status =
+      TFBS_DRIVER_CALL(cuMemcpyHtoDAsync, address, bytes.data(), bytes.size(), own_stream_);
+  if (status.ok()) status = TFBS_DRIVER_CALL(cuStreamSynchronize, own_stream_);
+  if (!status.ok()) Free(address);
+  return status;
+}
+
+void Context::Retire(DeviceCopy copy) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  retired_.push_back(std::move(copy));
+}
+
+// cuMemFree may wait for the whole device, so it serves only those that have no pool. A failure
+// means that the context is lost with its memory.
+void Context::Free(void* address) const {
+  has_pools_ ? GetDriver().cuMemFreeAsync(address, own_stream_) : GetDriver().cuMemFree(address);
+}
+
+void Context::FreeUnused() {
+  std::vector<DeviceCopy> copies;
+  {
+    std::lock_guard<std::mutex> lock(mutex_);
+    copies.swap(retired_);
+  }
+  const auto is_pending = [](const auto& use) { return GetDriver().cuEventQuery(use.second) != 0; };
+  for (DeviceCopy& copy : copies) {
+    if (std::any_of(copy.last_uses.begin(), copy.last_uses.end(), is_pending)) {
+      Retire(std::move(copy));
+      continue;
+    }
+    for (const auto& use : copy.last_uses) GetDriver().cuEventDestroy(use.second);
+    Free(copy.address);
+  }
 }
 
 Status Context::GetFunction(const char* module, const char* name, Handle& function) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "cuda/driver/api.h"
 
@@ -15,6 +16,11 @@ struct Device {
   int capability;  // of the code that runs, which may be older than the chip
   int multiprocessors;
   int max_shared_bytes;  // for one block, after opting in
+};
+
+struct DeviceCopy {
+  void* address = nullptr;
+  std::map<Handle, Handle> last_uses;  // an event for each stream that has read it
 };
 
 class Context {
@@ -28,13 +34,22 @@ class Context {
   // Loads the module if need be. `name` must be static, because its address is the cache's key.
   Status GetFunction(const char* module, const char* name, Handle& function);
 
+  // Neither waits for a caller's stream, which may hold a collective that another GPU's thread has
+  // yet to join. An upload has a stream of its own, and a retired copy is freed by a later call.
+  Status Upload(const std::vector<char>& bytes, void*& address);
+  void Retire(DeviceCopy copy);
+
  private:
   Status Initialize();
+  void Free(void* address) const;
+  void FreeUnused();
 
   Handle handle_ = nullptr;
-  int chip_ = 0;
+  Handle own_stream_ = nullptr;
+  int chip_ = 0, has_pools_ = 0;
   Device device_{};
   std::mutex mutex_;
+  std::vector<DeviceCopy> retired_;
   std::map<std::string, Handle> modules_;
   std::unordered_map<const char*, Handle> functions_;
 };

@@ -3,30 +3,31 @@
 namespace tfbs::cuda {
 
 Table::~Table() {
-  for (const auto& [context, address] : copies_) {
-    // There is nobody to tell of a failure, which means that the context is lost with its memory.
-    static_cast<void>(WithContext(context->handle(), [address = address]() -> Status {
-      TFBS_RETURN_IF_ERROR(CheckResult("cuCtxSynchronize", GetDriver().cuCtxSynchronize()));
-      return TFBS_DRIVER_CALL(cuMemFree, address);
-    }));
-  }
+  for (auto& [context, copy] : copies_) context->Retire(std::move(copy));
 }
 
-Status Table::Get(Context& context, Handle stream, const void*& address) const {
-  std::lock_guard<std::mutex> lock(mutex_);
+Status Table::Get(Context& context, const void*& address) const {
+  std::unique_lock<std::mutex> lock(mutex_);
   if (!copies_.count(&context)) {
-    void* copy = nullptr;
-    TFBS_RETURN_IF_ERROR(TFBS_DRIVER_CALL(cuMemAlloc, &copy, bytes_.size()));
-    Status status = TFBS_DRIVER_CALL(cuMemcpyHtoDAsync, copy, bytes_.data(), bytes_.size(), stream);
-    if (status.ok()) status = TFBS_DRIVER_CALL(cuStreamSynchronize, stream);
-    if (!status.ok()) {
-      GetDriver().cuMemFree(copy);  // the first error is the one to report
-      return status;
-    }
-    copies_[&context] = copy;
+    lock.unlock();  // another GPU's thread must not wait for this one's copy
+    DeviceCopy copy;
+    TFBS_RETURN_IF_ERROR(context.Upload(bytes_, copy.address));
+    lock.lock();
+    if (!copies_.try_emplace(&context, copy).second) context.Retire(std::move(copy));
   }
-  address = copies_[&context];
+  address = copies_[&context].address;
   return {};
+}
+
+Status Table::NoteUse(Context& context, Handle stream) const {
+  std::lock_guard<std::mutex> lock(mutex_);
+  auto& uses = copies_[&context].last_uses;
+  if (!uses.count(stream)) {
+    Handle event = nullptr;
+    TFBS_RETURN_IF_ERROR(TFBS_DRIVER_CALL(cuEventCreate, &event, kEventWithoutTiming));
+    uses[stream] = event;
+  }
+  return TFBS_DRIVER_CALL(cuEventRecord, uses[stream], stream);
 }
 
 }  // namespace tfbs::cuda

@@ -40,12 +40,14 @@ class Table {
 
   // Its address in the current context. The first call waits for the copy, because the next one
   // may come on another stream.
-  Status Get(Context& context, Handle stream, const void*& address) const;
+  Status Get(Context& context, const void*& address) const;
+  // Keeps the copy until the work that the stream has so far is done.
+  Status NoteUse(Context& context, Handle stream) const;
 
  private:
   std::vector<char> bytes_;
   mutable std::mutex mutex_;
-  mutable std::map<const Context*, void*> copies_;
+  mutable std::map<Context*, DeviceCopy> copies_;
 };
 
 }  // namespace tfbs::cuda

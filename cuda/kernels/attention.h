@@ -34,8 +34,9 @@ struct AttentionParameters {
 };
 
 // After an engine's own shared memory come two stages of mask words, one a thread, and statistics.
-TFBS_INLINE constexpr int WalkBytes(int threads) {
-  return 2 * (4 * threads + sizeof(QueryStatistics));
+// Without those, heads of 128 fit the 99 kB of compute capabilities 8.6, 8.9 and 12.
+TFBS_INLINE constexpr int WalkBytes(int threads, bool has_statistics) {
+  return 2 * (4 * threads + has_statistics * sizeof(QueryStatistics));
 }
 
 // `operands` is the number of tensors on the block's own side: 1 forward, 2 backward.

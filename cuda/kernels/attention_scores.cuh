@@ -142,9 +142,9 @@ struct Stage {
   char* memory;
 
   TFBS_DEVICE QueryStatistics& statistics() const {
-    return *reinterpret_cast<QueryStatistics*>(memory);
+    return *reinterpret_cast<QueryStatistics*>(words() + 2 * kRows);
   }
-  TFBS_DEVICE uint32_t* words() const { return reinterpret_cast<uint32_t*>(&statistics() + 1); }
+  TFBS_DEVICE uint32_t* words() const { return reinterpret_cast<uint32_t*>(memory); }
   TFBS_DEVICE int Query(int j, int e) const {
     return step.query + (kOwnsKeys ? Column(j) + e % 2 : Row(e / 2));
   }
@@ -157,8 +157,8 @@ struct Stage {
   TFBS_DEVICE void Prepare(const AttentionParameters& p) const {
     if (kOwnsKeys && threadIdx.x < sizeof(QueryStatistics) / 16) {
       const auto* source = &StatisticsOf(p, visibility.example, step.head, step.query);
-      CopyAsync(memory + 16 * threadIdx.x, reinterpret_cast<const char*>(source) + 16 * threadIdx.x,
-                true);
+      CopyAsync(reinterpret_cast<char*>(&statistics()) + 16 * threadIdx.x,
+                reinterpret_cast<const char*>(source) + 16 * threadIdx.x, true);
     }
     if (step.coverage == kFull) return;
     words()[threadIdx.x] = visibility.Bits(step.head, step.query + threadIdx.x / kWordsPerQuery,
@@ -226,15 +226,16 @@ struct Stage {
   TFBS_DEVICE void AddBias(Scores& scores) const {
     const AttentionInputs& in = visibility.in;
     const int64_t* strides = in.bias_strides;
-    const int query = Query(0, 0), key = Key(0, 0);
     const Bias* first = in.bias.as<const Bias>() + visibility.example * strides[0] +
-                        step.head * strides[1] + query * strides[2] + key * strides[3];
+                        step.head * strides[1] + step.query * strides[2] + step.key * strides[3];
     // A query's stride is at most the key length, so these products fit.
     const uint32_t query_stride = strides[2], key_stride = strides[3];
+    // Pairs past the ends get no weight anyway. Clamping them leaves no branch between the loads.
+    const int last_query = in.query_length - 1 - step.query,
+              last_key = in.key_length - 1 - step.key;
     ForEach(scores, [&](float& score, int j, int e) {
-      const uint32_t row = 8 * (e / 2), column = 8 * j + e % 2;
-      const int down = kOwnsKeys ? column : row, across = kOwnsKeys ? row : column;
-      if (down >= in.query_length - query || across >= in.key_length - key) return;
+      const uint32_t down = min(Query(j, e) - step.query, last_query);
+      const uint32_t across = min(Key(j, e) - step.key, last_key);
       score +=
           Vector<Bias, 1>::Load(first + uint64_t{query_stride} * down + key_stride * across)[0];
     });
@@ -247,7 +248,7 @@ TFBS_DEVICE void ForEachTile(const AttentionParameters& p, Engine& engine, int64
                              int key_head, int first_head, int heads, const Visit& visit) {
   using T = typename Engine::Element;
   using OwnStage = Stage<T, Engine::kRows, kOwnsKeys>;
-  constexpr int kStageBytes = WalkBytes(2 * Engine::kRows) / 2;
+  constexpr int kStageBytes = WalkBytes(2 * Engine::kRows, kOwnsKeys) / 2;
   const AttentionInputs& in = p.args.inputs;
   const Visibility visibility{in, p.mask, p.summaries, example, QueryOffset(in, example)};
   const auto other = [&](const Step& step) {

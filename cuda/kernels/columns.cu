@@ -87,6 +87,29 @@ TFBS_DEVICE void L2Normalize(const L2NormalizeParameters& p) {
   });
 }
 
+template <class T>
+TFBS_DEVICE void Transpose(const TransposeParameters& p) {
+  constexpr int kSide = kTransposeSide;
+  auto* square =
+      reinterpret_cast<uint32_t (*)[kSide + 1]>(SharedMemory());  // padded, for the banks
+  const unsigned across = (p.columns + kSide - 1) / kSide, down = (p.rows + kSide - 1) / kSide;
+  const int64_t column = int64_t{blockIdx.x % across} * kSide,
+                row = int64_t{blockIdx.x / across % down} * kSide;
+  const int64_t matrix = blockIdx.x / across / down * p.rows * p.columns;
+  const T* from = p.from.as<const T>() + matrix + row * p.columns + column;
+  T* to = p.to.as<T>() + matrix + column * p.rows + row;
+  const int lane = threadIdx.x % kSide;
+#pragma unroll 4
+  for (int i = threadIdx.x / kSide; i < kSide; i += kColumnThreads / kSide) {
+    if (row + i < p.rows && column + lane < p.columns) square[i][lane] = from[i * p.columns + lane];
+  }
+  __syncthreads();
+#pragma unroll 4
+  for (int i = threadIdx.x / kSide; i < kSide; i += kColumnThreads / kSide) {
+    if (column + i < p.columns && row + lane < p.rows) to[i * p.rows + lane] = square[lane][i];
+  }
+}
+
 TFBS_COLUMNS_KERNELS(TFBS_DEFINE_KERNEL)
 
 }  // namespace tfbs::cuda

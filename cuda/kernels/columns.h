@@ -1,4 +1,4 @@
-// Parameters and catalog of columns.cu: the small kernels that sum along columns.
+// Parameters and catalog of columns.cu: the small kernels that sum along columns, or transpose.
 #ifndef TFBS_CUDA_KERNELS_COLUMNS_H_
 #define TFBS_CUDA_KERNELS_COLUMNS_H_
 
@@ -33,6 +33,15 @@ struct L2NormalizeParameters {
   Output result, dgain;
 };
 
+// [batch, rows, columns] to [batch, columns, rows]. A block takes a square.
+struct TransposeParameters {
+  Input from;
+  Output to;
+  int64_t rows, columns;
+};
+inline constexpr int kTransposeSide = 64,
+                     kTransposeBytes = 4 * kTransposeSide * (kTransposeSide + 1);
+
 }  // namespace tfbs::cuda
 
 #define TFBS_COLUMNS_FOR(X, suffix, T)                                                             \
@@ -41,6 +50,9 @@ struct L2NormalizeParameters {
     EpilogueGrad<T, kWide<T>>)                                                                     \
   X(epilogue_grad_strided_##suffix, EpilogueGradParameters, kColumnThreads, 1, EpilogueGrad<T, 1>) \
   X(l2_normalize_##suffix, L2NormalizeParameters, kColumnThreads, 1, L2Normalize<T>)
-#define TFBS_COLUMNS_KERNELS(X) TFBS_FOR_DTYPES(TFBS_COLUMNS_FOR, X)
+#define TFBS_COLUMNS_KERNELS(X)                                                \
+  TFBS_FOR_DTYPES(TFBS_COLUMNS_FOR, X)                                         \
+  X(transpose_16, TransposeParameters, kColumnThreads, 1, Transpose<uint16_t>) \
+  X(transpose_32, TransposeParameters, kColumnThreads, 1, Transpose<uint32_t>)
 
 #endif  // TFBS_CUDA_KERNELS_COLUMNS_H_

@@ -189,9 +189,11 @@ TFBS_DEVICE void MmaInt8(int (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
 #endif
 }
 
-// The bits of a float32, rounded to TF32 with ties away from zero.
+// The bits of a float32, rounded to TF32. From sm_90 on, ties to even take one instruction.
 TFBS_DEVICE uint32_t RoundToTf32(uint32_t bits) {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif __CUDA_ARCH__ >= 800
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #endif
   return bits;

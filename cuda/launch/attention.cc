@@ -40,6 +40,7 @@ int Splits(const AttentionInputs& in) {
   const int64_t keys = std::min<int64_t>(int64_t{mask.high} - mask.low + 1, in.key_length);
   const int64_t blocks = in.batch * in.heads;
   if (in.query_length > kStepRows / 4 || blocks == 0) return 1;
+  if (GetTuning().splits) return GetTuning().splits;
   return std::clamp<int64_t>(keys / (4 * kStepRows), 1,
                              CeilDiv(2 * kNominalMultiprocessors, blocks));
 }
@@ -83,7 +84,7 @@ Status Begin(AttentionParameters& p, const Queue& queue) {
 
 LaunchConfig Chunked(const std::string& pass, int64_t blocks, DType dtype, const Queue& queue) {
   return {pass + "_chunked_" + Arithmetic(dtype, queue.device(), queue.allow_tf32()), blocks,
-          2 * kStepRows, ChunkedBytes(SizeOf(dtype)) + WalkBytes(2 * kStepRows)};
+          2 * kStepRows, ChunkedBytes(SizeOf(dtype)) + WalkBytes(2 * kStepRows, true)};
 }
 
 // A pass whose own side has this length and these heads, and whose results have these columns.
@@ -93,7 +94,7 @@ Status LaunchPass(const std::string& pass, int length, int heads, int columns,
   const DType dtype = in.query.dtype;
   const int size = RoundUp(std::max(in.key_size, in.value_size), 64);
   const int rows = p.output ? kForwardRows : kBackwardRows;
-  const int bytes = ResidentBytes(size, rows, p.output ? 1 : 2) + WalkBytes(2 * rows);
+  const int bytes = ResidentBytes(size, rows, p.output ? 1 : 2) + WalkBytes(2 * rows, !p.output);
   const Device& device = queue.device();
   if (dtype != DType::kFloat32 && p.aligned && size <= 128 && in.soft_cap == 0 &&
       RunsOn("resident", device.capability) && bytes <= device.max_shared_bytes) {

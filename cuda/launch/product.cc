@@ -1,6 +1,7 @@
 // Matmul and convolution.
 #include <algorithm>
 
+#include "cuda/launch/channels.h"
 #include "cuda/launch/groups.h"
 #include "cuda/launch/launchers.h"
 #include "cuda/launch/tiles.h"
@@ -61,6 +62,15 @@ struct MatmulWorkspace {
     open_entries = workspace.Take<BlockEntry>(lines.entries.size);
     scaled = workspace.Take<char>(element * sizes.weights);
   }
+};
+
+struct MovedConv {
+  ChannelsLast x, y, preactivation;
+
+  MovedConv(const ConvArgs& a, Workspace& workspace)
+      : x(a.x, a.connections, a.geometry, !a.transpose, workspace),
+        y(a.y, a.connections, a.geometry, a.transpose, workspace),
+        preactivation(a.preactivation, a.connections, a.geometry, a.transpose, workspace) {}
 };
 
 }  // namespace
@@ -124,10 +134,23 @@ Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
                      p.partials, p.epilogue});
 }
 
-void Reserve(const ConvArgs&, Workspace&) {}
+void Reserve(const ConvArgs& args, Workspace& workspace) {
+  if (MovesChannels(args.connections, args.geometry, args.x.dtype)) MovedConv(args, workspace);
+}
 
 Status Launch(const ConvArgs& args, Workspace workspace, const Queue& queue) {
   if (args.geometry.batch == 0) return {};
+  if (MovesChannels(args.connections, args.geometry, args.x.dtype)) {
+    const MovedConv moved(args, workspace);
+    ConvArgs last = args;
+    last.geometry.channels_first = false;
+    last.x = moved.x.input(), last.y = moved.y.output();
+    last.preactivation = moved.preactivation.output();
+    TFBS_RETURN_IF_ERROR(moved.x.Read(args.x, queue));
+    TFBS_RETURN_IF_ERROR(Launch(last, workspace, queue));
+    TFBS_RETURN_IF_ERROR(moved.y.Write(args.y, queue));
+    return moved.preactivation.Write(args.preactivation, queue);
+  }
   const LineTables& tables = LineTables::Of(args.connections);
   const LineTable& lines = tables.directions[args.transpose];
   const void* table = nullptr;

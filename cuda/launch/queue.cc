@@ -1,5 +1,6 @@
 #include "cuda/launch/queue.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <limits>
 
@@ -18,6 +19,24 @@ bool Debugging() {
 }
 
 }  // namespace
+
+Queue::Queue(Context& context, const Stream& stream)
+    : context_(context), stream_(stream), device_(context.device()) {
+  const Tuning& tuning = GetTuning();
+  if (tuning.multiprocessors) device_.multiprocessors = tuning.multiprocessors;
+  if (tuning.capability) device_.capability = std::min(device_.capability, tuning.capability);
+}
+
+Status Queue::Upload(const Table& table, const void*& address) const {
+  TFBS_RETURN_IF_ERROR(table.Get(context_, address));
+  tables_.push_back(&table);
+  return {};
+}
+
+Status Queue::Finish() const {
+  for (const Table* table : tables_) TFBS_RETURN_IF_ERROR(table->NoteUse(context_, stream_.handle));
+  return {};
+}
 
 Status Queue::Launch(const LaunchConfig& config, const void* parameters, size_t bytes) const {
   if (config.blocks == 0) return {};

@@ -21,9 +21,9 @@ struct LaunchConfig {
 // Puts one op's work on its stream.
 class Queue {
  public:
-  Queue(Context& context, const Stream& stream) : context_(context), stream_(stream) {}
+  Queue(Context& context, const Stream& stream);
 
-  const Device& device() const { return context_.device(); }
+  const Device& device() const { return device_; }
   bool allow_tf32() const { return stream_.allow_tf32; }
 
   // An empty grid does nothing.
@@ -35,15 +35,17 @@ class Queue {
   // Sets the elements to zero; an absent array has none.
   Status Clear(const Output& array, int64_t elements) const;
 
-  Status Upload(const Table& table, const void*& address) const {
-    return table.Get(context_, stream_.handle, address);
-  }
+  Status Upload(const Table& table, const void*& address) const;
+  // After the op's last launch.
+  Status Finish() const;
 
  private:
   Status Launch(const LaunchConfig& config, const void* parameters, size_t bytes) const;
 
   Context& context_;
   Stream stream_;
+  Device device_;
+  mutable std::vector<const Table*> tables_;
 };
 
 // Work is split for a GPU of about an H100's size, because workspace is sized without one at hand.

@@ -1,6 +1,7 @@
 // Weight gradients. They have few outputs and a long sum, which is split to fill the machine.
 #include <algorithm>
 
+#include "cuda/launch/channels.h"
 #include "cuda/launch/columns.h"
 #include "cuda/launch/groups.h"
 #include "cuda/launch/launchers.h"
@@ -21,7 +22,9 @@ int64_t RowsPerPart(const ConvFilterGradArgs& args, const Lines& lines, int64_t 
       SizeOf(args.x.dtype) *
       (geometry.batch * geometry.Volume(&ConvAxis::input) * lines.inputs + rows * lines.outputs);
   const int64_t parts =
-      std::min({4 * kNominalMultiprocessors / tiles, rows / 256, data_bytes / (4 * weights)});
+      GetTuning().splits
+          ? GetTuning().splits
+          : std::min({4 * kNominalMultiprocessors / tiles, rows / 256, data_bytes / (4 * weights)});
   return std::clamp<int64_t>(RoundUp(CeilDiv(rows, std::max<int64_t>(parts, 1)), 64), 64, 1 << 29);
 }
 
@@ -78,14 +81,33 @@ Status LaunchSampled(const ConvFilterGradArgs& args, const RowGroups& groups, bo
   return scratch.sums.Finish(scratch.parts, dtype, queue);
 }
 
+struct MovedGrad {
+  ChannelsLast x, dy;
+  ConvFilterGradArgs args;
+
+  MovedGrad(const ConvFilterGradArgs& a, Workspace& workspace)
+      : x(a.x, a.connections, a.geometry, true, workspace),
+        dy(a.dy, a.connections, a.geometry, false, workspace),
+        args{a.connections, a.geometry, x.input(), dy.input(), a.dfilters} {
+    args.geometry.channels_first = false;
+  }
+};
+
 }  // namespace
 
 void Reserve(const ConvFilterGradArgs& args, Workspace& workspace) {
-  SampledWorkspace(args, {}, workspace);
+  const bool moves = MovesChannels(args.connections, args.geometry, args.x.dtype);
+  SampledWorkspace(moves ? MovedGrad(args, workspace).args : args, {}, workspace);
 }
 
 Status Launch(const ConvFilterGradArgs& args, Workspace workspace, const Queue& queue) {
-  return LaunchSampled(args, {}, true, workspace, queue);
+  if (!MovesChannels(args.connections, args.geometry, args.x.dtype)) {
+    return LaunchSampled(args, {}, true, workspace, queue);
+  }
+  const MovedGrad moved(args, workspace);
+  TFBS_RETURN_IF_ERROR(moved.x.Read(args.x, queue));
+  TFBS_RETURN_IF_ERROR(moved.dy.Read(args.dy, queue));
+  return LaunchSampled(moved.args, {}, true, workspace, queue);
 }
 
 void Reserve(const SampledMatmulArgs& args, Workspace& workspace) {

@@ -23,12 +23,14 @@ LaunchConfig TileChoice::Config(const std::string& family, int64_t blocks, bool 
 TileChoice ChooseTile(const TileRequest& request, const Device& device, bool allow_tf32) {
   const char* arithmetic = Arithmetic(request.dtype, device, allow_tf32);
   const auto is = [&](std::string_view name) { return name == arithmetic; };
+  const std::string& forced = GetTuning().tile;
   const auto suits = [&](const TileChoice& tile) {
     const int64_t blocks = request.repeats * CeilDiv(request.height, tile.rows) *
                            CeilDiv(request.out_block, tile.columns);
     return RunsOn(tile.shape, device.capability) &&
            tile.shared_bytes + tile.rows * kSiteBytes <= device.max_shared_bytes &&
-           2 * request.height > tile.rows && blocks >= device.multiprocessors;
+           (forced.empty() ? 2 * request.height > tile.rows && blocks >= device.multiprocessors
+                           : forced == tile.shape);
   };
   TileChoice tile = short32;
   if (!request.aligned || is("bf16fma")) {
@@ -38,7 +40,7 @@ TileChoice ChooseTile(const TileRequest& request, const Device& device, bool all
     tile = tall64;
   } else if (request.out_block > 16 && suits(tall32)) {
     tile = tall32;
-  } else if (request.out_block <= 16 && suits(tall16)) {
+  } else if ((request.out_block <= 16 || !forced.empty()) && suits(tall16)) {
     tile = tall16;
   }
   tile.arithmetic = arithmetic;

@@ -128,6 +128,17 @@ void BindDiagnostics(py::module_& module) {
   module.def("plan_attribute",
              [](const std::string& op) { return FindOpSchema(op)->plan_attribute(); });
   module.def("cuda_archs", cuda::Architectures);
+  module.def(
+      "tune_cuda",
+      [](const std::string& tile, int splits, int multiprocessors, int capability) {
+        cuda::GetTuning() = {tile, splits, multiprocessors, capability};
+      },
+      py::arg("tile") = "", py::arg("splits") = 0, py::arg("multiprocessors") = 0,
+      py::arg("capability") = 0);
+  module.def("cuda_target", [](const std::string& name, int capability) {
+    const cuda::Image* image = cuda::FindImage(name, capability);
+    return image ? image->target : nullptr;
+  });
   module.def("call_counts", [] {
     std::map<std::string, std::map<std::string, int64_t>> counts;
     for (const OpSchema& schema : OpSchemas()) {

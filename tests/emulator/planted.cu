@@ -1,5 +1,5 @@
 // Small kernels with known bugs, which show what the emulator catches.
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/warpgroup_ptx.cuh"
 
 namespace tfbs::cuda {
 
@@ -43,6 +43,21 @@ TFBS_DEVICE void Shuffle(const Planted& p) {
   p.output[threadIdx.x] = value;
 }
 
+// Adds a product of zeros to its input. 1 reads the sum before the wait.
+TFBS_DEVICE void Warpgroup(const Planted& p) {
+  for (int i = threadIdx.x; i < 128; i += blockDim.x)
+    reinterpret_cast<uint4*>(SharedMemory())[i] = {};
+  __syncthreads();
+  float sums[8][4] = {{p.input[threadIdx.x]}};
+  const uint32_t zeros[4] = {};
+  WarpgroupMma(Half{}, sums, zeros, uint64_t{1} << 62 | uint64_t{64} << 32);
+  CommitWarpgroupMmas();
+  if (p.bug != 1) WaitForWarpgroupMmas<0>();
+  p.output[threadIdx.x] = sums[0][0];
+}
+
+TFBS_DEVICE void Contract(const Planted& p) { p.output[0] = p.input[0] * p.input[1] + p.input[2]; }
+
 // Each input as float16, bfloat16 and float8, and then back from float16.
 TFBS_DEVICE void Convert(const Planted& p) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -56,6 +71,8 @@ TFBS_DEFINE_KERNEL(planted_barrier, Planted, 256, 1, Barrier)
 TFBS_DEFINE_KERNEL(planted_copy, Planted, 256, 1, Copy)
 TFBS_DEFINE_KERNEL(planted_async_copy, Planted, 256, 1, AsyncCopy)
 TFBS_DEFINE_KERNEL(planted_shuffle, Planted, 256, 1, Shuffle)
+TFBS_DEFINE_KERNEL(planted_warpgroup, Planted, 256, 1, Warpgroup)
+TFBS_DEFINE_KERNEL(planted_contract, Planted, 256, 1, Contract)
 TFBS_DEFINE_KERNEL(planted_convert, Planted, 256, 1, Convert)
 
 }  // namespace tfbs::cuda

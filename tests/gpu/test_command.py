@@ -1,4 +1,4 @@
-"""The command for a real GPU, with its checks pointed at the emulator."""
+"""The command for a real GPU, pointed at the emulator."""
 
 import json
 import subprocess
@@ -7,9 +7,19 @@ import sys
 from kernels.backends import PACKAGE
 
 
-def test_it_checks_and_writes_its_results(tmp_path):
+def test_it_keeps_a_deadline_writes_each_result_and_goes_on(tmp_path):
+    path = tmp_path / "results.json"
     command = [sys.executable, "-m", "benchmarks.gpu", "--steps=check", "--backend=emulator"]
-    command += ["--build-dir", PACKAGE, "--results", tmp_path / "results.json"]
-    subprocess.run([*command, "-k", "another_order"], cwd=PACKAGE.parents[1], check=True)
-    outcome = json.loads((tmp_path / "results.json").read_text())["checks"]["float64"]
-    assert outcome["passed"] and "10 passed" in outcome["summary"][-1]
+    command += ["--build-dir", PACKAGE, "--results", path, "-k", "another_order"]
+
+    def run(*more):
+        return subprocess.run([*command, *more], cwd=PACKAGE.parents[1], capture_output=True)
+
+    assert run("--deadline=0").returncode == 2 and len(json.loads(path.read_text())) == 1
+    assert run().returncode == 0
+    results = json.loads(path.read_text())
+    assert (
+        "9 passed" in results.pop(name := "check matmul on emulator -k another_order")["summary"][0]
+    )
+    path.write_text(json.dumps(results))
+    assert [line.split(":")[0] for line in run().stdout.decode().splitlines()] == [name]

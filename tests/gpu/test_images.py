@@ -76,6 +76,22 @@ def test_every_module_is_built_for_every_target():
     assert set(IMAGES) == {(m, target) for m in modules for target in load_native().cuda_archs()}
 
 
+@pytest.mark.parametrize(
+    ("capability", "target"),
+    [
+        (75, "sm_75"),
+        *((capability, "sm_80") for capability in (80, 86, 89)),
+        (90, "sm_90"),
+        *((capability, "sm_100") for capability in (100, 103)),
+        *((capability, "sm_120") for capability in (120, 121)),
+        # Tegras take no other chip's cubin.
+        *((capability, "compute_80") for capability in (87, 88, 101, 110, 130)),
+    ],
+)
+def test_each_chip_gets_an_image_that_it_can_load(capability, target):
+    assert {load_native().cuda_target(module, capability) for module, _ in IMAGES} == {target}
+
+
 def dump(folder, module, tool, *options):
     cubin = folder / "image.cubin"
     cubin.write_bytes(IMAGES[module, TUNED_FOR])

@@ -76,6 +76,21 @@ def test_zero_blocks(side, words):
     assert words in rewritten(tf.matmul, [normal(9, 256)], [matrix])
 
 
+@pytest.mark.parametrize(
+    ("side", "density", "words"),
+    [(64, 0.3, "blocks of 64"), (32, 0.15, "blocks of 32"), (16, 0.3, "cuBLAS"), (64, 1, "cuBLAS")],
+)
+def test_a_gpu_needs_fewer_blocks(monkeypatch, side, density, words):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+    layout = bs.BlockLayout.random((512, 512), side, density)
+    model = keras.Sequential([keras.Input([512]), keras.layers.Dense(512, "relu")])
+    model.set_weights([layout.unpack(normal(*layout.weight_shape)), normal(512)])
+    weights = [tf.Variable(w) for w in model.get_weights()]
+    assert words in rewritten(lambda x, w, b: tf.nn.relu(x @ w + b), [normal(9, 512)], weights)
+    converted = bs.sparsify(model, side, report=None).layers[0]
+    assert isinstance(converted, bs.layers.BlockSparseDense) == (words != "cuBLAS")
+
+
 def test_our_own_sparse_layers():
     model = keras.Sequential([bs.layers.BlockSparseDense(64, "relu", density=0.5, block_size=16)])
     with runs_natively("PackedMatmul"):
@@ -277,11 +292,12 @@ def test_huge_gains_cost_int8_little():
     gains, w, x = np.ones(256, np.float32), normal(256, 64, seed=1), normal(9, 256)
     gains[::50], w[::50] = 64, w[::50] / 64
 
-    def function(x):
-        return x * tf.math.rsqrt(mean(x * x)) * gains @ w
+    def norm(x):
+        return x * tf.math.rsqrt(mean(x * x)) * gains
 
-    y, exact = bs.optimize(function, quantize="int8", report=None)(x), function(f64(x))
-    assert np.linalg.norm(f64(y) - exact) < 0.02 * np.linalg.norm(exact)
+    smoothed = bs.optimize(lambda x: norm(x) @ w, quantize="int8", report=None)(x)
+    plain, exact = bs.matmul(norm(x), bs.prepack(w, quantize="int8")), norm(f64(x)) @ w
+    assert np.linalg.norm(f64(smoothed) - exact) < np.linalg.norm(f64(plain) - exact) / 2
 
 
 def test_int8_is_near_and_float64_is_left():

@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
 STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
+# GPU 0 as it is, and as small or as old as an emulated one, which together reach every kernel.
+GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}, "gpu-75": {"capability": 75}}
 # The int8 kernels of other processors, with plain code for their intrinsics.
 PLAIN_BUILDS = ["plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
 POISON = 0xFF  # NaN in every float format
@@ -46,9 +48,21 @@ class Backend:
     """Subclasses give allocate, write, read, workspace and launch."""
 
     has_tf32 = False
+    capability = 0  # of the GPU whose kernels are chosen
 
     def __init__(self, native):
-        self.native = native
+        self.native, self.tuning = native, {}
+
+    @contextlib.contextmanager
+    def tuned(self, **choices):
+        """Overrides the CUDA launchers' choices."""
+        if self.capability:
+            self.native.tune_cuda(**self.tuning | choices)
+        try:
+            yield
+        finally:
+            if self.capability:
+                self.native.tune_cuda(**self.tuning)
 
     def call(self, op, inputs, attributes):
         specs = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}
@@ -148,7 +162,7 @@ class Gpu(Backend):
     counter = "cuda"
     has_tf32 = True
 
-    def __init__(self, native, library="libcuda.so.1", ordinal=0):
+    def __init__(self, native, library="libcuda.so.1", ordinal=0, **tuning):
         super().__init__(native)
         self.driver = ctypes.CDLL(str(library))
         self.context, self.stream, count = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
@@ -157,8 +171,13 @@ class Gpu(Backend):
         self.do("cuCtxSetCurrent", self.context)
         # A blocking stream, so that it waits for the copies, which use the default one.
         self.do("cuStreamCreate", ctypes.byref(self.stream), 0)
-        self.do("cuDeviceGetAttribute", ctypes.byref(count), 16, ordinal)
-        self.processors = count.value
+
+        def attribute(number):
+            self.do("cuDeviceGetAttribute", ctypes.byref(count), number, ordinal)
+            return count.value
+
+        self.tuning, self.processors = tuning, tuning.get("multiprocessors") or attribute(16)
+        self.capability = tuning.get("capability") or 10 * attribute(75) + attribute(76)
 
     def do(self, function, *arguments):
         """Calls the driver, with integers as 64-bit words."""
@@ -171,6 +190,7 @@ class Gpu(Backend):
     @contextlib.contextmanager
     def selected(self):
         self.do("cuCtxSetCurrent", self.context)
+        self.native.tune_cuda(**self.tuning)
         yield
 
     @contextlib.contextmanager
@@ -209,8 +229,17 @@ class Emulator(Gpu):
         super().launch(call, inputs, outputs, workspace, tf32, again)
 
 
+@contextlib.contextmanager
+def launches(backend):
+    """Gives a list that, afterwards, names the CUDA kernels that were launched."""
+    names, kernels = [], backend.native.cuda_kernels if backend.capability else dict
+    before = kernels()
+    yield names
+    names += [name for name, state in kernels().items() if state != before[name]]
+
+
 @functools.cache
 def open_backend(native, name):
-    if name == "gpu":
-        return Gpu(native)
+    if name in GPUS:
+        return Gpu(native, **GPUS[name])
     return Emulator(native, EMULATORS[name]) if name in EMULATORS else Cpu(native, name)

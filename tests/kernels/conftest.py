@@ -11,11 +11,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backends",
         default="cpu",
-        help="a list with commas: cpu (every instruction set) or one such as avx2; and either gpu "
-        f"or any of {', '.join(backends.EMULATORS)}",
+        help="a list with commas: cpu (every instruction set) or one such as avx2; and any of "
+        f"{', '.join(backends.GPUS)}, or else of {', '.join(backends.EMULATORS)}",
     )
     parser.addoption(
         "--every-kernel", action="store_true", help="fail if any CUDA kernel is never launched"
+    )
+    parser.addoption(
+        "--launched", type=Path, help="append each CUDA kernel's launches to this file"
     )
     parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the tests")
     parser.addoption(
@@ -37,18 +40,27 @@ def pytest_collection_modifyitems(config, items):
     items += census if config.getoption("every_kernel") else []
 
 
+def pytest_sessionfinish(session):
+    if path := session.config.getoption("launched"):
+        kernels = backends.load_native(session.config.getoption("native_dir")).cuda_kernels()
+        with path.open("a") as file:
+            file.write("".join(f"{name} {count}\n" for name, (*_, count) in kernels.items()))
+
+
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     isas = backends.load_native(metafunc.config.getoption("native_dir")).supported_isas()
     asked = metafunc.config.getoption("backends").split(",")
     names = [name for word in asked for name in (isas if word == "cpu" else [word])]
-    if not any(set(names) <= {*isas, *gpus} for gpus in (["gpu"], backends.EMULATORS)):
+    if not any(set(names) <= {*isas, *gpus} for gpus in (backends.GPUS, backends.EMULATORS)):
         raise pytest.UsageError(f"--backends cannot be {','.join(asked)} here; see --help")
     if "cpu" in asked and "avx2" in isas and metafunc.definition.get_closest_marker("every_dot"):
         names += backends.PLAIN_BUILDS
     if "emulator" in names and metafunc.definition.get_closest_marker("every_chip"):
         names += [name for name in backends.EMULATORS if name not in names]
+    if "gpu-small" in names and metafunc.definition.get_closest_marker("every_chip"):
+        names.append("gpu-75")
     metafunc.parametrize("backend", names, indirect=True)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from . import dense_attention as dense
-from .backends import Cpu
+from .backends import Cpu, launches
 from .checks import (
     DTYPES,
     TOLERANCE_TF32,
@@ -286,6 +286,21 @@ def test_empty_inputs(backend, rng, batch, lengths):
 @pytest.mark.slow
 def test_a_batch_past_the_grid_limit(backend, rng):
     check_attention(backend, rng, "bfloat16", band(), (3, 3), 65536, (1, 1), (8, 8))
+
+
+@pytest.mark.every_chip
+@pytest.mark.parametrize("size", [64, 72, 128])
+def test_the_fast_kernel_runs_wherever_it_fits(backend, rng, size):
+    """From compute capability 8.0 on, no chip has less shared memory than 8.6."""
+    with launches(backend) as names:
+        check_attention(backend, rng, "float16", sizes=(size, size))
+    assert sum("resident" in name for name in names) == (3 if backend.capability >= 80 else 0)
+
+
+@pytest.mark.parametrize("splits", [2, 7])
+def test_any_split_of_the_keys(backend, rng, splits):
+    with backend.tuned(splits=splits):
+        check_attention(backend, rng, "bfloat16", lengths=(2, 200))
 
 
 def damaged(index, value, nested=False):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from .backends import launches
 from .checks import DTYPES, normal, parameter, present
 from .dense import activate, wide
 from .dense_conv import Geometry, Groups, geometries
@@ -113,6 +114,21 @@ def test_block_sizes(backend, rng, block, dtype):
 def test_images_that_fill_the_machine(backend, rng, block, dtype):
     layout = Layout.of([[1, 1, 0], [0, 1, 1], [1, 0, 1]], block)
     check_conv(backend, rng, layout, SQUARE, dtype, batch=3 * backend.processors + 1)
+
+
+@pytest.mark.parametrize("tile", ["tall64", "tall32", "tall16", "short32"])
+def test_any_tile_and_split(backend, rng, tile):
+    with backend.tuned(tile=tile, splits=3):
+        check_conv(backend, rng, Layout.of([[1, 0], [1, 1]], 64), SQUARE, "float16")
+
+
+@each_dtype
+def test_large_channels_first_images_are_not_gathered(backend, rng, dtype):
+    layout = Layout.random(rng, (5, 2), 16, 0.6)
+    batch = 256 // math.prod(STRIDED.outputs()) + 1
+    with launches(backend) as names:
+        check_conv(backend, rng, layout, STRIDED, dtype, batch, True, "same", "gelu")
+    assert backend.capability < 80 or not any("gather" in name for name in names)
 
 
 @each_dtype

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_blocksparse.graph._fixed import Fixed
 from tf_blocksparse.graph._ir import FLOATS, Context, Graph, Node, Value
 from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.models._payoff import why_dense_is_faster
 from tf_blocksparse.ops._conv import conv
 
 # By a block's side, the density up to which it beats the stock convolution, which fuses more.
@@ -20,7 +21,7 @@ def _sparse_layout(kernel: Fixed, on_gpu: bool) -> BlockLayout | None:
     values = kernel.array()
     for side, most in _BREAK_EVEN.items():
         layout = BlockLayout.from_dense(values, side)
-        if layout.density <= most / (1 + 2 * on_gpu):
+        if layout.density <= most and why_dense_is_faster(layout, on_gpu) is None:
             return layout
     return None
 

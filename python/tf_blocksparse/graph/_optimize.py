@@ -24,6 +24,7 @@ from tf_blocksparse.graph._fixed import Store
 from tf_blocksparse.graph._ir import Context
 from tf_blocksparse.graph._read import read
 from tf_blocksparse.graph._write import write
+from tf_blocksparse.models._payoff import has_gpu
 from tf_blocksparse.ops._arguments import Arguments
 
 Report = Callable[[str], Any] | None
@@ -141,8 +142,7 @@ class Optimized:
             original = tf.function(flat).get_concrete_function(*specs)
             self._snapshot()
             graph, live = read(original, self._store)
-            on_gpu = bool(tf.config.list_logical_devices("GPU"))
-            context = Context(self._store, self._quantize, on_gpu)
+            context = Context(self._store, self._quantize, has_gpu())
             for rewrite in _REWRITES:
                 rewrite(graph, context)
                 graph.refresh()

@@ -241,20 +241,33 @@ def _joined(matrices: list[Fixed]) -> tf.Tensor:
     return tf.concat([matrix.tensor() for matrix in matrices], 1)
 
 
+def _pack_for_gpu(values: Any, quantize: str | None) -> tuple[PackedWeights | None, str]:
+    """There large blocks are faster as they are. int8 has only tiles."""
+    for side in (TILE,) if quantize else (64, 32, 16, 8):
+        layout = BlockLayout.from_dense(values, side)
+        if why_dense_is_faster(layout, on_gpu=True) is None:
+            if quantize:
+                return prepack(values, quantize=quantize), "packed as int8, without its zero blocks"
+            return PackedWeights(
+                layout, None, np.asarray(layout.pack(values))
+            ), f"in blocks of {side}"
+    return None, "left to cuBLAS, which is estimated to be faster at its density"
+
+
 def _pack(matrix: Fixed, quantize: str | None, on_gpu: bool) -> tuple[PackedWeights | None, str]:
     """In whichever form pays best, and the words for it."""
     values = matrix.array()
     if not np.isfinite(values).all():
         return None, "left, as its weights are not finite"
+    if on_gpu:
+        return _pack_for_gpu(values, quantize)
     packed = prepack(values, quantize=quantize)
     density = math.prod(packed.values.shape) / math.prod(-(-n // TILE) * TILE for n in values.shape)
-    if on_gpu and density > (0.25 if quantize is None else 1):
-        return None, "left to cuBLAS, which is faster at its density"
     if quantize is None and np.count_nonzero(values) < density * values.size / 2:
         for side in 8, 4:
             layout = BlockLayout.from_dense(values, side)
             relative = BlockLayout.random(values.shape, side, min(1.0, layout.density / density))
-            if not on_gpu and why_dense_is_faster(relative) is None:
+            if why_dense_is_faster(relative, on_gpu=False) is None:
                 return prepack(layout.pack(values), layout), f"packed in blocks of {side}"
     return (
         packed,

@@ -20,7 +20,7 @@ from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles
 from tf_blocksparse.models._omissions import why_not_fused, why_not_sparse
 from tf_blocksparse.models._parents import mark_parents
-from tf_blocksparse.models._payoff import why_dense_is_faster, why_too_narrow
+from tf_blocksparse.models._payoff import has_gpu, why_dense_is_faster, why_too_narrow
 from tf_blocksparse.models._report import Decision, describe
 from tf_blocksparse.models._selection import largest_blocks, last_layers
 
@@ -101,7 +101,7 @@ def sparsify(
                 raise ValueError(f"sparsify: layer '{obstacles.paths[layer]}': {error}") from None
         elif form(layer).name == "sparse" and not _holds_less(layout, layer.layout):
             return "it is sparse already"
-        return (not force and why_dense_is_faster(layout)) or Form("sparse", layout)
+        return (not force and why_dense_is_faster(layout, has_gpu())) or Form("sparse", layout)
 
     return _convert("sparsify", model, decide, report)
 

@@ -61,6 +61,7 @@ STAND_IN_API int cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
       {82, 65536},                             // registers a multiprocessor
       {97, device.max_shared_bytes()},         // shared memory a block, after opting in
       {102, 1},                                // virtual memory management
+      {115, device.chip >= 80},                // memory pools
   };
   *value = values.count(attribute) ? values.at(attribute) : 0;
   return kSuccess;
@@ -104,6 +105,7 @@ STAND_IN_API int cuCtxSynchronize() {
 }
 
 STAND_IN_API int cuStreamCreate(Stream** stream) {
+  STAND_IN_ENTER();
   if (!current_context) return kInvalidContext;
   *stream = new Stream{current_context};
   return kSuccess;
@@ -117,7 +119,25 @@ STAND_IN_API int cuStreamGetCtx(Stream* stream, Context** context) {
 
 STAND_IN_API int cuStreamSynchronize(Stream* stream) {
   STAND_IN_ENTER();
+  if (call.from_product) Count("waits for " + std::to_string(uintptr_t(stream)));
   return Synchronize(stream ? stream->context : current_context);
+}
+
+// Work is done at once, so an event is too, unless a test makes its query fail.
+STAND_IN_API int cuEventCreate(void** event) {
+  STAND_IN_ENTER();
+  *event = &Devices();
+  return kSuccess;
+}
+
+STAND_IN_API int cuEventRecord() {
+  STAND_IN_ENTER();
+  return kSuccess;
+}
+
+STAND_IN_API int cuEventQuery() {
+  STAND_IN_ENTER();
+  return kSuccess;
 }
 
 }  // namespace stand_in

@@ -12,10 +12,7 @@ namespace {
 
 auto& allocations = *new std::map<void*, std::unique_ptr<simt::GuardedMemory>>;
 
-}  // namespace
-
-STAND_IN_API int cuMemAlloc_v2(void** address, size_t size) {
-  STAND_IN_ENTER();
+int Allocate(void** address, size_t size) {
   if (!current_context) return kInvalidContext;
   if (size == 0) return kInvalidValue;
   auto memory = std::make_unique<simt::GuardedMemory>(size, 256);
@@ -25,8 +22,7 @@ STAND_IN_API int cuMemAlloc_v2(void** address, size_t size) {
   return kSuccess;
 }
 
-STAND_IN_API int cuMemFree_v2(void* address) {
-  STAND_IN_ENTER();
+int Free(void* address) {
   const auto entry = allocations.extract(address);
   if (!entry) return kInvalidValue;
   if (!entry.mapped()->MarginsHoldPoison()) {
@@ -34,6 +30,20 @@ STAND_IN_API int cuMemFree_v2(void* address) {
   }
   return kSuccess;
 }
+
+}  // namespace
+
+#define STAND_IN_ALLOCATES(allocate, free)                 \
+  STAND_IN_API int allocate(void** address, size_t size) { \
+    STAND_IN_ENTER();                                      \
+    return Allocate(address, size);                        \
+  }                                                        \
+  STAND_IN_API int free(void* address) {                   \
+    STAND_IN_ENTER();                                      \
+    return Free(address);                                  \
+  }
+STAND_IN_ALLOCATES(cuMemAlloc_v2, cuMemFree_v2)
+STAND_IN_ALLOCATES(cuMemAllocAsync, cuMemFreeAsync)
 
 #define STAND_IN_COPIES(function)                                       \
   STAND_IN_API int function(void* to, const void* from, size_t bytes) { \

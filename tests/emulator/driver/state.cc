@@ -86,7 +86,7 @@ STAND_IN_API int cuGetErrorString(int result, const char** text) {
 }
 
 // `name` is a driver function without its version, "faults", "foreign launches", "default stream",
-// or "launches on " and a stream's handle in decimal.
+// or "launches on " or "waits for " and a stream's handle in decimal.
 STAND_IN_API int StandInCount(const char* name) {
   STAND_IN_ENTER();
   return Global().counts[name];

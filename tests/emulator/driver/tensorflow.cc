@@ -21,7 +21,6 @@ int handle;
   }
 STAND_IN_GIVES(cuDriverGetVersion, int, 12090)
 STAND_IN_GIVES(cuDeviceTotalMem_v2, size_t, kDeviceBytes)
-STAND_IN_GIVES(cuEventCreate, void*, &handle)
 STAND_IN_GIVES(cuModuleLoadFatBinary, void*, &handle)
 STAND_IN_GIVES(cudaGetDevice, int, current_context ? current_context->ordinal : 0)
 STAND_IN_GIVES(cudaGetDeviceCount, int, Devices().size())
@@ -31,8 +30,6 @@ STAND_IN_GIVES(cuMemGetAllocationGranularity, size_t, 65536)
 
 STAND_IN_SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2)
 STAND_IN_SUCCEEDS(cuEventDestroy_v2)
-STAND_IN_SUCCEEDS(cuEventQuery)
-STAND_IN_SUCCEEDS(cuEventRecord)
 STAND_IN_SUCCEEDS(cuEventSynchronize)
 STAND_IN_SUCCEEDS(cuStreamDestroy_v2)
 STAND_IN_SUCCEEDS(cuStreamQuery)

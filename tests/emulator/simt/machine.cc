@@ -2,10 +2,12 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <csetjmp>
 #include <csignal>
 #include <cstdarg>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <string>
@@ -34,6 +36,8 @@ struct Thread {
   uint32_t mask;
   int groups;
   std::vector<std::pair<int, Deferred>> deferred;  // with its group
+  int held_groups;
+  std::map<float*, std::pair<int, std::vector<float>>> held;  // likewise
 };
 
 const Launch* launch;
@@ -127,6 +131,7 @@ void RunBlock(const GuardedMemory& shared) {
     threads[i].fiber = MakeFiber(stacks[i].data() + kStackBytes - i % 64 * 576, ThreadMain);
     threads[i].state = State::kReady;
     threads[i].deferred.clear();
+    threads[i].held.clear();
   }
   const int warps = (launch->threads + kWarp - 1) / kWarp;
   for (bool moved = true; moved || ReleaseBarrier();) {
@@ -211,6 +216,26 @@ void WaitForGroups(int pending) {
     next->second.apply(next->second);
   }
   deferred.erase(deferred.begin(), next);
+}
+
+float* HoldBack(float* registers, int count) {
+  auto& [group, values] = Self().held[registers];
+  if (values.empty()) values.assign(registers, registers + count);
+  std::memset(registers, kPoison, sizeof(float) * count);
+  group = Self().held_groups;
+  return values.data();
+}
+
+void CommitHeld() { ++Self().held_groups; }
+
+void WaitForHeld(int pending) {
+  auto& held = Self().held;
+  for (auto each = held.begin(); each != held.end();) {
+    const auto& [group, values] = each->second;
+    const bool is_done = group < Self().held_groups - pending;
+    if (is_done) std::copy(values.begin(), values.end(), each->first);
+    each = is_done ? held.erase(each) : std::next(each);
+  }
 }
 
 }  // namespace simt

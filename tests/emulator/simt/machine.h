@@ -75,6 +75,12 @@ void Defer(const Deferred& work);
 void CommitGroup();
 void WaitForGroups(int pending);
 
+// Likewise for wgmma, in groups of its own. The registers hold NaN until the wait, and their values
+// are meanwhile in what this gives.
+float* HoldBack(float* registers, int count);
+void CommitHeld();
+void WaitForHeld(int pending);
+
 }  // namespace simt
 
 #endif  // TFBS_TESTS_EMULATOR_SIMT_MACHINE_H_

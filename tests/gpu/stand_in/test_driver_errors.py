@@ -53,7 +53,8 @@ def test_each_failure_is_named_and_survived():
     before_a_kernel = ["cuStreamGetCtx", "cuCtxGetCurrent", "cuCtxGetId", "cuCtxGetDevice"]
     before_a_kernel += [
         "cuDeviceGetAttribute",
-        "cuMemAlloc",
+        "cuStreamCreate",
+        "cuMemAllocAsync",
         "cuMemcpyHtoDAsync",
         "cuStreamSynchronize",
     ]
@@ -69,12 +70,31 @@ for function in {functions}:
     with driver.failing(function, 1):
         report(matmul)
 matmul()
-print(driver.count("cuMemAlloc") - driver.count("cuMemFree"), driver.count("cuModuleLoadData"))
+print(driver.count("cuMemAllocAsync") - driver.count("cuMemFreeAsync"), end=" ")
+print(driver.count("cuModuleLoadData"))
 """)
     for function, error in zip(functions, errors, strict=True):
         cause = rf"{function} failed with CUDA_ERROR_INVALID_VALUE \(invalid argument\)"
         assert re.fullmatch(PROBLEM + KERNEL * (function in for_a_kernel) + cause, error)
     assert totals == "2 2"  # of each, one call failed and one is in use: nothing leaked
+
+
+def test_tables_come_and_go_without_waiting_for_the_callers_work():
+    lines = run_script("""
+def churn(first, count):
+    for size in range(first, first + count):
+        encoded = Layout.of([[1]], (1, size)).encode()
+        ones = {"x": np.ones((1, 1), "float32"), "blocks": np.ones((1, 1, size), "float32")}
+        assert gpu.run("Matmul", ones, {"layout": encoded})["y"].all()
+
+with driver.failing("cuEventQuery", 600):  # not ready
+    churn(1, 2060)
+print(driver.count("cuMemFreeAsync"))
+churn(3000, 1)
+print(driver.count("cuMemFreeAsync"))
+print(sum(map(driver.count, [f"waits for {gpu.stream.value}", "cuCtxSynchronize", "cuMemFree"])))
+""")
+    assert lines == ["0", "13", "0"]  # the cache holds 2048 plans
 
 
 @pytest.mark.parametrize("debug", ["1", "0"])

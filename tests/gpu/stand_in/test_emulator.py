@@ -50,6 +50,16 @@ def test_a_missing_wait_gives_poison(bug):
     assert np.isnan(launch("async_copy", bug)).all()
 
 
+def test_a_warpgroup_product_is_poison_until_its_wait():
+    np.testing.assert_array_equal(launch("warpgroup", threads=128, shared=2048)[:128], INPUT[:128])
+    assert np.isnan(launch("warpgroup", 1, threads=128, shared=2048)[:128]).all()
+
+
+def test_products_and_sums_are_fused():
+    data = np.float32([1 + 2**-13, 1 - 2**-13, -1, 0])
+    assert launch("contract", data=data, threads=1)[0] == -(2**-26)
+
+
 @pytest.mark.parametrize(
     ("name", "bug", "message"),
     [

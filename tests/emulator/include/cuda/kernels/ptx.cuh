@@ -75,7 +75,8 @@ void Mma(T, float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 using simt::MmaInt8;
 
 inline uint32_t RoundToTf32(uint32_t bits) {
-  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : (bits + 0x1000) & 0xFFFFE000;
+  const uint32_t half = simt::current.chip >= 90 ? 0xFFF + (bits >> 13 & 1) : 0x1000;
+  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : (bits + half) & 0xFFFFE000;
 }
 
 }  // namespace tfbs::cuda

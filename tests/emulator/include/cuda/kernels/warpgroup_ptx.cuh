@@ -1,5 +1,6 @@
 // Takes the place of the real warpgroup_ptx.cuh. A warp does its own 16 rows, by way of the
-// emulated ldmatrix and mma.sync, as soon as it issues them: a missing wait or fence does not show.
+// emulated ldmatrix and mma.sync, and sees the result only after its wait. A missing fence does not
+// show.
 #ifndef TFBS_CUDA_KERNELS_WARPGROUP_PTX_CUH_
 #define TFBS_CUDA_KERNELS_WARPGROUP_PTX_CUH_
 
@@ -10,9 +11,11 @@ namespace tfbs::cuda {
 inline bool HasWarpgroupMma() { return simt::current.chip == 90; }
 inline void PublishToWarpgroups() {}
 inline void BeginWarpgroupMmas() {}
-inline void CommitWarpgroupMmas() {}
+inline void CommitWarpgroupMmas() { simt::CommitHeld(); }
 template <int kPending>
-void WaitForWarpgroupMmas() {}
+void WaitForWarpgroupMmas() {
+  simt::WaitForHeld(kPending);
+}
 template <class Registers>
 void Pin(Registers&) {}
 
@@ -25,8 +28,14 @@ inline const char* Described(uint64_t descriptor, int row, int chunk) {
   return SharedMemory() + (at ^ (at >> 7 & 7) << 4);
 }
 
+template <int kJ>
+auto& HeldBack(float (&sums)[kJ][4]) {
+  return *reinterpret_cast<float (*)[kJ][4]>(simt::HoldBack(sums[0], 4 * kJ));
+}
+
 template <bool kAdds, class T>
-void WarpgroupMma(T, float (&c)[8][4], uint64_t a, uint64_t b) {
+void WarpgroupMma(T, float (&sums)[8][4], uint64_t a, uint64_t b) {
+  auto& c = HeldBack(sums);
   const int lane = threadIdx.x % 32;
   uint32_t left[4], right[4];
   LoadMatrices<false>(left, Described(a, threadIdx.x % 128 / 32 * 16 + lane % 16, lane / 16));
@@ -39,7 +48,8 @@ void WarpgroupMma(T, float (&c)[8][4], uint64_t a, uint64_t b) {
 }
 
 template <class T, int kJ>
-void WarpgroupMma(T, float (&c)[kJ][4], const uint32_t (&a)[4], uint64_t b) {
+void WarpgroupMma(T, float (&sums)[kJ][4], const uint32_t (&a)[4], uint64_t b) {
+  auto& c = HeldBack(sums);
   const int lane = threadIdx.x % 32;
   for (int j = 0; j < kJ; j += 2) {
     uint32_t right[4];
