@@ -11,7 +11,7 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz sanitize lint demo pretrained bench bench-models FORCE
+.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -55,8 +55,15 @@ fuzz:
 	  tests/fuzz/decoders.cc core/*plan.cc core/tensor.cc
 	cd build/fuzz && ./decoders corpus -max_len=256 -max_total_time=$(FUZZ_SECONDS) -verbosity=0
 
+# ThreadSanitizer on the thread team and the plan cache.
+races:
+	mkdir -p build
+	clang++ -std=c++17 -I. -O1 -g -fsanitize=thread -o build/races tests/races/stress.cc \
+	  cpu/team.cc core/*plan.cc core/tensor.cc
+	TSAN_OPTIONS=halt_on_error=1 build/races
+
 # ARGS goes to pytest. Python leaks by design, and ASan must find the C++ runtime at the start.
-sanitize: fuzz build
+sanitize: fuzz races build
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_TESTS=ON -DTFBS_TENSORFLOW=OFF \
 	  -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=$(SANITIZERS)" $(CUDA_ARCHS) \
 	  -DTFBS_CUDA_IMAGES=$(abspath $(BUILD))/cuda -DPython_EXECUTABLE=$(abspath $(BIN))/python \
@@ -72,10 +79,37 @@ lint: $(VENV)/installed
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/mypy python/tf_blocksparse cmake setup.py $(wildcard examples benchmarks)
 
-demo: build
+# TensorFlow's own libraries come with the TensorFlow that the wheel pins.
+TENSORFLOW ?= 2.22
+WHEEL := build/wheel-$(TENSORFLOW)
+wheel:
+	$(PYTHON) -m venv $(WHEEL)
+	$(WHEEL)/bin/pip install --quiet 'pip>=25.1'
+	$(WHEEL)/bin/pip install --quiet --group wheel 'tensorflow==$(TENSORFLOW).*'
+	$(WHEEL)/bin/pip wheel --no-deps --no-build-isolation --wheel-dir $(WHEEL) .
+	PATH="$(abspath $(WHEEL))/bin:$$PATH" auditwheel repair --exclude 'libtensorflow*' \
+	  --wheel-dir dist/tensorflow-$(TENSORFLOW) $(WHEEL)/*.whl
+
+# Only what this machine runs, in a package of its own so that it never stands in for a full build.
+QUICK := $(CURDIR)/build/quick
+OWN_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+             | sed -nE 's/^(7\.5|[89]\.[0-9]|1[0-9]\.[0-9])$$/sm_\1/p' | tr -d . | sort -u)
+quick: $(VENV)/installed
+	$(BIN)/cmake -S . -B $(QUICK) -G Ninja -DTFBS_OUTPUT_DIR=$(QUICK)/tf_blocksparse \
+	  "-DTFBS_CUDA_ARCHS=$(or $(TF_BLOCKSPARSE_CUDA_ARCHS),$(OWN_GPUS),none)" \
+	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(BIN)/cmake --build $(QUICK)
+	cd python && find tf_blocksparse -name '*.py' | xargs cp --parents --update -t $(QUICK)
+
+LIBRARIES := $(if $(wildcard $(BUILD)/configured),build,quick)
+ifeq ($(LIBRARIES),quick)
+demo pretrained: export PYTHONPATH := $(QUICK)
+endif
+
+demo: $(LIBRARIES)
 	$(BIN)/python examples/char_lm.py $(ARGS)
 
-pretrained: build $(HUB)/installed
+pretrained: $(LIBRARIES) $(HUB)/installed
 	$(HUB)/bin/python examples/pretrained.py $(ARGS)
 
 bench: build $(HUB)/installed

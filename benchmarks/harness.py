@@ -6,17 +6,22 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from benchmarks.machine import THREADS
+
 Run = Callable[[], Any]
 Line = dict[str, str]  # one line of a table, by column
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 _TURN_SECONDS = 0.03  # how long one contender runs before the next takes over
+_FRESH_PAGES = 32 << 20  # from this size on, malloc maps new pages for each result
+_pool = ThreadPoolExecutor(THREADS)
 _seeds = itertools.count()
 
 
@@ -73,7 +78,19 @@ def in_float64(function: Callable[..., Any], *inputs: tf.Tensor) -> list[tf.Tens
 def moving(size: int, *reads: int) -> Run:
     """For each of `reads`, a plain op that reads so many tensors of `size` bytes and writes one."""
     passes = [[normal([size // 4]) for _ in range(count)] for count in reads]
-    return traced(lambda: [-xs[0] if len(xs) == 1 else tf.add_n(xs) for xs in passes])
+    if size < _FRESH_PAGES:
+        return traced(lambda: [-xs[0] if len(xs) == 1 else tf.add_n(xs) for xs in passes])
+    # A stock op would spend most of its time faulting in its result, so these write in place.
+    operands = [[np.array_split(x.numpy(), THREADS) for x in xs] for xs in passes]
+    outputs = [np.array_split(xs[0].numpy(), THREADS) for xs in passes]
+
+    def share(thread: int) -> None:
+        for parts, output in zip(operands, outputs, strict=True):
+            np.copyto(output[thread], parts[0][thread])
+            for part in parts[1:]:
+                part[thread].view(np.int32).max()
+
+    return lambda: list(_pool.map(share, range(THREADS)))
 
 
 def check(name: str, results: Any, exact: Sequence[Any], tolerance: float) -> None:

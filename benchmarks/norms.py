@@ -69,8 +69,8 @@ class Norm:
 def _forward(norm: Norm, rounds: int) -> list[Line]:
     inputs = [norm.data(), *norm.parameters()]
     within = 1.33 if norm.dtype == "float32" else 1.5
-    negative = traced(tf.negative, inputs[0])
-    baselines = [Baseline("`tf.negative`", negative, within=within, same_result=False)]
+    traffic = harness.moving(norm.size, 1)
+    baselines = [Baseline("moving its bytes", traffic, within=within, same_result=False)]
 
     def in_torch(torch: Any, x: Any, *parameters: Any) -> harness.Run:
         function = getattr(torch.nn.functional, f"{norm.kind}_norm")
@@ -86,7 +86,7 @@ def _forward(norm: Norm, rounds: int) -> list[Line]:
         rounds,
         exact=harness.in_float64(norm.maths, *inputs),
         tolerance=norm.tolerance,
-        traffic=negative if norm.dtype == "float32" else harness.moving(norm.size, 1),
+        traffic=traffic,
     )
 
 

@@ -21,31 +21,31 @@ constexpr auto kLate = std::chrono::microseconds(60);
 
 }  // namespace
 
-// Tickets number the tasks of all loops in one rising sequence. The members that are not atomic
-// change only while no ticket is out, so whoever holds one may read them.
-struct Team::Board : std::enable_shared_from_this<Board> {
-  explicit Board(const Threads& pool) : threads(pool), seats(pool.count) {
+// The tasks of all loops are numbered in one rising sequence. The members that are not atomic
+// change only between loops, so whoever has claimed a task may read them.
+struct Team::State : std::enable_shared_from_this<State> {
+  explicit State(const Threads& pool) : threads(pool), slots(pool.count) {
     std::fegetenv(&environment);
   }
 
   void Summon() {
     ++helpers;
-    threads.schedule([board = shared_from_this()] { board->Help(); });
+    threads.schedule([state = shared_from_this()] { state->Help(); });
   }
 
-  // Takes a free worker's seat, and runs tasks until none is left. False if there is no seat.
+  // Takes a free worker's slot, and runs tasks until none is left. False if there is no slot.
   bool Work() {
     const int places = workers;
     int worker = 0;
-    while (worker < places && seats[worker].exchange(true)) ++worker;
+    while (worker < places && slots[worker].exchange(true)) ++worker;
     if (worker == places) return false;
-    ++seated;
-    for (int64_t ticket = next; ticket < end && worker < workers;) {
-      if (!next.compare_exchange_weak(ticket, ticket + 1)) continue;
-      (*task)(ticket - begin, worker);
+    ++working;
+    for (int64_t number = next; number < end && worker < workers;) {
+      if (!next.compare_exchange_weak(number, number + 1)) continue;
+      (*task)(number - begin, worker);
       // The system often wakes a thread on the waker's own core, and leaves it waiting there for
       // milliseconds beside an idle one. A second wake-up finds the idle core.
-      if (spare && seated < workers && next < end && Clock::now() - start > kLate &&
+      if (spare && working < workers && next < end && Clock::now() - start > kLate &&
           spare.exchange(false)) {
         Summon();
       }
@@ -53,10 +53,10 @@ struct Team::Board : std::enable_shared_from_this<Board> {
         std::lock_guard<std::mutex> lock(mutex);
         finished.notify_one();
       }
-      ticket = next;
+      number = next;
     }
-    --seated;
-    seats[worker] = false;
+    --working;
+    slots[worker] = false;
     return true;
   }
 
@@ -93,15 +93,15 @@ struct Team::Board : std::enable_shared_from_this<Board> {
   int64_t begin = 0;
   Clock::time_point start;
   std::atomic<int64_t> next{0}, end{0}, done{0};
-  std::vector<std::atomic<bool>> seats;
-  std::atomic<int> workers{0}, seated{0}, helpers{0};
+  std::vector<std::atomic<bool>> slots;
+  std::atomic<int> workers{0}, working{0}, helpers{0};
   std::atomic<bool> spare{false}, closed{false};
   std::mutex mutex;
   std::condition_variable finished;
 };
 
 Team::~Team() {
-  if (board_) board_->closed = true;
+  if (state_) state_->closed = true;
 }
 
 void Team::For(int64_t count, int workers, const Task& task) {
@@ -110,17 +110,17 @@ void Team::For(int64_t count, int workers, const Task& task) {
     for (int64_t i = 0; i < count; ++i) task(i, 0);
     return;
   }
-  if (!board_) board_ = std::make_shared<Board>(threads_);
-  Board& board = *board_;
-  board.task = &task;
-  board.begin = board.end;
-  board.start = Clock::now();
-  board.spare = true;
-  board.workers = workers;
-  board.end += count;
-  for (int missing = workers - 1 - board.helpers; missing > 0; --missing) board.Summon();
-  while (board.next < board.end && !board.Work()) std::this_thread::yield();
-  board.Wait();
+  if (!state_) state_ = std::make_shared<State>(threads_);
+  State& state = *state_;
+  state.task = &task;
+  state.begin = state.end;
+  state.start = Clock::now();
+  state.spare = true;
+  state.workers = workers;
+  state.end += count;
+  for (int missing = workers - 1 - state.helpers; missing > 0; --missing) state.Summon();
+  while (state.next < state.end && !state.Work()) std::this_thread::yield();
+  state.Wait();
 }
 
 }  // namespace tfbs::cpu

@@ -22,10 +22,10 @@ class Team {
   void For(int64_t count, int workers, const Task& task);
 
  private:
-  struct Board;
+  struct State;
 
   const Threads& threads_;
-  std::shared_ptr<Board> board_;  // a helper may start after the call has returned
+  std::shared_ptr<State> state_;  // a helper may start after the call has returned
 };
 
 }  // namespace tfbs::cpu

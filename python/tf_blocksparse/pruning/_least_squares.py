@@ -102,8 +102,8 @@ def falling(gains: Array, sizes: Array) -> Array:
 class Regression:
     """Of targets on some of the inputs, with a ridge towards the weights as they were."""
 
-    def __init__(self, gram: Array, cross: Array, prior: Array) -> None:
-        penalty = ridge(gram)
+    def __init__(self, gram: Array, cross: Array, prior: Array, strength: float = 1) -> None:
+        penalty = strength * ridge(gram)
         self._gram, self._cross = gram + np.diag(penalty), cross + penalty[:, None] * prior
         self._inverse = np.linalg.inv(self._gram)
         self._weights = self._inverse @ self._cross

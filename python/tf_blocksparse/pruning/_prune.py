@@ -18,7 +18,7 @@ from tf_blocksparse.pruning._network import Network
 from tf_blocksparse.pruning._refit import refit
 
 # Whole units and heads go until `density ** NARROWING` is left, and blocks take the rest.
-NARROWING = 0.9
+NARROWING = 0.97
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
 
 

@@ -14,6 +14,10 @@ from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, State, apply, as_rows, inputs_as_rows
 from tf_blocksparse.pruning._statistics import Statistics
 
+_CAUTION = (
+    20  # how fast the ridge grows with the inputs per row, so that few rows are not overfitted
+)
+
 Fit = tuple[Array, Array]  # the weights, and what to add to the bias
 
 
@@ -38,7 +42,8 @@ def _fit(plan: Plan, own: Statistics, pairs: list[tuple[State, State]]) -> Fit:
             x = inputs_as_rows(matrix, node, student[node.inputs[0]], chosen)
             moments.add(weights, x.take(rows, 1), as_rows(y)[chosen])
     (x_mean, y_mean), (gram, cross) = moments.finish()
-    solved = _solve(plan, Regression(gram, cross, matrix.weights()[rows]))
+    strength = 1 + _CAUTION * len(rows) / sum(len(chosen) for chosen, _ in own.samples)
+    solved = _solve(plan, Regression(gram, cross, matrix.weights()[rows], strength))
     return solved, y_mean - x_mean @ solved[rows]
 
 
