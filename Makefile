@@ -141,7 +141,7 @@ $(BUILD)/cuda_archs: FORCE
 	@mkdir -p $(BUILD)
 	@echo $(CUDA_ARCHS) | cmp -s - $@ || echo $(CUDA_ARCHS) > $@
 
-$(BUILD)/configured: $(VENV)/installed $(BUILD)/cuda_archs
+$(BUILD)/configured: $(VENV)/installed $(BUILD)/cuda_archs cmake/cuda.cmake
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DTFBS_TESTS=ON $(CUDA_ARCHS) \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	touch $@

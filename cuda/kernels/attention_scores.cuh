@@ -184,7 +184,9 @@ struct Stage {
       });
     }
     if (in.bias) {
-      in.bias.dtype == DType::kFloat32 ? AddBias<float>(scores) : AddBias<T>(scores);
+      constexpr bool kIsForward = sizeof...(Slopes) == 0;
+      in.bias.dtype == DType::kFloat32 ? AddBias<float, kIsForward>(scores)
+                                       : AddBias<T, kIsForward>(scores);
     }
   }
 
@@ -222,22 +224,30 @@ struct Stage {
   }
 
  private:
-  template <class Bias>
+  // Pairs past the ends get no weight anyway, so with kClamps they read the nearest that exists,
+  // and no load needs a branch. The backward passes lack the registers for that.
+  template <class Bias, bool kClamps>
   TFBS_DEVICE void AddBias(Scores& scores) const {
     const AttentionInputs& in = visibility.in;
     const int64_t* strides = in.bias_strides;
+    const int query = kClamps ? min(Query(0, 0), in.query_length - 1) : Query(0, 0);
+    const int key = kClamps ? min(Key(0, 0), in.key_length - 1) : Key(0, 0);
     const Bias* first = in.bias.as<const Bias>() + visibility.example * strides[0] +
-                        step.head * strides[1] + step.query * strides[2] + step.key * strides[3];
+                        step.head * strides[1] + query * strides[2] + key * strides[3];
     // A query's stride is at most the key length, so these products fit.
     const uint32_t query_stride = strides[2], key_stride = strides[3];
-    // Pairs past the ends get no weight anyway. Clamping them leaves no branch between the loads.
-    const int last_query = in.query_length - 1 - step.query,
-              last_key = in.key_length - 1 - step.key;
     ForEach(scores, [&](float& score, int j, int e) {
-      const uint32_t down = min(Query(j, e) - step.query, last_query);
-      const uint32_t across = min(Key(j, e) - step.key, last_key);
+      const uint32_t row = 8 * (e / 2), column = 8 * j + e % 2;
+      int down = kOwnsKeys ? column : row, across = kOwnsKeys ? row : column;
+      if (kClamps) {
+        down = min(down, in.query_length - 1 - query),
+        across = min(across, in.key_length - 1 - key);
+      } else if (down >= in.query_length - query || across >= in.key_length - key) {
+        return;
+      }
       score +=
           Vector<Bias, 1>::Load(first + uint64_t{query_stride} * down + key_stride * across)[0];
+      if (kClamps && j % 2 && e == 3) __syncwarp();  // or all 32 would be in flight, and spill
     });
   }
 };

@@ -223,6 +223,11 @@ def test_costs_and_fits_are_those_of_least_squares(seed):
     gram = x.T @ x
     design = np.concatenate([x, np.diag(np.sqrt(_least_squares.ridge(gram)))])
     regression = _least_squares.Regression(gram, gram @ weights, weights)
+    in_turn = regression.in_turn(np.split(np.arange(12), [5]), np.arange(3)).sum(1)
+    first = design[:, :5] @ np.linalg.lstsq(design[:, :5], design @ weights)[0]
+    np.testing.assert_allclose(
+        in_turn, [np.square(y).sum() for y in (first, design @ weights - first)]
+    )
     kept, total, groups = np.ones(12, bool), 0, np.arange(12).reshape(6, 2)
     for group, cost in _least_squares.eliminate(gram, weights, groups):
         kept[groups[group]], total = False, total + cost

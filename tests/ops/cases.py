@@ -125,6 +125,7 @@ class GroupedMatmul(Case):
 
     def __call__(self, x, weights, bias):
         sizes = tf.stack(self.sizes(tf.shape(x)[0]))
+        weights = tf.ensure_shape(weights, [None, 21, 18])  # as other ops' layouts say it
         return {"y": bs.grouped_matmul(x, weights, sizes, bias=bias, activation="gelu_tanh")}
 
     def exact(self, x, weights, bias):

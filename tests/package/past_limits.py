@@ -57,7 +57,7 @@ def raw_layout(encoded):
 
 
 def raw_mask(encoded):
-    absent = dict.fromkeys(("key_mask", "segment_ids", "query_offset", "bias", "seed"), ())
+    absent = dict.fromkeys(("key_mask", "segment_ids", "query_offset", "bias", "seed", "keep"), ())
     data = dict.fromkeys(("query", "key", "value"), empty(1, 1, 1))
     return RAW_OPS.TfBlocksparseAttention(
         **data, **absent, Toutput="float32", Tlogsumexp="float32", mask=encoded

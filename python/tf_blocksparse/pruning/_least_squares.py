@@ -108,23 +108,16 @@ class Regression:
         self._inverse = np.linalg.inv(self._gram)
         self._weights = self._inverse @ self._cross
 
-    def prices(self, runs: list[Array], columns: list[Array], importance: Array) -> Array:
-        """For each block, the error per weight of removing it after its column's cheaper ones.
+    def alone(self, runs: list[Array]) -> Array:
+        """The error of removing each run of rows and no other, for each column."""
+        return np.concatenate([_costs(self._inverse, self._weights, run[None]) for run in runs])
 
-        The cost of removing a block alone only orders them: where inputs are redundant it is near
-        zero for every block, and yet some must stay.
-        """
-        weights, sizes = self._weights * np.sqrt(importance), np.array([len(run) for run in runs])
-        alone = np.concatenate([_costs(self._inverse, weights, run[None]) for run in runs])
-        prices = np.empty((len(runs), len(columns)))
-        for index, own in enumerate(columns):
-            order = np.argsort(-alone[:, own].sum(1) / sizes, kind="stable")
-            rows = np.concatenate([runs[run] for run in order])
-            root = np.linalg.cholesky(self._gram.take(rows, 0).take(rows, 1))
-            gains = np.square(weights[np.ix_(rows, own)].T @ root).sum(0)
-            gains = np.add.reduceat(gains, np.cumsum(sizes[order]) - sizes[order])
-            prices[order, index] = falling(gains, sizes[order] * len(own))
-        return prices
+    def in_turn(self, runs: list[Array], columns: Array) -> Array:
+        """The same, when the runs that come later in the list are gone already."""
+        rows = np.concatenate(runs)
+        root = np.linalg.cholesky(self._gram.take(rows, 0).take(rows, 1))
+        gains = np.square(root.T @ self._weights[np.ix_(rows, columns)])
+        return np.add.reduceat(gains, np.cumsum([0, *map(len, runs[:-1])]))
 
     def solve(self, kept: Array, columns: Array) -> Array:
         """With zeros in the other rows. It solves for whichever rows are fewer."""

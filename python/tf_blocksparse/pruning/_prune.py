@@ -62,10 +62,10 @@ def prune(
     if not plans:
         raise ValueError(f"prune: no gradient leads from the outputs of '{model.name}' to a layer")
     if density < 1:
-        share, ranking = density**NARROWING, progress.phase("choosing", 0.2)
+        share, ranking = density**NARROWING, progress.phase("choosing units", 0.15)
         moves = _choice.narrow(network, plans, statistics, batches[-1], share, block_size, ranking)
-        _choice.choose_blocks(plans, statistics, density)
-        fits = refit(network, plans, statistics, batches, progress.phase("refitting", 0.4))
+        _choice.choose_blocks(plans, statistics, density, progress.phase("choosing blocks", 0.1))
+        fits = refit(network, plans, statistics, batches, progress.phase("refitting", 0.35))
         for matrix, (weights, shift) in fits.items():
             inputs, outputs = plans[matrix].orders
             matrix.kernel.write(weights.reshape(matrix.shape)[..., inputs, :][..., outputs])

@@ -70,6 +70,10 @@ class _Batches:
     def deal(self, x: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.pad(widen(x), [(0, 1), (0, 0)]), self._sources)
 
+    def own(self, by_group: tf.Tensor) -> tf.Tensor:
+        """Each batch's part. Gathering along the first axis would give a sparse gradient."""
+        return tf.gather(widen(by_group)[None], self.groups, axis=1)[0]
+
     def collect(self, batches: tf.Tensor) -> tf.Tensor:
         rows = tf.gather(tf.reshape(batches, [-1, *sizes_of(batches, 2, 1)]), self._places)
         return tf.where(self.used[:, None], rows, tf.zeros([], rows.dtype))
@@ -90,14 +94,16 @@ def grouped_matmul(
         z = tf.zeros([*sizes_of(x, 0, 1), weights.shape[2 - transpose]], x.dtype)
         return {"y": z, "preactivation": z}
     batches = _Batches(x, group_sizes)
-    z = tf.matmul(batches.deal(x), tf.gather(widen(weights), batches.groups), transpose_b=transpose)
+    z = tf.matmul(batches.deal(x), batches.own(weights), transpose_b=transpose)
     if bias is not None:
-        z += tf.gather(widen(bias), batches.groups)[:, None]
+        z += batches.own(bias)[:, None]
     z = batches.collect(z)
     return {"y": activate(z, activation), "preactivation": z}
 
 
 def grouped_matmul_grad(a: tf.Tensor, b: tf.Tensor, group_sizes: tf.Tensor, **_: object) -> Tensors:
+    if group_sizes.shape == [0]:
+        return {"weights": tf.zeros([0, *sizes_of(a, 1, 1), *sizes_of(b, 1, 1)], a.dtype)}
     batches = _Batches(a, group_sizes)
     parts = tf.matmul(batches.deal(a), batches.deal(b), transpose_a=True)
     return {"weights": tf.math.unsorted_segment_sum(parts, batches.groups, tf.size(group_sizes))}
