@@ -105,6 +105,12 @@ def test_an_export_needs_only_the_op_library(model, tmp_path, quantize):
     assert output_of(code, bs.info()["library"], tmp_path).split() == ["True", "False"]
 
 
+def test_an_int8_export_holds_no_float_kernel(tmp_path):
+    model = keras.Sequential([keras.Input([512]), layers.Dense(512)])
+    bs.optimize(model, quantize="int8", report=None).export(tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.glob("variables/*")) < 1.1 * 512 * 512
+
+
 @pytest.mark.slow
 def test_weights_past_two_gigabytes(tmp_path):
     weights = [tf.Variable(tf.fill([8192, 16384], 1.0 + index)) for index in range(5)]

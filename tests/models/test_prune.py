@@ -126,6 +126,11 @@ def test_sizes_that_are_no_multiple_of_a_block():
     assert error(quiet(model, X[:, :50], 0.6), model, X[:, :50]) < 0.2
 
 
+def test_inputs_that_never_vary():
+    model, x = built(stack, 64), np.tile(X[:1], (100, 1))
+    assert error(quiet(model, x, 0.3), model, x) < 1e-3
+
+
 def test_every_form_of_data_gives_the_same_weights():
     class Batches(keras.utils.PyDataset):
         def __len__(self):

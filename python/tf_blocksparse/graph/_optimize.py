@@ -117,6 +117,8 @@ class Optimized:
                     lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), model.input
                 )
             ], {}
+        if self._last is None and isinstance(model, keras.Sequential) and hasattr(model, "inputs"):
+            return [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in model.inputs], {}
         if self._last is None:
             raise ValueError("export: call it once first, or give an input_signature")
 
@@ -189,7 +191,9 @@ def _flatten(structure: Any) -> tuple[list[tf.Tensor], Callable[[Any], Any]]:
 
 def held_by(functions: list[Any], owner: Any) -> list[Any]:
     """What a SavedModel of these concrete functions must track: variables, tables and assets."""
-    variables = {id(variable): variable for each in functions for variable in each.variables}
+    # A function also lists the variables that were read while the original was traced.
+    captured = {id(handle) for each in functions for handle in each.captured_inputs}
+    variables = {id(v): v for each in functions for v in each.variables if id(v.handle) in captured}
     is_trackable = isinstance(owner, tf.Module | keras.Layer) or hasattr(owner, "signatures")
     parts = tf.train.TrackableView(owner).descendants() if is_trackable else []
     resources = [

@@ -11,6 +11,7 @@ from tf_blocksparse.ops._epilogue import epilogue_backward, keeps_preactivation
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _matmul as reference
 from tf_blocksparse.reference import _packed as grouped_reference
+from tf_blocksparse.reference._blocks import sides
 from tf_blocksparse.reference._common import Tensors, present, widen
 
 
@@ -108,7 +109,8 @@ def grouped_backward(
     """As `epilogue_backward`, where each group has a bias of its own."""
     epilogue = epilogue_backward(call._replace(wanted=call.wanted - {"bias"}), axis, recompute)
     bias = call.inputs["bias"] if "bias" in call.wanted else None
-    sizes, outputs = call.inputs["group_sizes"], call.outputs["y"].shape[1]
+    sizes, attributes = call.inputs["group_sizes"], call.attributes
+    outputs = sides(attributes["layout"])[not attributes.get("transpose")].features
 
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         dz = tf.ensure_shape(epilogue(gradients)[0], [None, outputs])

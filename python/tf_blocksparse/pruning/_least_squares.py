@@ -55,7 +55,10 @@ class Moments:
         for product, shift in zip(self._products, shifts, strict=True):
             product /= self.total
             product -= np.outer(shifts[0], shift)
-        return [a + b for a, b in zip(self._offsets, shifts, strict=True)], self._products
+        means, gram = [a + b for a, b in zip(self._offsets, shifts, strict=True)], self._products[0]
+        # Of an input that never varies only rounding is left, which may be negative.
+        gram[np.diag_indices_from(gram)] += 1e-9 * np.square(means[0])
+        return means, self._products
 
 
 def ridge(gram: Array) -> Array:
