@@ -14,9 +14,8 @@ from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, State, apply, as_rows, inputs_as_rows
 from tf_blocksparse.pruning._statistics import Statistics
 
-_CAUTION = (
-    20  # how fast the ridge grows with the inputs per row, so that few rows are not overfitted
-)
+# How fast the ridge grows with the inputs per row, so that few rows are not overfitted.
+_CAUTION = 20
 
 Fit = tuple[Array, Array]  # the weights, and what to add to the bias
 
