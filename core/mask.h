@@ -12,16 +12,16 @@ namespace tfbs {
 enum class MaskKind : int32_t {
   kAnd,
   kOr,
-  kBand,            // a <= j - i <= b
-  kChunked,         // i / a and j / a differ by at most b
-  kStrided,         // j % a >= a - b
-  kGlobal,          // i < a or j < a
-  kRandom,          // Shuffle(j / a) < b, among the keys' blocks of size a, by seed c and i / a
-  kBitmap,          // cell (i / a, j / a) of the bitmap at pool[b]
+  kBand,            // low <= j - i <= high
+  kChunked,         // i / size and j / size differ by at most count
+  kStrided,         // j % size >= size - count
+  kGlobal,          // i < size or j < size
+  kRandom,          // Shuffle(j / size) < count, among the keys' blocks, by the seed and i / size
+  kBitmap,          // cell (i / size, j / size) of the bitmap at pool[offset]
   kNestedBitmap,    // likewise
   kRandomUnpadded,  // as kRandom, among the blocks before the padding that ends the keys
-  kRandomEarlier,   // as kRandom, among the blocks up to i / a
-  kDynamic,         // what term b of the DynamicMask does, whose blocks are of size a
+  kRandomEarlier,   // as kRandom, among the blocks up to i / size
+  kDynamic,         // what that term of the DynamicMask does, on blocks of that size
 };
 // The kinds from kChunked on, but kStrided, kGlobal and kDynamic, keep nothing for a negative i. A
 // bitmap keeps nothing outside itself.
@@ -40,7 +40,13 @@ TFBS_INLINE bool IsBitmap(MaskKind kind) {
 
 struct alignas(16) MaskNode {
   MaskKind kind;
-  int32_t a, b, c;
+  int32_t size, count, seed;
+
+  // What other kinds keep in those words.
+  TFBS_INLINE int32_t low() const { return size; }
+  TFBS_INLINE int32_t high() const { return count; }
+  TFBS_INLINE int32_t offset() const { return count; }
+  TFBS_INLINE int32_t term() const { return count; }
 };
 
 inline constexpr int kMaskStack = 6;  // the most values that a program holds at once
@@ -119,9 +125,9 @@ struct MaskProgram {
 
   // The word of the tile, or of the region, that holds cell (row, 32 tile).
   TFBS_INLINE static int32_t TopWord(const int32_t* pool, const MaskNode& node, int row, int tile) {
-    const int32_t* bitmap = pool + node.b;
+    const int32_t* bitmap = pool + node.offset();
     const int shift = node.kind == MaskKind::kNestedBitmap ? 5 : 0;
-    const int across = ((bitmap[1] - 1) / node.a / 32 >> shift) + 1;
+    const int across = ((bitmap[1] - 1) / node.size / 32 >> shift) + 1;
     return bitmap[2 + (row / 32 >> shift) * across + (tile >> shift)];
   }
 
@@ -137,8 +143,9 @@ struct MaskProgram {
   TFBS_INLINE static bool Drawn(const MaskNode& node, int row, int column, int key_length,
                                 int padding) {
     const int keys = key_length - (node.kind == MaskKind::kRandom ? 0 : padding);
-    const int last = node.kind == MaskKind::kRandomEarlier ? row : (keys - 1) / node.a;
-    return column <= last && Shuffle(column, last + 1, node.c, row) < static_cast<uint32_t>(node.b);
+    const int last = node.kind == MaskKind::kRandomEarlier ? row : (keys - 1) / node.size;
+    return column <= last &&
+           Shuffle(column, last + 1, node.seed, row) < static_cast<uint32_t>(node.count);
   }
 
   struct Classifier {
@@ -147,28 +154,29 @@ struct MaskProgram {
     int key_length, padding;
 
     TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
-      const int a = node.a;
-      if (node.kind == MaskKind::kBand) return ClassifyBand(a, node.b, i, j);
+      const int size = node.size;
+      if (node.kind == MaskKind::kBand) return ClassifyBand(node.low(), node.high(), i, j);
       if (node.kind == MaskKind::kGlobal) {
-        return Covers(i.first < a || j.first < a, i.last < a || j.last < a);
+        return Covers(i.first < size || j.first < size, i.last < size || j.last < size);
       }
-      const Span columns{j.first / a, j.last / a};
+      const Span columns{j.first / size, j.last / size};
       if (node.kind == MaskKind::kStrided) {
         const bool wraps = columns.first != columns.last;
-        return Covers(node.b > 0 && (wraps || j.last % a >= a - node.b),
-                      node.b >= a || (!wraps && j.first % a >= a - node.b));
+        return Covers(node.count > 0 && (wraps || j.last % size >= size - node.count),
+                      node.count >= size || (!wraps && j.first % size >= size - node.count));
       }
       if (i.last < 0) return kEmpty;
-      Span rows{i.first < 0 ? 0 : i.first / a, i.last / a};
+      Span rows{i.first < 0 ? 0 : i.first / size, i.last / size};
       bool any = false, all = i.first >= 0;
       if (node.kind == MaskKind::kChunked) {
         return Covers(
-            rows.first - columns.last <= node.b && columns.first - rows.last <= node.b,
-            all && columns.last - rows.first <= node.b && rows.last - columns.first <= node.b);
+            rows.first - columns.last <= node.count && columns.first - rows.last <= node.count,
+            all && columns.last - rows.first <= node.count &&
+                rows.last - columns.first <= node.count);
       }
-      if (IsBitmap(node.kind) && i.last >= pool[node.b]) {
-        if (i.first >= pool[node.b]) return kEmpty;
-        rows.last = (pool[node.b] - 1) / a, all = false;
+      if (IsBitmap(node.kind) && i.last >= pool[node.offset()]) {
+        if (i.first >= pool[node.offset()]) return kEmpty;
+        rows.last = (pool[node.offset()] - 1) / size, all = false;
       }
       TFBS_ROLLED
       for (int row = rows.first; row <= rows.last && (all || !any); ++row) {
@@ -199,30 +207,32 @@ struct MaskProgram {
     int i, first, key_length, padding;
 
     TFBS_INLINE uint32_t operator()(const MaskNode& node) const {
-      const int a = node.a;
-      if (node.kind == MaskKind::kBand) return BandBits(a, node.b, i, first);
-      if (node.kind == MaskKind::kGlobal) return i < a ? ~0u : BitRange(0, a - 1 - first);
+      const int size = node.size;
+      if (node.kind == MaskKind::kBand) return BandBits(node.low(), node.high(), i, first);
+      if (node.kind == MaskKind::kGlobal) return i < size ? ~0u : BitRange(0, size - 1 - first);
       if (node.kind != MaskKind::kStrided && i < 0) return 0;
-      const int row = i / a;
+      const int row = i / size;
       if (IsBitmap(node.kind)) {
-        if (i >= pool[node.b]) return 0;
-        if (a == 1 && first % 32 == 0) return Cells(pool, node, row, first / 32);
+        if (i >= pool[node.offset()]) return 0;
+        if (size == 1 && first % 32 == 0) return Cells(pool, node, row, first / 32);
       }
       // The rest go block by block.
       uint32_t bits = 0;
-      int column = first / a;
+      int column = first / size;
       TFBS_ROLLED
-      for (int start = column * a - first; start < 32 && first + start < key_length; start += a) {
+      for (int start = column * size - first; start < 32 && first + start < key_length;
+           start += size) {
         int skipped = 0;
         if (node.kind == MaskKind::kStrided) {
-          skipped = node.b < a ? a - node.b : 0;
-        } else if (node.kind == MaskKind::kChunked ? column - row > node.b || row - column > node.b
+          skipped = node.count < size ? size - node.count : 0;
+        } else if (node.kind == MaskKind::kChunked
+                       ? column - row > node.count || row - column > node.count
                    : !IsBitmap(node.kind)
                        ? !Drawn(node, row, column, key_length, padding)
                        : (Cells(pool, node, row, column / 32) >> column % 32 & 1) == 0) {
-          skipped = a;
+          skipped = size;
         }
-        bits |= BitRange(start + skipped, start + a - 1);
+        bits |= BitRange(start + skipped, start + size - 1);
         ++column;
       }
       return bits;
@@ -239,7 +249,7 @@ struct MaskProgram {
       const MaskNode node = nodes[n];
       if (node.kind > MaskKind::kOr) {
         for (int k = kMaskStack - 1; k > 0; --k) stack[k] = stack[k - 1];
-        stack[0] = node.kind == MaskKind::kDynamic ? dynamic(node.b) : leaf(node);
+        stack[0] = node.kind == MaskKind::kDynamic ? dynamic(node.term()) : leaf(node);
       } else {
         stack[0] = node.kind == MaskKind::kAnd ? stack[0] & stack[1] : stack[0] | stack[1];
         for (int k = 1; k < kMaskStack - 1; ++k) stack[k] = stack[k + 1];

@@ -18,11 +18,11 @@ Status MaskPlan::CheckLeaf(const MaskNode& node) {
   }
   if (node.kind == MaskKind::kBand) return {};
   TFBS_RETURN_IF_ERROR(
-      CheckRange("a mask's size", node.a, node.kind != MaskKind::kGlobal, kMaxSize));
-  TFBS_RETURN_IF_ERROR(CheckRange("a mask's count", node.b, 0, kMaxSize));
+      CheckRange("a mask's size", node.size, node.kind != MaskKind::kGlobal, kMaxSize));
+  TFBS_RETURN_IF_ERROR(CheckRange("a mask's count", node.count, 0, kMaxSize));
   if (node.kind == MaskKind::kDynamic) {
-    if (dynamic_terms_ > 0 && node.a != dynamic_block_) return Damaged("its block sizes differ");
-    dynamic_block_ = node.a, dynamic_terms_ = std::max(dynamic_terms_, node.b + 1);
+    if (dynamic_terms_ > 0 && node.size != dynamic_block_) return Damaged("its block sizes differ");
+    dynamic_block_ = node.size, dynamic_terms_ = std::max(dynamic_terms_, node.term() + 1);
   }
   counts_padding_ |= node.kind == MaskKind::kRandomUnpadded;
   return IsBitmap(node.kind) ? CheckBitmap(node) : Status();
@@ -40,16 +40,16 @@ bool MaskPlan::WordsFit(int64_t first, int64_t count, int64_t target_size) const
 
 Status MaskPlan::CheckBitmap(const MaskNode& node) {
   const bool nested = node.kind == MaskKind::kNestedBitmap;
-  if (!checked_bitmaps_.insert({node.kind, node.a, node.b}).second) return {};
-  const int64_t size = pool.size(), first = int64_t{node.b} + 2;
+  if (!checked_bitmaps_.insert({node.kind, node.size, node.offset()}).second) return {};
+  const int64_t size = pool.size(), first = int64_t{node.offset()} + 2;
   if (first > size) return Damaged("a bitmap lies outside it");
   const int64_t side = nested ? 32 * 32 : 32;
   int64_t words = 1;
   for (int axis = 0; axis < 2; ++axis) {
-    const int32_t length = pool[node.b + axis];
+    const int32_t length = pool[node.offset() + axis];
     TFBS_RETURN_IF_ERROR(CheckRange("the length that a mask covers", length, 1, kMaxSize));
     max_lengths_[axis] = std::min(max_lengths_[axis], length);
-    words *= CeilDiv(length, side * node.a);
+    words *= CeilDiv(length, side * node.size);
   }
   bool fits = WordsFit(first, words, side);
   for (int64_t n = first; nested && fits && n < first + words; ++n) {
@@ -75,8 +75,8 @@ Status MaskPlan::CheckProgram(int32_t begin, int32_t end, Band& band) {
       continue;
     }
     TFBS_RETURN_IF_ERROR(CheckLeaf(node));
-    const int32_t reach = std::min<int64_t>(node.a * (node.b + int64_t{1}) - 1, INT32_MAX);
-    stack.push_back(node.kind == MaskKind::kBand      ? Band{node.a, node.b}
+    const int32_t reach = std::min<int64_t>(node.size * (node.count + int64_t{1}) - 1, INT32_MAX);
+    stack.push_back(node.kind == MaskKind::kBand      ? Band{node.low(), node.high()}
                     : node.kind == MaskKind::kChunked ? Band{-reach, reach}
                                                       : Band{});
     TFBS_RETURN_IF_ERROR(CheckRange("a mask's nesting", stack.size(), 1, kMaskStack));

@@ -52,15 +52,15 @@ std::string Declare(const std::vector<int64_t>& values) {
   return Concat("list(int) = [", items, "]");
 }
 
-absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* definition) {
-  tf::OpDefBuilder builder(twin ? TwinName(schema) : OpName(schema));
+absl::Status Define(const OpSchema& schema, bool eager, tf::OpRegistrationData* definition) {
+  tf::OpDefBuilder builder(eager ? EagerName(schema) : OpName(schema));
   const auto declare_slot = [&](const OpSchema::Slot& slot) {
     builder.Attr(TypeAttribute(slot) + (slot.optional ? ": list(type) >= 0 = []" : ": type"));
     return Concat(slot.name, ": ", TypeAttribute(slot));
   };
   for (const OpSchema::Slot& slot : schema.inputs) builder.Input(declare_slot(slot));
   for (const OpSchema::Slot& slot : schema.outputs) builder.Output(declare_slot(slot));
-  if (twin) {
+  if (eager) {
     builder.Input("options: string");
     if (schema.plan_attribute()) builder.Input("plan: string");
     return builder.SetShapeFn(tf::shape_inference::UnknownShape).Finalize(definition);
@@ -74,9 +74,9 @@ absl::Status Define(const OpSchema& schema, bool twin, tf::OpRegistrationData* d
 
 [[maybe_unused]] const bool kRegistered = [] {
   for (const OpSchema& schema : OpSchemas()) {
-    for (bool twin : {false, true}) {
-      tf::OpRegistry::Global()->Register([&schema, twin](tf::OpRegistrationData* definition) {
-        return Define(schema, twin, definition);
+    for (bool eager : {false, true}) {
+      tf::OpRegistry::Global()->Register([&schema, eager](tf::OpRegistrationData* definition) {
+        return Define(schema, eager, definition);
       });
     }
   }

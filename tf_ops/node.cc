@@ -97,7 +97,7 @@ absl::Status Node::Init(const tf::NodeDef& definition) {
   const auto find = [&](const std::string& name) { return tf::AttrSlice(definition).Find(name); };
   for (const OpSchema& schema : OpSchemas()) {
     if (definition.op() == OpName(schema)) return Init(schema, find);
-    if (definition.op() == TwinName(schema)) return Read(schema, find);
+    if (definition.op() == EagerName(schema)) return Read(schema, find);
   }
   return ToTensorFlow(InvalidArgument("there is no op named ", definition.op()));
 }

@@ -5,9 +5,8 @@
 // type that is empty by default, so a later release can append optional slots.
 //
 // TensorFlow never frees an eager kernel, and makes one for each value of the attributes. So each
-// op has a twin for eager calls, which takes them as its last inputs instead: "options", a
-// serialized NameAttrList, and then, if the op has one, "plan", which is a digest and the encoded
-// plan.
+// op has an eager form, which takes them as its last inputs instead: "options", a serialized
+// NameAttrList, and then, if the op has one, "plan", which is a digest and the encoded plan.
 #ifndef TFBS_TF_OPS_NODE_H_
 #define TFBS_TF_OPS_NODE_H_
 
@@ -27,7 +26,7 @@ namespace tf = ::tensorflow;
 inline constexpr std::string_view kOpPrefix = "TfBlocksparse";
 
 inline std::string OpName(const OpSchema& schema) { return Concat(kOpPrefix, schema.name); }
-inline std::string TwinName(const OpSchema& schema) { return OpName(schema) + "Eager"; }
+inline std::string EagerName(const OpSchema& schema) { return OpName(schema) + "Eager"; }
 inline std::string TypeAttribute(const OpSchema::Slot& slot) { return Concat("T", slot.name); }
 
 absl::Status ToTensorFlow(const Status& status);
@@ -39,8 +38,8 @@ class Node {
   absl::Status Init(const OpSchema& schema, const FindAttribute& find);
   absl::Status Init(const tf::NodeDef& definition);
 
-  // A twin's node has no op until a copy of it is given the attributes.
-  bool is_twin() const { return !op_; }
+  // An eager form's node has no op until a copy of it is given the attributes.
+  bool is_eager() const { return !op_; }
   absl::Status SetAttributes(std::string_view options, EncodedPlan plan);
 
   const Op& op() const { return *op_; }

@@ -17,7 +17,7 @@ class Kernel : public tf::OpKernel {
   }
 
   void Compute(tf::OpKernelContext* context) final {
-    if (!node_.is_twin()) return ComputeWith(node_, context);
+    if (!node_.is_eager()) return ComputeWith(node_, context);
     const int first = node_.input_slots().size();
     const tf::Tensor& options = context->input(first);
     OP_REQUIRES(context, options.dims() == 0,

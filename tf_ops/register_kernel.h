@@ -17,10 +17,10 @@ bool RegisterKernelOf(const std::string& op, const char* device, const char* cla
 // Makes `Kernel` serve every op on a device. It takes every dtype, so that a wrong one gets the
 // op's own error rather than "no kernel was registered".
 template <class Kernel>
-bool RegisterKernel(const char* device, const char* class_name, bool with_twins = false) {
+bool RegisterKernel(const char* device, const char* class_name, bool with_eager = false) {
   for (const OpSchema& schema : OpSchemas()) {
     RegisterKernelOf<Kernel>(OpName(schema), device, class_name);
-    if (with_twins) RegisterKernelOf<Kernel>(TwinName(schema), device, class_name);
+    if (with_eager) RegisterKernelOf<Kernel>(EagerName(schema), device, class_name);
   }
   return true;
 }

@@ -71,43 +71,43 @@ class QueryBlock {
  private:
   void AttendChunk(Span keys) {
     const int group = in_.heads / in_.key_heads;
-    for (int h = 0; h < rows_.heads; h += job_.strip_heads) {
+    for (int h = 0; h < rows_.heads; h += job_.tile_heads) {
       if (h == 0 || (rows_.head + h) % group == 0) packed_ = 0;
       for (int q = 0; q < rows_.queries; q += kSide) {
-        const QueryRows strip{rows_.head + h, job_.strip_heads, rows_.query + q,
-                              Min(kSide, rows_.queries - q)};
-        AttendStrip(strip, h * rows_.queries + q, strip.head / group, keys);
+        const QueryRows query_tile{rows_.head + h, job_.tile_heads, rows_.query + q,
+                                   Min(kSide, rows_.queries - q)};
+        AttendQueryTile(query_tile, h * rows_.queries + q, query_tile.head / group, keys);
       }
     }
   }
 
-  // The strip starts at row `first` of the block.
-  void AttendStrip(const QueryRows& strip, int first, int key_head, Span keys) {
+  // The query tile starts at row `first` of the block.
+  void AttendQueryTile(const QueryRows& query_tile, int first, int key_head, Span keys) {
     Term terms[kChunkTiles];
     int count = 0;
     bool leaks = false;
     for (int slot = 0, key = keys.first; key <= keys.last; ++slot, key += kSide) {
       ScoreTile& tile = tiles_[count];
-      if (!scorer_.Open(strip, key, Min(kSide, keys.last + 1 - key), tile)) continue;
+      if (!scorer_.Open(query_tile, key, Min(kSide, keys.last + 1 - key), tile)) continue;
       if (!(packed_ >> slot & 1)) PackKeys(key_head, tile, slot);
-      scorer_.Score(strip, queries_ + first * job_.key_step, key_slots_[slot], tile);
+      scorer_.Score(query_tile, queries_ + first * job_.key_step, key_slots_[slot], tile);
       terms[count++] = {value_slots_[slot].data, tile.at[0], tile.keys, tile.at};
       value_step_ = value_slots_[slot].step;
       leaks |= MayLeak(tile, value_slots_[slot], in_.value_size);
     }
     if (count == 0) return;
-    for (int row = 0; row < strip.count(); row += kLanes) {
-      Exponentiate(count, row, Lanes(strip.count() - row), first + row);
+    for (int row = 0; row < query_tile.count(); row += kLanes) {
+      Exponentiate(count, row, Lanes(query_tile.count() - row), first + row);
     }
-    if (in_.dropout) Drop(strip, count);
-    SumWeightedRows({terms, count, false, true, strip.count(), in_.value_size, value_step_,
+    if (in_.dropout) Drop(query_tile, count);
+    SumWeightedRows({terms, count, false, true, query_tile.count(), in_.value_size, value_step_,
                      sums_ + first * job_.value_step, job_.value_step, leaks});
   }
 
   void PackKeys(int key_head, const ScoreTile& tile, int slot) {
     const Window keys = scorer_.OfKeys(in_.key, in_.key_size, key_head, tile.key, tile.keys);
     float* const to = keys_ + slot * kSide * job_.key_step;
-    if (job_.thin) {
+    if (job_.is_gemv) {
       key_slots_[slot] = AsRows(keys, to, job_.key_step);
     } else {
       PackColumns(keys, to, kSide);
@@ -121,7 +121,7 @@ class QueryBlock {
 
   // Rows that are read only once are not worth copying.
   FloatRows AsRows(const Window& from, float* to, int64_t step) const {
-    if (job_.thin && from.array.dtype == DType::kFloat32 && from.columns % kLanes == 0) {
+    if (job_.is_gemv && from.array.dtype == DType::kFloat32 && from.columns % kLanes == 0) {
       return {from.array.as<const float>() + from.offset, from.stride};
     }
     return PackWholeVectors(from, 1, to, step);
@@ -165,9 +165,9 @@ class QueryBlock {
     Store(totals_ + block_row, Fma(Load(totals_ + block_row, rows), decays, SumEach(by_row)), rows);
   }
 
-  TFBS_LOOP void Drop(const QueryRows& strip, int tiles) {
+  TFBS_LOOP void Drop(const QueryRows& query_tile, int tiles) {
     const Dropper dropper = dropper_;
-    strip.ForEach([&](int row, int head, int query) {
+    query_tile.ForEach([&](int row, int head, int query) {
       const int64_t start = scorer_.RowIndex(head, query) * in_.key_length;
       for (ScoreTile* tile = tiles_; tile != tiles_ + tiles; ++tile) {
         for (int i = 0; i < kSide; i += kLanes) {
@@ -195,7 +195,7 @@ class QueryBlock {
   const QueryRows rows_;
   float *const queries_, *const sums_, *const keys_, *const values_;
   float peaks_[AttentionJob::kMaxRows], totals_[AttentionJob::kMaxRows];
-  // A tile's keys and values are packed when the first strip needs them.
+  // A tile's keys and values are packed when the first query tile needs them.
   uint32_t packed_;
   FloatRows key_slots_[kChunkTiles], value_slots_[kChunkTiles];
   int64_t value_step_;

@@ -9,21 +9,21 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-// Keeps the tasks of a chain in order at each strip. A task waits only for earlier ones, and the
-// team starts tasks in order, so those are running or finished.
+// Keeps the tasks of a chain in order at each query tile. A task waits only for earlier ones, and
+// the team starts tasks in order, so those are running or finished.
 class ChainLink {
  public:
   ChainLink(const AttentionGradJob& job, int64_t task) : job_(job), task_(task) {}
 
-  // This task will add nothing more to the strips before this one.
-  void Reach(int64_t strip) const {
-    __atomic_store_n(job_.progress + task_, strip, __ATOMIC_RELEASE);
+  // This task will add nothing more to the query tiles before this one.
+  void Reach(int64_t query_tile) const {
+    __atomic_store_n(job_.progress + task_, query_tile, __ATOMIC_RELEASE);
   }
 
-  void WaitForTurn(int64_t strip) const {
+  void WaitForTurn(int64_t query_tile) const {
     for (int64_t earlier = task_ - job_.chains; earlier >= 0; earlier -= job_.chains) {
       int64_t reached;
-      while ((reached = __atomic_load_n(job_.progress + earlier, __ATOMIC_ACQUIRE)) <= strip) {
+      while ((reached = __atomic_load_n(job_.progress + earlier, __ATOMIC_ACQUIRE)) <= query_tile) {
         sched_yield();
       }
       if (reached == AttentionGradJob::kFinished) return;
@@ -61,28 +61,33 @@ class KeyChunk {
         doutputs_(job.doutputs.of(worker)),
         dqueries_(job.dqueries.of(worker)) {}
 
-  // Strips go from the last to the first. The next task of the chain, whose keys are later, then
-  // tends to start at strips that this one never visits or has just left. `passed` counts them.
+  // Query tiles go from the last to the first. The next task of the chain, whose keys are later,
+  // then tends to start at query tiles that this one never visits or has just left. `passed` counts
+  // them.
   void Run(const ChainLink& link, int64_t& passed) {
     const int keys = span_.last + 1 - span_.first, group = in_.heads / in_.key_heads;
     __builtin_memset(dkeys_, 0, sizeof(float) * keys * job_.key_step);
     __builtin_memset(dvalues_, 0, sizeof(float) * keys * job_.value_step);
     const Span reach = scorer_.Reach(span_, true);
-    const int strips = CeilDiv(in_.query_length, kSide);
-    const int begin = strips - CeilDiv(reach.last + 1, kSide), end = strips - reach.first / kSide;
-    for (int head = key_head_ * group; head < (key_head_ + 1) * group; ++head, passed += strips) {
-      const auto rows_of = [&](int strip, int count) {
-        const int first = Max((strips - strip - count) * kSide, reach.first);
-        return QueryRows{head, 1, first, Min((strips - strip) * kSide, reach.last + 1) - first};
+    const int query_tiles = CeilDiv(in_.query_length, kSide);
+    const int begin = query_tiles - CeilDiv(reach.last + 1, kSide),
+              end = query_tiles - reach.first / kSide;
+    for (int head = key_head_ * group; head < (key_head_ + 1) * group;
+         ++head, passed += query_tiles) {
+      const auto rows_of = [&](int query_tile, int count) {
+        const int first = Max((query_tiles - query_tile - count) * kSide, reach.first);
+        return QueryRows{head, 1, first,
+                         Min((query_tiles - query_tile) * kSide, reach.last + 1) - first};
       };
-      const auto empty = [&](int strip, int count) {
-        return scorer_.Classify(rows_of(strip, count), span_) == kEmpty;
+      const auto empty = [&](int query_tile, int count) {
+        return scorer_.Classify(rows_of(query_tile, count), span_) == kEmpty;
       };
-      for (int strip = begin; (strip = SkipEmpty(strip, end, empty)) < end; ++strip) {
-        link.Reach(passed + strip);
-        if (!Differentiate(rows_of(strip, 1))) continue;
-        link.WaitForTurn(passed + strip);
-        AddQueryGrad(rows_of(strip, 1));
+      for (int query_tile = begin; (query_tile = SkipEmpty(query_tile, end, empty)) < end;
+           ++query_tile) {
+        link.Reach(passed + query_tile);
+        if (!Differentiate(rows_of(query_tile, 1))) continue;
+        link.WaitForTurn(passed + query_tile);
+        AddQueryGrad(rows_of(query_tile, 1));
       }
     }
     link.Reach(passed);
@@ -91,29 +96,30 @@ class KeyChunk {
   }
 
  private:
-  // Adds a strip's share to dkey, dvalue and dbias, and makes its dquery. False if it sees nothing.
-  bool Differentiate(const QueryRows& strip) {
-    const int key_step = job_.key_step, value_step = job_.value_step, rows = strip.queries;
+  // Adds a query tile's share to dkey, dvalue and dbias, and makes its dquery. False if it sees
+  // nothing.
+  bool Differentiate(const QueryRows& query_tile) {
+    const int key_step = job_.key_step, value_step = job_.value_step, rows = query_tile.queries;
     Term terms[kChunkTiles];
     int count = 0;
     bool leaks = false;
     for (int at = 0, key = span_.first; key <= span_.last; at += kSide, key += kSide) {
-      if (!scorer_.Open(strip, key, Min(kSide, span_.last + 1 - key), tile_)) continue;
-      if (count == 0) PackStrip(strip);
+      if (!scorer_.Open(query_tile, key, Min(kSide, span_.last + 1 - key), tile_)) continue;
+      if (count == 0) PackQueryTile(query_tile);
       if (!(packed_ >> at / kSide & 1)) PackKeys(at);
-      const FloatRows keys = job_.thin ? FloatRows{keys_ + at * key_step, key_step}
-                                       : FloatRows{key_columns_ + at * in_.key_size, kSide};
-      scorer_.Score(strip, queries_, keys, tile_, slopes_);
+      const FloatRows keys = job_.is_gemv ? FloatRows{keys_ + at * key_step, key_step}
+                                          : FloatRows{key_columns_ + at * in_.key_size, kSide};
+      scorer_.Score(query_tile, queries_, keys, tile_, slopes_);
       auto& dscores = dscores_[count];
       MultiplyIntoTile({doutputs_, value_step}, rows, {value_columns_ + at * in_.value_size, kSide},
                        in_.value_size, tile_.keys, dscores);
-      BackThroughSoftmax(strip, dscores);
+      BackThroughSoftmax(query_tile, dscores);
       if (tile_.masked) {  // a NaN in a value or in a row's statistics reaches unseen pairs too
         FillUnseen(tile_, rows, 0, tile_.at);
         FillUnseen(tile_, rows, 0, dscores);
       }
       leaks |= MayLeak(tile_, {keys_ + at * key_step, key_step}, in_.key_size);
-      if (job_.dbias) AddBiasGrad(strip, dscores);
+      if (job_.dbias) AddBiasGrad(query_tile, dscores);
       if (in_.soft_cap != 0) BackThroughCap(rows, dscores);
       const Term to_values{doutputs_, tile_.at[0], rows, doutputs_};
       SumWeightedRows({&to_values, 1, true, true, tile_.keys, in_.value_size, value_step,
@@ -129,31 +135,32 @@ class KeyChunk {
     return true;
   }
 
-  Window Of(const QueryRows& strip, Input array, int size) const {
-    return scorer_.OfQueries(array, size, strip.head, strip.query, strip.queries);
+  Window Of(const QueryRows& query_tile, Input array, int size) const {
+    return scorer_.OfQueries(array, size, query_tile.head, query_tile.query, query_tile.queries);
   }
 
-  void PackStrip(const QueryRows& strip) const {
-    PackWholeVectors(Of(strip, in_.query, in_.key_size), in_.scale, queries_, job_.key_step);
-    PackWholeVectors(Of(strip, job_.doutput, in_.value_size), 1, doutputs_, job_.value_step);
+  void PackQueryTile(const QueryRows& query_tile) const {
+    PackWholeVectors(Of(query_tile, in_.query, in_.key_size), in_.scale, queries_, job_.key_step);
+    PackWholeVectors(Of(query_tile, job_.doutput, in_.value_size), 1, doutputs_, job_.value_step);
   }
 
   // The open tile's keys, which start at `at` in the chunk.
   void PackKeys(int at) {
     const Window keys = scorer_.OfKeys(in_.key, in_.key_size, key_head_, tile_.key, tile_.keys);
     PackWholeVectors(keys, 1, keys_ + at * job_.key_step, job_.key_step);
-    if (!job_.thin) PackColumns(keys, key_columns_ + at * in_.key_size, kSide);
+    if (!job_.is_gemv) PackColumns(keys, key_columns_ + at * in_.key_size, kSide);
     PackColumns(scorer_.OfKeys(in_.value, in_.value_size, key_head_, tile_.key, tile_.keys),
                 value_columns_ + at * in_.value_size, kSide);
     packed_ |= 1u << at / kSide;
   }
 
   // The tile's scores become its weights, and the weights' gradients become the scores'.
-  TFBS_LOOP void BackThroughSoftmax(const QueryRows& strip, float (&gradients)[kSide][kSide]) {
+  TFBS_LOOP void BackThroughSoftmax(const QueryRows& query_tile, float (&gradients)[kSide][kSide]) {
     const Dropper dropper = dropper_;
-    const int64_t first = scorer_.RowIndex(strip.head, strip.query), length = in_.key_length;
+    const int64_t first = scorer_.RowIndex(query_tile.head, query_tile.query),
+                  length = in_.key_length;
     const float *const logsumexp = job_.logsumexp + 2 * first, *const deltas = job_.deltas + first;
-    const int rows = strip.queries, keys = tile_.keys, key = tile_.key;
+    const int rows = query_tile.queries, keys = tile_.keys, key = tile_.key;
     for (int row = 0; row < rows; ++row) {
       const float shift = logsumexp[2 * row], log = logsumexp[2 * row + 1], delta = deltas[row];
       for (int i = 0; i < keys; i += kLanes) {
@@ -177,22 +184,24 @@ class KeyChunk {
     }
   }
 
-  TFBS_LOOP void AddBiasGrad(const QueryRows& strip, const float (&dscores)[kSide][kSide]) const {
+  TFBS_LOOP void AddBiasGrad(const QueryRows& query_tile,
+                             const float (&dscores)[kSide][kSide]) const {
     const int64_t step = job_.in.bias_strides[2];
-    float* const dbias = job_.dbias + scorer_.BiasIndex(strip.head, strip.query) + tile_.key;
+    float* const dbias =
+        job_.dbias + scorer_.BiasIndex(query_tile.head, query_tile.query) + tile_.key;
     ForVectors(tile_.keys, [&](int64_t i, auto n) {
       Vec sum{};
-      for (int row = 0; row < strip.queries; ++row) {
+      for (int row = 0; row < query_tile.queries; ++row) {
         sum += Load(dscores[row] + i);
-        if (step == 0 && row + 1 < strip.queries) continue;
+        if (step == 0 && row + 1 < query_tile.queries) continue;
         Store(dbias + row * step + i, Load(dbias + row * step + i, n) + sum, n);
         sum = Vec{};
       }
     });
   }
 
-  TFBS_LOOP void AddQueryGrad(const QueryRows& strip) const {
-    const Window window = Of(strip, {}, in_.key_size);
+  TFBS_LOOP void AddQueryGrad(const QueryRows& query_tile) const {
+    const Window window = Of(query_tile, {}, in_.key_size);
     const Vec scale = Splat(in_.scale);
     for (int row = 0; row < window.rows; ++row) {
       const float* from = dqueries_ + row * job_.key_step;

@@ -7,8 +7,8 @@
 
 namespace tfbs::cpu {
 
-// Scores are made in tiles of up to kSide rows by kSide keys, with the lanes along the keys. A
-// strip is the rows of a tile, and a chunk is the keys that are packed at one time.
+// Scores are made in tiles of up to kSide rows by kSide keys, with the lanes along the keys. Those
+// rows are a query tile, and a chunk is the keys that are packed at one time.
 struct AttentionShared {
   static constexpr int kSide = 32;  // the keys in one word of Visibility::Bits
   static constexpr int kMaxChunk = 256;
@@ -18,17 +18,18 @@ struct AttentionShared {
   const KeySummary* summaries;
   int chunk;
   int key_step, value_step;  // between packed rows of the two head sizes
-  bool thin;                 // a strip has too few rows to pay for transposing the keys
+  bool is_gemv;              // a query tile has too few rows to pay for transposing the keys
 };
 
 // A task takes a block of heads by queries through one of `splits` shares of the keys in its reach.
-// A strip is either some queries of one head, or all the queries of some heads with one key head.
+// A query tile is either some queries of one head, or all the queries of some heads with one key
+// head.
 struct AttentionJob : AttentionShared {
   static constexpr int kMaxRows = 256;  // of a block
 
   Output output;
   float* logsumexp;
-  int strip_heads, block_heads, block_queries;
+  int tile_heads, block_heads, block_queries;
   int splits;
   float* partials;  // if split, [batch, heads, queries, splits]: the largest score, total and sums
   Scratch<float> queries, sums, keys, values;
@@ -36,7 +37,7 @@ struct AttentionJob : AttentionShared {
 
 // A task owns a chunk of keys, and so their gradients and their columns of dbias. It takes in turn
 // all the examples and key heads that share those columns. The tasks that differ only in their
-// chunk form a chain, and add to each strip of dquery in the order of the chain.
+// chunk form a chain, and add to each query tile of dquery in the order of the chain.
 struct AttentionGradJob : AttentionShared {
   static constexpr int64_t kFinished = INT64_MAX;
 
@@ -46,7 +47,7 @@ struct AttentionGradJob : AttentionShared {
   float *dquery, *dbias;  // sums that start at zero; dbias may be null
   float* deltas;          // [batch, heads, queries]: doutput . output - dlogsumexp
   int64_t task_examples, task_key_heads, chains;
-  int64_t* progress;  // by task: how many of its strips it has left behind
+  int64_t* progress;  // by task: how many of its query tiles it has left behind
   Scratch<float> key_columns, value_columns, keys, dkeys, dvalues, queries, doutputs, dqueries;
 };
 

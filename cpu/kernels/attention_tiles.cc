@@ -122,7 +122,7 @@ bool Scorer::Open(const QueryRows& rows, int key, int keys, ScoreTile& tile) con
 void Scorer::Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile,
                    float (*slopes)[kSide]) const {
   const FloatRows packed{queries, job_.key_step};
-  if (job_.thin) {
+  if (job_.is_gemv) {
     DotKeys(packed, rows.count(), keys, job_.in.key_size, tile);
   } else {
     MultiplyIntoTile(packed, rows.count(), keys, job_.in.key_size, tile.keys, tile.at);

@@ -53,7 +53,7 @@ class Scorer {
   bool Open(const QueryRows& rows, int key, int keys, ScoreTile& tile) const;
 
   // Fills an open tile, with -infinity where a key is not seen. The queries are packed and scaled.
-  // The keys are rows if the job is thin, and otherwise columns.
+  // The keys are rows if the job is a gemv, and otherwise columns.
   // Under a soft cap, `slopes` gets its derivative at each pair, if it is given.
   void Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile,
              float (*slopes)[kSide] = nullptr) const;

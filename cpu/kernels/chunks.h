@@ -100,8 +100,8 @@ TFBS_INLINE const void* WeightsAhead(const MatmulJob& job, const Chunk& next, in
   return blocks.as<const char>() + weight * SizeOf(blocks.dtype);
 }
 
-// Adds a chunk into sums[row * job.span + column - span_begin], for a thin job's float32 rows.
-void MultiplyThin(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
+// Adds a chunk into sums[row * job.span + column - span_begin], for a gemv job's float32 rows.
+void MultiplyGemv(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
                   float* sums);
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -2,7 +2,7 @@
 // columns are positions, which it reads from the patch through a table.
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
-#include "cpu/kernels/lattice.h"
+#include "cpu/kernels/matrix_view.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/patch.h"
 

@@ -1,7 +1,7 @@
 // The filter gradient. The lanes run along the outputs of a strip, the tile routine's columns are
 // the inputs of a piece, and its terms are the rows of a box.
 #include "cpu/kernels/build.h"
-#include "cpu/kernels/lattice.h"
+#include "cpu/kernels/matrix_view.h"
 #include "cpu/kernels/patch.h"
 
 namespace tfbs::cpu::TFBS_ISA {

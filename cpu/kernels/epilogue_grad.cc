@@ -1,12 +1,12 @@
 #include "cpu/kernels/activation.h"
-#include "cpu/kernels/band.h"
 #include "cpu/kernels/build.h"
+#include "cpu/kernels/sweep.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-template <class T, class Band>
-TFBS_LOOP void EpilogueGradBand(const EpilogueGradArgs args, const Band band,
+template <class T, class Tile>
+TFBS_LOOP void EpilogueGradTile(const EpilogueGradArgs args, const Tile tile,
                                 const FeatureSums& sums) {
   const auto body = [=](auto at) {
     Vec dz = at.Get(args.dy.as<const T>());
@@ -16,7 +16,7 @@ TFBS_LOOP void EpilogueGradBand(const EpilogueGradArgs args, const Band band,
     }
     at.AddToFeature(0, dz);
   };
-  band.Map([&](auto) { return body; }, sums);
+  tile.Map([&](auto) { return body; }, sums);
 }
 
 }  // namespace
@@ -24,8 +24,8 @@ TFBS_LOOP void EpilogueGradBand(const EpilogueGradArgs args, const Band band,
 void EpilogueGrad(const EpilogueGradJob& job, int64_t task, int) {
   const FeatureSums sums(job.partials, task);
   WithType(job.args.dy.dtype, [&](auto type) {
-    ForBands(job.grid, task,
-             [&](const auto& band) { EpilogueGradBand<decltype(type)>(job.args, band, sums); });
+    ForTiles(job.grid, task,
+             [&](const auto& tile) { EpilogueGradTile<decltype(type)>(job.args, tile, sums); });
   });
 }
 

@@ -1,5 +1,5 @@
 #include "cpu/kernels/build.h"
-#include "cpu/kernels/lattice.h"
+#include "cpu/kernels/matrix_view.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
@@ -9,23 +9,23 @@ void L2Normalize(const L2NormalizeJob& job, int64_t task, int) {
   const int64_t vectors = CeilDiv(strip.outputs.count, kLanes);
   Vec w[kSide][kVectors], dy[kSide][kVectors];
   const auto floats = [](auto& array) { return reinterpret_cast<float*>(array); };
-  // Calls visit(lattice) for each tap of each piece, with its values in w and dy.
+  // Calls visit(view) for each tap of each piece, with its values in w and dy.
   const auto for_pieces = [&](auto visit) {
     for (int64_t tap = 0; tap < job.taps; ++tap) {
       for (int64_t i = strip.begin; i < strip.end; ++i) {
-        const Lattice lattice = TapWeights(job.strips, job.strips.pieces[i], tap);
-        Gather(job.weights, lattice, floats(w), kSide);
-        if (job.dy) Gather(job.dy, lattice, floats(dy), kSide);
-        visit(lattice);
+        const MatrixView view = TapWeights(job.strips, job.strips.pieces[i], tap);
+        Gather(job.weights, view, floats(w), kSide);
+        if (job.dy) Gather(job.dy, view, floats(dy), kSide);
+        visit(view);
       }
     }
   };
 
   Vec squares[kVectors] = {}, dot[kVectors] = {};
-  for_pieces([&](const Lattice& lattice) {
+  for_pieces([&](const MatrixView& view) {
     for (int64_t v = 0; v < vectors; ++v) {
       Vec piece_squares{}, piece_dot{};
-      for (int64_t row = 0; row < lattice.rows; ++row) {
+      for (int64_t row = 0; row < view.rows; ++row) {
         piece_squares = Fma(w[row][v], w[row][v], piece_squares);
         if (job.dy) piece_dot = Fma(w[row][v], dy[row][v], piece_dot);
       }
@@ -34,7 +34,7 @@ void L2Normalize(const L2NormalizeJob& job, int64_t task, int) {
     }
   });
 
-  const Lattice features{0, 1, 0, strip.outputs, 1};
+  const MatrixView features{0, 1, 0, strip.outputs, 1};
   Vec scale[kVectors], dgain[kVectors], along[kVectors];
   if (job.gain) Gather(job.gain, features, floats(scale), 0);
   for (int64_t v = 0; v < vectors; ++v) {
@@ -46,13 +46,13 @@ void L2Normalize(const L2NormalizeJob& job, int64_t task, int) {
   }
   if (job.dgain) Scatter(floats(dgain), 0, job.dgain, features, false);
 
-  for_pieces([&](const Lattice& lattice) {
-    for (int64_t row = 0; row < lattice.rows; ++row) {
+  for_pieces([&](const MatrixView& view) {
+    for (int64_t row = 0; row < view.rows; ++row) {
       for (int64_t v = 0; v < vectors; ++v) {
         w[row][v] = (job.dy ? Fma(w[row][v], -along[v], dy[row][v]) : w[row][v]) * scale[v];
       }
     }
-    Scatter(floats(w), kSide, job.result, lattice, false);
+    Scatter(floats(w), kSide, job.result, view, false);
   });
 }
 

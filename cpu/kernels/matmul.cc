@@ -10,7 +10,7 @@ namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
 // One worker's product of one panel. The panel is [tiles, inputs, tile_rows], and the sums of a
-// span are [tiles, span, tile_rows]. In a thin job they are [rows, inputs] and [rows, span].
+// span are [tiles, span, tile_rows]. In a gemv job they are [rows, inputs] and [rows, span].
 class PanelProduct {
  public:
   PanelProduct(const MatmulJob& job, int64_t panel, int worker)
@@ -25,7 +25,7 @@ class PanelProduct {
 
   void Pack() const {
     const int64_t inputs = job_.lines.inputs;
-    if (job_.thin) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, panel_, inputs);
+    if (job_.is_gemv) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, panel_, inputs);
     if (job_.by_feature) return PackFeatures();
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
       const Window tile{args_.x, (first_row_ + row) * inputs, inputs, TileRows(row), inputs};
@@ -41,8 +41,8 @@ class PanelProduct {
     for (int now = 0; more; now ^= 1) {
       const Chunk &chunk = chunks[now], &next = chunks[now ^ 1];
       more = walk.Next(chunks[now ^ 1]);
-      if (job_.thin) {
-        MultiplyThin(job_, chunk, next, panel_, sums_);
+      if (job_.is_gemv) {
+        MultiplyGemv(job_, chunk, next, panel_, sums_);
       } else {
         Multiply(chunk, next, walk.max_depth());
       }
@@ -133,7 +133,7 @@ class PanelProduct {
     Epilogue epilogue{args_.activation,   args_.bias, args_.y, args_.preactivation,
                       job_.lines.outputs, first_row_, rows_,   begin,
                       end - begin};
-    if (job_.thin) return FinishRows(epilogue, sums_, job_.span);
+    if (job_.is_gemv) return FinishRows(epilogue, sums_, job_.span);
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
       epilogue.first_row = first_row_ + row;
       epilogue.rows = TileRows(row);

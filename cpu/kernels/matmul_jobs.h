@@ -37,7 +37,7 @@ struct MatmulJob {
   MatmulArgs args;
   Lines lines;
   bool by_feature;  // x and y are [features, rows], and there is no bias or activation
-  bool thin;        // too few rows to fill a vector, so the lanes run along the weights instead
+  bool is_gemv;     // too few rows to fill a vector, so the lanes run along the weights instead
   bool pairs;       // bfloat16 is multiplied as it is, two inputs to a lane
   bool staged;      // the weights are converted, gated or paired on their way to the tile routine
   int64_t tile_rows, panel_rows;

@@ -1,4 +1,4 @@
-// The forward norms. Each stage is a sweep over a band, which only the first reads from memory.
+// The forward norms. Each stage is a sweep over a tile, which only the first reads from memory.
 #include <type_traits>
 
 #include "cpu/kernels/activation.h"
@@ -30,14 +30,14 @@ struct SumsThenLargest {
   Vec operator()(int k, Vec a, Vec b) const { return k < kSums ? a + b : Larger(a, b); }
 };
 
-template <class T, class U, class Band>
-TFBS_LOOP void WriteTotal(const NormJob& job, const Band band) {
+template <class T, class U, class Tile>
+TFBS_LOOP void WriteTotal(const NormJob& job, const Tile tile) {
   const T* x = job.args.x.as<const T>();
   const U* residual = Optional<const U>(job.args.residual);
   U* total = job.args.total.as<U>();
   const float* bias = job.bias;
   const Dropper drop(job.args.spec.dropout);
-  band.Map([&](auto) {
+  tile.Map([&](auto) {
     return [=](auto at) {
       Vec v = at.Get(x);
       if (TFBS_MOSTLY(bias)) v += at.Parameter(bias);
@@ -50,13 +50,13 @@ TFBS_LOOP void WriteTotal(const NormJob& job, const Band band) {
 
 // One sweep gives the variance as E[x^2] - mean^2 where the mean is no larger than the spread, so
 // that at most one bit cancels. The other rows are swept again, centred on that first mean.
-template <class T, class U, class Band>
-void FindStatistics(const NormJob& job, const Band& band, const U* x, const T* y,
+template <class T, class U, class Tile>
+void FindStatistics(const NormJob& job, const Tile& tile, const U* x, const T* y,
                     RowStatistics& statistics) {
   const bool layer = job.args.spec.kind == NormKind::kLayer;
-  const int vectors = band.vectors();
+  const int vectors = tile.vectors();
   PerRow centre, moments[2];
-  Moments<false>(band, x, nullptr, moments, y);
+  Moments<false>(tile, x, nullptr, moments, y);
   if (layer) {
     Ints again{};
     for (int v = 0; v < vectors; ++v) {
@@ -65,7 +65,7 @@ void FindStatistics(const NormJob& job, const Band& band, const U* x, const T* y
       centre[v] = coarse ? mean : Vec{};
       again |= coarse;
     }
-    if (Any(again)) Moments<true>(band, x, &centre, moments);
+    if (Any(again)) Moments<true>(tile, x, &centre, moments);
   }
   for (int v = 0; v < vectors; ++v) {
     const Vec rest = layer ? moments[0][v] : Vec{};
@@ -77,7 +77,7 @@ void FindStatistics(const NormJob& job, const Band& band, const U* x, const T* y
   }
 }
 
-// Gives value(place), the unrounded y of a row, and fetches the next band's inputs meanwhile.
+// Gives value(place), the unrounded y of a row, and fetches the next tile's inputs meanwhile.
 template <class T, class U, class Row>
 auto NormValue(const NormJob& job, const U* source, const RowStatistics& statistics, Row row) {
   const T* x = job.args.x.as<const T>();
@@ -94,11 +94,11 @@ auto NormValue(const NormJob& job, const U* source, const RowStatistics& statist
   };
 }
 
-template <class T, class U, class Band>
-TFBS_LOOP void WriteNormalised(const NormJob& job, const Band band, const U* source,
+template <class T, class U, class Tile>
+TFBS_LOOP void WriteNormalised(const NormJob& job, const Tile tile, const U* source,
                                const RowStatistics& statistics) {
   T* y = job.args.y.as<T>();
-  band.Map([&](auto row) {
+  tile.Map([&](auto row) {
     return
         [y, value = NormValue<T>(job, source, statistics, row)](auto at) { at.Set(y, value(at)); };
   });
@@ -110,12 +110,12 @@ Vec Smoothed(At at, Vec y, const float* smooth) {
 }
 
 // Writes the rows' scales, given their largest magnitudes, and gives the reciprocals.
-void WriteScales(const NormArgs& args, const BandShape& band, PerRow& largest, PerRow& inverse) {
-  for (int v = 0; v < band.vectors(); ++v) {
+void WriteScales(const NormArgs& args, const TileShape& tile, PerRow& largest, PerRow& inverse) {
+  for (int v = 0; v < tile.vectors(); ++v) {
     largest[v] /= args.quantized.dtype == DType::kInt8 ? 127.0f : 448.0f;
     inverse[v] = largest[v] < __FLT_MIN__ ? Vec{} : 1.0f / largest[v];
   }
-  band.Write(largest, args.scale.as<float>());
+  tile.Write(largest, args.scale.as<float>());
 }
 
 template <class At>
@@ -125,21 +125,21 @@ void Quantize(At at, Vec quotient, Output quantized) {
   Write(quantized.as<uint8_t>() + at.offset, at.count, LowBytes(codes));
 }
 
-template <class T, class U, class Band>
-TFBS_LOOP void WriteQuantized(const NormJob& job, const Band band, const U* source,
+template <class T, class U, class Tile>
+TFBS_LOOP void WriteQuantized(const NormJob& job, const Tile tile, const U* source,
                               const RowStatistics& statistics) {
   const float* smooth = job.smooth_scale;
   PerRow largest[1], inverse;
-  band.Reduce(largest, SumsThenLargest<0>{}, [&](auto row) {
+  tile.Reduce(largest, SumsThenLargest<0>{}, [&](auto row) {
     return [=, value = NormValue<T>(job, source, statistics, row)](auto at, Vec* partial) {
       *partial = Larger(*partial, Abs(at.Valid(Smoothed(at, value(at), smooth))));
     };
   });
-  WriteScales(job.args, band, largest[0], inverse);
+  WriteScales(job.args, tile, largest[0], inverse);
 
   T* y = Optional<T>(job.args.y);
   const Output quantized = job.args.quantized;
-  band.Map([&](auto row) {
+  tile.Map([&](auto row) {
     return [=, value = NormValue<T>(job, source, statistics, row), by = row(inverse)](auto at) {
       const Vec v = value(at);
       if (y) at.Set(y, v);
@@ -151,26 +151,26 @@ TFBS_LOOP void WriteQuantized(const NormJob& job, const Band band, const U* sour
 // Where y is x * gain * rstd and is not kept, its largest magnitude is found beside the mean
 // square, which saves a sweep.
 template <class U>
-TFBS_LOOP void QuantizeRms(const NormJob& job, const RowBand band, const U* x) {
+TFBS_LOOP void QuantizeRms(const NormJob& job, const RowTile tile, const U* x) {
   const float *gain = job.gain, *smooth = job.smooth_scale;
   const Output quantized = job.args.quantized;
   const auto scaled = [=](auto at) { return Smoothed(at, at.Get(x) * at.Parameter(gain), smooth); };
   PerRow found[2], inverse;
   PerRow &rstd = found[0], &largest = found[1];
-  band.Reduce(found, SumsThenLargest<1>{}, [&](auto) {
+  tile.Reduce(found, SumsThenLargest<1>{}, [&](auto) {
     return [=](auto at, Vec* partial) {
       at.Reserve(quantized.as<uint8_t>());
       partial[0] = Fma(at.Get(x), at.Get(x), partial[0]);
       partial[1] = Larger(partial[1], Abs(scaled(at)));
     };
   });
-  for (int v = 0; v < band.vectors(); ++v) {
-    rstd[v] = 1.0f / Sqrt(rstd[v] / static_cast<float>(band.width) + job.args.epsilon);
+  for (int v = 0; v < tile.vectors(); ++v) {
+    rstd[v] = 1.0f / Sqrt(rstd[v] / static_cast<float>(tile.width) + job.args.epsilon);
     largest[v] *= rstd[v];
   }
-  band.Write(rstd, job.args.rstd.as<float>());
-  WriteScales(job.args, band, largest, inverse);
-  band.Map([&](auto row) {
+  tile.Write(rstd, job.args.rstd.as<float>());
+  WriteScales(job.args, tile, largest, inverse);
+  tile.Map([&](auto row) {
     return [=, by = row(inverse) * row(rstd)](auto at) {
       at.Expect(x);
       Quantize(at, scaled(at) * by, quantized);
@@ -178,27 +178,27 @@ TFBS_LOOP void QuantizeRms(const NormJob& job, const RowBand band, const U* x) {
   });
 }
 
-template <class T, class U, class Band>
-void NormBand(const NormJob& job, Band band) {
+template <class T, class U, class Tile>
+void NormTile(const NormJob& job, Tile tile) {
   const NormArgs& args = job.args;
-  if (args.total) WriteTotal<T, U>(job, band);
+  if (args.total) WriteTotal<T, U>(job, tile);
   const U* source = args.total ? args.total.as<const U>() : args.x.as<const U>();
-  if constexpr (std::is_same_v<Band, RowBand>) {
+  if constexpr (std::is_same_v<Tile, RowTile>) {
     if (const int done =
-            sizeof(T) == 2 && IsPlain(job, band) ? NormalisePlainRows<T>(job, band) : 0) {
-      if (done == band.rows) return;
-      band.rows -= done, band.first_statistic += done, band.offset += done * band.width;
+            sizeof(T) == 2 && IsPlain(job, tile) ? NormalisePlainRows<T>(job, tile) : 0) {
+      if (done == tile.rows) return;
+      tile.rows -= done, tile.first_statistic += done, tile.offset += done * tile.width;
     }
     if (args.spec.kind == NormKind::kRms && !args.y && !args.beta && !args.spec.relu) {
-      return QuantizeRms(job, band, source);
+      return QuantizeRms(job, tile, source);
     }
   }
   RowStatistics statistics;
-  FindStatistics(job, band, source, Optional<const T>(args.y), statistics);
-  if (args.mean) band.Write(statistics.mean, args.mean.as<float>());
-  band.Write(statistics.rstd, args.rstd.as<float>());
-  if (args.quantized) return WriteQuantized<T>(job, band, source, statistics);
-  WriteNormalised<T>(job, band, source, statistics);
+  FindStatistics(job, tile, source, Optional<const T>(args.y), statistics);
+  if (args.mean) tile.Write(statistics.mean, args.mean.as<float>());
+  tile.Write(statistics.rstd, args.rstd.as<float>());
+  if (args.quantized) return WriteQuantized<T>(job, tile, source, statistics);
+  WriteNormalised<T>(job, tile, source, statistics);
 }
 
 }  // namespace
@@ -206,8 +206,8 @@ void NormBand(const NormJob& job, Band band) {
 void Norm(const NormJob& job, int64_t task, int) {
   const DType data = job.args.x.dtype;
   WithNormTypes(data, job.args.total ? job.args.total.dtype : data, [&](auto type, auto total) {
-    ForBands(job.grid, task,
-             [&](const auto& band) { NormBand<decltype(type), decltype(total)>(job, band); });
+    ForTiles(job.grid, task,
+             [&](const auto& tile) { NormTile<decltype(type), decltype(total)>(job, tile); });
   });
 }
 

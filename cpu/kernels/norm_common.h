@@ -2,7 +2,7 @@
 #ifndef TFBS_CPU_KERNELS_NORM_COMMON_H_
 #define TFBS_CPU_KERNELS_NORM_COMMON_H_
 
-#include "cpu/kernels/band.h"
+#include "cpu/kernels/sweep.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
@@ -31,10 +31,10 @@ struct RowStatistics {
 
 // The means of x, less its centre with kCentred, and of the square of that. The first sweep
 // also fetches the output.
-template <bool kCentred, class Band, class U, class T = U>
-TFBS_LOOP void Moments(const Band band, const U* x, const PerRow* centre, PerRow (&moments)[2],
+template <bool kCentred, class Tile, class U, class T = U>
+TFBS_LOOP void Moments(const Tile tile, const U* x, const PerRow* centre, PerRow (&moments)[2],
                        const T* output = nullptr) {
-  band.Reduce(moments, Plus{}, [&](auto row) {
+  tile.Reduce(moments, Plus{}, [&](auto row) {
     return [=, c = kCentred ? row(*centre) : Vec{}](auto at, Vec* sums) {
       const Vec d = kCentred ? at.Valid(at.Get(x) - c) : at.Get(x);
       if (!kCentred && TFBS_MOSTLY(output)) at.Reserve(output);
@@ -42,8 +42,8 @@ TFBS_LOOP void Moments(const Band band, const U* x, const PerRow* centre, PerRow
       sums[1] = Fma(d, d, sums[1]);
     };
   });
-  for (int v = 0; v < band.vectors(); ++v) {
-    for (PerRow& moment : moments) moment[v] /= static_cast<float>(band.width);
+  for (int v = 0; v < tile.vectors(); ++v) {
+    for (PerRow& moment : moments) moment[v] /= static_cast<float>(tile.width);
   }
 }
 

@@ -9,19 +9,19 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-template <class U, class Band>
-void RecoverStatistics(const NormGradArgs& args, const Band& band, RowStatistics& statistics) {
-  const int vectors = band.vectors();
-  band.Read(args.rstd.as<const float>(), statistics.rstd);
+template <class U, class Tile>
+void RecoverStatistics(const NormGradArgs& args, const Tile& tile, RowStatistics& statistics) {
+  const int vectors = tile.vectors();
+  tile.Read(args.rstd.as<const float>(), statistics.rstd);
   for (int v = 0; v < vectors; ++v) statistics.mean[v] = statistics.shift[v] = Vec{};
   if (!args.mean) return;
-  band.Read(args.mean.as<const float>(), statistics.mean);
+  tile.Read(args.mean.as<const float>(), statistics.mean);
   const auto coarse = [&](int v) { return Abs(statistics.mean[v]) * statistics.rstd[v] > 1.0f; };
   Ints any{};
   for (int v = 0; v < vectors; ++v) any |= coarse(v);
   if (!Any(any)) return;
   PerRow moments[2];
-  Moments<true>(band, args.saved.as<const U>(), &statistics.mean, moments);
+  Moments<true>(tile, args.saved.as<const U>(), &statistics.mean, moments);
   for (int v = 0; v < vectors; ++v) {
     statistics.shift[v] = coarse(v) ? -moments[0][v] * statistics.rstd[v] : Vec{};
   }
@@ -53,9 +53,9 @@ auto GradTermsOf(const NormGradJob& job, const RowStatistics& statistics, Row ro
   };
 }
 
-// The means of g and of g * n, and the band's share of dgamma and dbeta.
-template <bool kFromOutput, class T, class U, class Band>
-TFBS_LOOP void GradMeans(const NormGradJob& job, const Band band, const RowStatistics& statistics,
+// The means of g and of g * n, and the tile's share of dgamma and dbeta.
+template <bool kFromOutput, class T, class U, class Tile>
+TFBS_LOOP void GradMeans(const NormGradJob& job, const Tile tile, const RowStatistics& statistics,
                          const FeatureSums& sums, PerRow (&means)[2]) {
   const T* dx = job.args.dx.as<const T>();
   const U* dtotal = Optional<const U>(job.args.dtotal);
@@ -72,16 +72,16 @@ TFBS_LOOP void GradMeans(const NormGradJob& job, const Band band, const RowStati
       at.AddToFeature(NormGradJob::kDbeta, t.dy);
     };
   };
-  band.Reduce(means, Plus{}, prepare, sums.Without(NormGradJob::kDbias));
-  const float width = band.width;
-  for (int v = 0; v < band.vectors(); ++v) {
+  tile.Reduce(means, Plus{}, prepare, sums.Without(NormGradJob::kDbias));
+  const float width = tile.width;
+  for (int v = 0; v < tile.vectors(); ++v) {
     means[0][v] = job.args.spec.kind == NormKind::kLayer ? means[0][v] / width : Vec{};
     means[1][v] /= width;
   }
 }
 
-template <bool kFromOutput, class T, class U, class Band>
-TFBS_LOOP void WriteGradients(const NormGradJob& job, const Band band,
+template <bool kFromOutput, class T, class U, class Tile>
+TFBS_LOOP void WriteGradients(const NormGradJob& job, const Tile tile,
                               const RowStatistics& statistics, const FeatureSums& sums,
                               const PerRow (&means)[2]) {
   const NormGradArgs& args = job.args;
@@ -106,7 +106,7 @@ TFBS_LOOP void WriteGradients(const NormGradJob& job, const Band band,
       if (TFBS_RARELY(has_dbias)) at.AddToFeature(NormGradJob::kDbias, g);
     };
   };
-  band.Map(prepare, sums.Without(NormGradJob::kDgamma).Without(NormGradJob::kDbeta));
+  tile.Map(prepare, sums.Without(NormGradJob::kDgamma).Without(NormGradJob::kDbeta));
 }
 
 }  // namespace
@@ -118,13 +118,13 @@ void NormGrad(const NormGradJob& job, int64_t task, int) {
   WithNormTypes(args.dy.dtype, total, [&](auto type, auto total_type) {
     using T = decltype(type);
     using U = decltype(total_type);
-    ForBands(job.grid, task, [&](const auto& band) {
+    ForTiles(job.grid, task, [&](const auto& tile) {
       RowStatistics statistics;
       PerRow means[2];
-      RecoverStatistics<U>(args, band, statistics);
+      RecoverStatistics<U>(args, tile, statistics);
       const auto sweep = [&](auto from_output) {
-        GradMeans<from_output, T, U>(job, band, statistics, sums, means);
-        WriteGradients<from_output, T, U>(job, band, statistics, sums, means);
+        GradMeans<from_output, T, U>(job, tile, statistics, sums, means);
+        WriteGradients<from_output, T, U>(job, tile, statistics, sums, means);
       };
       args.from_output ? sweep(std::true_type{}) : sweep(std::false_type{});
     });

@@ -7,29 +7,29 @@
 
 namespace tfbs::cpu::TFBS_ISA {
 
-constexpr int kLineElements = 32;
+constexpr int kCacheLineElements = 32;
 constexpr int kPlainWidth = 4096;  // the most: a float32 row then fills half of L1
 
-TFBS_INLINE bool IsPlain(const NormJob& job, const RowBand& band) {
+TFBS_INLINE bool IsPlain(const NormJob& job, const RowTile& tile) {
   const NormArgs& args = job.args;
   return args.spec.kind == NormKind::kLayer && job.beta && job.grid.groups == 1 && !args.total &&
-         !args.quantized && !args.spec.relu && band.width % kLineElements == 0 &&
-         band.width <= kPlainWidth;
+         !args.quantized && !args.spec.relu && tile.width % kCacheLineElements == 0 &&
+         tile.width <= kPlainWidth;
 }
 
 // Gives the number of rows done. It stops at one whose mean is too large for one sweep to give the
 // variance.
 template <class T>
-TFBS_LOOP int NormalisePlainRows(const NormJob& job, const RowBand band) {
-  constexpr int kVectors = kLineElements / kLanes, kWays = Min(kVectors, 4);
-  const int64_t width = band.width;
-  const T* x = job.args.x.as<const T>() + band.offset;
-  T* y = job.args.y.as<T>() + band.offset;
+TFBS_LOOP int NormalisePlainRows(const NormJob& job, const RowTile tile) {
+  constexpr int kVectors = kCacheLineElements / kLanes, kWays = Min(kVectors, 4);
+  const int64_t width = tile.width;
+  const T* x = job.args.x.as<const T>() + tile.offset;
+  T* y = job.args.y.as<T>() + tile.offset;
   const float *const gain = job.gain, *const beta = job.beta;
   alignas(Vec) float row[kPlainWidth];
-  for (int index = 0; index < band.rows; ++index, x += width, y += width) {
+  for (int index = 0; index < tile.rows; ++index, x += width, y += width) {
     Vec sums[kWays] = {}, squares[kWays] = {};
-    for (int64_t i = 0; i < width; i += kLineElements) {
+    for (int64_t i = 0; i < width; i += kCacheLineElements) {
       Prefetch(y, i * sizeof(T));
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
@@ -44,18 +44,18 @@ TFBS_LOOP int NormalisePlainRows(const NormJob& job, const RowBand band) {
     const float mean = Sum(sums[0]) / width, square = Sum(squares[0]) / width;
     if (!(2 * mean * mean <= square && square < __builtin_inff())) return index;
     const float rstd = 1 / __builtin_sqrtf(square - mean * mean + job.args.epsilon);
-    job.args.mean.as<float>()[band.Statistic(index)] = mean;
-    job.args.rstd.as<float>()[band.Statistic(index)] = rstd;
+    job.args.mean.as<float>()[tile.Statistic(index)] = mean;
+    job.args.rstd.as<float>()[tile.Statistic(index)] = rstd;
     const Vec scale = Splat(rstd), shift = Splat(-mean * rstd);
-    for (int64_t i = 0; i < width; i += kLineElements) {
+    for (int64_t i = 0; i < width; i += kCacheLineElements) {
       Prefetch(x, (width + i) * sizeof(T));
 #pragma GCC unroll 8
-      for (int64_t at = i; at < i + kLineElements; at += kLanes) {
+      for (int64_t at = i; at < i + kCacheLineElements; at += kLanes) {
         Store(y + at, Fma(Fma(Load(row + at), scale, shift), Load(gain + at), Load(beta + at)));
       }
     }
   }
-  return band.rows;
+  return tile.rows;
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -22,7 +22,7 @@ constexpr int kBroadcastRows = kLanes == 4 && kRegisters == 32 ? 6 : 12 / kPanel
 // Where a panel is one vector, each broadcast would feed one product, and loads would be the limit.
 // So neighbours whose tiles read the same inputs are joined: two on 12 rows, or four on 6.
 constexpr int kMostJoined = kPanelVectors == 1 ? 4 : 1;
-constexpr int kLineBytes = 64;
+constexpr int kCacheLineBytes = 64;
 // As int16, these fill a chunk.
 constexpr int kInt8ChunkTiles = PanelJob::kChunkBytes / (2 * kTileSize);
 
@@ -77,7 +77,8 @@ TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x) {
   if constexpr (kRows == 1) {
     // One row is bound by memory. This distance covers its latency at a core's share of the rate.
 #pragma GCC unroll 16
-    for (int i = 0; i < kBytes; i += kLineBytes) Prefetch(m.weights[0], tile * kBytes + 2048 + i);
+    for (int i = 0; i < kBytes; i += kCacheLineBytes)
+      Prefetch(m.weights[0], tile * kBytes + 2048 + i);
     return;
   }
   for (int64_t i = 0, at = tile * m.ahead_tile; i < m.ahead_lines; ++i, at += m.ahead_line) {
@@ -90,7 +91,7 @@ TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x) {
   uintptr_t next = reinterpret_cast<uintptr_t>(x) + m.next_x;
   asm("" : "+r"(next));  // or each line's offset would take a register
 #pragma GCC unroll 12
-  for (int i = 0; i < 4 * kRows * kWords; i += kLineBytes) {
+  for (int i = 0; i < 4 * kRows * kWords; i += kCacheLineBytes) {
     Prefetch(reinterpret_cast<const void*>(next), i);
   }
 }
@@ -311,7 +312,7 @@ class BlockProduct {
   template <int kPanels>
   void Multiply(const PanelChunk* chunks) const {
     const PanelChunk& chunk = chunks[0];
-    alignas(kLineBytes) char staged[PanelJob::kChunkBytes];
+    alignas(kCacheLineBytes) char staged[PanelJob::kChunkBytes];
     int32_t dense[Format::kChunkTiles];
     Micro m;
     m.staged = Format::Stage(job_, block_, chunk, staged);
@@ -327,14 +328,14 @@ class BlockProduct {
     const int64_t calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * kPasses, 2);
     const int64_t parts = job_.starts ? Min(calls, 4 * Min<int64_t>(size, kPasses)) : 4;
     m.ahead_lines = CeilDiv(4 * size, parts);
-    m.ahead_line = job_.starts ? kLineBytes : stride * size;
+    m.ahead_line = job_.starts ? kCacheLineBytes : stride * size;
     m.ahead_tile = job_.args.weights.transpose ? kTileSide * size : kTileSide * stride * size;
-    const int64_t part = job_.starts ? m.ahead_lines * kLineBytes : 4 * stride * size;
+    const int64_t part = job_.starts ? m.ahead_lines * kCacheLineBytes : 4 * stride * size;
 
     const float* steps = job_.args.weights.scales ? job_.steps.of(worker_) : nullptr;
     PanelEpilogue epilogues[kPanels];
     for (int i = 0; i < kPanels; ++i) epilogues[i].Start(job_, block_, chunks[i].panel, steps);
-    alignas(kLineBytes) float whole[kPanels][kMr * kTileSide];
+    alignas(kCacheLineBytes) float whole[kPanels][kMr * kTileSide];
     for (int64_t first = 0, call = 0; first < block_.rows; first += kMr) {
       const int height = Height(first);
       m.x_tile = height * Format::kWords;

@@ -1,6 +1,6 @@
 #include "cpu/kernels/patch.h"
 
-#include "cpu/kernels/lattice.h"
+#include "cpu/kernels/matrix_view.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 

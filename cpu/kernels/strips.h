@@ -15,7 +15,7 @@ struct Indices {
 };
 
 // A matrix within an array. Element (row, j) is at offset + row * row_step + lanes[j] * lane_step.
-struct Lattice {
+struct MatrixView {
   int64_t offset, rows, row_step;
   Indices lanes;
   int64_t lane_step;
@@ -33,7 +33,7 @@ struct Strips {
   struct Piece {
     int64_t strip;
     Indices inputs;
-    Lattice weights;  // [inputs, outputs], of the first tap
+    MatrixView weights;  // [inputs, outputs], of the first tap
   };
 
   int64_t inputs, outputs;

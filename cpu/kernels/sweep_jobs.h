@@ -7,13 +7,13 @@
 
 namespace tfbs::cpu {
 
-// A row runs along `width`. A band is up to `band_rows` neighbouring rows, few enough to stay in
-// the cache over several sweeps. A task is `task_bands` bands. None of it depends on the threads.
+// A row runs along `width`. A tile is up to `tile_rows` neighbouring rows, few enough to stay in
+// the cache over several sweeps. A task is `task_tiles` tiles. None of it depends on the threads.
 struct Grid {
-  static constexpr int64_t kMaxBandRows = 256;
+  static constexpr int64_t kMaxTileRows = 256;
 
   int64_t outer, groups, width, inner;
-  int64_t band_rows, bands, task_bands;
+  int64_t tile_rows, tiles, task_tiles;
 };
 
 // Per-feature sums. Each task of a sweep fills a row of its own, and SumPartials adds the rows.

@@ -8,8 +8,8 @@ namespace {
 constexpr int kSide = AttentionShared::kSide;
 // Work is cut finer than is best for one thread only while there are fewer tasks than this.
 constexpr int64_t kEnoughTasks = 32;
-// The most rows in a strip whose scores are made without transposing the keys.
-constexpr int kThinRows = 4;
+// The most rows in a query tile whose scores are made without transposing the keys.
+constexpr int kGemvRows = 4;
 
 // The largest divisor of `number` that is at most `limit`, or 1.
 int Divisor(int number, int limit) {
@@ -23,8 +23,8 @@ int64_t KeysInReach(const AttentionShared& job, int queries) {
   return std::clamp<int64_t>(int64_t{job.mask.high} - job.mask.low + queries, 0, job.in.key_length);
 }
 
-// How many heads have their queries in one strip of the forward pass.
-int StripHeads(const AttentionInputs& in) {
+// How many heads have their queries in one query tile of the forward pass.
+int TileHeads(const AttentionInputs& in) {
   return Divisor(in.heads / in.key_heads, kSide / std::max(in.query_length, 1));
 }
 
@@ -52,7 +52,7 @@ void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
   job.key_step = RoundUp(in.key_size, context.build.lanes);
   job.value_step = RoundUp(in.value_size, context.build.lanes);
   // Both passes must round a score alike, or a large bias would make them disagree on its weight.
-  job.thin = StripHeads(in) * in.query_length <= kThinRows;
+  job.is_gemv = TileHeads(in) * in.query_length <= kGemvRows;
   job.chunk = AttentionShared::kMaxChunk / (in.key_size + in.value_size > 128 ? 2 : 1);
   job.chunk = std::clamp<int>(RoundUp(in.key_length, kSide), kSide, job.chunk);
   const int64_t count = in.batch * SummariesPerExample(in);
@@ -110,16 +110,16 @@ void Launch(const AttentionArgs& args, Context& context) {
   job.output = args.output;
   job.logsumexp = args.logsumexp.as<float>();
 
-  job.strip_heads = job.block_heads = StripHeads(in);
+  job.tile_heads = job.block_heads = TileHeads(in);
   job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
   const auto blocks = [&] {
     return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
   };
   if (in.query_length <= kSide) {
     // Decoding is bound by memory, and the heads of a key lie side by side in it.
-    const int strip_rows = job.strip_heads * in.query_length;
-    const int most = (job.thin ? AttentionJob::kMaxRows : 2 * kSide) / strip_rows;
-    job.block_heads *= Divisor(in.heads / job.strip_heads, most);
+    const int tile_rows = job.tile_heads * in.query_length;
+    const int most = (job.is_gemv ? AttentionJob::kMaxRows : 2 * kSide) / tile_rows;
+    job.block_heads *= Divisor(in.heads / job.tile_heads, most);
   }
   while (job.block_queries > 2 * kSide && blocks() < kEnoughTasks) {
     job.block_queries = RoundUp(job.block_queries / 2, kSide);
@@ -168,17 +168,17 @@ void Launch(const AttentionGradArgs& args, Context& context) {
   job.progress = context.workspace.Take<int64_t>(tasks());
 
   const int64_t keys = job.chunk * job.key_step, values = job.chunk * job.value_step;
-  const int64_t strip = std::min(kSide, in.query_length);
+  const int64_t query_tile = std::min(kSide, in.query_length);
   const int workers = AttentionWorkers(
-      context, job, 2, 3 * keys + 2 * values + strip * (2 * job.key_step + job.value_step));
+      context, job, 2, 3 * keys + 2 * values + query_tile * (2 * job.key_step + job.value_step));
   for (Scratch<float>* scratch : {&job.key_columns, &job.keys, &job.dkeys}) {
     *scratch = context.TakeScratch<float>(workers, keys);
   }
   job.value_columns = context.TakeScratch<float>(workers, values);
   job.dvalues = context.TakeScratch<float>(workers, values);
-  job.queries = context.TakeScratch<float>(workers, strip * job.key_step);
-  job.dqueries = context.TakeScratch<float>(workers, strip * job.key_step);
-  job.doutputs = context.TakeScratch<float>(workers, strip * job.value_step);
+  job.queries = context.TakeScratch<float>(workers, query_tile * job.key_step);
+  job.dqueries = context.TakeScratch<float>(workers, query_tile * job.key_step);
+  job.doutputs = context.TakeScratch<float>(workers, query_tile * job.value_step);
   if (context.sizing()) return;
 
   std::fill_n(job.progress, tasks(), 0);

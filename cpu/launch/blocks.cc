@@ -50,15 +50,15 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   job.lines = lines;
   const int64_t contiguous = args.weights.index->block_columns();
   job.by_feature = by_feature;
-  job.thin = !by_feature && args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
-  const bool pairs = !job.thin && !by_feature && context.build.has_pairs &&
+  job.is_gemv = !by_feature && args.rows <= std::min<int64_t>(context.build.lanes, contiguous) / 4;
+  const bool pairs = !job.is_gemv && !by_feature && context.build.has_pairs &&
                      args.x.dtype == DType::kBFloat16 && !args.weights.gate &&
                      lines.inputs % 2 == 0 && lines.in_block % 2 == 0;
   const Build& build =
-      pairs ? context.build : BuildForLanes(context.build, job.thin ? contiguous : args.rows);
+      pairs ? context.build : BuildForLanes(context.build, job.is_gemv ? contiguous : args.rows);
   job.pairs = pairs;
-  job.staged = !job.thin && (pairs ? !args.weights.transpose
-                                   : args.weights.gate || args.x.dtype != DType::kFloat32);
+  job.staged = !job.is_gemv && (pairs ? !args.weights.transpose
+                                      : args.weights.gate || args.x.dtype != DType::kFloat32);
 
   // Whole lines, enough of them to write a few cache lines of each row.
   job.span = lines.out_block < 64 ? 64 / lines.out_block * lines.out_block
@@ -66,7 +66,7 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   job.span = std::min(job.span, lines.outputs);
   const int64_t words = lines.inputs >> pairs;
   job.tile_rows = job.panel_rows = args.rows;
-  if (!job.thin) {
+  if (!job.is_gemv) {
     // A panel of several tiles reads and stages each weight once for all of them.
     job.tile_rows = std::min<int64_t>(build.tile_lanes, RoundUp(args.rows, build.lanes));
     const int64_t wanted = std::min({kCachedFloats / (words + 1), args.rows / 4, int64_t{128}});

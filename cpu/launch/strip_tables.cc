@@ -98,7 +98,7 @@ class StripTables {
     return {0, count, lists_.emplace_back(list).data()};
   }
 
-  void AddPiece(Indices inputs, Lattice weights) {
+  void AddPiece(Indices inputs, MatrixView weights) {
     pieces_.push_back({static_cast<int64_t>(strips_.size()), inputs, weights});
   }
 

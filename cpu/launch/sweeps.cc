@@ -15,14 +15,14 @@ class Sweep {
         elements_(outer * features_ * inner),
         workers_(context.Workers(0.5 * elements_)) {
     if (elements_ == 0) return;
-    // Contiguous bands fit L1 with those of the other tensors. Strided ones fit L2, as far as runs
+    // Contiguous tiles fit L1 with those of the other tensors. Strided ones fit L2, as far as runs
     // of a few cache lines allow.
     if (inner == 1) {
-      grid_.band_rows = std::clamp<int64_t>(2048 / width, 1, Grid::kMaxBandRows);
-      grid_.bands = CeilDiv(outer * groups, grid_.band_rows);
+      grid_.tile_rows = std::clamp<int64_t>(2048 / width, 1, Grid::kMaxTileRows);
+      grid_.tiles = CeilDiv(outer * groups, grid_.tile_rows);
     } else {
-      grid_.band_rows = std::clamp<int64_t>(1024 / width * 64, 64, Grid::kMaxBandRows);
-      grid_.bands = outer * groups * CeilDiv(inner, grid_.band_rows);
+      grid_.tile_rows = std::clamp<int64_t>(1024 / width * 64, 64, Grid::kMaxTileRows);
+      grid_.tiles = outer * groups * CeilDiv(inner, grid_.tile_rows);
     }
     CutInto(std::min<int64_t>(elements_ / kTaskElements, 32 * workers_));
   }
@@ -72,10 +72,10 @@ class Sweep {
  private:
   static constexpr int64_t kTaskElements = 32 << 10;
 
-  int64_t tasks() const { return CeilDiv(grid_.bands, grid_.task_bands); }
+  int64_t tasks() const { return CeilDiv(grid_.tiles, grid_.task_tiles); }
 
   void CutInto(int64_t tasks) {
-    grid_.task_bands = std::max<int64_t>(1, CeilDiv(grid_.bands, std::max<int64_t>(tasks, 1)));
+    grid_.task_tiles = std::max<int64_t>(1, CeilDiv(grid_.tiles, std::max<int64_t>(tasks, 1)));
   }
 
   Context& context_;

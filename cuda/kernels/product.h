@@ -7,14 +7,6 @@
 #include "core/entries.h"
 #include "cuda/kernels/parameters.h"
 
-// Y(name, rows, columns, bytes of depth a step, warps down, warps across, stages)
-#define TFBS_TILE_SHAPES(Y)        \
-  Y(tall64, 256, 64, 128, 4, 1, 2) \
-  Y(tall32, 256, 32, 64, 4, 1, 4)  \
-  Y(tall16, 256, 16, 64, 4, 1, 3)  \
-  Y(short32, 64, 32, 128, 4, 1, 4) \
-  Y(gather32, 128, 32, 64, 4, 1, 2)
-
 namespace tfbs::cuda {
 
 template <int M, int N, int DepthBytes, int WarpsM, int WarpsN, int Stages>
@@ -29,9 +21,11 @@ struct TileShape {
 };
 
 namespace shapes {
-#define TFBS_DEFINE_SHAPE(name, ...) using name = TileShape<__VA_ARGS__>;
-TFBS_TILE_SHAPES(TFBS_DEFINE_SHAPE)
-#undef TFBS_DEFINE_SHAPE
+using tall64 = TileShape<256, 64, 128, 4, 1, 2>;
+using tall32 = TileShape<256, 32, 64, 4, 1, 4>;
+using tall16 = TileShape<256, 16, 64, 4, 1, 3>;
+using short32 = TileShape<64, 32, 128, 4, 1, 4>;
+using gather32 = TileShape<128, 32, 64, 4, 1, 2>;
 }  // namespace shapes
 
 // BlockLines or, if there are terms, GroupLines, which are lines of blocks one input high.
@@ -134,45 +128,53 @@ inline constexpr int kGateRun = 256;  // weights that a warp scales at a time
 
 }  // namespace tfbs::cuda
 
-// Each arithmetic is K(X, ..., name, element type, on tensor cores).
-#define TFBS_FOR_TENSOR_CORES(K, X, shape) \
-  K(X, shape, f16, Half, true) K(X, shape, bf16, BFloat16, true) K(X, shape, tf32, float, true)
-#define TFBS_FOR_ARITHMETIC(K, X, shape) \
-  TFBS_FOR_TENSOR_CORES(K, X, shape) K(X, shape, f32, float, false)
-// The shapes of the kernels that copy 16 bytes at a time. With FMAs, 64 columns gain nothing.
-#define TFBS_FOR_WIDE_TILES(K, X)     \
-  TFBS_FOR_TENSOR_CORES(K, X, tall64) \
-  TFBS_FOR_ARITHMETIC(K, X, tall32)   \
-  TFBS_FOR_ARITHMETIC(K, X, tall16)   \
-  TFBS_FOR_ARITHMETIC(K, X, short32)
-// The kernels that gather element by element take anything. Turing has no bfloat16 tensor cores.
-#define TFBS_FOR_GATHERS(K, X) \
-  TFBS_FOR_ARITHMETIC(K, X, gather32) K(X, gather32, bf16fma, BFloat16, false)
+// Each row is a tile shape, an arithmetic, its element type, and whether it uses tensor cores.
+// These copy 16 bytes at a time. With FMAs, 64 columns gain nothing.
+#define TFBS_FOR_WIDE_TILES(ROW, X)     \
+  ROW(X, tall64, f16, Half, true)       \
+  ROW(X, tall64, bf16, BFloat16, true)  \
+  ROW(X, tall64, tf32, float, true)     \
+  ROW(X, tall32, f16, Half, true)       \
+  ROW(X, tall32, bf16, BFloat16, true)  \
+  ROW(X, tall32, tf32, float, true)     \
+  ROW(X, tall32, f32, float, false)     \
+  ROW(X, tall16, f16, Half, true)       \
+  ROW(X, tall16, bf16, BFloat16, true)  \
+  ROW(X, tall16, tf32, float, true)     \
+  ROW(X, tall16, f32, float, false)     \
+  ROW(X, short32, f16, Half, true)      \
+  ROW(X, short32, bf16, BFloat16, true) \
+  ROW(X, short32, tf32, float, true)    \
+  ROW(X, short32, f32, float, false)
+// These gather element by element, and take anything. Turing has no bfloat16 tensor cores.
+#define TFBS_FOR_GATHERS(ROW, X)         \
+  ROW(X, gather32, f16, Half, true)      \
+  ROW(X, gather32, bf16, BFloat16, true) \
+  ROW(X, gather32, tf32, float, true)    \
+  ROW(X, gather32, f32, float, false)    \
+  ROW(X, gather32, bf16fma, BFloat16, false)
 
-#define TFBS_TILE_KERNEL(X, family, Parameters, shape, math, ...)                           \
-  X(family##_##shape##_##math, Parameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
-    __VA_ARGS__)
-
-#define TFBS_MATMUL_FOR(X, shape, math, T, cores)                      \
-  TFBS_TILE_KERNEL(X, matmul, ProductParameters, shape, math,          \
-                   WideProduct<T, cores, shapes::shape, false, false>) \
-  TFBS_TILE_KERNEL(X, matmul_t, ProductParameters, shape, math,        \
-                   WideProduct<T, cores, shapes::shape, true, false>)
-#define TFBS_CONV_FOR(X, shape, math, T, cores)                       \
-  TFBS_TILE_KERNEL(X, conv, ProductParameters, shape, math,           \
-                   WideProduct<T, cores, shapes::shape, false, true>) \
-  TFBS_TILE_KERNEL(X, conv_t, ProductParameters, shape, math,         \
-                   WideProduct<T, cores, shapes::shape, true, true>)
-#define TFBS_SAMPLED_FOR(X, shape, math, T, cores)                  \
-  TFBS_TILE_KERNEL(X, sampled, SampledParameters, shape, math,      \
-                   WideSampled<T, cores, shapes::shape, false>)     \
-  TFBS_TILE_KERNEL(X, sampled_conv, SampledParameters, shape, math, \
-                   WideSampled<T, cores, shapes::shape, true>)
-#define TFBS_GATHER_FOR(X, shape, math, T, cores)              \
-  TFBS_TILE_KERNEL(X, product, ProductParameters, shape, math, \
-                   GatherProduct<T, cores, shapes::shape>)     \
-  TFBS_TILE_KERNEL(X, sampled, SampledParameters, shape, math, \
-                   GatherSampled<T, cores, shapes::shape>)
+// The kernels of one row.
+#define TFBS_MATMUL_FOR(X, shape, math, T, cores)                                                  \
+  X(matmul_##shape##_##math, ProductParameters, shapes::shape::kThreads, shapes::shape::kBlocks,   \
+    WideProduct<T, cores, shapes::shape, false, false>)                                            \
+  X(matmul_t_##shape##_##math, ProductParameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    WideProduct<T, cores, shapes::shape, true, false>)
+#define TFBS_CONV_FOR(X, shape, math, T, cores)                                                  \
+  X(conv_##shape##_##math, ProductParameters, shapes::shape::kThreads, shapes::shape::kBlocks,   \
+    WideProduct<T, cores, shapes::shape, false, true>)                                           \
+  X(conv_t_##shape##_##math, ProductParameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    WideProduct<T, cores, shapes::shape, true, true>)
+#define TFBS_SAMPLED_FOR(X, shape, math, T, cores)                                                \
+  X(sampled_##shape##_##math, SampledParameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    WideSampled<T, cores, shapes::shape, false>)                                                  \
+  X(sampled_conv_##shape##_##math, SampledParameters, shapes::shape::kThreads,                    \
+    shapes::shape::kBlocks, WideSampled<T, cores, shapes::shape, true>)
+#define TFBS_GATHER_FOR(X, shape, math, T, cores)                                                 \
+  X(product_##shape##_##math, ProductParameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    GatherProduct<T, cores, shapes::shape>)                                                       \
+  X(sampled_##shape##_##math, SampledParameters, shapes::shape::kThreads, shapes::shape::kBlocks, \
+    GatherSampled<T, cores, shapes::shape>)
 #define TFBS_MATMUL_HELPERS_FOR(X, suffix, T)                          \
   X(join_##suffix, JoinParameters, kHelperThreads, 1, JoinSegments<T>) \
   X(gate_##suffix, GateParameters, kHelperThreads, 1, ApplyGate<T>)

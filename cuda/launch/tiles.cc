@@ -5,11 +5,16 @@
 namespace tfbs::cuda {
 namespace {
 
-#define TFBS_DESCRIBE(name, ...)                                                               \
-  constexpr TileChoice name{#name, shapes::name::kM, shapes::name::kN, shapes::name::kThreads, \
-                            shapes::name::kBytes};
-TFBS_TILE_SHAPES(TFBS_DESCRIBE)
-#undef TFBS_DESCRIBE
+template <class Shape>
+constexpr TileChoice Describe(const char* name) {
+  return {name, Shape::kM, Shape::kN, Shape::kThreads, Shape::kBytes};
+}
+
+constexpr TileChoice tall64 = Describe<shapes::tall64>("tall64");
+constexpr TileChoice tall32 = Describe<shapes::tall32>("tall32");
+constexpr TileChoice tall16 = Describe<shapes::tall16>("tall16");
+constexpr TileChoice short32 = Describe<shapes::short32>("short32");
+constexpr TileChoice gather32 = Describe<shapes::gather32>("gather32");
 
 }  // namespace
 

@@ -17,7 +17,7 @@ PAIRS = (normal(2, 2, 40, 45, seed=3) > -0.5) | (j == 0)
 PADDING = np.arange(45) < np.array([[45], [20]])
 
 
-def twins(mask=MASK, dtype="float32", **options):
+def ours_and_stock(mask=MASK, dtype="float32", **options):
     """Our layer, and Keras's in float64 with the same weights."""
     keras.utils.set_random_seed(0)
     options = {"bias_initializer": keras.initializers.RandomNormal(seed=0), **options}
@@ -35,7 +35,7 @@ def twins(mask=MASK, dtype="float32", **options):
     ids=str,
 )
 def test_weights_outputs_and_gradients_are_those_of_keras(options):
-    ours, stock = twins(**options)
+    ours, stock = ours_and_stock(**options)
     names = [[w.path.split("/")[-2:] for w in layer.weights] for layer in (ours, stock)]
     assert names[0] == names[1]
 
@@ -71,7 +71,7 @@ def test_weights_outputs_and_gradients_are_those_of_keras(options):
 )
 def test_every_kind_of_mask_narrows_the_others(mask, options, call, kept):
     kept = KEPT & (PADDING & PAIRS[0, 0, :2])[:, None, None] if kept is None else kept
-    ours, stock = twins(mask, **options)
+    ours, stock = ours_and_stock(mask, **options)
     expected = stock(QUERY, VALUE, KEY, attention_mask=np.broadcast_to(kept, PAIRS.shape))
     assert_close(ours(QUERY, VALUE, KEY, **call), expected)
 
@@ -81,7 +81,7 @@ def test_every_kind_of_mask_narrows_the_others(mask, options, call, kept):
     [("mixed_bfloat16", "bfloat16"), ("mixed_float16", "float16"), ("float64", "float64")],
 )
 def test_dtype_policies(policy, dtype):
-    ours, _ = twins(dtype=policy)
+    ours, _ = ours_and_stock(dtype=policy)
     y = ours(QUERY, VALUE, KEY, attention_mask=PAIRS)
     assert y.dtype == dtype
     # Keras's own layer takes its softmax in float32, even under a float64 policy.
@@ -111,7 +111,7 @@ def test_grouped_heads_are_those_of_keras():
 
 
 def test_dropout_applies_in_training_only():
-    ours, stock = twins(dropout=0.25, seed=5)
+    ours, stock = ours_and_stock(dropout=0.25, seed=5)
     assert_close(ours(QUERY, VALUE, KEY), stock(QUERY, VALUE, KEY, attention_mask=KEPT[None]))
     projected = stock.query_dense(QUERY), stock.key_dense(KEY), stock.value_dense(VALUE)
     q, k, v = map(f64, projected)

@@ -12,7 +12,7 @@ NAMES = ["LayerNormalization", "RMSNormalization"]
 SHAPE = (3, 4, 6, 6)
 
 
-def twins(name, **options):
+def ours_and_stock(name, **options):
     ours, stock = (
         getattr(layers, name)(name="n", **options) for layers in (bs.layers, keras.layers)
     )
@@ -54,7 +54,7 @@ def assert_same(ours, stock, x, dtype="float32"):
 )
 def test_matches_keras(name, options):
     with runs_natively("Norm", "NormGrad"):
-        assert_same(*twins(name, **options), tf.constant(normal(*SHAPE) + 1))
+        assert_same(*ours_and_stock(name, **options), tf.constant(normal(*SHAPE) + 1))
 
 
 @pytest.mark.filterwarnings("ignore:You passed `rms_scaling")
@@ -63,7 +63,7 @@ def test_matches_keras(name, options):
     [("LayerNormalization", {"rms_scaling": True}), ("RMSNormalization", {"axis": 2})],
 )
 def test_keeps_the_quirks_of_keras(name, options):
-    assert_same(*twins(name, **options), tf.constant(normal(*SHAPE) + 1))
+    assert_same(*ours_and_stock(name, **options), tf.constant(normal(*SHAPE) + 1))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -80,13 +80,13 @@ def test_keeps_the_quirks_of_keras(name, options):
     ],
 )
 def test_policies(name, policy, data, precision):
-    assert_same(*twins(name, dtype=policy), tf.cast(normal(*SHAPE), data), precision)
+    assert_same(*ours_and_stock(name, dtype=policy), tf.cast(normal(*SHAPE), data), precision)
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 def test_integers_and_masks_go_as_in_keras(name):
-    ours, stock = twins(name)
+    ours, stock = ours_and_stock(name)
     integers = (10 * normal(*SHAPE)).astype(np.int32)
     np.testing.assert_array_equal(ours(integers), stock(integers), strict=True)
     x = keras.layers.Masking()(normal(*SHAPE) * (normal(3, 4, 6, 1) > 0))
@@ -96,7 +96,7 @@ def test_integers_and_masks_go_as_in_keras(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("kind", [np.array, tf.Variable, keras.Variable])
 def test_arrays_and_variables_run_fused(name, kind):
-    ours, stock = twins(name)
+    ours, stock = ours_and_stock(name)
     with runs_natively("Norm"):
         assert_close(ours(kind(normal(*SHAPE))), stock(normal(*SHAPE)))
 

@@ -135,7 +135,7 @@ def test_a_released_config_keeps_its_meaning():
     np.testing.assert_array_equal(mask.to_dense(4, 4), expected)
 
 
-def test_a_function_is_evaluated_in_strips_and_its_tiles_are_shared():
+def test_a_function_is_evaluated_in_chunks_and_its_tiles_are_shared():
     length = 8192
     tracemalloc.start()
     mask = FromFunction(lambda i, j: j <= i, length)

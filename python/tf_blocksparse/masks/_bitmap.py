@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tf_blocksparse.layouts._encoding import deflate, inflate
 from tf_blocksparse.reference._mask import EMPTY_TILE, FULL_TILE, TILE
 
-_STRIP_CELLS = 1 << 22
+_CHUNK_CELLS = 1 << 22
 _TILE_BYTES, _REGION_BYTES = 4 * TILE, 4 * TILE * TILE
 
 
-def strips(rows: int, columns: int) -> list[slice]:
+def row_chunks(rows: int, columns: int) -> list[slice]:
     """Runs of rows, in whole tiles, that are small enough to hold densely."""
-    height = max(_STRIP_CELLS // max(columns, 1) // TILE, 1) * TILE
+    height = max(_CHUNK_CELLS // max(columns, 1) // TILE, 1) * TILE
     return [slice(first, min(first + height, rows)) for first in range(0, rows, height)]
 
 
@@ -44,8 +44,8 @@ class Bitmap(NamedTuple):
         """`read` gives some of the table's rows."""
         codes = []
         distinct: dict[bytes, int] = {}
-        for strip in strips(rows, columns):
-            cells = read(strip)
+        for chunk in row_chunks(rows, columns):
+            cells = read(chunk)
             cells = np.ascontiguousarray(np.pad(cells, [(0, -n % TILE) for n in cells.shape]))
             words = np.packbits(cells, axis=1, bitorder="little").view("<i4")
             tiles = words.reshape(-1, TILE, words.shape[1]).swapaxes(1, 2).reshape(-1, TILE)
@@ -58,9 +58,9 @@ class Bitmap(NamedTuple):
         codes = []
         distinct: dict[bytes, int] = {}
         for first in range(0, len(by_tile), TILE):
-            strip = by_tile[first : first + TILE]
-            strip = np.pad(strip, [(0, -n % TILE) for n in strip.shape], constant_values=EMPTY_TILE)
-            regions = strip.reshape(TILE, -1, TILE).swapaxes(0, 1).reshape(-1, TILE * TILE)
+            chunk = by_tile[first : first + TILE]
+            chunk = np.pad(chunk, [(0, -n % TILE) for n in chunk.shape], constant_values=EMPTY_TILE)
+            regions = chunk.reshape(TILE, -1, TILE).swapaxes(0, 1).reshape(-1, TILE * TILE)
             codes.append(_codes(regions, EMPTY_TILE, FULL_TILE, distinct).tobytes())
         return cls(rows, columns, b"".join(codes), b"".join(distinct), tiles)
 

@@ -16,7 +16,7 @@ from tf_blocksparse.masks._bitmap import Bitmap, Pool
 from tf_blocksparse.masks.mask import MAX_SIZE, Mask, Postfix
 from tf_blocksparse.reference._mask import Kind, Node
 
-# A strip of 32 rows is held densely, and so is a word for each 1024 cells.
+# A chunk of 32 rows is held densely, and so is a word for each 1024 cells.
 _MAX_SIDE, _MAX_CELLS = 1 << 22, 1 << 36
 
 
@@ -76,9 +76,9 @@ class Blocks(_Table):
 
         def make(rows: int, columns: int) -> Bitmap:
             if not sparse:
-                return Bitmap.of(rows, columns, lambda strip: table[strip] != 0)
+                return Bitmap.of(rows, columns, lambda chunk: table[chunk] != 0)
             by_row = mask.tocsr()
-            return Bitmap.of(rows, columns, lambda strip: by_row[strip].toarray() != 0)
+            return Bitmap.of(rows, columns, lambda chunk: by_row[chunk].toarray() != 0)
 
         self._fill("each size of mask", table.shape, block_size, make)
 
@@ -98,7 +98,7 @@ class FromFunction(_Table):
             raise ValueError(f"FromFunction: lengths must be an int or a pair, got {lengths!r}")
 
         def make(rows: int, columns: int) -> Bitmap:
-            return Bitmap.of(rows, columns, lambda strip: _evaluate(fn, strip, columns))
+            return Bitmap.of(rows, columns, lambda chunk: _evaluate(fn, chunk, columns))
 
         self._fill("lengths", shape, 1, make)
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tf_blocksparse._cache import BoundedCache
 from tf_blocksparse.layouts._geometry import integer
 from tf_blocksparse.layouts._plot import new_axes
-from tf_blocksparse.masks._bitmap import Pool, strips
+from tf_blocksparse.masks._bitmap import Pool, row_chunks
 from tf_blocksparse.reference._mask import Kind, Node, Program, check_offset
 
 # The limits of core/mask.h and core/mask_plan.h.
@@ -71,9 +71,9 @@ class Mask(abc.ABC):
         dense = np.zeros((max(program.heads, 1), rows, columns), bool)
         with tf.init_scope(), tf.device("/CPU:0"):
             j = tf.range(columns, dtype=tf.int64)
-            for strip in strips(rows, columns) if columns else ():
-                i = tf.range(strip.start, strip.stop, dtype=tf.int64) + offset
-                dense[:, strip] = program.keeps(i[None], j[None], columns)[0, 0]
+            for chunk in row_chunks(rows, columns) if columns else ():
+                i = tf.range(chunk.start, chunk.stop, dtype=tf.int64) + offset
+                dense[:, chunk] = program.keeps(i[None], j[None], columns)[0, 0]
         return dense if program.heads else dense[0]
 
     def _dense_with_tensors(self, queries: int, keys: int, offset: int) -> NDArray[np.bool_]:

@@ -223,7 +223,7 @@ def attention(
 
     def dynamic(node: Node) -> tf.Tensor:
         assert keep is not None
-        return _take_bias(keep[node.b], i // node.a, j // node.a)
+        return _take_bias(keep[node.number], i // node.size, j // node.size)
 
     kept = program.keeps(at, j, keys.length, unpadded, None if keep is None else dynamic)
     kept &= keys.inside(columns)[:, None, None, None]

@@ -43,9 +43,9 @@ def check_offset(label: str, positions: int, offset: int, length: int) -> None:
 
 class Node(NamedTuple):
     kind: int
-    a: int = 0
-    b: int = 0
-    c: int = 0
+    size: int = 0  # of a band, its lowest `j - i`
+    number: int = 0  # a count, a bitmap's offset, a tensor's term, or a band's highest `j - i`
+    seed: int = 0
 
 
 class Program(NamedTuple):
@@ -76,8 +76,8 @@ class Program(NamedTuple):
         def leaf(node: Node) -> NDArray[np.int64]:
             """How far back, and how far ahead."""
             if node.kind == Kind.BAND:
-                return np.array([-node.a, node.b])
-            reach = node.a * (node.b + 1) - 1 if node.kind == Kind.CHUNKED else UNBOUNDED
+                return np.array([-node.size, node.number])
+            reach = node.size * (node.number + 1) - 1 if node.kind == Kind.CHUNKED else UNBOUNDED
             return np.array([reach, reach])
 
         back, ahead = np.max([_run(nodes, leaf, np.minimum, np.maximum) for nodes in self.nodes], 0)
@@ -100,19 +100,19 @@ class Program(NamedTuple):
         height, width = tile
 
         def leaf(node: Node) -> tf.Tensor:
-            kind, a, b, _ = node
+            kind, size, number, _ = node
             per_row, whole_rows = columns, 0
             if kind == Kind.BAND:
-                per_row = _touched(max(b - a, 0) + height, width)
+                per_row = _touched(max(number - size, 0) + height, width)
             elif kind == Kind.CHUNKED:
-                per_row = _touched((_touched(height, a) + 2 * b) * a, width)
+                per_row = _touched((_touched(height, size) + 2 * number) * size, width)
             elif kind == Kind.STRIDED:
-                per_row = (columns * width // a + 1) * _touched(b, width)
+                per_row = (columns * width // size + 1) * _touched(number, width)
             elif kind in _DRAWS:
-                per_row = _touched(height, a) * b * _touched(a, width)
+                per_row = _touched(height, size) * number * _touched(size, width)
                 per_row *= draws if kind == Kind.RANDOM_UNPADDED else 1
             elif kind == Kind.GLOBAL:
-                per_row, whole_rows = -(-a // width), -(-max(a - offset, 0) // height)
+                per_row, whole_rows = -(-size // width), -(-max(size - offset, 0) // height)
             return rows * tf.minimum(columns, per_row) + columns * whole_rows
 
         distinct = dict.fromkeys(map(tuple, self.nodes))
@@ -120,8 +120,10 @@ class Program(NamedTuple):
 
     def limits(self) -> tuple[int, int]:
         """The longest query and key lengths that all the bitmaps cover."""
-        starts = [node.b for node in itertools.chain(*self.nodes) if node.kind in _BITMAPS]
-        queries, keys = np.min([np.full(2, UNBOUNDED), *(self.pool[b : b + 2] for b in starts)], 0)
+        starts = [node.number for node in itertools.chain(*self.nodes) if node.kind in _BITMAPS]
+        queries, keys = np.min(
+            [np.full(2, UNBOUNDED), *(self.pool[at : at + 2] for at in starts)], 0
+        )
         return int(queries), int(keys)
 
     def keeps(
@@ -191,21 +193,21 @@ class _Leaves(NamedTuple):
     pool: NDArray[np.int32]
 
     def __call__(self, node: Node) -> tf.Tensor:
-        kind, a, b, _ = node
+        kind, size, number, _ = node
         i, j = self.i[:, :, :, None], self.j[:, None, None, :]
         if kind == Kind.BAND:
-            return (j >= i + a) & (j <= i + b)
+            return (j >= i + size) & (j <= i + number)
         if kind == Kind.DYNAMIC:
             return tf.ones_like(i + j, tf.bool)
         if kind == Kind.GLOBAL:
-            return (i < a) | (j < a)
+            return (i < size) | (j < size)
         if kind == Kind.STRIDED:
-            return (j % a >= a - b) & tf.ones_like(i, tf.bool)
+            return (j % size >= size - number) & tf.ones_like(i, tf.bool)
         if kind == Kind.CHUNKED:
-            return (tf.abs(i // a - j // a) <= b) & (i >= 0)
+            return (tf.abs(i // size - j // size) <= number) & (i >= 0)
         if kind in _DRAWS:
             return self._by_cells(node, self._drawn) & (i >= 0)
-        return self._by_cells(node, self._set) & (i >= 0) & (i < int(self.pool[b]))
+        return self._by_cells(node, self._set) & (i >= 0) & (i < int(self.pool[number]))
 
     def _by_cells(
         self, node: Node, cell: Callable[[Node, tf.Tensor, tf.Tensor], tf.Tensor]
@@ -213,7 +215,7 @@ class _Leaves(NamedTuple):
         """Evaluates each block that a tile touches once, and repeats it for its positions."""
 
         def lines(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            blocks, count = positions // node.a, _touched(positions.shape[-1], node.a)
+            blocks, count = positions // node.size, _touched(positions.shape[-1], node.size)
             touched = tf.minimum(
                 blocks[..., :1] + tf.range(count, dtype=tf.int64), blocks[..., -1:]
             )
@@ -232,12 +234,12 @@ class _Leaves(NamedTuple):
             last = rows
         else:
             length = self.key_length if node.kind == Kind.RANDOM else self.unpadded
-            last = tf.reshape(tf.maximum(length - 1, 0) // node.a, [-1, 1, 1])
-        places = _shuffle(tf.minimum(columns, last), last + 1, node.c, rows)
-        return (places < node.b) & (columns <= last)
+            last = tf.reshape(tf.maximum(length - 1, 0) // node.size, [-1, 1, 1])
+        places = _shuffle(tf.minimum(columns, last), last + 1, node.seed, rows)
+        return (places < node.number) & (columns <= last)
 
     def _set(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-        height, width = ((self.pool[node.b : node.b + 2] - 1) // node.a + 1).tolist()
+        height, width = ((self.pool[node.number : node.number + 2] - 1) // node.size + 1).tolist()
         rows, columns = tf.minimum(rows, height - 1), tf.minimum(columns, width - 1)
         pool = tf.constant(self.pool, tf.int64)
 
@@ -245,7 +247,7 @@ class _Leaves(NamedTuple):
             return tf.gather(pool, (code + index) * tf.cast(code >= 0, tf.int64))
 
         side = TILE if node.kind == Kind.BITMAP else TILE * TILE
-        code = tf.gather(pool, node.b + 2 + rows // side * -(-width // side) + columns // side)
+        code = tf.gather(pool, node.number + 2 + rows // side * -(-width // side) + columns // side)
         if node.kind == Kind.NESTED_BITMAP:
             tile = rows // TILE % TILE * TILE + columns // TILE % TILE
             code = tf.where(code >= 0, follow(code, tile), code)

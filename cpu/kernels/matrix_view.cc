@@ -1,22 +1,22 @@
-#include "cpu/kernels/lattice.h"
+#include "cpu/kernels/matrix_view.h"
 
 #include "cpu/kernels/pack.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-bool HasWholeRows(const Lattice& lattice) { return !lattice.lanes.list && lattice.lane_step == 1; }
+bool HasWholeRows(const MatrixView& view) { return !view.lanes.list && view.lane_step == 1; }
 
 // `count` elements from `first` of the row that starts at `row`.
 template <class T>
-TFBS_INLINE Vec LoadApart(const T* row, const Lattice& lattice, int64_t first, int count) {
+TFBS_INLINE Vec LoadApart(const T* row, const MatrixView& view, int64_t first, int count) {
   T values[kLanes] = {};
-  for (int j = 0; j < count; ++j) values[j] = row[lattice.lanes[first + j] * lattice.lane_step];
+  for (int j = 0; j < count; ++j) values[j] = row[view.lanes[first + j] * view.lane_step];
   return Load(values);
 }
 
 template <class T>
-TFBS_LOOP void GatherAs(const T* row, const Lattice from, float* to, int64_t step) {
+TFBS_LOOP void GatherAs(const T* row, const MatrixView from, float* to, int64_t step) {
   const bool whole = HasWholeRows(from);
   for (int64_t r = 0; r < from.rows; ++r, row += from.row_step, to += step) {
     if (whole) {
@@ -31,7 +31,7 @@ TFBS_LOOP void GatherAs(const T* row, const Lattice from, float* to, int64_t ste
 }
 
 template <class T>
-TFBS_LOOP void ScatterAs(const float* from, int64_t step, T* row, const Lattice to, bool add) {
+TFBS_LOOP void ScatterAs(const float* from, int64_t step, T* row, const MatrixView to, bool add) {
   const bool whole = HasWholeRows(to);
   for (int64_t r = 0; r < to.rows; ++r, row += to.row_step, from += step) {
     if (whole) {
@@ -52,7 +52,7 @@ TFBS_LOOP void ScatterAs(const float* from, int64_t step, T* row, const Lattice 
 
 }  // namespace
 
-void Gather(Input array, const Lattice& from, float* to, int64_t step) {
+void Gather(Input array, const MatrixView& from, float* to, int64_t step) {
   if (!from.lanes.list && from.lane_step != 1 && from.row_step == 1) {
     const int64_t start = from.offset + from.lanes.first * from.lane_step;
     return PackColumns({array, start, from.lane_step, from.lanes.count, from.rows}, to, step);
@@ -62,7 +62,7 @@ void Gather(Input array, const Lattice& from, float* to, int64_t step) {
   });
 }
 
-void Scatter(const float* from, int64_t step, Output array, const Lattice& to, bool add) {
+void Scatter(const float* from, int64_t step, Output array, const MatrixView& to, bool add) {
   WithType(array.dtype, [&](auto type) {
     ScatterAs(from, step, array.as<decltype(type)>() + to.offset, to, add);
   });

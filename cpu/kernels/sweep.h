@@ -1,24 +1,24 @@
-// Sweeps over a band of rows. A kernel states each sweep once, and the band decides which way the
-// lanes run: along a row where it is contiguous (RowBand), and across rows otherwise (StridedBand).
+// Sweeps over a tile of rows. A kernel states each sweep once, and the tile decides which way the
+// lanes run: along a row where it is contiguous (RowTile), and across rows otherwise (StridedTile).
 //
 // A sweep takes `prepare(row)`, which reads per-row values with row(array) and returns the body.
 // The body is called with a Place for each vector.
-#ifndef TFBS_CPU_KERNELS_BAND_H_
-#define TFBS_CPU_KERNELS_BAND_H_
+#ifndef TFBS_CPU_KERNELS_SWEEP_H_
+#define TFBS_CPU_KERNELS_SWEEP_H_
 
 #include "cpu/kernels/sweep_jobs.h"
 #include "cpu/simd/simd.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
-// A value for each row of a band.
+// A value for each row of a tile.
 struct PerRow {
   Vec& operator[](int vector) { return vectors[vector]; }
   const Vec& operator[](int vector) const { return vectors[vector]; }
   float* data() { return reinterpret_cast<float*>(vectors); }
   const float* data() const { return reinterpret_cast<const float*>(vectors); }
 
-  Vec vectors[Grid::kMaxBandRows / kLanes];
+  Vec vectors[Grid::kMaxTileRows / kLanes];
 };
 
 // The rows of Partials that one task adds into.
@@ -50,12 +50,12 @@ struct Place {
   void Set(T* tensor, Vec v) const {
     Store(tensor + offset, v, count);
   }
-  // Fetches the same place in the next band.
+  // Fetches the same place in the next tile.
   template <class T>
   void Expect(const T* tensor) const {
     Prefetch(tensor, (offset + ahead) * sizeof(T));
   }
-  // Fetches this place, which a later sweep over the band will reach.
+  // Fetches this place, which a later sweep over the tile will reach.
   template <class T>
   void Reserve(const T* tensor) const {
     Prefetch(tensor, offset * sizeof(T));
@@ -84,8 +84,8 @@ struct Plus {
   Vec operator()(int, Vec a, Vec b) const { return a + b; }
 };
 
-// Where a band lies. Statistics are at first_statistic + row * statistic_step.
-struct BandShape {
+// Where a tile lies. Statistics are at first_statistic + row * statistic_step.
+struct TileShape {
   int vectors() const { return CeilDiv(rows, kLanes); }
 
   void Read(const float* statistics, PerRow& values) const {
@@ -102,12 +102,12 @@ struct BandShape {
   int64_t first_statistic, statistic_step;
 };
 
-class RowBand : public BandShape {
+class RowTile : public TileShape {
  public:
-  RowBand(const Grid& grid, int64_t band) : features_(grid.groups * grid.width) {
-    first_statistic = band * grid.band_rows;
+  RowTile(const Grid& grid, int64_t tile) : features_(grid.groups * grid.width) {
+    first_statistic = tile * grid.tile_rows;
     statistic_step = 1;
-    rows = Min(grid.band_rows, grid.outer * grid.groups - first_statistic);
+    rows = Min(grid.tile_rows, grid.outer * grid.groups - first_statistic);
     width = grid.width;
     offset = first_statistic * width;
     first_feature = grid.groups > 1 ? first_statistic % grid.groups * width : 0;
@@ -172,12 +172,12 @@ class RowBand : public BandShape {
   int64_t features_;
 };
 
-class StridedBand : public BandShape {
+class StridedTile : public TileShape {
  public:
-  StridedBand(const Grid& grid, int64_t band) : inner_(grid.inner) {
-    const int64_t bands = CeilDiv(grid.inner, grid.band_rows);
-    const int64_t plane = band / bands, first = band % bands * grid.band_rows;
-    rows = Min(grid.band_rows, grid.inner - first);
+  StridedTile(const Grid& grid, int64_t tile) : inner_(grid.inner) {
+    const int64_t tiles = CeilDiv(grid.inner, grid.tile_rows);
+    const int64_t plane = tile / tiles, first = tile % tiles * grid.tile_rows;
+    rows = Min(grid.tile_rows, grid.inner - first);
     width = grid.width;
     offset = plane * width * grid.inner + first;
     first_feature = plane % grid.groups * width;
@@ -194,7 +194,7 @@ class StridedBand : public BandShape {
   template <int kResults, class Combine, class Prepare>
   void Reduce(PerRow (&results)[kResults], Combine combine, Prepare prepare,
               const FeatureSums sums = {}) const {
-    constexpr int64_t kRun = 128 * kSlab;  // as in RowBand
+    constexpr int64_t kRun = 128 * kSlab;  // as in RowTile
     const auto clear = [&](PerRow& values) {
       __builtin_memset(&values, 0, vectors() * sizeof(Vec));
     };
@@ -253,19 +253,19 @@ class StridedBand : public BandShape {
   int64_t inner_;
 };
 
-// Calls visit(band) on each band of a task.
+// Calls visit(tile) on each tile of a task.
 template <class Visit>
-void ForBands(const Grid& grid, int64_t task, Visit visit) {
-  const int64_t end = Min((task + 1) * grid.task_bands, grid.bands);
-  for (int64_t band = task * grid.task_bands; band < end; ++band) {
+void ForTiles(const Grid& grid, int64_t task, Visit visit) {
+  const int64_t end = Min((task + 1) * grid.task_tiles, grid.tiles);
+  for (int64_t tile = task * grid.task_tiles; tile < end; ++tile) {
     if (grid.inner == 1) {
-      visit(RowBand(grid, band));
+      visit(RowTile(grid, tile));
     } else {
-      visit(StridedBand(grid, band));
+      visit(StridedTile(grid, tile));
     }
   }
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA
 
-#endif  // TFBS_CPU_KERNELS_BAND_H_
+#endif  // TFBS_CPU_KERNELS_SWEEP_H_

@@ -6,7 +6,7 @@ namespace {
 
 // The lanes are outputs.
 template <int kVectors, class T, class Count>
-TFBS_LOOP void ThinOutputs(const MatmulJob& job, const Chunk& chunk, const Chunk& next,
+TFBS_LOOP void GemvOutputs(const MatmulJob& job, const Chunk& chunk, const Chunk& next,
                            int64_t column, Count count, const float* x, float* sums) {
   // Independent sums, each over every kWays-th input, hide the latency of an FMA.
   constexpr int kWays = 4 / kVectors;
@@ -47,7 +47,7 @@ TFBS_LOOP void ThinOutputs(const MatmulJob& job, const Chunk& chunk, const Chunk
 
 // The weights are transposed, so the lanes are inputs, and are added up at the end.
 template <class T>
-TFBS_LOOP void ThinInputs(const MatmulJob& job, const Chunk& chunk, const Chunk& next,
+TFBS_LOOP void GemvInputs(const MatmulJob& job, const Chunk& chunk, const Chunk& next,
                           int64_t column, const float* x, float* sums) {
   const int64_t stride = job.lines.in_block;
   const int columns = Lanes(chunk.columns - column);
@@ -73,31 +73,31 @@ TFBS_LOOP void ThinInputs(const MatmulJob& job, const Chunk& chunk, const Chunk&
 }
 
 template <class T>
-void ThinRow(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
+void GemvRow(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
              float* sums) {
   for (int64_t column = 0; column < chunk.columns; column += kLanes) {
     const int64_t left = chunk.columns - column;
     if (job.args.weights.transpose) {
-      ThinInputs<T>(job, chunk, next, column, x, sums);
+      GemvInputs<T>(job, chunk, next, column, x, sums);
     } else if (left >= 4 * kLanes) {
-      ThinOutputs<4, T>(job, chunk, next, column, Full{}, x, sums);
+      GemvOutputs<4, T>(job, chunk, next, column, Full{}, x, sums);
       column += 3 * kLanes;
     } else if (left >= 2 * kLanes) {
-      ThinOutputs<2, T>(job, chunk, next, column, Full{}, x, sums);
+      GemvOutputs<2, T>(job, chunk, next, column, Full{}, x, sums);
       column += kLanes;
     } else {
-      ThinOutputs<1, T>(job, chunk, next, column, Lanes(left), x, sums);
+      GemvOutputs<1, T>(job, chunk, next, column, Lanes(left), x, sums);
     }
   }
 }
 
 }  // namespace
 
-void MultiplyThin(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
+void MultiplyGemv(const MatmulJob& job, const Chunk& chunk, const Chunk& next, const float* x,
                   float* sums) {
   for (int64_t row = 0; row < job.args.rows; ++row) {
     WithType(job.args.weights.values.dtype, [&](auto type) {
-      ThinRow<decltype(type)>(job, chunk, next, x + row * job.lines.inputs,
+      GemvRow<decltype(type)>(job, chunk, next, x + row * job.lines.inputs,
                               sums + row * job.span + chunk.column - chunk.span_begin);
     });
   }
