@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace tfbs::cpu {
@@ -24,24 +25,24 @@ constexpr auto kLate = std::chrono::microseconds(60);
 // The tasks of all loops are numbered in one rising sequence. The members that are not atomic
 // change only between loops, so whoever has claimed a task may read them.
 struct Team::State : std::enable_shared_from_this<State> {
-  explicit State(const Threads& pool) : threads(pool), slots(pool.count) {
-    std::fegetenv(&environment);
-  }
+  explicit State(int count) : slots(count) {}
 
   void Summon() {
     ++helpers;
-    threads.schedule([state = shared_from_this()] { state->Help(); });
+    threads->schedule([state = shared_from_this()] { state->Help(); });
   }
 
   // Takes a free worker's slot, and runs tasks until none is left. False if there is no slot.
-  bool Work() {
+  bool Work(bool is_helper) {
     const int places = workers;
     int worker = 0;
     while (worker < places && slots[worker].exchange(true)) ++worker;
     if (worker == places) return false;
     ++working;
-    for (int64_t number = next; number < end && worker < workers;) {
+    for (int64_t number = next, joined = -1; number < end && worker < workers;) {
       if (!next.compare_exchange_weak(number, number + 1)) continue;
+      // Threads may differ in whether they flush subnormals, and results must not.
+      if (is_helper && std::exchange(joined, begin) != begin) std::fesetenv(&environment);
       (*task)(number - begin, worker);
       // The system often wakes a thread on the waker's own core, and leaves it waiting there for
       // milliseconds beside an idle one. A second wake-up finds the idle core.
@@ -61,14 +62,12 @@ struct Team::State : std::enable_shared_from_this<State> {
   }
 
   void Help() {
-    // Threads may differ in whether they flush subnormals, and results must not.
     std::fenv_t own;
     std::fegetenv(&own);
-    std::fesetenv(&environment);
-    for (auto busy = Clock::now(); !closed && Clock::now() - busy < kPatience;) {
+    for (auto busy = Clock::now(); Clock::now() - busy < kPatience;) {
       if (next >= end) {
         std::this_thread::yield();
-      } else if (Work()) {
+      } else if (Work(true)) {
         busy = Clock::now();
       } else {
         break;
@@ -87,7 +86,7 @@ struct Team::State : std::enable_shared_from_this<State> {
     finished.wait(lock, [this] { return done == end; });
   }
 
-  const Threads& threads;
+  const Threads* threads = nullptr;
   std::fenv_t environment;
   const Task* task = nullptr;
   int64_t begin = 0;
@@ -95,13 +94,18 @@ struct Team::State : std::enable_shared_from_this<State> {
   std::atomic<int64_t> next{0}, end{0}, done{0};
   std::vector<std::atomic<bool>> slots;
   std::atomic<int> workers{0}, working{0}, helpers{0};
-  std::atomic<bool> spare{false}, closed{false};
+  std::atomic<bool> spare{false};
   std::mutex mutex;
   std::condition_variable finished;
 };
 
+std::shared_ptr<Team::State> Team::Exchange(std::shared_ptr<State> state) {
+  static auto* const left = new std::shared_ptr<State>;
+  return std::atomic_exchange(left, std::move(state));
+}
+
 Team::~Team() {
-  if (state_) state_->closed = true;
+  if (state_) Exchange(std::move(state_));
 }
 
 void Team::For(int64_t count, int workers, const Task& task) {
@@ -110,7 +114,14 @@ void Team::For(int64_t count, int workers, const Task& task) {
     for (int64_t i = 0; i < count; ++i) task(i, 0);
     return;
   }
-  if (!state_) state_ = std::make_shared<State>(threads_);
+  if (!state_) {
+    state_ = Exchange(nullptr);
+    if (!state_ || state_->slots.size() != static_cast<size_t>(threads_.count)) {
+      state_ = std::make_shared<State>(threads_.count);
+    }
+    state_->threads = &threads_;
+    std::fegetenv(&state_->environment);
+  }
   State& state = *state_;
   state.task = &task;
   state.begin = state.end;
@@ -119,7 +130,7 @@ void Team::For(int64_t count, int workers, const Task& task) {
   state.workers = workers;
   state.end += count;
   for (int missing = workers - 1 - state.helpers; missing > 0; --missing) state.Summon();
-  while (state.next < state.end && !state.Work()) std::this_thread::yield();
+  while (state.next < state.end && !state.Work(false)) std::this_thread::yield();
   state.Wait();
 }
 

@@ -8,8 +8,8 @@
 
 namespace tfbs::cpu {
 
-// The threads of one call: the caller, and helpers from its pool. Helpers wait briefly
-// for the next loop, so a call that has several wakes them once.
+// The threads of one call: the caller, and helpers from its pool. Helpers wait briefly for the next
+// loop, also that of the next call, since waking one takes as long as a small product.
 class Team {
  public:
   using Task = std::function<void(int64_t task, int worker)>;
@@ -23,6 +23,9 @@ class Team {
 
  private:
   struct State;
+
+  // Leaves a state, with any helpers that still wait, for the next team. Gives the one left before.
+  static std::shared_ptr<State> Exchange(std::shared_ptr<State> state);
 
   const Threads& threads_;
   std::shared_ptr<State> state_;  // a helper may start after the call has returned

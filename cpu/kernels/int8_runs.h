@@ -82,7 +82,7 @@ class QuantizedRow {
         if (TFBS_MOSTLY(start + kRun <= inputs)) {
 #pragma GCC unroll 8
           for (int j = 0; j < kRun; j += kLanes) {
-            if (j * sizeof(T) % kLineBytes == 0) Prefetch(x + start + j, next_row);
+            if (j * sizeof(T) % kCacheLineBytes == 0) Prefetch(x + start + j, next_row);
             const Vec v = Load(x + start + j);
             Store(values + start + j, v);
             run = larger(run, Abs(v));
@@ -111,8 +111,8 @@ class QuantizedRow {
 
 #ifdef TFBS_HAS_DOT4
 
-// A row's words for a tile are four of bytes, in the weights' order, the multiplier, and the sum
-// of the values that they stand for.
+// A row's words for a tile are four of bytes, in the weights' order, the multiplier, and what
+// takes the weights' offset out of their products.
 struct Words {
   static constexpr int kMr = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 3, kWords = 6;
 
@@ -130,7 +130,8 @@ struct Words {
     }
     __builtin_memcpy(to, &quads, sizeof quads);
     to[4] = row.multiplier(tile);
-    to[5] = to[4] * static_cast<int32_t>(total[0] + total[1] + total[2] + total[3]);
+    to[5] = (kDot4Offset - kWeightOffset) *
+            static_cast<int32_t>(total[0] + total[1] + total[2] + total[3]);
   }
 
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
@@ -139,9 +140,13 @@ struct Words {
 
   template <int kRows, int kPanels>
   TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
-    constexpr int kVectors = kPanels * kPanelVectors, kTileWords = kRows * kWords;
+    constexpr int kVectors = kPanels * kPanelVectors;
     const Micro m = given;
-    Bits totals[kRows][kVectors] = {};
+    Bits totals[kRows][kVectors];
+    uint32_t zero = 0;
+    asm("" : "+r"(zero));  // or it becomes a memset, which is slow to start
+#pragma GCC unroll 24
+    for (int j = 0; j < kRows * kVectors; ++j) totals[j / kVectors][j % kVectors] = Bits{} + zero;
     for (int i = 0; i < m.count;) {
       // A run's sums take every register, so its totals lie in memory.
       if constexpr (kPanels > 1) asm("" : "+m"(totals));
@@ -149,19 +154,9 @@ struct Words {
       is_whole ? AddRun<2>(m, i, totals) : AddRun<1>(m, i, totals);
       i += 1 + is_whole;
     }
-    // Of these, only each row's last word means anything.
-    Bits offsets[CeilDiv(kTileWords, kLanes)] = {};
-    for (int i = 0; kWeightOffset != kDot4Offset && i < m.count; ++i) {
-      const uint32_t* x = m.x + m.sources[i] * m.x_tile;
-#pragma GCC unroll 6
-      for (int j = 0; j < kTileWords; j += kLanes)
-        offsets[j / kLanes] += LoadRaw<Bits>(x + j, Full{});
-    }
 #pragma GCC unroll 24
     for (int j = 0; j < kRows * kVectors; ++j) {
-      const int row = j / kVectors, v = j % kVectors, word = row * kWords + 5;
-      const uint32_t offset = (kWeightOffset - kDot4Offset) * offsets[word / kLanes][word % kLanes];
-      KeepSums(m, row, v, Ints(totals[row][v] - offset));
+      KeepSums(m, j / kVectors, j % kVectors, Ints(totals[j / kVectors][j % kVectors]));
     }
   }
 
@@ -169,13 +164,23 @@ struct Words {
   // The tiles from `first` on that share a multiplier.
   template <int kTiles, int kRows, int kVectors>
   TFBS_INLINE static void AddRun(const Micro& m, int64_t first, Bits (&totals)[kRows][kVectors]) {
-    const uint32_t* x = m.x + m.sources[first] * m.x_tile;
+    const uint32_t* x[kTiles];
 #pragma GCC unroll 2
     for (int i = 0; i < kTiles; ++i) {
-      FetchAhead<kRows, kVectors / kPanelVectors, kWords, kTileSize>(m, first + i,
-                                                                     x + i * m.x_tile);
+      x[i] = m.x + (m.sources[first] + i) * m.x_tile;
+      asm("" : "+r"(x[i]));  // or each word's offset would be worked out ahead, and spilled
+      FetchAhead<kRows, kVectors / kPanelVectors, kWords, kTileSize>(m, first + i, x[i]);
     }
-    Bits sums[kRows][kVectors] = {};
+    Bits sums[kRows][kVectors];
+#pragma GCC unroll 12
+    for (int row = 0; row < kRows; ++row) {
+      Bits start = {};
+      for (int i = 0; kWeightOffset != kDot4Offset && i < kTiles; ++i) {
+        start += x[i][row * kWords + 5];
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[row][v] = start;
+    }
 #pragma GCC unroll 8
     for (int word = 0; word < 4 * kTiles; ++word) {
       Bits w[kVectors];
@@ -187,7 +192,7 @@ struct Words {
       }
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
-        const Bits in = Bits{} + x[word / 4 * m.x_tile + row * kWords + word % 4];
+        const Bits in = Bits{} + x[word / 4][row * kWords + word % 4];
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[row][v] = Dot4(in, w[v], sums[row][v]);
       }
@@ -195,7 +200,7 @@ struct Words {
 #pragma GCC unroll 24
     for (int j = 0; j < kRows * kVectors; ++j) {
       const int row = j / kVectors, v = j % kVectors;
-      totals[row][v] += sums[row][v] * x[row * kWords + 4];
+      totals[row][v] += sums[row][v] * x[0][row * kWords + 4];
     }
   }
 };

@@ -17,7 +17,8 @@ void Require(bool condition, const char* what) {
   std::abort();
 }
 
-// Each loop reads what the last one wrote, and each worker has sums of its own.
+// Each loop reads what the last one wrote, and each worker has sums of its own. Helpers pass from
+// one team to the next, also to another thread's.
 void RunTeams() {
   for (int call = 0; call < 200; ++call) {
     std::mutex mutex;
