@@ -22,11 +22,21 @@ foreach(target IN LISTS cuda_targets)
   foreach(source IN LISTS cuda_modules)
     get_filename_component(module "${source}" NAME_WE)
     set(image "${image_dir}/${module}.${target}")
-    if(NOT TFBS_CUDA_IMAGES)
+    # A cubin is assembled from PTX, so one run gives both. Hopper's has instructions of its own.
+    string(REPLACE "compute_" "sm_" cubin "${target}")
+    string(REPLACE "sm_" "compute_" ptx "${target}")
+    set(outputs "${image}")
+    if(cubin IN_LIST cuda_targets AND ptx IN_LIST cuda_targets AND NOT cubin STREQUAL "sm_90")
+      set(outputs "")
+      if(target STREQUAL cubin)
+        set(outputs "${image}" "${image_dir}/${module}.${ptx}")
+      endif()
+    endif()
+    if(outputs AND NOT TFBS_CUDA_IMAGES)
       add_custom_command(
-        OUTPUT "${image}"
+        OUTPUT ${outputs}
         COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/nvrtc.py"
-                "${PROJECT_SOURCE_DIR}" "${source}" "${target}" "${image}"
+                "${PROJECT_SOURCE_DIR}" "${source}" "${target}" ${outputs}
         DEPENDS "${source}" "${PROJECT_SOURCE_DIR}/cmake/nvrtc.py"
         DEPFILE "${image}.d"
         COMMENT "Compiling ${module}.cu for ${target}")

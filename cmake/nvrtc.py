@@ -1,7 +1,7 @@
 """Compiles one CUDA source to a cubin (sm_XX) or to PTX (compute_XX) with NVRTC.
 
-Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT. Beside OUTPUT go a depfile (.d) and the compiler's
-report of registers and spills (.log).
+Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT [PTX]. Beside OUTPUT go a depfile (.d) and the compiler's
+report of registers and spills (.log). PTX takes what a cubin was assembled from.
 """
 
 import ctypes
@@ -39,8 +39,8 @@ def includes(root: Path, source: Path, found: set[Path]) -> set[Path]:
     return found
 
 
-def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, str]:
-    """Returns the image and the compiler's report."""
+def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, bytes, str]:
+    """Returns the image, its PTX and the compiler's report."""
     nvrtc = load_nvrtc()
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(
@@ -67,14 +67,16 @@ def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, str]:
     log = fetch("ProgramLog").rstrip(b"\0").decode()
     if failed:
         sys.exit(f"NVRTC could not compile {source.name} for {target}:\n{log}")
-    return fetch("CUBIN" if target.startswith("sm_") else "PTX"), log
+    return fetch("CUBIN" if target.startswith("sm_") else "PTX"), fetch("PTX"), log
 
 
 def main() -> None:
-    root, source, target, output = sys.argv[1:]
-    image, log = compile_image(Path(root), Path(source), target)
+    root, source, target, output, *ptx_outputs = sys.argv[1:]
+    image, ptx, log = compile_image(Path(root), Path(source), target)
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     Path(output).write_bytes(image)
+    for path in ptx_outputs:
+        Path(path).write_bytes(ptx)
     Path(f"{output}.log").write_text(log)
     paths = [output, *map(str, sorted(includes(Path(root), Path(source), set())))]
     first, *headers = (path.replace(" ", "\\ ") for path in paths)
