@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -415,6 +415,21 @@ def copy_op(op: tf.Operation, inputs: list[Any]) -> list[Any]:
 def plain_variable(next_creator: Any, **options: Any) -> tf.Variable:
     """A creator that goes round `tf.function`'s, which allows variables in its first trace only."""
     return resource_variable_ops.default_variable_creator_v2(None, **options)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """The functions being traced forget the variables read here, which must else outlive them."""
+    graph, before = tf.compat.v1.get_default_graph(), []
+    while graph.building_function:
+        before.append((graph, graph._watched_variables))
+        graph._watched_variables = type(graph._watched_variables)()
+        graph = graph.outer_graph
+    try:
+        yield
+    finally:
+        for graph, variables in before:
+            graph._watched_variables = variables
 
 
 def execute_like(op: tf.Operation, inputs: list[Any]) -> list[Any]:

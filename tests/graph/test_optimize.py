@@ -1,6 +1,7 @@
 """What `optimize` takes, and where its result runs."""
 
 import concurrent.futures
+import functools
 import gc
 import weakref
 
@@ -79,14 +80,51 @@ def test_under_xla_and_from_many_threads(model):
             assert_close(y, model(x))
 
 
-def test_a_concrete_function_lets_the_original_go():
-    layer = layers.Dense(256)
+class TwoWays(layers.Dense):
+    def call(self, x, halved=False):
+        return x @ self.kernel[:, :128] if halved else super().call(x)
+
+
+@pytest.mark.parametrize("part", [lambda layer: layer, lambda layer: layer.__call__])
+def test_dropping_the_original_frees_its_kernel(part, tmp_path):
+    layer = TwoWays(256)
     expected, alive = layer(X), weakref.ref(layer.kernel.value)
-    concrete = bs.optimize(layer, report=None).get_concrete_function(X)
+    fast = bs.optimize(part(layer), report=None)
+    fast(X)
     del layer
     gc.collect()
     assert alive() is None
-    assert_close(concrete(X), expected)
+    assert not [x for x in gc.get_objects() if type(x) is type(X) and x.shape == (32, 256)]
+    assert_close(fast(X[:1, :2]), expected[:1, :2])
+    assert_close(tf.function(fast, jit_compile=True)(X), expected)
+    fast.export(tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(loaded.serve(X[:, :2]), expected[:, :2])
+    with pytest.raises(ValueError, match="freed with the original"):
+        fast(X, halved=True)
+
+
+def test_a_living_original_serves_every_kind_of_call():
+    layer = TwoWays(256)
+    expected, fast = layer(X, halved=True), bs.optimize(layer, report=None)
+    fast(X)
+    layer.kernel.assign(layer.kernel * 2)
+    assert_close(fast(X, halved=True), expected)
+
+
+@pytest.mark.parametrize("poison", [0, np.inf])
+def test_a_large_embedding_is_kept_as_int8_if_it_is_finite(poison):
+    table = normal(1 << 15, 64) * np.float32(np.logspace(-6, 6, 1 << 15))[:, None]
+    table[1], table[2, 0] = 0, poison
+    variable, ids = tf.Variable(table), tf.constant([[0, 1, 3], [20000, 32767, 3]])
+    for look_up in tf.gather, lambda w, ids: tf.gather(tf.identity(w), ids):
+        fast = bs.optimize(functools.partial(look_up, variable), quantize="int8", report=None)
+        half_step = abs(table[ids]).max(-1, keepdims=True) / 253
+        assert (abs(fast(ids) - table[ids]) <= half_step * (not poison)).numpy().all()
+        held = {v.dtype for v in fast.get_concrete_function(ids).variables if v.shape[1] == 64}
+        assert (tf.int8 in held) == (not poison)
+    columns = bs.optimize(lambda i: tf.gather(variable, i, axis=1), quantize="int8", report=None)
+    np.testing.assert_array_equal(columns(ids[0]), table[:, ids[0]])
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

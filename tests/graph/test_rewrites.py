@@ -306,3 +306,15 @@ def test_int8_is_near_and_float64_is_left():
     assert 1e-4 < np.linalg.norm(y - exact) / np.linalg.norm(exact) < 0.02
     wide = tf.Variable(f64(w))
     assert_close(bs.optimize(lambda x: x @ wide, report=None)(f64(x)), exact, "float64")
+
+
+def test_a_gate_and_its_partner_take_turns():
+    a, b = weight(32, 48), weight(32, 48, seed=2)
+    rewritten(lambda x, a, b: tf.nn.silu(x @ a) * (x @ b), [X], [a, b])
+    fast = bs.optimize(lambda x: tf.nn.silu(x @ a) * (x @ b), report=None)
+    ops = fast.get_concrete_function(X).graph.get_operations()
+    first, second = (op for op in ops if op.type == "TfBlocksparsePackedMatmul")
+    before = {second}
+    for op in reversed(ops):
+        before |= {*op.control_inputs, *(x.op for x in op.inputs)} if op in before else set()
+    assert first in before

@@ -1,6 +1,8 @@
 """`optimize` on each family of keras-hub's models."""
 
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from keras_hub import models
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, f64, normal, runs_natively
+from tf_blocksparse.graph import _fixed
 
 from . import tiny
 
@@ -48,6 +51,20 @@ def test_every_position_is_as_it_was(name):
     exact = model(x)
     with runs_natively(*native):
         assert error(bs.optimize(narrow, report=None)(x), exact) <= 1.5 * error(narrow(x), exact)
+
+
+@pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit"])
+def test_it_traces_again_without_the_original(name, monkeypatch):
+    monkeypatch.setattr(_fixed, "SMALL", 64)  # so that these tiny matrices are freed
+    model, x = make(name, "float32")
+    expected, alive, fast = model(x), weakref.ref(model), bs.optimize(model, report=None)
+    specs = tf.nest.map_structure(lambda x, y: tf.TensorSpec(x.shape, y.dtype), model.input, x)
+    fast(x)
+    del model
+    gc.collect()
+    assert alive() is None
+    unknown = fast.get_concrete_function(specs)
+    tf.nest.map_structure(assert_close, unknown(tf.nest.map_structure(tf.constant, x)), expected)
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,19 @@ def test_portable_leaves_nothing_patched():
     assert [getattr(*hook) for hook in hooked] == before
 
 
+def test_a_function_forgets_what_was_read_unwatched():
+    seen, unseen = tf.Variable(1.0), tf.Variable(2.0)
+
+    @tf.function
+    def inner():
+        with _internals.unwatched(), tf.init_scope():
+            tf.function(lambda: unseen + 0).get_concrete_function()
+        return seen + 0
+
+    (variable,) = tf.function(lambda: inner()).get_concrete_function().variables
+    assert variable is seen
+
+
 def test_ops_are_read_and_made_again():
     inner = tf.function(lambda x: tf.cumsum(x, reverse=True))
     graph = tf.function(lambda x: inner(x)).get_concrete_function(X[0]).graph

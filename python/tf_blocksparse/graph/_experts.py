@@ -127,6 +127,7 @@ class _Experts:
             def pack() -> Any:
                 return prepack(tf.transpose(source.tensor(), order), quantize=quantize)
 
+            self._context.store.note_packed(source)
             packed = self._context.store.once((source.key, order, quantize), pack)
             return grouped_matmul(
                 before(tensors, routing), packed, routing.sizes, activation=activation

@@ -9,12 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_blocksparse import _internals
 from tf_blocksparse.graph import (
     _attention,
     _caches,
     _convolutions,
+    _embeddings,
     _experts,
     _norms,
+    _packing,
     _products,
     _scores,
     _smoothing,
@@ -22,6 +25,7 @@ from tf_blocksparse.graph import (
 )
 from tf_blocksparse.graph._fixed import Store
 from tf_blocksparse.graph._ir import Context
+from tf_blocksparse.graph._original import Original
 from tf_blocksparse.graph._read import read
 from tf_blocksparse.graph._write import write
 from tf_blocksparse.models._payoff import has_gpu
@@ -42,9 +46,11 @@ _REWRITES = (
     _products.fuse_epilogues,
     _units.remove_dead_units,
     _convolutions.sparsify_convolutions,
-    _products.merge_products,
     _smoothing.smooth,
-    _products.pack_products,
+    _packing.merge_products,
+    _embeddings.quantize_embeddings,
+    _packing.pack_products,
+    _packing.take_turns,
 )
 
 
@@ -56,7 +62,7 @@ def optimize(model: Any, *, quantize: str | None = None, report: Report = print)
 
     Args:
         model: a Keras model, a function, a `tf.function`, a concrete function or a signature.
-        quantize: None, or "int8" for the products' weights.
+        quantize: None, or "int8" for the products' weights and large embeddings.
         report: takes a table of what was fused, packed or left, and why. None is silent.
     """
     arguments = Arguments("optimize")
@@ -73,8 +79,8 @@ class Optimized:
     """What `optimize` gives."""
 
     def __init__(self, model: Any, store: Store, quantize: str | None, report: Report) -> None:
-        self._model, self._store, self._quantize, self._report = model, store, quantize, report
-        self._owner = getattr(model, "__self__", model)
+        self._original = Original(model)
+        self._store, self._quantize, self._report = store, quantize, report
         self._last: Any = None  # the arguments of the latest trace, with specs for tensors
         self._reported: set[str] = set()
         signature = getattr(model, "input_signature", None)
@@ -101,12 +107,12 @@ class Optimized:
             lambda *args, **kwargs: self._trace(args, kwargs), autograph=False
         )
         concrete = module.serve.get_concrete_function(*args, **kwargs)
-        module.held = held_by([concrete], self._owner)
+        module.held = held_by([concrete], self._original.owner)
         signatures = dict.fromkeys(("serve", "serving_default"), concrete)
         tf.saved_model.save(module, os.fspath(path), signatures)
 
     def _signature(self) -> tuple[Any, dict[str, Any]]:
-        model = self._model
+        model = self._original.function
         if declared := getattr(model, "structured_input_signature", None):
             return declared[0], declared[1]
         if self._function.input_signature is not None:
@@ -130,24 +136,27 @@ class Optimized:
         return args, kwargs
 
     def _trace(self, args: Any, kwargs: Any) -> Any:
+        model, owner = self._original.function, self._original.owner
         tensors, rebuild = _flatten((args, kwargs))
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
         outputs: list[Callable[[Any], Any]] = []
 
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
             args, kwargs = rebuild(tensors)
-            results, rebuild_results = _flatten(self._model(*args, **kwargs))
+            results, rebuild_results = _flatten(model(*args, **kwargs))
             outputs[:] = [rebuild_results]
             return results
 
-        with tf.init_scope():
+        with _internals.unwatched(), tf.init_scope():
             original = tf.function(flat).get_concrete_function(*specs)
-            self._snapshot()
+            self._snapshot(owner)
             graph, live = read(original, self._store)
             context = Context(self._store, self._quantize, has_gpu())
             for rewrite in _REWRITES:
                 rewrite(graph, context)
                 graph.refresh()
+            with tf.variable_creator_scope(_internals.plain_variable):
+                self._original.loosen(self._store)
         for variable in original.variables:  # so that `held_by` finds those that stay live
             if id(variable.handle) in self._store.written:
                 tf.convert_to_tensor(variable)
@@ -155,18 +164,16 @@ class Optimized:
             lambda x: tf.type_spec_from_value(x) if tf.is_tensor(x) else x, (args, kwargs)
         )
         results = write(graph, self._store, live, *tensors)
-        self._tell(context)
+        self._tell(owner, context)
         return outputs[0](results)
 
-    def _snapshot(self) -> None:
+    def _snapshot(self, owner: Any) -> None:
         """Also of the weights that only a later trace reads."""
-        for variable in self._owner.weights if isinstance(self._owner, keras.Layer) else ():
+        for variable in owner.weights if isinstance(owner, keras.Layer) else ():
             self._store.snapshot(variable.handle, tf.as_dtype(variable.dtype))
 
-    def _tell(self, context: Context) -> None:
-        name = getattr(self._owner, "name", None) or getattr(
-            self._owner, "__name__", "the function"
-        )
+    def _tell(self, owner: Any, context: Context) -> None:
+        name = getattr(owner, "name", None) or getattr(owner, "__name__", "the function")
         lines = [f"  {count:4}  {text}" for text, count in sorted(context.notes.items())]
         table = "\n".join(
             [f"optimize: {name!r}" + ("" if lines else " has nothing to rewrite"), *lines]
@@ -191,7 +198,7 @@ def _flatten(structure: Any) -> tuple[list[tf.Tensor], Callable[[Any], Any]]:
 
 def held_by(functions: list[Any], owner: Any) -> list[Any]:
     """What a SavedModel of these concrete functions must track: variables, tables and assets."""
-    # A function also lists the variables that were read while the original was traced.
+    # A function also lists the variables that were only read while it was traced.
     captured = {id(handle) for each in functions for handle in each.captured_inputs}
     variables = {id(v): v for each in functions for v in each.variables if id(v.handle) in captured}
     is_trackable = isinstance(owner, tf.Module | keras.Layer) or hasattr(owner, "signatures")

@@ -1,10 +1,11 @@
-"""A product with fixed weights becomes a packed one, with its bias and its activation."""
+"""Finds the products with fixed weights, each with its bias and its activation."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,7 @@ from tf_blocksparse.graph._match import (
     sole_reader,
 )
 from tf_blocksparse.layers._einsum import reshape_last
-from tf_blocksparse.layouts import BlockLayout
-from tf_blocksparse.layouts._tiling import TILE
-from tf_blocksparse.models._payoff import why_dense_is_faster
-from tf_blocksparse.ops._matmul import matmul
-from tf_blocksparse.ops._packed import PackedWeights, prepack
 from tf_blocksparse.reference._blocks import sides, unpack
-from tf_blocksparse.reference._epilogue import activate
 
 _FAR = 10.0 ** np.arange(2, 31, 4)  # where a clipped activation parts from its model
 _PROBES: Any = np.concatenate([-_FAR, np.linspace(-12, 12, 193), _FAR])[None]
@@ -52,6 +47,7 @@ class Product:
     shape: tuple[int, int]
     bias: Any = None
     activation: str | None = None
+    parts: Sequence[Product] = ()  # side by side, if it is a merger
 
 
 def product_of(node: Node) -> Product:
@@ -59,7 +55,7 @@ def product_of(node: Node) -> Product:
     return product
 
 
-def _node(graph: Graph, x: Value, product: Product) -> Value:
+def new_product(graph: Graph, x: Value, product: Product) -> Value:
     shape = x.shape and (*x.shape[:-1], product.shape[1])
     return Node("Product", [x], graph, attributes={"product": product}).give(x.dtype, shape)
 
@@ -72,7 +68,7 @@ def _reshaped(graph: Graph, x: Value, count: int, sizes: list[int]) -> Value:
     return graph.call("Reshape", emit, [x], x.dtype, (*x.shape[:-count], *sizes), count=count)
 
 
-def _from_contraction(node: Node, axes: Contraction) -> Value | None:
+def _from_contraction(node: Node, axes: Contraction, store: Store) -> Value | None:
     fixed = [index for index, x in enumerate(node.inputs) if x.fixed]
     if len(fixed) != 1:
         return None
@@ -101,11 +97,14 @@ def _from_contraction(node: Node, axes: Contraction) -> Value | None:
         [source],
         lambda array: array.transpose(order).reshape(shape),
     )
+    matrix.key = store.once(("unspelt", matrix.key), matrix.unspelt_key), x.dtype
     graph = node.graph
     x = _reshaped(
         graph, graph.transpose(x, [data.index(a) for a in rows + inputs]), len(inputs), [shape[0]]
     )
-    y = _reshaped(graph, _node(graph, x, Product(matrix, shape)), 1, [size[a] for a in outputs])
+    y = _reshaped(
+        graph, new_product(graph, x, Product(matrix, shape)), 1, [size[a] for a in outputs]
+    )
     return graph.transpose(y, [(rows + outputs).index(a) for a in axes.result])
 
 
@@ -137,7 +136,7 @@ def _from_sparse(node: Node) -> Value | None:
     product = Product(Fixed((source.key, layout, transpose), compute, [source]), shape)
     product.bias = bias[0].fixed.array().astype(np.float32) if bias and bias[0].fixed else None
     product.activation = node.attribute("activation").replace("none", "") or None
-    return _node(node.graph, x, product)
+    return new_product(node.graph, x, product)
 
 
 def find_products(graph: Graph, context: Context) -> None:
@@ -147,8 +146,11 @@ def find_products(graph: Graph, context: Context) -> None:
         axes = Contraction.of(node)
         if node.outputs[0].dtype not in FLOATS or not (axes or node.op == "TfBlocksparseMatmul"):
             continue
-        if y := _from_contraction(node, axes) if axes else _from_sparse(node):
+        if y := _from_contraction(node, axes, context.store) if axes else _from_sparse(node):
             node.outputs[0].replace(y)
+            for x in node.inputs[:2]:
+                if x.fixed and not context.on_gpu:  # there most stay as they are
+                    context.store.note_packed(x.fixed)
         elif any(x.fixed and x.rank > 1 for x in node.inputs):
             context.note("product: left, as it is not one of a matrix")
 
@@ -207,96 +209,3 @@ def fuse_epilogues(graph: Graph, context: Context) -> None:
                 break
             y.readers = [each for each in y.readers if each.op == "Shape"]
             result.replace(y)
-
-
-def merge_products(graph: Graph, context: Context) -> None:
-    """Those that read the same input."""
-    alike: dict[Any, list[Node]] = {}
-    for node in graph.walk():
-        if node.op == "Product" and product_of(node).shape[1] % TILE == 0:
-            alike.setdefault((node.graph, node.inputs[0], product_of(node).activation), []).append(
-                node
-            )
-    for (own, x, activation), nodes in alike.items():
-        if len(nodes) < 2:
-            continue
-        parts = [product_of(node) for node in nodes]
-        sizes, matrices = [part.shape[1] for part in parts], [part.matrix for part in parts]
-        matrix = Fixed(tuple(each.key for each in matrices), functools.partial(_joined, matrices))
-        biases = [
-            np.zeros(n, np.float32) if p.bias is None else p.bias
-            for p, n in zip(parts, sizes, strict=True)
-        ]
-        bias = np.concatenate(biases) if any(part.bias is not None for part in parts) else None
-        y = _node(own, x, Product(matrix, (parts[0].shape[0], sum(sizes)), bias, activation))
-        split = Node(
-            "Split", [y], own, emit=functools.partial(tf.split, num_or_size_splits=sizes, axis=-1)
-        )
-        for node in nodes:
-            node.outputs[0].replace(split.give(y.dtype, node.outputs[0].shape))
-        context.note(f"{len(nodes)} products of one input: merged")
-
-
-def _joined(matrices: list[Fixed]) -> tf.Tensor:
-    return tf.concat([matrix.tensor() for matrix in matrices], 1)
-
-
-def _pack_for_gpu(values: Any, quantize: str | None) -> tuple[PackedWeights | None, str]:
-    """There large blocks are faster as they are. int8 has only tiles."""
-    for side in (TILE,) if quantize else (64, 32, 16, 8):
-        layout = BlockLayout.from_dense(values, side)
-        if why_dense_is_faster(layout, on_gpu=True) is None:
-            if quantize:
-                return prepack(values, quantize=quantize), "packed as int8, without its zero blocks"
-            return PackedWeights(
-                layout, None, np.asarray(layout.pack(values))
-            ), f"in blocks of {side}"
-    return None, "left to cuBLAS, which is estimated to be faster at its density"
-
-
-def _pack(matrix: Fixed, quantize: str | None, on_gpu: bool) -> tuple[PackedWeights | None, str]:
-    """In whichever form pays best, and the words for it."""
-    values = matrix.array()
-    if not np.isfinite(values).all():
-        return None, "left, as its weights are not finite"
-    if on_gpu:
-        return _pack_for_gpu(values, quantize)
-    packed = prepack(values, quantize=quantize)
-    density = math.prod(packed.values.shape) / math.prod(-(-n // TILE) * TILE for n in values.shape)
-    if quantize is None and np.count_nonzero(values) < density * values.size / 2:
-        for side in 8, 4:
-            layout = BlockLayout.from_dense(values, side)
-            relative = BlockLayout.random(values.shape, side, min(1.0, layout.density / density))
-            if why_dense_is_faster(relative, on_gpu=False) is None:
-                return prepack(layout.pack(values), layout), f"packed in blocks of {side}"
-    return (
-        packed,
-        f"packed{' as int8' * bool(quantize)}{', without its zero blocks' * (density < 1)}",
-    )
-
-
-def pack_products(graph: Graph, context: Context) -> None:
-    for node in [node for node in graph.walk() if node.op == "Product"]:
-        product, y = product_of(node), node.outputs[0]
-        # So few outputs decide something, as a router's or a classifier's do, and cost nothing.
-        is_router = any(reader.op == "Softmax" for reader in y.readers) and product.shape[1] <= 256
-        quantize = None if product.shape[1] < TILE or is_router else context.quantize
-        make = functools.partial(_pack, product.matrix, quantize, context.on_gpu)
-        weights, words = context.store.once((product.matrix.key, quantize), make)
-        emit = functools.partial(_emit_packed, product, weights)
-        node.emit = emit if weights else functools.partial(emit_dense, product, context.store)
-        extras = ["its bias"] * (product.bias is not None) + [product.activation] * bool(
-            product.activation
-        )
-        context.note(f"product{' with ' * bool(extras)}{' and '.join(map(str, extras))}: {words}")
-
-
-def _emit_packed(product: Product, weights: PackedWeights | None, x: tf.Tensor) -> tf.Tensor:
-    bias = None if product.bias is None else tf.constant(product.bias, tf.float32)
-    return matmul(x, weights, bias=bias, activation=product.activation)
-
-
-def emit_dense(product: Product, store: Store, x: tf.Tensor) -> tf.Tensor:
-    y = tf.tensordot(x, store.tensor(product.matrix, math.prod(product.shape)), 1)
-    y = y if product.bias is None else y + tf.cast(product.bias, y.dtype)
-    return activate(y, product.activation or "none")

@@ -53,11 +53,17 @@ def _freeze(handle: Value, tensor: tf.Tensor, store: Store) -> None:
     for node in list(handle.readers):
         (result,) = node.outputs
         fixed = store.snapshot(tensor, result.dtype)
-        weight = Value(result.dtype, tuple(fixed.tensor().shape), fixed=fixed)
+        weight = Value(result.dtype, fixed.shape, fixed=fixed)
         if node.op == "ResourceGather":
-            gather = functools.partial(tf.gather, batch_dims=node.attribute("batch_dims"))
+            batch_dims = node.attribute("batch_dims")
+            gather = functools.partial(tf.gather, batch_dims=batch_dims)
             weight = node.graph.call(
-                "Gather", gather, [weight, node.inputs[1]], result.dtype, result.shape
+                "Gather",
+                gather,
+                [weight, node.inputs[1]],
+                result.dtype,
+                result.shape,
+                batch_dims=batch_dims,
             )
         result.replace(weight)
         node.op = "Frozen"

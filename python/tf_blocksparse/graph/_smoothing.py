@@ -31,6 +31,7 @@ def _scaled(matrix: Fixed, factors: Fixed) -> tf.Tensor:
 
 
 def smooth(graph: Graph, context: Context) -> None:
+    smoothed: dict[tuple[Graph, Value], Value] = {}  # once, so that its products still merge
     for node in [node for node in graph.walk() if node.op == "Product" and context.quantize]:
         (x,), product = node.inputs, product_of(node)
         if not (gains := _gains(x)) or not gains.fixed or gains.size != product.shape[0]:
@@ -42,7 +43,9 @@ def smooth(graph: Graph, context: Context) -> None:
         powers = 2 ** np.round(_SHARE * np.log2(np.clip(sizes / median, 1, 64)))
         factors = constant(powers, x.dtype)
         assert factors.fixed
-        node.inputs[0] = node.graph.call("Smooth", tf.divide, [x, factors], x.dtype, x.shape)
+        if (place := (node.graph, x)) not in smoothed:
+            smoothed[place] = node.graph.call("Smooth", tf.divide, [x, factors], x.dtype, x.shape)
+        node.inputs[0] = smoothed[place]
         key = product.matrix.key, factors.fixed.key
         product.matrix = Fixed(key, functools.partial(_scaled, product.matrix, factors.fixed))
         context.note("a norm's huge gains: moved into the weights")

@@ -137,7 +137,7 @@ def _narrow_input(node: Node, index: int, axis: int, units: Units, live: Indices
         node.inputs[index] = Value(value.dtype, shape, fixed=_gathered(value.fixed, places, axis))
     else:
         gather = functools.partial(tf.gather, indices=places, axis=axis)
-        node.inputs[index] = node.graph.call("Gather", gather, [value], value.dtype, shape)
+        node.inputs[index] = node.graph.call("Narrow", gather, [value], value.dtype, shape)
     node.inputs[index].readers.append(node)
 
 

@@ -29,10 +29,24 @@ from tf_blocksparse.models._objects import (
 )
 
 
-def copy_model(model: Any) -> Any:
-    """An uncompiled copy. TensorFlow shares each variable's memory until one side writes to it."""
+def _duplicate(variable: tf.Variable) -> tf.Variable:
+    """TensorFlow shares its memory until one side writes to it."""
+    copy = tf.Variable(
+        tf.convert_to_tensor(variable),
+        trainable=variable.trainable,
+        name=variable.name.split(":")[0],
+        shape=variable.shape,
+        aggregation=variable.aggregation,
+        synchronization=variable.synchronization,
+    )
+    _internals.set_checkpoint_children(copy, _internals.checkpoint_children(variable))
+    return copy
+
+
+def copy_model(model: Any, copy_variable: Callable[[tf.Variable], tf.Variable] = _duplicate) -> Any:
+    """An uncompiled copy."""
     _refuse_ties_in_classes(model)
-    copier = _Copier()
+    copier = _Copier(copy_variable)
     copy = copier.copy(model)
     copier.fill(model, copy, **_internals.without_calls())
     copier.finish()
@@ -59,7 +73,8 @@ def _refuse_ties_in_classes(model: Any) -> None:
 class _Copier:
     """Copies containers and whatever leads to a layer or a variable. The rest is shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy_variable: Callable[[tf.Variable], tf.Variable]) -> None:
+        self._copy_variable = copy_variable
         self._copies: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id unique
         # Objects start empty and are filled later: a deep model would overflow the stack.
         self._unfilled: dict[int, Callable[[], None]] = {}
@@ -110,16 +125,7 @@ class _Copier:
         if isinstance(value, keras.Variable):
             return self.fill(value, object.__new__(kind))
         if isinstance(value, tf.Variable):
-            variable = tf.Variable(
-                tf.convert_to_tensor(value),
-                trainable=value.trainable,
-                name=value.name.split(":")[0],
-                shape=value.shape,
-                aggregation=value.aggregation,
-                synchronization=value.synchronization,
-            )
-            _internals.set_checkpoint_children(variable, _internals.checkpoint_children(value))
-            return variable
+            return self._copy_variable(value)
         if isinstance(value, keras.Optimizer):
             return None
         if isinstance(value, keras.layers.TFSMLayer):  # its graph reads these very variables

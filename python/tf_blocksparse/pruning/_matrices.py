@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph._fixed import Fixed
+from tf_blocksparse.graph._fixed import Fixed, View, places_in
 from tf_blocksparse.graph._ir import Graph, Node, Value
 from tf_blocksparse.graph._match import POINTWISE, other_operand, sole_reader
 from tf_blocksparse.graph._products import as_bias, through_reshapes
@@ -29,13 +28,11 @@ class Stored:
     """A variable, and the views through which the graph reads it."""
 
     variable: Any
-    views: list[Callable[[Array], Array]]
+    views: list[View]
 
     def places(self) -> Array:
         """Of each element that the graph sees, in the flattened variable."""
-        shape = tuple(self.variable.shape)
-        places = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-        return functools.reduce(lambda array, view: view(array), self.views, places)
+        return places_in(self.variable.shape, self.views)
 
     def read(self) -> Array:
         return np.asarray(tf.cast(self.variable.value, tf.float32)).ravel()[self.places()]
@@ -88,10 +85,7 @@ class Variables:
 
     def stored(self, fixed: Fixed, readers: Iterable[Node]) -> Stored | str:
         """The variable that it is a view of, if only those nodes read it. Or else why not."""
-        views: list[Callable[[Array], Array]] = []
-        while fixed.view:
-            views.insert(0, fixed.view)
-            fixed = fixed.operands[0]
+        fixed, views = fixed.unviewed()
         if fixed.source not in self.owners or "float" not in self.owners[fixed.source][1].dtype:
             return "its kernel is computed, as a quantised, sparse or LoRA layer's is"
         if self.readers[fixed.source] - set(readers):

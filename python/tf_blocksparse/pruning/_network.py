@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.graph import _attention, _caches, _norms, _products, _scores
+from tf_blocksparse.graph import _attention, _caches, _norms, _packing, _products, _scores
 from tf_blocksparse.graph._fixed import Store
 from tf_blocksparse.graph._ir import Context, Graph, Node, Value
 from tf_blocksparse.graph._read import read
@@ -88,7 +88,7 @@ class Network:
         for node in graph.walk():
             if node.op == "Product" and node not in self.matrix_of:
                 node.emit = functools.partial(
-                    _products.emit_dense, _products.product_of(node), self._store
+                    _packing.emit_dense, _products.product_of(node), self._store
                 )
         self._tapped = tf.function(self._with_gradients, autograph=False, reduce_retracing=True)
 
