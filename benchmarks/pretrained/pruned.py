@@ -1,4 +1,4 @@
-"""`prune` against magnitude pruning and against a narrower dense model."""
+"""`prune` against magnitude pruning and against leaving more to blocks."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def distilbert(sst2: Path, rounds: int) -> Iterator[str]:
     peer = runtimes.onnx_runtime(presets.DISTILBERT, "int8")
     runs = {"stock": tf.function(model), "ONNX Runtime int8": peer}
     for density in 0.5, 0.25:
-        for kind, narrowing in ("pruned", _prune.NARROWING), ("narrower", 1):
+        for kind, narrowing in ("pruned", _prune.NARROWING), ("partly in blocks", 0.75):
             with mock.patch.object(_prune, "NARROWING", narrowing):
                 pruned, took = _timed(model, data, density)
             for quantize in (None, "int8")[: 1 + (density == 0.25)]:

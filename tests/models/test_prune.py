@@ -145,6 +145,17 @@ def test_every_form_of_data_gives_the_same_weights():
         np.testing.assert_equal(quiet(model, data, 0.5).get_weights(), expected)
 
 
+def test_a_pruned_model_is_pruned_further_to_the_density_asked():
+    x = normal(256, 8) @ normal(8, 64, seed=1)
+    model = keras.Sequential(
+        [keras.Input([64]), *(keras.layers.Dense(n, "relu") for n in (256, 64, 10))]
+    )
+    for density in 0.75, 0.5, 0.25:
+        model = bs.prune(model, x, density, report=None)
+        kept = np.concatenate([layer.kernel.numpy().ravel() != 0 for layer in model.layers[:2]])
+        assert density - 0.02 < kept.mean() <= density
+
+
 def test_a_density_of_one_changes_nothing():
     model = built(stack, 64)
     np.testing.assert_equal(quiet(model, X, 1).get_weights(), model.get_weights())

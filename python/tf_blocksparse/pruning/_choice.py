@@ -23,7 +23,7 @@ class Plan:
         self.matrix, self._side = matrix, side
         self.orders = [np.arange(size) for size in matrix.shape[-2:]]
         self.live = [np.ones(size, bool) for size in matrix.shape[-2:]]
-        self.kept: Array = np.empty((0, 0), bool)  # by live run of inputs and of outputs
+        self.kept: Array | None = None  # by live run of inputs and of outputs; None for all
 
     def runs(self, axis: int) -> list[Array]:
         """Those with a live input (0) or output (1)."""
@@ -51,6 +51,11 @@ class _Structure:
     is_heads: bool = False
     # If its units can be reordered, the biases and the like that must move with them.
     companions: list[Stored] | None = None
+
+    def remove(self, plans: dict[Matrix, Plan], units: Array) -> None:
+        plans[self.consumer].live[0][units] = False
+        for producer in () if self.is_heads else self.producers:
+            plans[producer].live[1][units] = False
 
 
 def _structure(network: Network, matrix: Matrix, side: int) -> _Structure | None:
@@ -88,39 +93,40 @@ def narrow(
     """Keeps that share of the structures' weights. Gives each other variable's new order."""
     found = (_structure(network, matrix, side) for matrix in plans)
     structures = [s for s in found if s and all(m in plans for m in s.producers)]
+    spare = (1 - share) * sum(
+        m.size for m in {m for s in structures for m in (s.consumer, *s.producers)}
+    )
     steps: list[tuple[float, int, float, int]] = []
     rankings, moves = [], []
     for index, each in enumerate(structures):
-        matrix, own = each.consumer, statistics[each.consumer]
+        matrix, own, plan = each.consumer, statistics[each.consumer], plans[each.consumer]
         weights = own.weigh(matrix.weights())
+        # Those that an earlier stage removed need no ranking.
+        is_live = np.asarray(abs(matrix.weights()).max(1)[matrix.rows(each.groups)].max(1) > 0)
+        is_live[0] |= not is_live.any()
+        groups, gone = each.groups[is_live], each.groups[~is_live].ravel()
         order, costs = map(
-            np.array, zip(*eliminate(own.gram, weights, matrix.rows(each.groups)), strict=True)
+            np.array, zip(*eliminate(own.gram, weights, matrix.rows(groups)), strict=True)
         )
-        rankings.append(each.groups[order[::-1]].ravel())
+        rankings.append(np.concatenate([groups[order[::-1]].ravel(), gone]))
         # From the best unit on, so that what stays is whole blocks.
-        run = each.groups.shape[1] if each.companions is None else side
-        starts = np.arange(0, matrix.shape[-2], run)
-        costs = np.add.reduceat(costs[::-1], starts // each.groups.shape[1])
-        freed = np.diff([*starts, matrix.shape[-2]]) / matrix.shape[-2]
-        freed = freed * sum(m.size for m in (matrix, *each.producers))
+        starts = np.arange(0, groups.size, groups.shape[1] if each.companions is None else side)
+        costs = np.add.reduceat(costs[::-1], starts // groups.shape[1])
+        per_input = sum(m.size for m in (matrix, *each.producers)) / matrix.shape[-2]
+        freed, spare = np.diff([*starts, groups.size]) * per_input, spare - len(gone) * per_input
         prices = falling(costs, freed)[:0:-1]
         steps += zip(prices, -starts[:0:-1], freed[:0:-1], [index] * len(prices), strict=True)
+        each.remove(plans, gone)
         if each.companions is not None:
-            plans[matrix].orders[0] = rankings[-1]
+            plan.orders[0] = rankings[-1]
             for producer in each.producers:
                 plans[producer].orders[1] = rankings[-1]
             moves += [(stored, rankings[-1]) for stored in each.companions]
         progress((index + 1) / len(structures))
-    spare = (1 - share) * sum(
-        m.size for m in {m for s in structures for m in (s.consumer, *s.producers)}
-    )
     for _, start, size, index in sorted(steps):
         if (spare := spare - size) < 0:
             break
-        each, dead = structures[index], rankings[index][-start:]
-        plans[each.consumer].live[0][dead] = False
-        for producer in () if each.is_heads else each.producers:
-            plans[producer].live[1][dead] = False
+        structures[index].remove(plans, rankings[index][-start:])
     _follow_dead_heads(network, plans, [s for s in structures if s.is_heads], batch)
     return moves
 
@@ -139,7 +145,11 @@ def _follow_dead_heads(
     after = network.gradients(batch, kernels, 0)[1]
     producers = {matrix for each in structures for matrix in each.producers}
     for matrix, old, new in zip(network.matrix_of.values(), before, after, strict=True):
-        if matrix in producers and (alive := as_rows(new).any(0) | ~as_rows(old).any(0)).any():
+        if matrix not in producers:
+            continue
+        # An output that this batch never reached stays, unless an earlier stage emptied it.
+        is_unseen = ~as_rows(old).any(0) & matrix.weights().any(0)
+        if (alive := as_rows(new).any(0) | is_unseen).any():
             plans[matrix].live[1] &= alive
 
 

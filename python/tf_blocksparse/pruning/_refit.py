@@ -15,7 +15,7 @@ from tf_blocksparse.pruning._network import Network, State, apply, as_rows, inpu
 from tf_blocksparse.pruning._statistics import Statistics
 
 # How fast the ridge grows with the inputs per row, so that few rows are not overfitted.
-_CAUTION = 20
+_CAUTION = 200
 
 Fit = tuple[Array, Array]  # the weights, and what to add to the bias
 
@@ -23,7 +23,8 @@ Fit = tuple[Array, Array]  # the weights, and what to add to the bias
 def _solve(plan: Plan, regression: Regression) -> Array:
     (rows, runs), shape = plan.rows(), plan.matrix.shape
     weights = np.zeros((plan.matrix.size // shape[-1], shape[-1]), np.float32)
-    for kept, columns in zip(plan.kept.T, plan.runs(1), strict=True):
+    for index, columns in enumerate(plan.runs(1)):
+        kept = np.ones(len(runs), bool) if plan.kept is None else plan.kept[:, index]
         solved = regression.solve(np.repeat(kept, [len(run) for run in runs]), columns)
         weights[np.ix_(rows, columns)] = solved
     return weights
