@@ -6,6 +6,8 @@ BUILD ?= build/make
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
+# Most tests keep one core busy, and each process takes gigabytes.
+PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
 CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPARSE_CUDA_ARCHS)",-UTFBS_CUDA_ARCHS)
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
@@ -18,8 +20,8 @@ build: $(BUILD)/configured
 	$(BIN)/cmake --build $(BUILD)
 
 test: lint build test-emulator test-hub
-	$(BIN)/pytest tests/kernels
-	$(BIN)/pytest --ignore tests/kernels
+	$(BIN)/pytest $(PARALLEL) tests/kernels
+	$(BIN)/pytest $(PARALLEL) --ignore tests/kernels
 
 # The CUDA back end, on the stand-in driver. A process has one driver, so these run apart.
 test-emulator: build
@@ -28,7 +30,8 @@ test-emulator: build
 
 # Layers and models on the oldest Keras, and tiny keras-hub models.
 test-hub: build $(HUB)/installed
-	$(HUB)/bin/pytest tests/layers tests/models tests/saved tests/package/test_internals.py tests/hub/test_*.py
+	$(HUB)/bin/pytest $(PARALLEL) tests/layers tests/models tests/saved tests/package/test_internals.py \
+	  tests/hub/test_*.py
 
 # The NEON kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(VENV)/installed

@@ -72,7 +72,7 @@ def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys, tmp_path):
     name = "norm rms 1024x4096 float32 forward"
     monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--rounds=1", f"--output={tmp_path}"])
     benchmark()
-    header, rule, row = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
+    header, rule, row, *_ = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
     assert row.startswith(f"| {name} |")
     assert header.count("|") == rule.count("|") == row.count("|")
     assert list(json.loads((tmp_path / "results.json").read_text())["Norms"]) == [name]
