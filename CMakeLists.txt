@@ -25,7 +25,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cc)
 add_library(tf_blocksparse_kernels SHARED ${core_sources})
 target_link_libraries(tf_blocksparse_kernels PUBLIC Threads::Threads)
-set_target_properties(tf_blocksparse_kernels PROPERTIES
+# Each library is one translation unit, since its headers take longer to parse than its code.
+set_target_properties(tf_blocksparse_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       LIBRARY_OUTPUT_DIRECTORY "${TFBS_OUTPUT_DIR}")
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)

@@ -52,7 +52,7 @@ add_custom_target(cuda_images DEPENDS ${images})
 add_dependencies(tf_blocksparse_kernels cuda_images)
 configure_file(cmake/embedded_images.cc.in embedded_images.cc @ONLY)
 set_source_files_properties("${PROJECT_BINARY_DIR}/embedded_images.cc" PROPERTIES
-                            OBJECT_DEPENDS "${images}")
+                            SKIP_UNITY_BUILD_INCLUSION ON OBJECT_DEPENDS "${images}")
 target_sources(tf_blocksparse_kernels PRIVATE ${cuda_sources}
                "${PROJECT_BINARY_DIR}/embedded_images.cc")
 target_link_libraries(tf_blocksparse_kernels PRIVATE ${CMAKE_DL_LIBS})

@@ -28,6 +28,6 @@ file(GLOB tf_sources CONFIGURE_DEPENDS tf_ops/*.cc)
 add_library(tf_blocksparse_ops MODULE ${tf_sources})
 target_compile_options(tf_blocksparse_ops PRIVATE -O1)
 target_link_libraries(tf_blocksparse_ops PRIVATE tf_blocksparse_kernels tfbs_tensorflow)
-set_target_properties(tf_blocksparse_ops PROPERTIES
+set_target_properties(tf_blocksparse_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       OUTPUT_NAME "tf_blocksparse_ops-tf${tf_version}"
                       LIBRARY_OUTPUT_DIRECTORY "${TFBS_OUTPUT_DIR}")

@@ -210,7 +210,7 @@ class ConvFilterGrad : public ConvBase {
 };
 
 // "pads" is (before, after) for each axis in turn, or empty for none; "same" ignores it.
-AttributeMap WithSharedDefaults(AttributeMap own) {
+AttributeMap WithConvDefaults(AttributeMap own) {
   own.insert({{"layout", kPlan},
               {"strides", Shape{}},
               {"dilations", Shape{}},
@@ -227,13 +227,13 @@ OpSchema ConvSchema() {
           "conv",
           {{"x"}, {"filters"}, {"bias", kOptional}, {"image", kOptional}},
           {{"y"}, {"preactivation", kOptional}},
-          WithSharedDefaults({{"activation", std::string("none")}, {"keep_preactivation", false}}),
+          WithConvDefaults({{"activation", std::string("none")}, {"keep_preactivation", false}}),
           MakeOp<Conv>};
 }
 
 OpSchema ConvFilterGradSchema() {
   return {"ConvFilterGrad", "conv filter gradient", {{"x"}, {"dy"}, {"filters"}},
-          {{"dfilters"}},   WithSharedDefaults({}), MakeOp<ConvFilterGrad>};
+          {{"dfilters"}},   WithConvDefaults({}),   MakeOp<ConvFilterGrad>};
 }
 
 }  // namespace tfbs

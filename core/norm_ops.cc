@@ -225,7 +225,7 @@ class NormGrad : public NormBase {
   Residual residual_;
 };
 
-AttributeMap WithSharedDefaults(AttributeMap own) {
+AttributeMap WithNormDefaults(AttributeMap own) {
   own.insert({{"kind", std::string("layer")},
               {"axis", int64_t{-1}},
               {"num_axes", int64_t{1}},
@@ -255,7 +255,7 @@ OpSchema NormSchema() {
            {"rstd"},
            {"quantized", kOptional},
            {"scale", kOptional}},
-          WithSharedDefaults(
+          WithNormDefaults(
               {{"epsilon", 1e-5f}, {"quantize", std::string("none")}, {"keep_unquantized", true}}),
           MakeOp<Norm>,
           {{Norm::kX, Norm::kY}, {Norm::kResidual, Norm::kTotal}}};
@@ -278,7 +278,7 @@ OpSchema NormGradSchema() {
            {"dgamma", kOptional},
            {"dbeta", kOptional},
            {"dbias", kOptional}},
-          WithSharedDefaults({{"residual", std::string("none")}}),
+          WithNormDefaults({{"residual", std::string("none")}}),
           MakeOp<NormGrad>};
 }
 

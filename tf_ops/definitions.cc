@@ -72,7 +72,7 @@ absl::Status Define(const OpSchema& schema, bool eager, tf::OpRegistrationData* 
   return builder.Finalize(definition);
 }
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool kDefined = [] {
   for (const OpSchema& schema : OpSchemas()) {
     for (bool eager : {false, true}) {
       tf::OpRegistry::Global()->Register([&schema, eager](tf::OpRegistrationData* definition) {

@@ -1,7 +1,7 @@
 // The ops on block-sparse weights.
 #include <cstddef>
 
-#include "core/layout_plan.h"
+#include "core/connections.h"
 #include "cpu/builds.h"
 #include "cpu/launch/launchers.h"
 #include "cpu/launch/strip_tables.h"
@@ -11,8 +11,6 @@ namespace {
 
 // Half of a common L2 cache.
 constexpr int64_t kCachedFloats = 128 << 10;
-// With this many tasks each, workers end close together whatever the lengths of the lines.
-constexpr int64_t kTasksPerWorker = 8;
 
 Lines View(const BlockLines& lines) {
   static_assert(sizeof(Lines::Entry) == sizeof(BlockLines::Entry) &&
@@ -22,20 +20,17 @@ Lines View(const BlockLines& lines) {
           lines.starts.data(), reinterpret_cast<const Lines::Entry*>(lines.entries.data())};
 }
 
-int64_t NumWeights(const LayoutPlan& plan) {
-  return int64_t{plan.num_blocks()} * plan.block_rows() * plan.block_columns();
-}
-
 // The elements in the two dense operands of a product and in its weights.
 int64_t NumElements(const LayoutPlan& plan, int64_t rows) {
-  return rows * (int64_t{plan.inputs()} + plan.outputs()) + NumWeights(plan);
+  return rows * (int64_t{plan.inputs()} + plan.outputs()) + NumWeights({&plan, nullptr});
 }
 
 // As many workers as the product pays for, and as have room for scratch in `spare_bytes`.
 int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
                    int64_t scratch_floats, int64_t spare_bytes) {
-  const double cost = (static_cast<double>(rows) * NumWeights(plan) + 8 * NumElements(plan, rows)) /
-                      context.build.lanes;
+  const double cost =
+      (static_cast<double>(rows) * NumWeights({&plan, nullptr}) + 8 * NumElements(plan, rows)) /
+      context.build.lanes;
   const int64_t room = spare_bytes / (4 * scratch_floats + 8 * Workspace::kAlignment);
   return std::clamp<int64_t>(room, 1, context.Workers(cost));
 }
@@ -118,7 +113,7 @@ void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   const auto depth = [&](int64_t rows) { return (rows + job.pairs) >> job.pairs; };
   int64_t pass_rows = std::clamp<int64_t>(kCachedFloats / row_floats / 256, 1, 4) * 256
                       << job.pairs;
-  const int64_t copy = size == 4 ? 0 : NumWeights(plan);
+  const int64_t copy = size == 4 ? 0 : NumWeights({&plan, nullptr});
   if (depth(args.rows - pass_rows) * (row_floats + job.strip) <= copy) pass_rows = args.rows;
   job.packed_a = context.workspace.Take<float>(depth(pass_rows) * row_floats);
   job.carried = copy > 0 && pass_rows < args.rows ? context.workspace.Take<float>(copy)

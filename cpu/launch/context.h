@@ -10,6 +10,9 @@
 
 namespace tfbs::cpu {
 
+// With this many tasks each, workers end close together whatever the tasks' lengths.
+inline constexpr int64_t kTasksPerWorker = 8;
+
 // What a launcher works with. It is called once without a team, to size the workspace, so the
 // workspace that it takes must not shrink as `threads` grows.
 struct Context {

@@ -11,7 +11,6 @@ constexpr int64_t kCachedBytes = 256 << 10;
 constexpr int64_t kMostRows = 144;
 // With fewer rows than this to a worker, it pays to share the rows and not to stage weights twice.
 constexpr int64_t kFewRows = 48;
-constexpr int64_t kTasksPerWorker = 8;
 // The widest vector, by which a kernel may round up its scratch.
 constexpr int64_t kMostLanes = 16;
 

@@ -8,8 +8,7 @@
 namespace tfbs::cpu {
 namespace {
 
-constexpr int64_t kSide = Strips::kSide;
-static_assert(kGroupLineWidth <= kSide);
+static_assert(kGroupLineWidth <= Strips::kSide);
 
 template <bool kTranspose>
 class StripTables {
@@ -19,8 +18,8 @@ class StripTables {
     for (int64_t line = 0; line < lines.size(); ++line) {
       const int64_t first = line * lines.out_block;
       const int64_t width = std::min<int64_t>(lines.out_block, lines.outputs - first);
-      for (int64_t column = 0; column < width; column += kSide) {
-        const Indices columns{column, std::min(kSide, width - column), nullptr};
+      for (int64_t column = 0; column < width; column += Strips::kSide) {
+        const Indices columns{column, std::min(Strips::kSide, width - column), nullptr};
         for (int32_t i = lines.starts[line]; i < lines.starts[line + 1]; ++i) {
           AddBlock(lines, lines.entries[i], columns);
         }
@@ -60,8 +59,8 @@ class StripTables {
     const int64_t depth = std::min<int64_t>(lines.in_block, lines.inputs - first);
     const int64_t start = int64_t{entry.block} * lines.in_block * lines.out_block;
     const int64_t row_step = kTranspose ? 1 : lines.out_block;
-    for (int64_t row = 0; row < depth; row += kSide) {
-      const int64_t rows = std::min(kSide, depth - row);
+    for (int64_t row = 0; row < depth; row += Strips::kSide) {
+      const int64_t rows = std::min(Strips::kSide, depth - row);
       AddPiece({first + row, rows, nullptr},
                {start + row * row_step, rows, row_step, columns, kTranspose ? lines.in_block : 1});
     }
@@ -72,7 +71,7 @@ class StripTables {
                             int64_t width) {
     std::vector<int64_t> inputs;
     const GroupTerm* term = first;
-    for (; term != end && term->map == first->map && term - first < kSide; ++term) {
+    for (; term != end && term->map == first->map && term - first < Strips::kSide; ++term) {
       inputs.push_back(term->input);
     }
     const int64_t rows = term - first;

@@ -185,8 +185,8 @@ struct Stage {
     }
     if (in.bias) {
       constexpr bool kIsForward = sizeof...(Slopes) == 0;
-      in.bias.dtype == DType::kFloat32 ? AddBias<float, kIsForward>(scores)
-                                       : AddBias<T, kIsForward>(scores);
+      const bool is_float = sizeof(T) == 4 || in.bias.dtype == DType::kFloat32;
+      is_float ? AddBias<float, kIsForward>(scores) : AddBias<T, kIsForward>(scores);
     }
   }
 

@@ -13,6 +13,8 @@ include_directories("${root}")
 # It has the library's name because cpu.cmake adds to that target.
 file(GLOB core_sources CONFIGURE_DEPENDS "${root}/core/*.cc")
 add_executable(tf_blocksparse_kernels runner.cc ${core_sources})
-set_target_properties(tf_blocksparse_kernels PROPERTIES OUTPUT_NAME runner)
+set_target_properties(tf_blocksparse_kernels PROPERTIES OUTPUT_NAME runner
+                      UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(runner.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_options(tf_blocksparse_kernels PRIVATE -static -pthread)
 include("${root}/cmake/cpu.cmake")
