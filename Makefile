@@ -23,10 +23,12 @@ test: lint build test-emulator test-hub
 	$(BIN)/pytest $(PARALLEL) tests/kernels
 	$(BIN)/pytest $(PARALLEL) --ignore tests/kernels
 
-# The CUDA back end, on the stand-in driver. A process has one driver, so these run apart.
+# The CUDA back end, on the stand-in driver. A process has one driver, so these two run apart,
+# and at the same time.
 test-emulator: build
-	$(BIN)/pytest tests/kernels --backends emulator --every-kernel
-	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
+	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in > build/stand_in.log 2>&1 & \
+	  $(BIN)/pytest tests/kernels --backends emulator --every-kernel; first=$$?; \
+	  wait $$!; second=$$?; cat build/stand_in.log; exit $$((first | second))
 
 # Layers and models on the oldest Keras, and tiny keras-hub models.
 test-hub: build $(HUB)/installed

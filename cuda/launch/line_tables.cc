@@ -120,7 +120,7 @@ const LineTables& LineTables::Of(const Weights& weights) {
     explicit OfPanels(const LayoutPlan& plan) : LineTables(plan, Panels(plan)) {}
   };
   if (weights.packing == Packing::kTiles) return Plan::Extension<OfPanels>(*weights.index);
-  return Of(Connections{weights.index, nullptr});
+  return Plan::Extension<LineTables>(*weights.index);
 }
 
 const LineTables& LineTables::Of(const Connections& connections) {
