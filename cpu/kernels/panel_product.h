@@ -75,6 +75,10 @@ TFBS_INLINE void CopyTileRow(const T* from, int64_t count, float* to) {
 template <int kRows, int kPanels, int kWords, int kBytes>
 TFBS_INLINE void FetchAhead(const Micro& m, int tile, const uint32_t* x) {
   if constexpr (kRows == 1) {
+#if defined(__x86_64__)
+    // Zen 3's own prefetcher brings float32 a tenth faster when it is left alone.
+    if (kLanes == 8 && kBytes == 4 * kTileSize && __builtin_cpu_is("amd")) return;
+#endif
     // One row is bound by memory. This distance covers its latency at a core's share of the rate.
 #pragma GCC unroll 16
     for (int i = 0; i < kBytes; i += kCacheLineBytes)
