@@ -82,12 +82,14 @@ def eliminate(gram: Array, weights: Array, groups: Array) -> Iterator[tuple[int,
         places = np.arange(len(inverse)).reshape(-1, size)
         ranked = np.argsort(_costs(inverse, weights, places).sum(1), kind="stable")
         going, staying = np.split(ranked, [max(1, len(left) // _STEPS)])
+        staying.sort()  # so that the copies below read memory in order
         gone, kept = places[going].ravel(), places[staying].ravel()
         whiten = np.linalg.inv(np.linalg.cholesky(inverse[np.ix_(gone, gone)]))
         lost, coupling = whiten @ weights[gone], whiten @ inverse[np.ix_(gone, kept)]
         yield from zip(left[going], np.square(lost).reshape(len(going), -1).sum(1), strict=True)
         weights = weights[kept] - coupling.T @ lost
-        inverse = inverse[kept][:, kept] - coupling.T @ coupling
+        inverse = inverse.take(kept, 0).take(kept, 1)
+        inverse -= coupling.T @ coupling
         left = left[staying]
 
 
