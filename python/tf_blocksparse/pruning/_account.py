@@ -19,9 +19,8 @@ class Progress:
         self._report, self._start = report, time.monotonic()
         self._last, self._done = self._start, 0.0
 
-    def phase(self, name: str, share: float, repeats: int = 1) -> Callable[[float], None]:
-        """A function that takes how much of it is done. Its repeats take `share` of the time."""
-        share /= repeats
+    def phase(self, name: str, share: float) -> Callable[[float], None]:
+        """A function that takes how much of the phase is done. `share` is of the whole time."""
         before, self._done = self._done, self._done + share
 
         def tell(fraction: float) -> None:

@@ -23,7 +23,7 @@ class Plan:
         self.matrix, self._side = matrix, side
         self.orders = [np.arange(size) for size in matrix.shape[-2:]]
         self.live = [np.ones(size, bool) for size in matrix.shape[-2:]]
-        self.kept: Array | None = None  # by live run of inputs and of outputs; None for all
+        self.kept: Array = np.empty((0, 0), bool)  # by live run of inputs and of outputs
 
     def runs(self, axis: int) -> list[Array]:
         """Those with a live input (0) or output (1)."""
@@ -101,7 +101,7 @@ def narrow(
     for index, each in enumerate(structures):
         matrix, own, plan = each.consumer, statistics[each.consumer], plans[each.consumer]
         weights = own.weigh(matrix.weights())
-        # Those that an earlier stage removed need no ranking.
+        # Those that an earlier pruning removed need no ranking.
         is_live = np.asarray(abs(matrix.weights()).max(1)[matrix.rows(each.groups)].max(1) > 0)
         is_live[0] |= not is_live.any()
         groups, gone = each.groups[is_live], each.groups[~is_live].ravel()
@@ -147,7 +147,7 @@ def _follow_dead_heads(
     for matrix, old, new in zip(network.matrix_of.values(), before, after, strict=True):
         if matrix not in producers:
             continue
-        # An output that this batch never reached stays, unless an earlier stage emptied it.
+        # An output that this batch never reached stays, unless it was pruned before.
         is_unseen = ~as_rows(old).any(0) & matrix.weights().any(0)
         if (alive := as_rows(new).any(0) | is_unseen).any():
             plans[matrix].live[1] &= alive

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +14,12 @@ from tf_blocksparse.models._objects import walk
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.pruning import _account, _choice, _statistics
 from tf_blocksparse.pruning._examples import Arrays, Examples
-from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network
-from tf_blocksparse.pruning._refit import Fit, refit
+from tf_blocksparse.pruning._refit import refit
 
 # Whole units and heads go until `density ** NARROWING` is left, and blocks take the rest. Leaving
 # more to blocks was no more accurate, and slower; the benchmark compares the two.
 NARROWING = 1.0
-# Below this density a first stage goes part of the way, and the second prunes that model. It takes
-# about a tenth off the error of DistilBERT's logits at 25%.
-_TWO_STAGES = 0.4
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
 
 
@@ -56,35 +51,29 @@ def prune(
     pruned, progress = copy_model(model), _account.Progress(tell)
     examples, originals = Examples(model, data), dict(zip(walk(pruned), walk(model), strict=True))
     may_change = layer_filter and (lambda layer: layer_filter(originals[layer]))
-    stages = [density**0.58] * (density < _TWO_STAGES) + [density]
-    for stage in stages:
-        network = Network(pruned, examples, block_size, may_change)
-        if not network.matrices:
-            reasons = "".join(f"\n  {name}: {reason}" for name, reason in network.left.items())
-            raise ValueError(f"prune: '{model.name}' has no layer that it can prune{reasons}")
-        size = _batch_size(network, examples.batches(examples.fitted, 1))
-        batches = examples.batches(examples.fitted, size)
-        phase = functools.partial(progress.phase, repeats=len(stages))
+    network = Network(pruned, examples, block_size, may_change)
+    if not network.matrices:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in network.left.items())
+        raise ValueError(f"prune: '{model.name}' has no layer that it can prune{reasons}")
+    size = _batch_size(network, examples.batches(examples.fitted, 1))
+    batches = examples.batches(examples.fitted, size)
 
-        statistics = _statistics.gather(network, batches, phase("measuring", 0.3))
-        plans = {matrix: _choice.Plan(matrix, block_size) for matrix in statistics}
-        if not plans:
-            raise ValueError(
-                f"prune: no gradient leads from the outputs of '{model.name}' to a layer"
-            )
-        if density < 1:
-            share, ranking = stage**NARROWING, phase("choosing units", 0.2)
-            moves = _choice.narrow(
-                network, plans, statistics, batches[-1], share, block_size, ranking
-            )
-            if stage == density:
-                _choice.choose_blocks(
-                    plans, statistics, density, progress.phase("choosing blocks", 0.1)
-                )
-            _store(
-                refit(network, plans, statistics, batches, phase("refitting", 0.35)), plans, moves
-            )
-        del statistics
+    statistics = _statistics.gather(network, batches, progress.phase("measuring", 0.3))
+    plans = {matrix: _choice.Plan(matrix, block_size) for matrix in statistics}
+    if not plans:
+        raise ValueError(f"prune: no gradient leads from the outputs of '{model.name}' to a layer")
+    if density < 1:
+        share, ranking = density**NARROWING, progress.phase("choosing units", 0.2)
+        moves = _choice.narrow(network, plans, statistics, batches[-1], share, block_size, ranking)
+        _choice.choose_blocks(plans, statistics, density, progress.phase("choosing blocks", 0.1))
+        fits = refit(network, plans, statistics, batches, progress.phase("refitting", 0.35))
+        for matrix, (weights, shift) in fits.items():
+            inputs, outputs = plans[matrix].orders
+            matrix.kernel.write(weights.reshape(matrix.shape)[..., inputs, :][..., outputs])
+            if matrix.bias:
+                matrix.bias.write(matrix.bias.read().ravel() + shift)
+        for stored, order in moves:
+            stored.write(stored.read().ravel()[order])
     if report:
         unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
         lines = _account.table(model.name, list(plans.values()), network.left | unreached)
@@ -92,16 +81,6 @@ def prune(
         held_out = examples.batches(examples.held_out, size)
         report("\n".join(lines + _account.fidelity(model, pruned, examples, held_out)))
     return pruned
-
-
-def _store(fits: dict[Matrix, Fit], plans: dict[Matrix, _choice.Plan], moves: list[Any]) -> None:
-    for matrix, (weights, shift) in fits.items():
-        inputs, outputs = plans[matrix].orders
-        matrix.kernel.write(weights.reshape(matrix.shape)[..., inputs, :][..., outputs])
-        if matrix.bias:
-            matrix.bias.write(matrix.bias.read().ravel() + shift)
-    for stored, order in moves:
-        stored.write(stored.read().ravel()[order])
 
 
 def _check(model: Any, density: Any, block_size: Any, layer_filter: Any, report: Any) -> None:

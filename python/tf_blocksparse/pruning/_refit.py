@@ -23,8 +23,7 @@ Fit = tuple[Array, Array]  # the weights, and what to add to the bias
 def _solve(plan: Plan, regression: Regression) -> Array:
     (rows, runs), shape = plan.rows(), plan.matrix.shape
     weights = np.zeros((plan.matrix.size // shape[-1], shape[-1]), np.float32)
-    for index, columns in enumerate(plan.runs(1)):
-        kept = np.ones(len(runs), bool) if plan.kept is None else plan.kept[:, index]
+    for kept, columns in zip(plan.kept.T, plan.runs(1), strict=True):
         solved = regression.solve(np.repeat(kept, [len(run) for run in runs]), columns)
         weights[np.ix_(rows, columns)] = solved
     return weights
