@@ -121,6 +121,17 @@ def test_zeros_are_whole_blocks_and_stay_under_training(side, tmp_path):
     assert not f64(sparse.get_layer("up").kernel)[kernels(pruned)[0] == 0].any()
 
 
+def test_force_keeps_the_zeros_of_lightly_pruned_layers_under_training():
+    pruned = quiet(built(stack, 64), X, 0.85)
+    sparse = bs.sparsify(pruned, 16, force=True, report=None)
+    sparse.compile("adam", "mse")
+    sparse.fit(X, X[:, :32], verbose=0)
+    for old, new in zip(kernels(pruned), kernels(bs.densify(sparse, report=None)), strict=True):
+        np.testing.assert_array_equal(new == 0, old == 0)
+        assert (new != old).any()
+    assert (kernels(pruned)[0] == 0).any()
+
+
 def test_sizes_that_are_no_multiple_of_a_block():
     model = built(lambda x: layers.Dense(3)(layers.Dense(37)(layers.Dense(100, "relu")(x))), 50)
     assert error(quiet(model, X[:, :50], 0.6), model, X[:, :50]) < 0.2
