@@ -27,7 +27,6 @@ struct Tuning {
   std::string tile;         // the shape of a product's tile, wherever that can serve
   int splits = 0;           // of a decoding step's keys, and of a weight gradient's rows
   int multiprocessors = 0;  // to pretend that the GPU has
-  int capability = 0;       // an older one, whose kernels to choose
 };
 Tuning& GetTuning();
 

@@ -1,6 +1,5 @@
 #include "cuda/launch/queue.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <limits>
 
@@ -24,7 +23,6 @@ Queue::Queue(Context& context, const Stream& stream)
     : context_(context), stream_(stream), device_(context.device()) {
   const Tuning& tuning = GetTuning();
   if (tuning.multiprocessors) device_.multiprocessors = tuning.multiprocessors;
-  if (tuning.capability) device_.capability = std::min(device_.capability, tuning.capability);
 }
 
 Status Queue::Upload(const Table& table, const void*& address) const {

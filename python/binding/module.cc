@@ -11,6 +11,7 @@
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "cuda/driver/images.h"
+#include "cuda/kernels/parameters.h"
 #include "cuda/launch/catalog.h"
 #include "python/binding/thread_pool.h"
 
@@ -130,11 +131,11 @@ void BindDiagnostics(py::module_& module) {
   module.def("cuda_archs", cuda::Architectures);
   module.def(
       "tune_cuda",
-      [](const std::string& tile, int splits, int multiprocessors, int capability) {
-        cuda::GetTuning() = {tile, splits, multiprocessors, capability};
+      [](const std::string& tile, int splits, int multiprocessors) {
+        cuda::GetTuning() = {tile, splits, multiprocessors};
       },
-      py::arg("tile") = "", py::arg("splits") = 0, py::arg("multiprocessors") = 0,
-      py::arg("capability") = 0);
+      py::arg("tile") = "", py::arg("splits") = 0, py::arg("multiprocessors") = 0);
+  module.def("cuda_runs_on", &cuda::RunsOn);
   module.def("cuda_target", [](const std::string& name, int capability) {
     const cuda::Image* image = cuda::FindImage(name, capability);
     return image ? image->target : nullptr;

@@ -109,6 +109,16 @@ def test_tuned_kernels_do_not_spill(tmp_path, module):
 
 
 @each_tuned_image
+def test_just_the_kernels_that_may_be_launched_have_a_body(tmp_path, module):
+    """The others trap, which the emulator cannot show."""
+    report = dump(tmp_path, module, "cuobjdump", "-res-usage")
+    has_body = {name: int(n) > 4 for name, n in re.findall(r"Function (\w+):\s+REG:(\d+)", report)}
+    assert has_body and has_body == {
+        name: load_native().cuda_runs_on(name, 90) for name in has_body
+    }
+
+
+@each_tuned_image
 def test_the_instructions_that_were_meant(tmp_path, module):
     listing = dump(tmp_path, module, "nvdisasm", "--print-code", "--no-dataflow")
     _, *parts = re.split(r"\.section\s+\.text\.(\w+)", listing)

@@ -18,8 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
 STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
-# GPU 0 as it is, and as small or as old as an emulated one, which together reach every kernel.
-GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}, "gpu-75": {"capability": 75}}
+# GPU 0 as it is, and as small as an emulated one, so that small inputs reach every kernel.
+GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}}
 # The int8 kernels of other processors, with plain code for their intrinsics.
 PLAIN_BUILDS = ["plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
 POISON = 0xFF  # NaN in every float format
@@ -48,7 +48,7 @@ class Backend:
     """Subclasses give allocate, write, read, workspace and launch."""
 
     has_tf32 = False
-    capability = 0  # of the GPU whose kernels are chosen
+    capability = 0  # of the GPU code that runs, which may be older than the chip
 
     def __init__(self, native):
         self.native, self.tuning = native, {}
@@ -158,6 +158,10 @@ class Cpu(Backend):
         call.run_cpu(inputs, outputs, workspace, self._threads[again])
 
 
+def capability_of(target):
+    return int(target.split("_")[1])
+
+
 class Gpu(Backend):
     counter = "cuda"
     has_tf32 = True
@@ -177,7 +181,8 @@ class Gpu(Backend):
             return count.value
 
         self.tuning, self.processors = tuning, tuning.get("multiprocessors") or attribute(16)
-        self.capability = tuning.get("capability") or 10 * attribute(75) + attribute(76)
+        chip = 10 * attribute(75) + attribute(76)
+        self.capability = capability_of(native.cuda_target("matmul", chip) or f"sm_{chip}")
 
     def do(self, function, *arguments):
         """Calls the driver, with integers as 64-bit words."""

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
         "--every-kernel", action="store_true", help="fail if any CUDA kernel is never launched"
     )
     parser.addoption(
-        "--launched", type=Path, help="append each CUDA kernel's launches to this file"
+        "--launched", type=Path, help="append each built CUDA kernel's launches to this file"
     )
     parser.addoption("--one-in", type=int, default=1, help="run a fixed sample of the tests")
     parser.addoption(
@@ -42,9 +42,12 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_sessionfinish(session):
     if path := session.config.getoption("launched"):
-        kernels = backends.load_native(session.config.getoption("native_dir")).cuda_kernels()
+        native = backends.load_native(session.config.getoption("native_dir"))
+        chips = [backends.capability_of(target) for target in native.cuda_archs()]
         with path.open("a") as file:
-            file.write("".join(f"{name} {count}\n" for name, (*_, count) in kernels.items()))
+            for name, (*_, count) in native.cuda_kernels().items():
+                if any(native.cuda_runs_on(name, chip) for chip in chips):
+                    file.write(f"{name} {count}\n")
 
 
 def pytest_generate_tests(metafunc):
@@ -59,8 +62,6 @@ def pytest_generate_tests(metafunc):
         names += backends.PLAIN_BUILDS
     if "emulator" in names and metafunc.definition.get_closest_marker("every_chip"):
         names += [name for name in backends.EMULATORS if name not in names]
-    if "gpu-small" in names and metafunc.definition.get_closest_marker("every_chip"):
-        names.append("gpu-75")
     metafunc.parametrize("backend", names, indirect=True)
 
 
