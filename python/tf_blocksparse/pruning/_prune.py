@@ -18,7 +18,7 @@ from tf_blocksparse.pruning._network import Network
 from tf_blocksparse.pruning._refit import refit
 
 # Whole units and heads go until `density ** NARROWING` is left, and blocks take the rest. Leaving
-# more to blocks was no more accurate, and slower; the benchmark compares the two.
+# more to blocks agreed less with the original, and was slower; the benchmark compares the two.
 NARROWING = 1.0
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
 
