@@ -12,6 +12,9 @@ PhaseAxis Forward(const ConvAxis& a) {
   return {a.output, 0, 1, a.taps, 0, 1, -a.pad, a.stride, a.dilation, a.input, a.output, a.taps};
 }
 
+// The x in [1, m] with a * x = 1 modulo m, for coprime a < m.
+int64_t Inverse(int64_t a, int64_t m) { return a > 1 ? m - Inverse(m % a, a) * m / a : 1; }
+
 // Input position p gets tap t of output position (p + pad - t * dilation) / stride, if that is
 // whole.
 PhaseAxis Adjoint(const ConvAxis& a, int32_t residue) {
@@ -19,13 +22,12 @@ PhaseAxis Adjoint(const ConvAxis& a, int32_t residue) {
   const auto positions = static_cast<int32_t>(CeilDiv(a.input - residue, a.stride));
   PhaseAxis axis{positions, residue, a.stride, 0, 0, period, 0, 1, -a.dilation / common,
                  a.output,  a.input, a.taps};
-  for (int32_t tap = 0; tap < std::min(a.taps, period); ++tap) {
-    const int64_t reach = int64_t{residue} + a.pad - int64_t{tap} * a.dilation;
-    if (reach % a.stride != 0) continue;
+  const int64_t padded = int64_t{residue} + a.pad;
+  const int64_t tap = padded / common * Inverse(a.dilation / common % period, period) % period;
+  if (padded % common == 0 && tap < a.taps) {
     axis.taps = CeilDiv(a.taps - tap, period);
     axis.first_tap = tap;
-    axis.origin = reach / a.stride;
-    break;
+    axis.origin = (padded - tap * a.dilation) / a.stride;
   }
   return axis;
 }

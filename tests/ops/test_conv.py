@@ -151,6 +151,9 @@ def line(size, taps):
             1,
             id="taps",
         ),
+        pytest.param(
+            Geometry((400,), (30,), (26,), (10,), [(3, 2)]), Layout.of([[1]], 4), 1, id="phases"
+        ),
         pytest.param(line(3, 2), Groups([([69_999, 3], [1, 0])], (70_000, 2)), 2, id="inputs"),
         pytest.param(line(3, 2), Groups([([1, 0], [69_999, 3])], (2, 70_000)), 2, id="outputs"),
         pytest.param(line(9, 3), Layout.of([[1], [1], [1]], 16), 2, id="odd-tiles"),
