@@ -31,9 +31,10 @@ class BoundedCache(Generic[_Key, _Value]):
         value = self._make(key)
         with self._lock:
             self._entries.setdefault(key, (key, value, self._size(key, value)))
-            sizes = [size for _, _, size in self._entries.values()]
+            # Its own `values` would hash every key again.
+            sizes = [size for _, _, size in dict.values(self._entries)]
             # The largest goes uncounted, or one huge plan and one small would evict each other.
             while len(sizes) > _MAX_ENTRIES or sum(sizes) - max(sizes) > _MAX_BYTES:
-                self._entries.popitem(last=False)
-                del sizes[0]
+                _, (_, _, dropped) = self._entries.popitem(last=False)
+                sizes.remove(dropped)
         return value
