@@ -145,6 +145,40 @@ def test_dead_heads_go_with_their_whole_group(layer, dead, removed):
     assert all((f"{removed}  heads whose" in line) == bool(removed) for line in lines)
 
 
+def by_hand(x, query, key, value, output, bias, between=tf.identity):
+    """Heads first, with shapes that are read from the tensors."""
+
+    def split(y):
+        return tf.transpose(tf.reshape(y, [tf.shape(y)[0], -1, 4, 8]), [0, 2, 1, 3])
+
+    values = x @ value + bias
+    q, k, v = between(split(x @ query) / 3), split(x @ key + bias), split(values)
+    y = tf.transpose(tf.nn.softmax(tf.matmul(q, k, transpose_b=True)) @ v, [0, 2, 1, 3])
+    return tf.reshape(y, [-1, tf.shape(x)[1], 32]) @ output * tf.cast(tf.shape(values)[2], x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("between", "dead_heads", "removed"),
+    [
+        (tf.identity, [], 4 * 3 + 4 * 2),
+        (tf.identity, [1], 3 * 3 + 3 * 2),
+        (lambda q: q + 1, [], 4 * 2),
+        (lambda q: tf.roll(q, 1, -1), [], 4 * 2),
+        (lambda q: q * tf.reduce_max(q), [], 4 * 2),
+    ],
+)
+def test_features_that_no_head_uses_go(between, dead_heads, removed):
+    query, key, value, output = (normal(32, 4, 8, seed=seed) / 6 for seed in range(4))
+    query[..., [1, 4, 7]] = key[..., 2] = output[..., [0, 5]] = output[:, dead_heads] = 0
+    query[:, 0, 3] = 0  # of one head alone
+    weights = [each.reshape(32, 32) for each in (query, key, value)]
+    weights += [output.reshape(32, 32).T, normal(32)]
+    report = rewritten(
+        lambda x, *each: by_hand(x, *each, between), [X], list(map(tf.Variable, weights))
+    )
+    assert f"{removed}  features that no head uses" in report
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [

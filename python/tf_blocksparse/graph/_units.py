@@ -142,11 +142,14 @@ def _narrow_input(node: Node, index: int, axis: int, units: Units, live: Indices
 
 
 def _narrow_kernel(node: Node, axis: int, units: Units, live: Indices) -> None:
-    if node.op != "Product":
+    if node.op == "Product":
+        narrow_product(node, axis, units.places(live, product_of(node).shape[axis]))
+    else:
         _narrow_input(node, 1, axis, units, live)
-        return
+
+
+def narrow_product(node: Node, axis: int, places: Indices) -> None:
     product = product_of(node)
-    places = units.places(live, product.shape[axis])
     product.matrix = _gathered(product.matrix, places, axis)
     if axis == -1 and product.bias is not None:
         product.bias = product.bias[places]
@@ -159,10 +162,27 @@ def _reshape(last: list[Any], x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, tf.concat([shape[: -len(last)], last], 0))
 
 
-def _old_shape(axis: int, size: int, dtype: tf.DType, x: tf.Tensor) -> tf.Tensor:
+def _old_shape(old: dict[int, int], dtype: tf.DType, x: tf.Tensor) -> tf.Tensor:
     sizes = tf.unstack(tf.shape(x, dtype))
-    sizes[axis] = size
+    for axis, size in old.items():
+        sizes[axis] = size
     return tf.stack(sizes)
+
+
+def resize(value: Value, axis: int, kept: int, count: int) -> None:
+    """To `kept` of `count` equal parts. What reads its shape goes on getting the old one."""
+    size, node = _size(value, axis) or 0, value.node
+    for reader in (each for each in value.readers if each.op == "Shape"):
+        old = reader.attributes["old"] = {axis: size} | reader.attributes.get("old", {})
+        reader.emit = functools.partial(_old_shape, old, reader.outputs[0].dtype)
+    value.shape = _resized(value, axis, size // count * kept)
+    if node and node.op == "Reshape" and node.source:
+        first = node.attributes["first"] = min(axis, node.attributes.get("first", axis))
+        node.emit = functools.partial(_reshape, list(value.shape[first:]))
+    elif node and node.op == "Reshape":
+        axes = node.attribute("count")
+        sizes: Any = list(value.shape[node.inputs[0].rank - axes :])
+        node.emit = functools.partial(reshape_last, count=axes, sizes=sizes)
 
 
 def _narrow(units: Units, live: Indices) -> None:
@@ -172,21 +192,12 @@ def _narrow(units: Units, live: Indices) -> None:
         _narrow_kernel(producer, -1, units, live)
     _narrow_kernel(units.consumer, -2, units, live)
     for value, axis in units.axes.items():
-        size, node = _size(value, axis) or 0, value.node
-        for reader in (each for each in value.readers if each.op == "Shape"):
-            reader.emit = functools.partial(_old_shape, axis, size, reader.outputs[0].dtype)
-        value.shape = _resized(value, axis, size // units.count * len(live))
-        if node and node.op == "Reshape" and node.source:
-            node.emit = functools.partial(_reshape, list(value.shape[axis:]))
-        elif node and node.op == "Reshape":
-            count = node.attribute("count")
-            sizes: Any = list(value.shape[node.inputs[0].rank - count :])
-            node.emit = functools.partial(reshape_last, count=count, sizes=sizes)
+        resize(value, axis, len(live), units.count)
 
 
-def _live_inputs(kernel: Fixed) -> NDArray[np.bool_]:
-    """In whole tiles if the rest is sparse, so that its blocks stay aligned."""
-    values = np.moveaxis(kernel.array() != 0, -2, 0)
+def live_features(kernel: Fixed, axis: int) -> NDArray[np.bool_]:
+    """Its inputs (-2) or outputs (-1); in whole tiles if the rest is sparse, to keep it aligned."""
+    values = np.moveaxis(kernel.array() != 0, axis, 0)
     live: NDArray[np.bool_] = values.reshape(len(values), -1).any(1)
     if live.all() or not live.any() or values[live].mean() > 0.9:
         return live
@@ -198,7 +209,8 @@ def remove_dead_units(graph: Graph, context: Context) -> None:
     for node in reversed(list(graph.walk())):  # a layer's dead outputs may leave inputs dead
         if not (kernel := kernel_of(node)) or not (units := Units.before(node)):
             continue
-        inputs = context.store.once(("live", kernel.key), functools.partial(_live_inputs, kernel))
+        find = functools.partial(live_features, kernel, -2)
+        inputs = context.store.once(("live", kernel.key, -2), find)
         live = np.flatnonzero(inputs.reshape(units.count, -1).any(1))
         if 0 < len(live) < units.count:
             _narrow(units, live)
