@@ -202,14 +202,17 @@ def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
     return [average for source, average in pairs if source is variable and average is not None]
 
 
-def calling_callbacks() -> list[Any]:
-    """Those of the `CallbackList` that is running a hook. A callback is not told of the others."""
+def caller(kind: type) -> Any:
+    """The nearest such object whose method is running, or None.
+
+    A callback is not told of its `CallbackList`, nor a constraint of its optimiser.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), keras.callbacks.CallbackList):
-            return list(caller.callbacks)
+        if isinstance(found := frame.f_locals.get("self"), kind):
+            return found
         frame = frame.f_back
-    return []
+    return None
 
 
 # ---- Keras and TensorFlow: copying a model, which they can do through configs only

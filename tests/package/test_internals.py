@@ -115,14 +115,19 @@ def test_the_attention_hooks(kind, sizes):
 
 
 def test_averages_and_callbacks():
-    seen = []
+    seen, callbacks = [], keras.callbacks.CallbackList
     watch = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda logs: seen.extend(_internals.calling_callbacks())
+        on_train_begin=lambda logs: seen.extend(_internals.caller(callbacks).callbacks)
     )
-    model = keras.Sequential([dense()])
+
+    def constraint(kernel):
+        seen.append(_internals.caller(keras.Optimizer))
+        return kernel
+
+    model = keras.Sequential([dense(kernel_constraint=constraint)])
     model.compile(keras.optimizers.SGD(use_ema=True), "mse")
     model.fit(X, X, callbacks=[watch], verbose=0)
-    assert watch in seen and not _internals.calling_callbacks()
+    assert watch in seen and model.optimizer in seen and not _internals.caller(callbacks)
     (average,) = _internals.moving_averages(model.optimizer, model.weights[0])
     np.testing.assert_array_equal(average, model.weights[0])
 

@@ -15,3 +15,11 @@ class Parent(keras.Layer):
 
     def call(self, x):
         return self.parts[1](self.parts[0](x))
+
+
+@keras.saving.register_keras_serializable("fixtures")
+class OwnConfig(keras.layers.Dense):
+    """A user's subclass, whose config has no constraint."""
+
+    def get_config(self):
+        return {"name": self.name, "units": self.units}

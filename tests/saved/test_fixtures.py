@@ -46,6 +46,15 @@ def test_the_optimised_export(folder):
     assert_close(loaded.serve(x), write_fixtures.decode(tf.cast(x, tf.float64)))
 
 
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_the_masks(folder):
+    model = keras.saving.load_model(folder / "masked.keras")
+    for kernel in model.layers[0].kernel, model.layers[1].parts[1].kernel, model.layers[2].kernel:
+        kept = kernel.constraint(tf.ones(kernel.shape)).numpy()
+        np.testing.assert_array_equal(kept != 0, kernel.numpy() != 0)
+        assert not kept[0].any()
+
+
 @each_folder
 def test_the_configs(folder):
     configs = json.loads((folder / "configs.json").read_text())

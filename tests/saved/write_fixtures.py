@@ -15,7 +15,7 @@ import tf_blocksparse as bs
 from layers.checks import normal, randomize
 from tf_blocksparse import compat, layers, masks
 
-from .parent import Parent
+from .parent import OwnConfig, Parent
 
 LAYOUT = bs.BlockLayout([[1, 0], [1, 1]], (4, 5), (8, 8))
 GROUPS = bs.ChannelGroups([([0, 3], [1, 2, 7]), ([3, 7, 5], [2, 0])])
@@ -54,6 +54,15 @@ def model():
     adapted.enable_lora(2)
     randomize(adapted)
     return result
+
+
+def masked():
+    """Masks in a layer's own config, in a parent's, and beside a subclass's."""
+    dense = keras.layers.Dense(8, kernel_constraint="non_neg")
+    stock = randomize(keras.Sequential([keras.Input([6, 8]), dense, Parent(), OwnConfig(8)]))
+    for kernel in dense.kernel, stock.layers[1].parts[1].kernel, stock.layers[2].kernel:
+        kernel.value[0].assign(0 * kernel[0])
+    return bs.sparsify(stock, (1, 4))
 
 
 class Ops(tf.Module):
@@ -110,6 +119,7 @@ def main(folder):
     folder.mkdir()
     x, saved, ops = normal(2, 6, 8), model(), Ops()
     saved.save(folder / "model.keras")
+    masked().save(folder / "masked.keras")
     saved.save_weights(folder / "model.weights.h5")
     saved.export(folder / "exported", verbose=False)
     tf.saved_model.save(ops, folder / "ops")

@@ -22,7 +22,7 @@ from tf_blocksparse.models._omissions import why_not_fused, why_not_sparse
 from tf_blocksparse.models._parents import mark_parents
 from tf_blocksparse.models._payoff import has_gpu, why_dense_is_faster, why_too_narrow
 from tf_blocksparse.models._report import Decision, describe
-from tf_blocksparse.models._selection import largest_blocks, last_layers
+from tf_blocksparse.models._selection import largest_blocks, last_layers, nonzero_blocks
 
 Report = Callable[[str], Any] | None
 _OURS = (
@@ -57,7 +57,7 @@ def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report =
 
 def sparsify(
     model: Any,
-    block_size: BlockSize = 32,
+    block_size: BlockSize | None = None,
     density: float | None = None,
     *,
     layer_filter: LayerFilter = None,
@@ -66,9 +66,12 @@ def sparsify(
 ) -> Any:
     """An uncompiled copy of `model`, with block-sparse `Dense`, `EinsumDense` and `Conv` layers.
 
+    A layer that is left dense gets a constraint that keeps its zero blocks at zero in training.
+
     Args:
         model: a built Sequential, functional or subclassed model, or a layer.
-        block_size: an int, or `(rows, columns)`.
+        block_size: an int, or `(rows, columns)`. By default 32, or 16 for a layer that was pruned
+            in blocks of 16.
         density: the fraction of each layer's blocks to keep, by mean square. None keeps the
             non-zero blocks, so the outputs do not change.
         layer_filter: takes a layer of `model`, and says whether it may be changed.
@@ -76,7 +79,7 @@ def sparsify(
         report: takes a table of what was converted, what was left and why. None is silent.
     """
     obstacles = Obstacles("sparsify", model, layer_filter)
-    block = block_pair(block_size)
+    given = None if block_size is None else block_pair(block_size)
     density = None if density is None else fraction("density", density, "sparsify")
     if not model.built:
         raise ValueError(
@@ -91,7 +94,8 @@ def sparsify(
         if reason := obstacles.to_blocks(layer):
             return reason
         matrix = to_matrix(layer, layer.kernel).numpy()
-        layout = BlockLayout.from_dense(matrix, block)
+        layout = nonzero_blocks(matrix, given)
+        block = layout.block_size
         if density is not None and layout.density > density:
             if not force and (reason := why_too_narrow(layout.shape, block)):
                 return reason
@@ -103,7 +107,13 @@ def sparsify(
             return "it is sparse already"
         return (not force and why_dense_is_faster(layout, has_gpu())) or Form("sparse", layout)
 
-    return _convert("sparsify", model, decide, report)
+    def mask(layer: Any) -> Form | None:
+        if not obstacles.can_mask(layer):
+            return None
+        layout = nonzero_blocks(to_matrix(layer, layer.kernel).numpy(), given)
+        return Form("masked", layout) if 0 < layout.num_blocks < layout.mask.size else None
+
+    return _convert("sparsify", model, decide, report, mask)
 
 
 def _holds_less(new: BlockLayout, old: Any) -> bool:
@@ -119,15 +129,21 @@ def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = pr
     obstacles = Obstacles("densify", model, layer_filter)
 
     def decide(layer: Any) -> Decision | None:
+        if form(layer).name == "masked" and not obstacles.is_left_out(layer):
+            return Form("stock")
         return (obstacles.to_stock(layer) or Form("stock")) if isinstance(layer, _OURS) else None
 
     return _convert("densify", model, decide, report)
 
 
 def _convert(
-    label: str, model: Any, decide: Callable[[Any], Decision | None], report: Report
+    label: str,
+    model: Any,
+    decide: Callable[[Any], Decision | None],
+    report: Report,
+    otherwise: Callable[[Any], Form | None] = lambda layer: None,
 ) -> Any:
-    """`decide` gives None for a layer that is of no concern."""
+    """`decide` gives None for a layer that is of no concern. `otherwise` is asked of those left."""
     if report is not None and not callable(report):
         raise TypeError(f"{label}: report must be a function, such as print, or None")
     decisions = {layer: decision for layer in walk(model) if (decision := decide(layer))}
@@ -135,8 +151,9 @@ def _convert(
     with model.distribute_strategy.scope() if is_distributed else contextlib.nullcontext():
         result = copy_model(model)
         for layer, copy in zip(walk(model), walk(result), strict=True):
-            if isinstance(decision := decisions.get(layer), Form):
-                change(copy, decision)
+            decision = decisions.get(layer)
+            if target := otherwise(layer) if isinstance(decision, str) else decision:
+                change(copy, target)
     mark_parents(result)
     if report is not None:
         report(describe(label, model, result, decisions))

@@ -1,6 +1,7 @@
-"""A layer's three forms, stock, fused and sparse, and the changes between them, in place.
+"""A layer's forms, stock, fused, sparse and masked, and the changes between them, in place.
 
-Ours are subclasses of Keras's layers, so a change swaps the class and, at most, the kernel.
+Ours are subclasses of Keras's layers, so a change swaps the class and, at most, the kernel. A
+masked layer keeps its class, and has a constraint that keeps its zero blocks.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals, layers
 from tf_blocksparse.layers import _fused_attention
+from tf_blocksparse.layers._block_mask import BlockMask, set_mask
 from tf_blocksparse.layers._dense_kernel import read, scope_of
 from tf_blocksparse.layers._einsum import BlockSparseEinsumDense
 
@@ -39,7 +41,7 @@ _FIRST_FORM = "_tf_blocksparse_first_form"
 
 
 class Form(NamedTuple):
-    name: str  # "stock", "fused" or "sparse"; saved models hold these
+    name: str  # "stock", "fused", "sparse" or "masked"; saved models hold these
     layout: Any = None
 
 
@@ -50,7 +52,10 @@ def kind_of(layer: Any) -> Any:
 def form(layer: Any) -> Form:
     if kind_of(layer) in FUSED.values():
         return Form("fused")
-    return Form("sparse", layer.layout) if kind_of(layer) in STOCK else Form("stock")
+    if kind_of(layer) in STOCK:
+        return Form("sparse", layer.layout)
+    mask = layer.kernel_constraint if issubclass(type(layer), tuple(SPARSE)) else None
+    return Form("masked", mask.layout) if isinstance(mask, BlockMask) else Form("stock")
 
 
 def was_changed(layer: Any) -> bool:
@@ -61,20 +66,23 @@ def was_changed(layer: Any) -> bool:
 def change(layer: Any, target: Form) -> None:
     """Keeps the layer's identity, settings and weights, less the blocks outside a new layout."""
     current = form(layer)
-    if current == target:
+    if current == target and target.name != "masked":  # a subclass's `build` may have lost it
         return
     stock = STOCK.get(kind_of(layer), kind_of(layer))
     forms: dict[str, dict[Any, Any]] = {"fused": FUSED, "sparse": SPARSE, "stock": {stock: stock}}
+    forms["masked"] = forms["stock"] if isinstance(layer, tuple(SPARSE)) else {}
     if stock not in forms[target.name]:
         raise ValueError(
             f"Layer '{layer.name}' was saved in a {target.name} form, which a "
             f"{type(layer).__name__} does not have. Has the code of its parent changed?"
         )
     vars(layer).setdefault(_FIRST_FORM, current)
-    if (current.name, target.name) == ("sparse", "stock") and layer.built:
+    if current.name == "sparse" != target.name and layer.built:
         _store_dense(layer)
     _internals.set_class(layer, forms[target.name][stock])
-    if stock in SPARSE:
+    if "masked" in (current.name, target.name):
+        set_mask(layer, target.layout if target.name == "masked" else None)
+    if "sparse" in (current.name, target.name):
         _drop_unfit_initializer(layer)
     if target.name == "sparse":
         layer.density = None

@@ -10,6 +10,7 @@ import keras
 from keras import constraints, regularizers
 
 from tf_blocksparse import _internals, layers
+from tf_blocksparse.layers._block_mask import unmasked
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.layers._kernel_options import BY_AXIS
 from tf_blocksparse.layers._product import product_of
@@ -23,7 +24,7 @@ _BY_ELEMENT = (type(None), regularizers.L1, regularizers.L2, regularizers.L1L2, 
 
 
 class Obstacles:
-    """Each method takes a layer of the model, and gives a reason in words, or None."""
+    """Each `to_` method takes a layer of the model, and gives a reason in words, or None."""
 
     def __init__(self, label: str, model: Any, layer_filter: LayerFilter) -> None:
         if not isinstance(model, keras.Layer):
@@ -36,8 +37,11 @@ class Obstacles:
             for item in held(layer):
                 self._holders.setdefault(id(item), []).append(layer)
 
+    def is_left_out(self, layer: Any) -> bool:
+        return self._filter is not None and not self._filter(layer)
+
     def to_any_change(self, layer: Any) -> str | None:
-        if self._filter is not None and not self._filter(layer):
+        if self.is_left_out(layer):
             return "layer_filter leaves it out"
         if not any(kind_of(layer) in kinds for kinds in (FUSED, SPARSE, STOCK)):
             return "it is a subclass, whose behaviour is unknown"
@@ -95,11 +99,22 @@ class Obstacles:
             return f"'{layer.equation}' is not a matrix product"
         if getattr(layer, "groups", 1) > 1:
             return "it is a grouped convolution"
-        for rule in (layer.kernel.regularizer, layer.kernel.constraint):
+        for rule in (layer.kernel.regularizer, unmasked(layer.kernel.constraint)):
             if kind_of(layer) in SPARSE and type(rule) not in _BY_ELEMENT + BY_AXIS:
                 name = getattr(rule, "__name__", type(rule).__name__)
                 return f"its {name} may depend on the kernel's shape"
         return self.to_new_weights(layer)
+
+    def can_mask(self, layer: Any) -> bool:
+        """A constraint changes no result, so a subclass or a tied kernel can have one too."""
+        return (
+            issubclass(type(layer), tuple(SPARSE))
+            and layer.built
+            and not self.is_left_out(layer)
+            and not layer.quantization_mode
+            and isinstance(getattr(layer, "kernel", None), keras.Variable)
+            and not (isinstance(layer, keras.layers.EinsumDense) and product_of(layer) is None)
+        )
 
 
 def check_filter(label: str, layer_filter: Any) -> None:

@@ -11,8 +11,9 @@ becomes an instance of a subclass with the same name, whose config gains one key
                             "children": {...}}},
     }
 
-An entry has only the keys that apply. Version 1 has no LoRA or int8, and no entry with a form
-and children.
+An entry has only the keys that apply. Version 1 has no LoRA, int8 or masked form, and no entry
+with a form and children. The slot "" is the layer itself: a masked subclass, whose own config or
+`build` may leave the mask out.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from tf_blocksparse.models._objects import slots, walk
 
 _KEY = "tf_blocksparse"
 _VERSION = 2
+_ITSELF = ""
 _PENDING = "_tf_blocksparse_pending"  # changes to children that the parent's `build` will make
 
 Changes = dict[str, dict[str, Any]]
@@ -76,14 +78,16 @@ def _mark(layer: Any, needed: bool) -> None:
 
 def _changes(parent: Any) -> Changes:
     changes: Changes = dict(vars(parent).get(_PENDING, {}))
+    if _keeps_mask(parent) and kind_of(parent) not in SPARSE:
+        changes[_ITSELF] = {"form": "masked", "layout": _layout_config(form(parent).layout)}
     seen = set()
     for slot, child in slots(parent).items():
         if child in seen:
             continue
         seen.add(child)
         entry: dict[str, Any] = {}
-        if was_changed(child):
-            name, layout = form(child)
+        name, layout = form(child)
+        if was_changed(child) and (name != "masked" or _keeps_mask(child)):
             entry = {"form": name, "layout": layout and _layout_config(layout)}
             if name == "sparse" and getattr(child, "lora_rank", None):
                 entry["lora"] = [child.lora_rank, child.lora_alpha]
@@ -96,12 +100,17 @@ def _changes(parent: Any) -> Changes:
     return changes
 
 
+def _keeps_mask(layer: Any) -> bool:
+    """Keras saves a dense kernel with its adapters merged, which a mask would then cut."""
+    return form(layer).name == "masked" and not getattr(layer, "lora_rank", None)
+
+
 def _layout_config(layout: Any) -> dict[str, Any]:
     return dict(keras.saving.serialize_keras_object(layout))
 
 
 def _apply(parent: Any, changes: Changes) -> None:
-    found = slots(parent)
+    found = slots(parent) | ({_ITSELF: parent} if parent.built else {})
     pending = {slot: entry for slot, entry in changes.items() if slot not in found}
     if pending and parent.built:
         raise ValueError(
@@ -109,7 +118,6 @@ def _apply(parent: Any, changes: Changes) -> None:
             f"and now has none there. Has the code of {type(parent).__name__} changed?"
         )
     vars(parent)[_PENDING] = pending
-    _mark(parent, True)
     for slot, entry in changes.items():
         if slot in pending:
             continue
@@ -117,6 +125,7 @@ def _apply(parent: Any, changes: Changes) -> None:
             _restore(found[slot], entry)
         if "children" in entry:
             _apply(found[slot], entry["children"])
+    _mark(parent, True)
 
 
 def _restore(layer: Any, entry: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_blocksparse.layouts import BlockLayout
-from tf_blocksparse.models._forms import Form
+from tf_blocksparse.models._forms import Form, form
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._selection import output_axis
 
@@ -22,7 +22,8 @@ def describe(label: str, model: Any, result: Any, decisions: dict[Any, Decision]
     elif (before := model.count_params()) != (after := result.count_params()):
         title += f"; parameters {before:,} -> {after:,}"
     paths = walk(model)
-    rows = [(paths[x], type(x).__name__, _outcome(x, decisions[x])) for x in decisions]
+    copies = dict(zip(paths, walk(result), strict=True))
+    rows = [(paths[x], type(x).__name__, _outcome(copies[x], decisions[x])) for x in decisions]
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     lines = [f"  {path:{widths[0]}}  {kind:{widths[1]}}  {text}" for path, kind, text in rows]
     return "\n".join([title, *lines])
@@ -30,7 +31,7 @@ def describe(label: str, model: Any, result: Any, decisions: dict[Any, Decision]
 
 def _outcome(layer: Any, decision: Decision) -> str:
     if isinstance(decision, str):
-        return f"left: {decision}"
+        return f"left: {decision}" + "; its zeros are masked" * (form(layer).name == "masked")
     if (layout := decision.layout) is None:
         return f"now {decision.name}"
     text = f"now sparse: {layout.density:.1%} of {layout.shape[0]}x{layout.shape[1]}"

@@ -21,6 +21,16 @@ def output_axis(layer: Any) -> int:
     return int(not isinstance(layer, _TRANSPOSED))
 
 
+def nonzero_blocks(matrix: NDArray[Any], block_size: Pair | None) -> BlockLayout:
+    """By default they are 32 wide, unless some of those hold a zero block of `prune`'s 16."""
+    if block_size:
+        return BlockLayout.from_dense(matrix, block_size)
+    coarse, fine = (BlockLayout.from_dense(matrix, side) for side in (32, 16))
+    rows, columns = fine.mask.shape
+    is_same = (coarse.mask.repeat(2, 0).repeat(2, 1)[:rows, :columns] == fine.mask).all()
+    return coarse if is_same else fine
+
+
 def largest_blocks(
     layer: Any, matrix: NDArray[Any], block_size: Pair, density: float, is_last: bool
 ) -> BlockLayout:

@@ -73,7 +73,8 @@ class BlockPruning(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._masks = []
         self._first_iterations = self._count_iterations()
-        self._best = BestEpochs(_internals.calling_callbacks())
+        others = _internals.caller(keras.callbacks.CallbackList)
+        self._best = BestEpochs(others.callbacks if others else [])
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Not sooner, since a later callback may restore a checkpoint when training begins.
