@@ -69,6 +69,11 @@ STRUCTURES = {
         X.reshape(-1, 4, 64),
         "heads",
     ),
+    "wide heads": (
+        functools.partial(attending, layer=lambda: layers.MultiHeadAttention(2, 64, 48)),
+        X.reshape(-1, 4, 64),
+        "features that no head uses",
+    ),
     "groups": (
         functools.partial(attending, layer=lambda: layers.GroupQueryAttention(16, 8, 4)),
         X.reshape(-1, 4, 64),
@@ -121,15 +126,65 @@ def test_zeros_are_whole_blocks_and_stay_under_training(side, tmp_path):
     assert not f64(sparse.get_layer("up").kernel)[kernels(pruned)[0] == 0].any()
 
 
-def test_force_keeps_the_zeros_of_lightly_pruned_layers_under_training():
-    pruned = quiet(built(stack, 64), X, 0.85)
-    sparse = bs.sparsify(pruned, 16, force=True, report=None)
+@pytest.mark.parametrize("density", [0.85, 0.3])
+def test_no_zero_regrows_under_the_defaults_even_after_a_second_pruning(density):
+    earlier = bs.sparsify(quiet(built(stack, 64), X, 0.95), report=None)
+    pruned = quiet(earlier, X[::2], density)
+    assert "tf_blocksparse" in earlier.to_json() and "tf_blocksparse" not in pruned.to_json()
+    sparse = bs.sparsify(pruned, report=None)
     sparse.compile("adam", "mse")
     sparse.fit(X, X[:, :32], verbose=0)
     for old, new in zip(kernels(pruned), kernels(bs.densify(sparse, report=None)), strict=True):
         np.testing.assert_array_equal(new == 0, old == 0)
         assert (new != old).any()
     assert (kernels(pruned)[0] == 0).any()
+
+
+class LowRank(keras.Model):
+    """Its heads are 48 wide, but 16 features of another basis would serve."""
+
+    def __init__(self, between=tf.identity, use_bias=True):
+        super().__init__()
+        self.between, self.head = between, layers.Dense(3)
+        self.parts = [layers.Dense(units, use_bias=use_bias) for units in (96, 96, 96, 64)]
+        self(normal(1, 6, 64))
+        for seed, part in enumerate(self.parts[:3]):
+            low = normal(2, 65, 16, seed=seed) @ normal(2, 16, 48, seed=seed + 3) / 40
+            kernel = low.transpose(1, 0, 2).reshape(65, 96)
+            part.set_weights([kernel[:64], kernel[64]][: 1 + use_bias])
+
+    def call(self, x):
+        q, k, v = (tf.reshape(part(x), [-1, 6, 2, 48]) for part in self.parts[:3])
+        scores = tf.einsum("bihd,bjhd->bhij", self.between(q), k)
+        y = tf.einsum("bhij,bjhd->bihd", tf.nn.softmax(scores / 4), v)
+        return self.head(self.parts[3](tf.reshape(y, [-1, 6, 96])))
+
+
+@pytest.mark.parametrize(
+    ("options", "density", "sizes"),
+    [
+        ({}, 0.34, [16, 16, 16]),
+        ({"use_bias": False}, 0.34, [16, 16, 16]),
+        ({"between": lambda q: q * np.linspace(0, 2, 48, dtype=np.float32)}, 0.67, [48, 48, 16]),
+    ],
+)
+def test_heads_shrink_to_the_features_that_they_need(options, density, sizes):
+    model, x, unseen = LowRank(**options), normal(400, 6, 64), normal(50, 6, 64, seed=1)
+    pruned = quiet(model, x, density)
+    for kernel, size in zip(kernels(pruned)[1:4], sizes, strict=True):
+        np.testing.assert_array_equal(kernel.any(0), np.tile(np.arange(48) < size, 2))
+    assert error(pruned, model, unseen) < 0.02
+    assert_close(bs.optimize(pruned, report=None)(unseen), pruned(unseen))
+    again = quiet(pruned, x, 0.9)
+    assert [*map(np.count_nonzero, kernels(again))] == [*map(np.count_nonzero, kernels(pruned))]
+
+
+def test_a_query_that_is_only_a_bias_counts():
+    model, x = LowRank(), normal(400, 6, 64)
+    model.parts[0].kernel.assign(0 * model.parts[0].kernel)
+    model.parts[1].kernel.assign(normal(64, 96) / 4)
+    assert error(quiet(model, x, 0.9), model, x) < 0.02
+    assert quiet(model, x, 0.99).parts[1].kernel.numpy()[:, 16:48].any()
 
 
 def test_sizes_that_are_no_multiple_of_a_block():

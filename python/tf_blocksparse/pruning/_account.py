@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_blocksparse.pruning._choice import Plan
 from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._plan import Plan
 
 _PAUSE = 10.0  # seconds between lines of progress
 

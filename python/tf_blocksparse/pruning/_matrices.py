@@ -53,6 +53,7 @@ class Matrix:
     shape: tuple[int, ...]  # any taps, the inputs and the outputs
     bias: Stored | None = None
     residual: Value | None = None  # what its result is added to
+    offset: Any = 0  # what a new basis of its outputs adds to the bias, which the graph lacks
 
     def weights(self) -> Array:
         return self.kernel.read().reshape(-1, self.shape[-1])

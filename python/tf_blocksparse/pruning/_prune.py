@@ -10,15 +10,22 @@ import keras
 import numpy as np
 
 from tf_blocksparse.models._copy import copy_model
+from tf_blocksparse.models._forms import Form, change, form
 from tf_blocksparse.models._objects import walk
+from tf_blocksparse.models._parents import mark_parents
 from tf_blocksparse.ops._arguments import Arguments
-from tf_blocksparse.pruning import _account, _choice, _statistics
+from tf_blocksparse.pruning import _account, _statistics
+from tf_blocksparse.pruning._blocks import choose_blocks
 from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._heads import find_heads
+from tf_blocksparse.pruning._matrices import Matrix
+from tf_blocksparse.pruning._narrowing import narrow
 from tf_blocksparse.pruning._network import Network
+from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._refit import refit
 
-# Whole units and heads go until `density ** NARROWING` is left, and blocks take the rest. Leaving
-# more to blocks agreed less with the original, and was slower; the benchmark compares the two.
+# Units and heads shrink until `density ** NARROWING` is left, and blocks take the rest. Leaving
+# more to blocks gave larger errors, and was slower; the benchmark compares the two.
 NARROWING = 1.0
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
 
@@ -58,14 +65,16 @@ def prune(
     size = _batch_size(network, examples.batches(examples.fitted, 1))
     batches = examples.batches(examples.fitted, size)
 
-    statistics = _statistics.gather(network, batches, progress.phase("measuring", 0.3))
-    plans = {matrix: _choice.Plan(matrix, block_size) for matrix in statistics}
+    heads = find_heads(network, block_size)
+    producers = {matrix for each in heads.values() for matrix in each.producers}
+    statistics = _statistics.gather(network, batches, producers, progress.phase("measuring", 0.3))
+    plans = {matrix: Plan(matrix, block_size) for matrix in statistics}
     if not plans:
         raise ValueError(f"prune: no gradient leads from the outputs of '{model.name}' to a layer")
     if density < 1:
         share, ranking = density**NARROWING, progress.phase("choosing units", 0.2)
-        moves = _choice.narrow(network, plans, statistics, batches[-1], share, block_size, ranking)
-        _choice.choose_blocks(plans, statistics, density, progress.phase("choosing blocks", 0.1))
+        moves = narrow(network, heads, plans, statistics, batches[-1], share, block_size, ranking)
+        choose_blocks(plans, statistics, density, progress.phase("choosing blocks", 0.1))
         fits = refit(network, plans, statistics, batches, progress.phase("refitting", 0.35))
         for matrix, (weights, shift) in fits.items():
             inputs, outputs = plans[matrix].orders
@@ -74,6 +83,7 @@ def prune(
                 matrix.bias.write(matrix.bias.read().ravel() + shift)
         for stored, order in moves:
             stored.write(stored.read().ravel()[order])
+        _drop_stale_masks(pruned, list(fits))
     if report:
         unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
         lines = _account.table(model.name, list(plans.values()), network.left | unreached)
@@ -81,6 +91,15 @@ def prune(
         held_out = examples.batches(examples.held_out, size)
         report("\n".join(lines + _account.fidelity(model, pruned, examples, held_out)))
     return pruned
+
+
+def _drop_stale_masks(model: Any, changed: list[Matrix]) -> None:
+    """Those of an earlier `sparsify` would zero units that have moved."""
+    kernels = {id(matrix.kernel.variable) for matrix in changed}
+    for layer in walk(model):
+        if form(layer).name == "masked" and id(layer.kernel) in kernels:
+            change(layer, Form("stock"))
+    mark_parents(model)
 
 
 def _check(model: Any, density: Any, block_size: Any, layer_filter: Any, report: Any) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.pruning._choice import Plan
 from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._least_squares import Array, Moments, Regression
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, State, apply, as_rows, inputs_as_rows
+from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._statistics import Statistics
 
 # How fast the ridge grows with the inputs per row, so that few rows are not overfitted.
@@ -43,7 +43,10 @@ def _fit(plan: Plan, own: Statistics, pairs: list[tuple[State, State]]) -> Fit:
     (x_mean, y_mean), (gram, cross) = moments.finish()
     strength = 1 + _CAUTION * len(rows) / sum(len(chosen) for chosen, _ in own.samples)
     solved = _solve(plan, Regression(gram, cross, matrix.weights()[rows], strength))
-    return solved, y_mean - x_mean @ solved[rows]
+    shift = y_mean - x_mean @ solved[rows]
+    if matrix.bias:
+        shift[plan.silenced] = -matrix.bias.read().ravel()[plan.silenced]
+    return solved, shift
 
 
 def refit(
@@ -63,7 +66,7 @@ def refit(
         for teacher, student in pairs:
             advance(teacher)
             advance(student)
-            teacher[y] = apply(node, teacher[x], kernel)
+            teacher[y] = apply(node, teacher[x], kernel) + tf.cast(matrix.offset, y.dtype)
         if matrix in plans and len(matrix.nodes) == 1:
             fits[matrix] = _fit(plans[matrix], statistics[matrix], pairs)
         elif matrix in plans and matrix not in fits:  # one fit must serve all its uses

@@ -22,9 +22,18 @@ _SHRINKAGE = 0.2  # of the gradients' correlations, which a few hundred examples
 @dataclasses.dataclass
 class Statistics:
     gram: Array
+    mean: Array  # of the inputs; zeros for a matrix with no bias, whose `gram` is not centred
     importance: Array  # the summed squared gradient of each output
-    correlation: Array | None  # of those gradients, unless the outputs outnumber the inputs
+    correlation: Array | None  # of those gradients, where it is small or heads need it
     samples: list[tuple[Array, Array]]  # for each batch, the rows that count and their weights
+
+    def covariance(self) -> Array:
+        spread = np.sqrt(self.importance)
+        return np.asarray(self.correlation * spread * spread[:, None])
+
+    def set_covariance(self, covariance: Array) -> None:
+        self.importance = np.maximum(covariance.diagonal(), 0)
+        self.correlation = _correlation(covariance)
 
     def weigh(self, weights: Array) -> Array:
         """So that plain squared errors in their results estimate those of the model's outputs."""
@@ -35,8 +44,14 @@ class Statistics:
         return np.asarray(weights @ np.linalg.cholesky(shrunk))
 
 
+def _correlation(covariance: Array) -> Array:
+    spread = np.sqrt(abs(covariance.diagonal().astype(np.float64))) + 1e-15
+    return np.asarray(covariance / spread / spread[:, None], np.float32)
+
+
 class _Sums:
-    def __init__(self, matrix: Matrix, most_rows: int) -> None:
+    def __init__(self, matrix: Matrix, most_rows: int, makes_heads: bool) -> None:
+        self._correlates = makes_heads or matrix.shape[-1] ** 2 <= matrix.size
         self._matrix, self._most_rows, self._rng = matrix, most_rows, np.random.default_rng(0)
         self.inputs, self._gradients = Moments(matrix.bias is not None), Moments(False)
         self._importance = np.zeros(matrix.shape[-1])
@@ -54,17 +69,14 @@ class _Sums:
         if len(rows):
             weights = weights / weights.mean() + _LEAST_WEIGHT
             self.inputs.add(weights, inputs)
-            if gradient.shape[1] <= inputs.shape[1]:
+            if self._correlates:
                 self._gradients.add(np.ones(len(rows)), gradient[rows])
         self._samples.append((rows, weights))
 
     def finish(self) -> Statistics:
-        correlation = None
-        if self._gradients.total:
-            (covariance,) = self._gradients.finish()[1]
-            spread = np.sqrt(covariance.diagonal().astype(np.float64)) + 1e-15
-            correlation = (covariance / spread / spread[:, None]).astype(np.float32)
-        return Statistics(self.inputs.finish()[1][0], self._importance, correlation, self._samples)
+        correlation = _correlation(self._gradients.finish()[1][0]) if self._correlates else None
+        (mean,), (gram,) = self.inputs.finish()
+        return Statistics(gram, mean, self._importance, correlation, self._samples)
 
 
 def kernels_of(network: Network) -> list[tf.Tensor]:
@@ -81,12 +93,11 @@ def _evened(gradients: list[Array], count: int) -> Iterator[Array]:
 
 
 def gather(
-    network: Network, batches: list[Arrays], progress: Callable[[float], None]
+    network: Network, batches: list[Arrays], heads: set[Matrix], progress: Callable[[float], None]
 ) -> dict[Matrix, Statistics]:
-    """For each matrix that a gradient reaches."""
-    sums = {
-        matrix: _Sums(matrix, max(1, _MOST_ROWS // len(batches))) for matrix in network.matrices
-    }
+    """For each matrix that a gradient reaches. `heads` are those that make heads."""
+    most_rows = max(1, _MOST_ROWS // len(batches))
+    sums = {matrix: _Sums(matrix, most_rows, matrix in heads) for matrix in network.matrices}
     kernels = kernels_of(network)
     for index, batch in enumerate(batches):
         xs, tensors = network.gradients(batch, kernels, index)
