@@ -6,6 +6,8 @@ BUILD ?= build/make
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python
+# The tests start dozens of interpreters, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 # Most tests keep one core busy, and each process takes gigabytes.
 PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
@@ -13,27 +15,34 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
                 -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-hub test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained bench bench-models FORCE
+.PHONY: build test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
 	$(BIN)/cmake --build $(BUILD)
 
-test: lint build test-emulator test-hub
-	$(BIN)/pytest $(PARALLEL) tests/kernels
-	$(BIN)/pytest $(PARALLEL) --ignore tests/kernels
+# The emulator's checks need one process, for their census of kernels, so they run beside the rest.
+test: lint build $(HUB)/installed
+	$(EMULATED) > build/emulator.log 2>&1 & \
+	  $(STAND_IN) && $(BIN)/pytest $(PARALLEL) tests/kernels && $(HUB_TESTS) && \
+	  $(BIN)/pytest $(PARALLEL) --ignore tests/kernels; rest=$$?; \
+	  wait $$!; emulated=$$?; cat build/emulator.log; exit $$((rest | emulated))
 
-# The CUDA back end, on the stand-in driver. A process has one driver, so these two run apart,
-# and at the same time.
+# The CUDA back end, on the stand-in driver. A process has one driver, so these two run apart.
+EMULATED = $(BIN)/pytest tests/kernels --backends emulator --every-kernel
+STAND_IN = LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
 test-emulator: build
-	LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in > build/stand_in.log 2>&1 & \
-	  $(BIN)/pytest tests/kernels --backends emulator --every-kernel; first=$$?; \
-	  wait $$!; second=$$?; cat build/stand_in.log; exit $$((first | second))
+	$(EMULATED)
+	$(STAND_IN)
 
-# Layers and models on the oldest Keras, and tiny keras-hub models.
+# Tiny keras-hub models.
+HUB_TESTS = $(HUB)/bin/pytest $(PARALLEL) tests/hub/test_*.py
 test-hub: build $(HUB)/installed
-	$(HUB)/bin/pytest $(PARALLEL) tests/layers tests/models tests/saved tests/package/test_internals.py \
-	  tests/hub/test_*.py
+	$(HUB_TESTS)
+
+# The tests of `make test` that depend on Keras's version, again on the oldest.
+test-oldest-keras: build $(HUB)/installed
+	$(HUB)/bin/pytest $(PARALLEL) tests/layers tests/models tests/saved tests/package/test_internals.py
 
 # The NEON kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(VENV)/installed

@@ -113,7 +113,7 @@ def check(options: argparse.Namespace, name: str, flags: list[str], *prefix: str
     command += ["-k", options.k, f"--native-dir={options.build_dir}"]
     command.append(f"--launched={options.results.with_suffix('.launched')}")
     if importlib.util.find_spec("xdist"):
-        command.append(f"-n{min(os.cpu_count() or 1, 12)}")
+        command += ["-nlogical", "--maxprocesses=12"]
     outcome = run(options, command, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     results.record(options.results, name, outcome)
 

@@ -5,7 +5,6 @@ import inspect
 import json
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,10 +12,12 @@ import pytest
 
 import tf_blocksparse as bs
 from benchmarks.__main__ import main as benchmark
+from package.processes import output_of_script, run
 
 from .blocks import python_of
 
 ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples"
 PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if python_of(page)]
 
 
@@ -32,21 +33,15 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_the_convolution_example_learns_with_each_layout(capsys):
-    runpy.run_path(ROOT / "examples" / "conv_blocks.py", run_name="__main__")
+    runpy.run_path(EXAMPLES / "conv_blocks.py", run_name="__main__")
     accuracies = re.findall(r"accuracy: (.*)", capsys.readouterr().out)
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
 
 
-def char_lm(*arguments):
-    command = [sys.executable, ROOT / "examples" / "char_lm.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
 def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
     (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:2570])
-    result = char_lm("--text", tmp_path / "text", "--steps", "30")
-    assert result.returncode == 0, result.stderr
-    stock, sparse = (line.replace(",", "").split() for line in result.stdout.splitlines()[-2:])
+    output = output_of_script(EXAMPLES / "char_lm.py", "--text", tmp_path / "text", "--steps", 30)
+    stock, sparse = (line.replace(",", "").split() for line in output.splitlines()[-2:])
     assert int(sparse[-4]) < int(stock[-4]) / 3
     assert float(sparse[-1]) < 1 and float(stock[-1]) < 1
 
@@ -56,7 +51,7 @@ def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
 )
 def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
     (tmp_path / "short").write_bytes(b"x" * 2569)
-    result = char_lm("--text", tmp_path / name)
+    result = run(EXAMPLES / "char_lm.py", "--text", tmp_path / name)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
 
@@ -64,8 +59,7 @@ def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
 def test_the_example_with_experts_learns(tmp_path):
     (tmp_path / "text").write_bytes(b"sparse " * 400)
     options = ["--text", tmp_path / "text", "--steps", "30"]
-    command = [sys.executable, ROOT / "examples" / "experts_lm.py", *options]
-    assert float(subprocess.check_output(command, text=True).split()[-1]) < 1
+    assert float(output_of_script(EXAMPLES / "experts_lm.py", *options).split()[-1]) < 1
 
 
 def test_the_benchmark_prints_the_rows_asked_for(monkeypatch, capsys, tmp_path):
@@ -87,8 +81,8 @@ def test_the_benchmark_plots_its_curves(monkeypatch, tmp_path):
 
 def test_the_pruning_example_compares_models_of_one_size(tmp_path):
     options = ["--steps", "4", "--densities", "0.25", "--plot", tmp_path / "plot.png"]
-    command = [sys.executable, ROOT / "examples" / "prune_and_convert.py", *options]
-    lines = subprocess.check_output(command, text=True).replace(",", "").splitlines()
+    output = output_of_script(EXAMPLES / "prune_and_convert.py", *options)
+    lines = output.replace(",", "").splitlines()
     whole, pruned, _, smaller = (int(line.split()[-4]) for line in lines[-4:])
     assert pruned == pytest.approx(smaller, rel=0.01) and pruned < whole / 2
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -77,8 +77,9 @@ class Geometry:
 
     def _windows(self):
         """Each tap, with the part of the padded image that it reads."""
+        outputs = self.outputs()
         for tap in np.ndindex(*self.taps):
-            axes = zip(tap, self.dilations, self.strides, self.outputs(), strict=True)
+            axes = zip(tap, self.dilations, self.strides, outputs, strict=True)
             yield tap, (slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in axes))
 
     def _padded(self, x):

@@ -1,7 +1,5 @@
 import json
 import pickle
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -10,6 +8,7 @@ import tensorflow as tf
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, randomize, runs_natively
+from package.processes import output_of
 from tf_blocksparse.layers import BlockSparseDense
 
 X = normal(6, 40)
@@ -76,7 +75,7 @@ def test_pickles_and_clones():
         np.testing.assert_array_equal(copy(X), model(X))
 
 
-def test_a_new_process_with_another_seed_loads_both_formats(tmp_path):
+def test_a_new_process_with_another_seed_loads_both_formats(tmp_path, monkeypatch):
     model = randomize(model_of_every_layer(seed=None))
     model.save(tmp_path / "model.keras")
     model.export(str(tmp_path / "served"), verbose=False)
@@ -90,7 +89,8 @@ drawn = bs.layers.BlockSparseDense(48, density=0.5, block_size=8)
 drawn(x)
 np.save("mask.npy", drawn.layout.mask)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    output_of(script)
     for y in np.load(tmp_path / "y.npy"):
         assert_close(y, model(X))
     np.testing.assert_array_equal(np.load(tmp_path / "mask.npy"), model.layers[2].layout.mask)

@@ -8,7 +8,7 @@ import pytest
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, randomize
 
-from .processes import run
+from .processes import output_of
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -26,8 +26,8 @@ def test_sparse_layers_and_norms_run_in_onnx_runtime(tmp_path, rows):
     with bs.portable():
         model.export(tmp_path / "saved", verbose=False)
     path = tmp_path / "model.onnx"
-    result = run("-m", "tf2onnx.convert", "--saved-model", tmp_path / "saved", "--output", path)
-    assert result.returncode == 0, result.stderr
+    command = "import runpy; runpy.run_module('tf2onnx.convert', run_name='__main__')"
+    output_of(command, "--saved-model", tmp_path / "saved", "--output", path)
     session = onnxruntime.InferenceSession(path)
     (y,) = session.run(None, {session.get_inputs()[0].name: np.asarray(x)})
     assert_close(y, expected)

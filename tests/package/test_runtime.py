@@ -1,8 +1,9 @@
 """What depends on how TensorFlow was started: threads, devices and memory statistics."""
 
 import json
+import textwrap
 
-from .processes import output_of
+from .processes import output_of, run
 
 THREADS = """
     import hashlib
@@ -119,8 +120,10 @@ def test_saving_outputs_lowers_the_peak_memory_of_a_deep_stack():
         print([peak("input"), peak("output")])
     """
     # Only the BFC allocator counts its bytes, and oneDNN would replace it with its own.
-    output = output_of(code, TF_CPU_ALLOCATOR_USE_BFC="true", TF_ENABLE_ONEDNN_OPTS="0")
-    saving_input, saving_output = json.loads(output)
+    settings = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    result = run("-c", textwrap.dedent(code), **settings)
+    assert result.returncode == 0, result.stderr
+    saving_input, saving_output = json.loads(result.stdout)
     assert 16 <= saving_output <= saving_input - 12
 
 

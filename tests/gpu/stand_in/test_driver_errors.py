@@ -82,10 +82,11 @@ print(driver.count("cuModuleLoadData"))
 def test_tables_come_and_go_without_waiting_for_the_callers_work():
     lines = run_script("""
 def churn(first, count):
-    for size in range(first, first + count):
-        encoded = Layout.of([[1]], (1, size)).encode()
-        ones = {"x": np.ones((1, 1), "float32"), "blocks": np.ones((1, 1, size), "float32")}
-        assert gpu.run("Matmul", ones, {"layout": encoded})["y"].all()
+    for number in range(first, first + count):
+        bits = [[number >> bit & 1] for bit in range(12)]
+        kept = number.bit_count()
+        ones = {"x": np.ones((1, 12), "float32"), "blocks": np.ones((kept, 1, 1), "float32")}
+        assert gpu.run("Matmul", ones, {"layout": Layout.of(bits, 1).encode()})["y"] == kept
 
 with driver.failing("cuEventQuery", 600):  # not ready
     churn(1, 2060)
