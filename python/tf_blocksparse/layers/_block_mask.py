@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -11,6 +12,28 @@ from tf_blocksparse import _internals
 from tf_blocksparse.layers._product import Product
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layouts import BlockLayout
+
+
+def kernel_mask(layout: BlockLayout, product: Product | None, kernel_shape: Any) -> tf.Tensor:
+    """Booleans that broadcast to the kernel. They are spread by ops, to keep a graph small."""
+    kept = tf.constant(layout.mask)
+    for axis in 0, 1:
+        kept = tf.gather(kept, tf.range(layout.shape[axis]) // layout.block_size[axis], axis=axis)
+    return product.to_kernel(tf.cast(kept, tf.float32), kernel_shape) > 0 if product else kept
+
+
+def apply_mask(kept: Any, kernel: Any, constraint: Any, optimizers: Iterable[Any]) -> tf.Tensor:
+    """Gives the kernel's new value, and masks its moving averages in place."""
+
+    def masked(values: Any) -> tf.Tensor:
+        return tf.where(kept, values, tf.zeros([], values.dtype))
+
+    # Keras averages before it constrains, and ends `fit` with the average in place.
+    for optimizer in optimizers:
+        for average in _internals.moving_averages(optimizer, kernel):
+            average.assign(masked(average))
+    # A norm constraint is to count only the kept blocks.
+    return masked(constraint(masked(kernel))) if constraint else masked(kernel)
 
 
 @serializable
@@ -32,21 +55,9 @@ class BlockMask(keras.constraints.Constraint):  # type: ignore[misc]
                 f"sparsify masked a kernel of {self.layout.shape}, but its layer was built again "
                 f"with one of {shape}. Remove the mask with densify."
             )
-        kept = tf.constant(self.layout.mask)
-        for axis in 0, 1:
-            blocks = tf.range(self.layout.shape[axis]) // self.layout.block_size[axis]
-            kept = tf.gather(kept, blocks, axis=axis)
-        if product:
-            kept = product.to_kernel(tf.cast(kept, tf.float32), kernel.shape) > 0
-
-        def masked(values: Any) -> tf.Tensor:
-            return tf.where(kept, values, tf.zeros([], values.dtype))
-
-        # Keras averages before it constrains, and ends `fit` with the average in place.
-        if optimizer := _internals.caller(keras.Optimizer):
-            for average in _internals.moving_averages(optimizer, kernel):
-                average.assign(masked(average))
-        return masked(self.inner(masked(kernel))) if self.inner else masked(kernel)
+        optimizer = _internals.caller(keras.Optimizer)
+        kept = kernel_mask(self.layout, product, kernel.shape)
+        return apply_mask(kept, kernel, self.inner, [optimizer] if optimizer else [])
 
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object

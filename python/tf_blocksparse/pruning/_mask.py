@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse import _internals
+from tf_blocksparse.layers._block_mask import apply_mask, kernel_mask
 from tf_blocksparse.layers._blocks import Blocks
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.layers._product import product_of, to_matrix
@@ -42,10 +41,9 @@ class KernelMask:
             return
         density = min(density, max(self._count / self._grid.size, final_density))
         layout = largest_blocks(self._layer, matrix, self._block_size, density, self._is_last)
-        rows, columns = (np.arange(layout.shape[i]) // layout.block_size[i] for i in (0, 1))
-        kept = tf.cast(np.broadcast_to(layout.mask[rows][:, columns], matrix.shape), tf.float32)
-        if product := product_of(self._layer):
-            kept = product.to_kernel(kept, self._layer.kernel.shape)
+        shape = self._layer.kernel.shape
+        kept = kernel_mask(layout, product_of(self._layer), shape)
+        kept = tf.cast(tf.broadcast_to(kept, shape), tf.float32)
         if isinstance(self._variable, Blocks):
             kept = self._variable.packing.pack(kept)
         self._kept.assign(kept > 0)
@@ -53,15 +51,7 @@ class KernelMask:
     def apply(self, optimizers: Iterable[Any]) -> None:
         """To the kernel, and to the averages that may take its place."""
         kernel = self._variable
-        value = self._masked(kernel)
-        # A norm constraint is to count only the kept blocks.
-        kernel.assign(self._masked(kernel.constraint(value)) if kernel.constraint else value)
-        for optimizer in optimizers:
-            for average in _internals.moving_averages(optimizer, kernel):
-                average.assign(self._masked(average))
-
-    def _masked(self, variable: Any) -> tf.Tensor:
-        return tf.where(self._kept, variable, tf.zeros([], variable.dtype))
+        kernel.assign(apply_mask(self._kept, kernel, kernel.constraint, optimizers))
 
     def _matrix(self) -> Any:
         return to_matrix(self._layer, self._layer.kernel).numpy()
