@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
@@ -80,8 +79,7 @@ def projections(attention: Node) -> list[Projection | None]:
 
 def _live(projection: Projection, axis: int, context: Context) -> Any:
     product = product_of(projection.product)
-    find = functools.partial(live_features, product.matrix, axis)
-    live = context.store.once(("live", product.matrix.key, axis), find)
+    live = live_features(product.matrix, axis, context)
     return live if axis == -2 or product.bias is None else live | (product.bias != 0)
 
 

@@ -195,8 +195,13 @@ def _narrow(units: Units, live: Indices) -> None:
         resize(value, axis, len(live), units.count)
 
 
-def live_features(kernel: Fixed, axis: int) -> NDArray[np.bool_]:
-    """Its inputs (-2) or outputs (-1); in whole tiles if the rest is sparse, to keep it aligned."""
+def live_features(kernel: Fixed, axis: int, context: Context) -> Any:
+    """Booleans for its inputs (-2) or outputs (-1)."""
+    return context.store.once(("live", kernel.key, axis), lambda: _find_live(kernel, axis))
+
+
+def _find_live(kernel: Fixed, axis: int) -> NDArray[np.bool_]:
+    """In whole tiles if the rest is sparse, so that its blocks stay aligned."""
     values = np.moveaxis(kernel.array() != 0, axis, 0)
     live: NDArray[np.bool_] = values.reshape(len(values), -1).any(1)
     if live.all() or not live.any() or values[live].mean() > 0.9:
@@ -209,8 +214,7 @@ def remove_dead_units(graph: Graph, context: Context) -> None:
     for node in reversed(list(graph.walk())):  # a layer's dead outputs may leave inputs dead
         if not (kernel := kernel_of(node)) or not (units := Units.before(node)):
             continue
-        find = functools.partial(live_features, kernel, -2)
-        inputs = context.store.once(("live", kernel.key, -2), find)
+        inputs = live_features(kernel, -2, context)
         live = np.flatnonzero(inputs.reshape(units.count, -1).any(1))
         if 0 < len(live) < units.count:
             _narrow(units, live)
