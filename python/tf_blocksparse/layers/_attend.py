@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_blocksparse import _internals
 from tf_blocksparse.masks import Causal, Dynamic, Mask, Window
 from tf_blocksparse.ops._attention import attention_outputs, sees_a_key
-from tf_blocksparse.reference._conv_geometry import sizes_of
+from tf_blocksparse.reference._conv_geometry import Size, sizes_of
 
 MAX_HEAD_SIZE = 256  # of core/attention_args.h
 
@@ -48,6 +48,24 @@ def _merged(x: tf.Tensor, *counts: int) -> tf.Tensor:
     return tf.reshape(x, [math.prod(next(sizes) for _ in range(count)) for count in counts])
 
 
+def _common_size(tensors: Sequence[tf.Tensor | None], axis: int) -> Size:
+    """The size to which these tensors broadcast along an axis."""
+    given = [x for x in tensors if x is not None and x.shape[axis] != 1]
+    for x in given:
+        if x.shape[axis] is not None:
+            return x.shape[axis]
+    sizes = [sizes_of(x, axis, 1)[0] for x in given] or [1]
+    return functools.reduce(lambda size, other: tf.where(size == 1, other, size), sizes)
+
+
+def _broadcast(x: tf.Tensor, *leading: Size) -> tf.Tensor:
+    """Gives the first axes these sizes. It copies nothing if they have them already."""
+    count = len(leading)
+    if all(isinstance(size, int) for size in leading) and x.shape[:count] == leading:
+        return x
+    return tf.broadcast_to(x, [*leading, *sizes_of(x, count, x.shape.rank - count)])
+
+
 class FusedAttention(_internals.AttentionHooks):
     """Stands before one of Keras's attention layers among the bases."""
 
@@ -70,14 +88,21 @@ class FusedAttention(_internals.AttentionHooks):
         rank, axes = query.shape.rank, tuple(getattr(self, "attention_axes", (1,)))
         is_sequence = rank == 4 and axes == (1,)
         if is_sequence:
-            (batch,) = sizes_of(key, 0, 1)
-            seen = _of_sequences(masks, window, batch, *sizes_of(key, 1, 1))
+            if not _can_stay_apart(masks, query):
+                masks, window = {"attention_mask": self.keras_mask(query, value, masks)}, None
+            query, key, value, seen = _of_sequences(query, key, value, masks, window)
+            if options.get("segment_ids") is not None:
+                options["segment_ids"] = _for_each_example(options["segment_ids"], query)
         else:
             order = [axis for axis in range(rank - 2) if axis not in axes]
             counts = (len(order), len(axes), 1, 1)
             order += [*axes, rank - 2, rank - 1]
             moved = [tf.transpose(x, order) for x in (query, key, value)]
             pairs = _booleans(self.keras_mask(query, value, masks))
+            if pairs is not None:
+                pairs = _expanded(pairs, counts[0] + 1 + 2 * len(axes), len(axes))
+            batch = [_common_size([*moved, pairs], axis) for axis in range(counts[0])]
+            moved = [_broadcast(x, *batch) for x in moved]
             pairs = _of_grids(pairs, moved[0], moved[1], counts)
             seen = _Visibility(None if pairs is None else Dynamic(pairs))
             query, key, value = (_merged(x, *counts) for x in moved)
@@ -103,24 +128,53 @@ class FusedAttention(_internals.AttentionHooks):
         return tf.transpose(tf.reshape(output, shape), [order.index(a) for a in range(rank)])
 
 
-def _of_sequences(
-    masks: dict[str, Any], window: int | None, batch: Any, length: Any
-) -> _Visibility:
-    queries, values, keys, pairs = (
-        _booleans(masks.get(f"{name}_mask")) for name in ("query", "value", "key", "attention")
+def _tensors(masks: dict[str, Any]) -> list[tf.Tensor | None]:
+    names = "query_mask", "value_mask", "key_mask", "attention_mask"
+    return [_booleans(masks.get(name)) for name in names]
+
+
+def _can_stay_apart(masks: dict[str, Any], query: tf.Tensor) -> bool:
+    """Not if a padding mask has an unusual rank, or the masks make several queries out of one."""
+    queries, values, keys, pairs = _tensors(masks)
+    if any(mask is not None and mask.shape.rank != 2 for mask in (queries, values, keys)):
+        return False
+    repeats_query = (queries is not None and queries.shape[1] != 1) or (
+        pairs is not None and _expanded(pairs, 4, 1).shape[2] != 1
     )
+    return not (query.shape[1] == 1 and repeats_query)
+
+
+def _for_each_example(segment_ids: Any, query: tf.Tensor) -> tf.Tensor:
+    ids = tf.convert_to_tensor(segment_ids)
+    return _broadcast(ids, *sizes_of(query, 0, 1)) if ids.shape.rank == 2 else ids
+
+
+def _of_sequences(
+    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, masks: dict[str, Any], window: int | None
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, _Visibility]:
+    """The query, key and value, broadcast against each other and the masks, and what is seen."""
+    queries, values, keys, pairs = _tensors(masks)
     keys = _all_of(values, keys)
-    if pairs is not None:
-        pairs = _expanded(pairs, 4, 1)
-        if pairs.shape[1:3] == (1, 1):  # as keras-hub passes padding, whose tiles can be skipped
-            keys, pairs = _all_of(keys, pairs[:, 0, 0]), None
+    pairs = None if pairs is None else _expanded(pairs, 4, 1)
+
+    batch = _common_size([query, key, value, queries, keys, pairs], 0)
+    (length,) = sizes_of(value, 1, 1)
+    query, key, value = (_broadcast(x, batch) for x in (query, key, value))
+    if query.shape[1] == 1 and pairs is not None:
+        query = _broadcast(query, batch, *sizes_of(pairs, 2, 1))
+    if key.shape[1] == 1:
+        key = _broadcast(key, batch, length)
+
+    # keras-hub passes padding in this shape. As a mask of keys, its tiles can be skipped.
+    if pairs is not None and pairs.shape[1:3] == (1, 1):
+        keys, pairs = _all_of(keys, pairs[:, 0, 0]), None
     pattern = _all_of(
         Causal() if masks.get("use_causal_mask") else None,
         Window(window - 1, window - 1) if window else None,
         None if pairs is None else Dynamic(pairs),
     )
-    keys = None if keys is None else tf.broadcast_to(keys, [batch, length])
-    return _Visibility(pattern, queries, keys)
+    keys = None if keys is None else _broadcast(keys, batch, length)
+    return query, key, value, _Visibility(pattern, queries, keys)
 
 
 def _of_grids(
@@ -130,7 +184,6 @@ def _of_grids(
     if pairs is None:
         return None
     batch, positions = counts[:2]
-    pairs = _expanded(pairs, batch + 1 + 2 * positions, positions)
     shape = [*sizes_of(query, 0, batch), *sizes_of(pairs, batch, 1)]
     shape += [*sizes_of(query, batch, positions), *sizes_of(key, batch, positions)]
     return _merged(tf.broadcast_to(pairs, shape), batch, 1, positions, positions)
