@@ -322,6 +322,30 @@ class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         object_map[self] = self
 
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> None:
+        """Restoring calls this with the name of each saved child. See `_TextAsName`."""
+        if name.startswith(_TextAsName.PREFIX):
+            self.check(name.removeprefix(_TextAsName.PREFIX).encode())
+
+
+class _TextAsName(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Saves a `CheckedText` as the name of an empty child, where it must not have a value.
+
+    `tf.saved_model.load` does not restore a variable's children, and warns of each with a value.
+    """
+
+    PREFIX = "text: "
+
+    def __init__(self, record: CheckedText) -> None:
+        self._record, self._empty = record, tf.__internal__.tracking.Trackable()
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return {self.PREFIX + self._record.text(): self._empty}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        self._record._lookup_dependency(name)
+        return self._empty
+
 
 class RecordedVariable(keras.Variable):  # type: ignore[misc]
     """Has its `record` beside it in checkpoints, and in exports, which hold the inner variable."""
@@ -330,8 +354,14 @@ class RecordedVariable(keras.Variable):  # type: ignore[misc]
 
     def _initialize(self, value: Any) -> None:
         super()._initialize(value)
-        for variable in (self, self._value):
-            set_checkpoint_children(variable, {"record": self.record})
+        set_checkpoint_children(self, {"record": self.record})
+        set_checkpoint_children(self._value, {"record": _TextAsName(self.record)})
+
+    def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> Any:
+        children = super()._trackable_children(save_type, **options)
+        if save_type == "savedmodel":
+            children["record"] = _TextAsName(self.record)
+        return children
 
 
 class TensorLike:

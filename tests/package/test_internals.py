@@ -178,7 +178,8 @@ def test_a_tensor_like_is_watched_through_its_handle():
     layer.build(X.shape)
     assert tf.is_tensor(layer.kernel) and isinstance(layer.kernel, _internals.TensorLike)
     assert isinstance(layer.blocks, _internals.RecordedVariable)
-    assert _internals.checkpoint_children(layer.blocks.value) == {"record": layer.blocks.record}
+    assert _internals.checkpoint_children(layer.blocks) == {"record": layer.blocks.record}
+    assert list(_internals.checkpoint_children(layer.blocks.value)) == ["record"]
 
 
 def test_eager_calls_and_tapes():
