@@ -1,0 +1,373 @@
+"""`optimize` keeps state, control flow and gradients, and `export` keeps what was called."""
+
+import gc
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+
+import tf_blocksparse as bs
+from layers.checks import assert_close, normal
+
+from .checks import weight
+
+X = tf.constant(normal(3, 32))
+v1 = tf.compat.v1
+
+
+def optimize(model):
+    return bs.optimize(model, report=None)
+
+
+def exported(fast, path, *signature):
+    fast.export(path, *signature)
+    return tf.saved_model.load(path)
+
+
+@pytest.mark.parametrize("writer_is_traced_first", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "read"),
+    [([], tf.multiply), ([32, 32], tf.matmul)],
+    ids=["a gain", "a matrix"],
+)
+def test_a_write_in_one_trace_is_seen_by_another(shape, read, writer_is_traced_first):
+    variable = tf.Variable(tf.ones(shape))
+
+    def function(x, new=None):
+        if new is not None:
+            variable.assign(tf.fill(shape, new))
+        return read(x, variable)
+
+    fast = optimize(function)
+    if writer_is_traced_first:
+        fast(X, tf.constant(1.0))
+    assert_close(fast(X), read(X, tf.ones(shape)))
+    for new in 5.0, 7.0:
+        expected = read(X, tf.fill(shape, new))
+        assert_close(fast(X, tf.constant(new)), expected)
+        assert_close(fast(X), expected)
+        assert_close(fast(X[:1]), expected[:1])
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda write, x: tf.cond(tf.size(x) > 0, write, lambda: 0),
+        lambda write, x: tf.while_loop(lambda i: i < 1, lambda i: [i + write()], [0]),
+        lambda write, x: tf.function(write)(),
+    ],
+    ids=["cond", "while", "call"],
+)
+def test_a_write_inside_another_function_is_seen(around):
+    w = weight(32, 16)
+
+    def write():
+        w.assign(w * 2)
+        return 1
+
+    def function(x):
+        before = x @ w
+        around(write, x)
+        return before, x @ w
+
+    fast, product = optimize(function), X @ w
+    for factor in 1, 2:
+        tf.nest.map_structure(assert_close, fast(X), (factor * product, 2 * factor * product))
+
+
+def test_a_later_trace_never_mixes_old_weights_with_new():
+    first, second = weight(32, 32), weight(32, 16, seed=2)
+
+    def function(x, deep=False):
+        return x @ first @ second if deep else x @ first
+
+    fast, old = optimize(function), function(X, deep=True)
+    fast(X)
+    first.assign(first * 2)
+    second.assign(second * 3)
+    result, new = fast(X, deep=True), function(X, deep=True)
+    assert any(np.allclose(result, moment, atol=1e-4) for moment in (old, new))
+
+
+@pytest.fixture
+def old_control_flow():
+    """`cond` and `while_loop` make Switch and Merge nodes, as they did in TensorFlow 1."""
+    v1.disable_control_flow_v2()
+    yield
+    v1.enable_control_flow_v2()
+
+
+def imported(build, spec):
+    """A function made from a TensorFlow 1 graph."""
+    with tf.Graph().as_default() as graph:
+        tf.identity(build(v1.placeholder(spec.dtype, spec.shape, "x")), "y")
+    definition = graph.as_graph_def()
+    assert {"Switch", "Merge"} <= {node.op for node in definition.node}
+    wrapped = v1.wrap_function(lambda: v1.import_graph_def(definition, name=""), [])
+    return wrapped.prune("x:0", "y:0")
+
+
+def test_switch_and_merge_choose_a_constant(old_control_flow):
+    def build(x):
+        return x * v1.cond(x > 0, lambda: tf.constant(2.0), lambda: tf.constant(-3.0))
+
+    fast = optimize(imported(build, tf.TensorSpec([])))
+    assert [fast(tf.constant(x)).numpy() for x in (1.0, -1.0)] == [2, 3]
+
+
+def test_switch_and_merge_choose_a_weight(old_control_flow):
+    a, b = normal(32, 16, seed=1), normal(32, 16, seed=2)
+
+    def build(x):
+        return x @ v1.cond(x[0, 0] > 0, lambda: tf.constant(a), lambda: tf.constant(b))
+
+    fast = optimize(imported(build, tf.TensorSpec([None, 32])))
+    assert_close(fast(abs(X)), abs(X) @ a)
+    assert_close(fast(-abs(X)), -abs(X) @ b)
+
+
+def test_a_loop_of_switch_and_merge(old_control_flow):
+    w = normal(32, 32, seed=1) / 6
+
+    def build(x):
+        return v1.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, tf.tanh(x @ w)), (0, x))[1]
+
+    fast = optimize(imported(build, tf.TensorSpec([None, 32])))
+    assert_close(fast(X), tf.tanh(tf.tanh(tf.tanh(X @ w) @ w) @ w))
+
+
+@pytest.mark.parametrize("through", ["the write", "an identity", "a constant", "a product"])
+def test_a_write_waits_for_its_assertion(through):
+    w, written = weight(32, 32), tf.Variable(tf.zeros([3, 32]))
+
+    def function(x):
+        # The condition takes long, so that a write that does not wait for it comes first.
+        slow = tf.while_loop(lambda i, y: i < 300, lambda i, y: (i + 1, y + 0.0), (0, x))[1]
+        with tf.control_dependencies([tf.debugging.Assert(slow[0, 0] > 0, ["negative"])]):
+            if through == "the write":
+                written.assign(x)
+                return x @ w
+            values = {
+                "an identity": lambda: tf.identity(x),
+                "a constant": lambda: tf.constant(X.numpy()),
+                "a product": lambda: tf.nn.relu(x @ w),
+            }
+            value = values[through]()
+        written.assign(value)
+        return x @ w
+
+    fast = optimize(function)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="negative"):
+        fast(-abs(X))
+    assert not written.numpy().any()
+    assert_close(fast(abs(X)), abs(X) @ w)
+    assert written.numpy().any()
+
+
+def gradient(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.sin(function(x))
+    return tape.gradient(y, x)
+
+
+@tf.custom_gradient
+def reversed_gradient(y):
+    return tf.identity(y), lambda upstream: -upstream
+
+
+DIFFERENTIATED = {
+    "a product": lambda x, w: tf.nn.gelu(x @ w),
+    "a norm": lambda x, w: x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6) @ w,
+    "attention": lambda x, w: tf.nn.softmax(tf.matmul(x @ w, x, transpose_b=True) / 6) @ x,
+    "stop_gradient": lambda x, w: x * tf.stop_gradient(x @ w),
+    "stop_gradient in an activation": lambda x, w: (y := x @ w) * tf.sigmoid(tf.stop_gradient(y)),
+    "custom_gradient": lambda x, w: tf.nn.relu(reversed_gradient(x @ w)),
+}
+
+
+@pytest.mark.parametrize("function", DIFFERENTIATED.values(), ids=DIFFERENTIATED)
+def test_a_tape_around_the_result(function):
+    w = weight(32, 32)
+    expected = gradient(lambda x: function(x, w), X)
+    assert_close(gradient(optimize(lambda x: function(x, w)), X), expected)
+
+
+@pytest.mark.parametrize("function", DIFFERENTIATED.values(), ids=DIFFERENTIATED)
+def test_a_tape_inside_the_function(function):
+    w = weight(32, 32)
+
+    def saliency(x):
+        return gradient(lambda x: function(x, w), x)
+
+    assert_close(optimize(saliency)(X), saliency(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["plain", "tf.function"])
+def test_a_tape_inside_watches_variables_and_the_original_still_does(wrap):
+    w = weight(32, 16)
+
+    def weight_gradient(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(x @ w))
+        return tape.gradient(loss, w, unconnected_gradients="zero")
+
+    expected, original = weight_gradient(X), wrap(weight_gradient)
+    assert_close(optimize(original)(X), expected)
+    assert_close(original(X), expected)
+
+
+@pytest.mark.parametrize("call", [tf.numpy_function, tf.py_function])
+def test_a_python_function_outlives_a_garbage_collection(call):
+    w = weight(32, 16)
+    fast = optimize(lambda x: call(lambda y: y * 2, [x @ w], tf.float32))
+    concrete = fast.get_concrete_function(X)
+    gc.collect()
+    assert_close(fast(X), 2 * X @ w)
+    del fast
+    gc.collect()
+    assert_close(concrete(X), 2 * X @ w)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [tf.tanh, gen_xla_ops.xla_sort, lambda y: tf.gather(y, [0, 99], axis=1) @ tf.ones([2, 32])],
+    ids=["any op", "an op that only XLA runs", "an index that only XLA accepts"],
+)
+def test_an_inner_function_that_xla_compiles(step):
+    w = weight(32, 32)
+    inner = tf.function(lambda x: step(x @ w), jit_compile=True)
+    assert_close(optimize(lambda x: inner(x) @ w)(X), inner(X) @ w)
+
+
+def test_an_op_that_grappler_fused():
+    kernel, bias, w = normal(3, 3, 4, 16) / 6, normal(16), normal(16, 16, seed=1)
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [2, 6, 6, 4], "x")
+        y = tf.identity(tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), bias)) @ w)
+        tf.constant(bias, name="bias")
+    definition = graph.as_graph_def()
+    nodes = {node.op: node for node in definition.node}
+    fused = nodes["Conv2D"]
+    fused.op = "_FusedConv2D"  # as Grappler's remapper writes it, here with a bias of its own
+    fused.input.append("bias")
+    fused.attr["num_args"].i = 1
+    fused.attr["TArgs"].list.type.append(tf.float32.as_datatype_enum)
+    fused.attr["fused_ops"].list.s.append(b"BiasAdd")
+    wrapped = v1.wrap_function(lambda: v1.import_graph_def(definition, name=""), [])
+    function, image = wrapped.prune(x.name, y.name), tf.constant(normal(2, 6, 6, 4))
+    assert_close(optimize(function)(image), function(image))
+
+
+def test_export_takes_the_last_call_and_not_the_last_trace(tmp_path):
+    w = weight(32, 16)
+    fast = optimize(lambda x, training=False: tf.nn.dropout(x @ w, 0.5 * training))
+    fast(X)
+    assert (fast(X, training=True).numpy() == 0).any()
+    fast(X)
+    loaded = exported(fast, tmp_path)
+    assert_close(loaded.serve(X), X @ w)
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_export_takes_the_shape_that_a_sequential_declares(is_called, tmp_path):
+    model = keras.Sequential([keras.Input([None, 8]), keras.layers.Dense(16)])
+    fast, longer = optimize(model), tf.constant(normal(3, 7, 8))
+    if is_called:
+        fast(longer[:2, :5])
+    loaded = exported(fast, tmp_path)
+    assert_close(loaded.serve(longer), model(longer))
+
+
+def test_export_with_a_signature_keeps_the_keywords_of_the_last_call(tmp_path):
+    successors = tf.Variable(np.roll(np.eye(16, dtype=np.float32), 1, axis=1))
+
+    def generate(token, stop_token_ids=()):
+        """Counts up to 15, or to a stop token."""
+
+        def goes_on(token):
+            return tf.reduce_all(tf.not_equal(token, [15, *stop_token_ids]))
+
+        def step(token):
+            return [tf.argmax(tf.one_hot(token, 16) @ successors, -1, tf.int32)]
+
+        return tf.while_loop(goes_on, step, [token])[0]
+
+    fast, start = optimize(generate), tf.constant([2])
+    assert fast(start, stop_token_ids=(6,)) == 6
+    loaded = exported(fast, tmp_path, [tf.TensorSpec([1], tf.int32)])
+    assert loaded.serve(start) == 6
+
+
+class Encoder(tf_keras.Model):
+    """Declares and takes its inputs as transformers' models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = tf_keras.layers.Embedding(50, 32)
+        self.dense = tf_keras.layers.Dense(48, "gelu")
+        self.dropout = tf_keras.layers.Dropout(0.5)
+
+    @property
+    def input_signature(self):
+        names = "input_ids", "attention_mask"
+        return {name: tf.TensorSpec([None, None], tf.int32, name) for name in names}
+
+    def call(self, input_ids, attention_mask=None, training=False):
+        if isinstance(input_ids, dict):
+            return self.call(**input_ids, training=training)
+        y = self.dropout(self.dense(self.embedding(input_ids)), training=training)
+        if attention_mask is not None:
+            y *= tf.cast(attention_mask, y.dtype)[..., None]
+        return {"hidden": y}
+
+
+def test_a_model_whose_input_signature_is_a_dict(tmp_path):
+    model, ids = Encoder(), tf.constant([[1, 2, 3], [4, 5, 0]])
+    inputs = {"input_ids": ids, "attention_mask": tf.sign(ids)}
+    expected, fast = model(inputs)["hidden"], optimize(model)
+    assert_close(fast(ids)["hidden"], model(ids)["hidden"])
+    assert_close(fast(**inputs)["hidden"], expected)
+    assert_close(fast(inputs)["hidden"], expected)
+    shorter = {name: x[:1, :2] for name, x in inputs.items()}
+    loaded = exported(fast, tmp_path)
+    served = loaded.signatures["serving_default"](**shorter)
+    assert_close(served["hidden"], expected[:1, :2])
+
+
+def served_by_a_session(path, text):
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.load(session, ["serve"], str(path)).signature_def["serve"]
+        return session.run(signature.outputs["y"].name, {signature.inputs["text"].name: text})
+
+
+@pytest.mark.parametrize("is_from_a_file", [False, True])
+def test_the_export_of_a_signature_keeps_its_table(is_from_a_file, tmp_path):
+    source, words, lines = tmp_path / "source", tmp_path / "words", tf.lookup.TextFileIndex
+    words.write_text("a\nb\nc\n")
+    if is_from_a_file:
+        entries = tf.lookup.TextFileInitializer(
+            str(words), tf.string, lines.WHOLE_LINE, tf.int64, lines.LINE_NUMBER
+        )
+    else:
+        entries = tf.lookup.KeyValueTensorInitializer(["a", "b", "c"], np.arange(3))
+    module = tf.Module()
+    module.table, module.w = tf.lookup.StaticHashTable(entries, 0), weight(32, 48)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "text")])
+    def classify(text):
+        return {"y": tf.gather(X, module.table.lookup(text)) @ module.w}
+
+    tf.saved_model.save(module, source, classify)
+    loaded = tf.saved_model.load(source)
+    optimize(loaded.signatures["serving_default"]).export(tmp_path / "served")
+    words.unlink()
+    source.rename(tmp_path / "moved")
+
+    text, expected = ["c", "b"], tf.gather(X, [2, 1]) @ module.w
+    served = tf.saved_model.load(tmp_path / "served")
+    assert_close(served.signatures["serve"](text=tf.constant(text))["y"], expected)
+    assert_close(served_by_a_session(tmp_path / "served", text), expected)
