@@ -7,6 +7,7 @@ from pathlib import Path
 gc.set_threshold(200_000)  # so that few tests collect before they end; see below
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the workers' cores
+os.environ.setdefault("TF_BLOCKSPARSE_PASSES", "verify")  # checks the graph after each pass
 # Tests that start a process share the GPU with it.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # Those processes also import the package from this tree.

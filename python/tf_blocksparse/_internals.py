@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,11 +24,10 @@ from keras.src.utils.tracking import Tracker, no_automatic_dependency_tracking
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, forwardprop_util, record
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
 from tensorflow.python.ops import (
     gen_resource_variable_ops,
     gradients_util,
-    handle_data_util,
     resource_variable_ops,
 )
 from tensorflow.python.ops.parallel_for import pfor
@@ -420,29 +420,78 @@ def vectorize_by_loop(node: Any) -> Any:
 # ---- TensorFlow: the ops of a traced graph, which `optimize` reads and makes again
 
 
+eagerly = context.eager_mode  # `tf.init_scope` is not eager under a TensorFlow 1 graph
+_GRAPHS_OF_FUNCTIONS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _find_function(graph: tf.Graph, name: str) -> Any:
+    """Nothing public finds a function by its name."""
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
+def function_graph(graph: tf.Graph, name: str) -> Any:
+    """The ops of one of a graph's functions. An imported one has only its definition."""
+    function = _find_function(graph, name)
+    if getattr(function, "graph", None) is not None:
+        return function.graph
+    if function not in _GRAPHS_OF_FUNCTIONS:
+        with graph.as_default():
+            converted = function_def_to_graph.function_def_to_graph(function.cached_definition)
+        _GRAPHS_OF_FUNCTIONS[function] = converted
+    return _GRAPHS_OF_FUNCTIONS[function]
+
+
+def _callees(op: tf.Operation) -> dict[str, list[str]]:
+    named = (attribute.name for attribute in op.op_def.attr if "func" in attribute.type)
+    return {name: [each.name for each in tf.nest.flatten(op.get_attr(name))] for name in named}
+
+
 def functions_of(op: tf.Operation) -> dict[str, list[Any]]:
-    """The graphs that its attributes name. Nothing public finds a function by its name."""
-    found = {}
-    for attribute in op.op_def.attr:
-        if "func" in attribute.type:
-            names = tf.nest.flatten(op.get_attr(attribute.name))
-            found[attribute.name] = [op.graph._get_function(each.name).graph for each in names]
-    return found
+    """The graphs that its attributes name."""
+    return {
+        attribute: [function_graph(op.graph, name) for name in names]
+        for attribute, names in _callees(op).items()
+    }
 
 
-def copy_op(op: tf.Operation, inputs: list[Any]) -> list[Any]:
-    """Into the current graph. The public wrappers take lists of inputs and attributes apart."""
-    graph, given = tf.compat.v1.get_default_graph(), op.node_def.attr
-    for name in functions_of(op):
-        for function in tf.nest.flatten(op.get_attr(name)):
-            graph._add_function_recursive(op.graph._get_function(function.name))
-    attributes = {name: given[name] for name in given if not name.startswith("_")}
-    with tf.device(op.device) if op.device else contextlib.nullcontext():
-        copy = graph._create_op_internal(op.type, inputs, attrs=attributes)
-    for old, new in zip(op.outputs, copy.outputs, strict=True):
-        if old.dtype in (tf.resource, tf.variant):
-            handle_data_util.copy_handle_data(old, new)
-    return list(copy.outputs)
+def attributes_of_callee(op: tf.Operation) -> dict[str, Any]:
+    return dict(_find_function(op.graph, op.get_attr("f").name).cached_definition.attr)
+
+
+def add_functions_of(op: tf.Operation, graph: tf.Graph) -> None:
+    """So that a copy of the op can call them. In TensorFlow 1, an op's type may be a function."""
+    names = [op.type] if op_definition(op.type) is None else tf.nest.flatten(_callees(op))
+    for name in filter(None, names):
+        if not graph._is_function(name):
+            for inner in function_graph(op.graph, name).get_operations():
+                add_functions_of(inner, graph)
+            graph._add_function_recursive(_find_function(op.graph, name))
+
+
+def create_op(graph: tf.Graph, op: str, inputs: list[Any], name: str, attributes: Any) -> Any:
+    """The public wrappers take lists of inputs and attributes apart."""
+    return graph._create_op_internal(op, inputs, name=name, attrs=attributes)
+
+
+def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Only this closes the cycle of a TensorFlow 1 loop."""
+    op._update_input(index, tensor)
+
+
+def traced_gradient(op: tf.Operation) -> Any:
+    """A custom gradient as a concrete function, as `tf.saved_model.save` traces it."""
+    gradient = ops.get_gradient_function(op)
+    specs = [tf.TensorSpec(y.shape, y.dtype) for y in op.outputs]
+
+    def dense(*seeds: tf.Tensor) -> list[tf.Tensor | None]:
+        return [None if x is None else tf.convert_to_tensor(x) for x in gradient(op, *seeds)]
+
+    return tf.function(dense, autograph=False).get_concrete_function(*specs)
+
+
+holds_serialised_objects = ops.get_from_proto_function  # by the name of a graph's collection
 
 
 def plain_variable(next_creator: Any, **options: Any) -> tf.Variable:
@@ -465,10 +514,21 @@ def unwatched() -> Iterator[None]:
             graph._watched_variables = variables
 
 
-def execute_like(op: tf.Operation, inputs: list[Any]) -> list[Any]:
-    """Eagerly."""
-    pairs = [(each.name, op.get_attr(each.name)) for each in op.op_def.attr]
-    return execute_unrecorded(op.type, len(op.outputs), inputs, sum(pairs, ()))
+def execute_eagerly(op: str, outputs: int, inputs: list[Any], messages: Any) -> list[Any]:
+    """An op whose attributes are `AttrValue`s."""
+    attributes: list[Any] = []
+    for attribute in op_definition(op).attr:
+        message = messages[attribute.name]
+        is_list = attribute.type.startswith("list")
+        kind = attribute.type.removeprefix("list(").removesuffix(")")
+        field = {"bool": "b", "float": "f", "int": "i", "string": "s"}.get(kind, kind)
+        values = list(getattr(message.list, field)) if is_list else [getattr(message, field)]
+        if kind == "shape":
+            shapes = map(tf.TensorShape, values)
+            values = [None if shape.rank is None else shape.as_list() for shape in shapes]
+        attributes += [attribute.name, values if is_list else values[0]]
+    with eagerly():
+        return execute_unrecorded(op, outputs, inputs, tuple(attributes))
 
 
 # ---- TensorFlow: what `portable` wraps while its scope lasts

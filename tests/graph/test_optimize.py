@@ -14,7 +14,7 @@ from keras import layers
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, randomize, runs_natively
 from package.processes import output_of, run
-from tf_blocksparse.graph._command import optimize_folder
+from tf_blocksparse.graph.saved_model.command import optimize_folder
 
 from .checks import weight
 

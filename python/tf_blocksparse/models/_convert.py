@@ -20,9 +20,9 @@ from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles
 from tf_blocksparse.models._omissions import why_not_fused, why_not_sparse
 from tf_blocksparse.models._parents import mark_parents
-from tf_blocksparse.models._payoff import has_gpu, why_dense_is_faster, why_too_narrow
 from tf_blocksparse.models._report import Decision, describe
 from tf_blocksparse.models._selection import largest_blocks, last_layers, nonzero_blocks
+from tf_blocksparse.ops._payoff import has_gpu, why_dense_is_faster, why_too_narrow
 
 Report = Callable[[str], Any] | None
 _OURS = (

@@ -15,13 +15,13 @@ class Routing:
         # Ties keep their order. The CPU's top_k is a heap, and stays fast only on distinct keys.
         count = tf.size(flat, tf.int64)
         keys = tf.cast(flat, tf.int64) * count + tf.range(count)
-        self._order = tf.math.top_k(-keys, tf.size(flat)).indices
-        self._places = tf.reshape(tf.math.invert_permutation(self._order), [-1, self._k])
+        self.order = tf.math.top_k(-keys, tf.size(flat)).indices
+        self.places = tf.reshape(tf.math.invert_permutation(self.order), [-1, self._k])
         self.sizes = tf.math.unsorted_segment_sum(tf.ones_like(flat, tf.int64), flat, num_experts)
 
     def dispatch(self, x: tf.Tensor) -> tf.Tensor:
         """`[tokens, width]` to `[tokens * k, width]`, sorted by expert."""
-        tokens, places = self._order // self._k, self._places
+        tokens, places = self.order // self._k, self.places
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def gather(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
@@ -31,7 +31,7 @@ class Routing:
 
     def combine(self, rows: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
         """The sum of each token's rows, weighted by `shares`, which is `[tokens, k]`."""
-        order, places, width = self._order, self._places, rows.shape[1]
+        order, places, width = self.order, self.places, rows.shape[1]
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def gather(rows: tf.Tensor) -> tuple[tf.Tensor, Any]:

@@ -33,25 +33,65 @@ class Progress:
 
 
 def fidelity(model: Any, pruned: Any, examples: Examples, batches: list[Arrays]) -> list[str]:
-    """A line for each float output."""
-    sums: Any = 0
+    """A line for each output."""
+    if not batches:
+        return [
+            "Nothing was held out to check the outputs on, as `data` has too few distinct examples."
+        ]
+    totals: list[_Totals] = []
     for batch in batches:
-        pairs = zip(examples.outputs(model, batch), examples.outputs(pruned, batch), strict=True)
-        sums += np.array([_compare(old, new) for old, new in pairs], np.float64)
-    return [
-        f"  output {index}: relative error {np.sqrt(error / max(size, 1e-300)):.3f}, "
-        f"top-1 agreement {same / max(rows, 1):.1%}"
-        for index, (error, size, same, rows) in enumerate(sums)
-    ]
+        pairs = list(
+            zip(examples.outputs(model, batch), examples.outputs(pruned, batch), strict=True)
+        )
+        totals = totals or [_Totals() for _ in pairs]
+        for total, (old, new) in zip(totals, pairs, strict=True):
+            total.add(old, new)
+    title = f"On {len(examples.held_out)} held-out examples, against the original:"
+    return [title, *(f"  output {index}: {total}" for index, total in enumerate(totals))]
 
 
-def _compare(old: Any, new: Any) -> list[Any]:
-    def decision(y: Any) -> Any:  # one column is a probability or a logit
-        threshold = 0.5 if ((old >= 0) & (old <= 1)).all() else 0
-        return y.argmax(1) if y.shape[1] > 1 else y[:, 0] > threshold
+class _Totals:
+    """Of one output, a batch at a time, since a language model's would not fit in memory."""
 
-    agreeing = (decision(old) == decision(new)).sum()
-    return [np.square(new - old).sum(), np.square(old).sum(), agreeing, len(old)]
+    def __init__(self) -> None:
+        self._rows = self._agreeing = 0
+        self._error = 0.0
+        # By width: the rows, and the sums of each column's offsets from its first value.
+        self._columns: dict[int, list[Any]] = {}
+
+    def add(self, old: Any, new: Any) -> None:
+        self._rows += len(old)
+        if old.dtype.kind != "f":
+            self._agreeing += int((old == new).sum())
+            return
+        self._agreeing += int((_decisions(old, old) == _decisions(new, old)).sum())
+        self._error += float(np.square(new - old).sum(dtype=np.float64))
+        if len(old):
+            sums = self._columns.setdefault(old.shape[1], [0, old[0].astype(np.float64), 0, 0])
+            offsets = old - sums[1]
+            sums[0] += len(old)
+            sums[2] += offsets.sum(0)
+            sums[3] += np.square(offsets).sum(0)
+
+    def __str__(self) -> str:
+        agreement = f"agreement {self._agreeing / max(self._rows, 1):.1%}"
+        if not self._columns:
+            return agreement
+        spread = sum(
+            (squares - total**2 / n).sum() for n, _, total, squares in self._columns.values()
+        )
+        error = np.sqrt(self._error / spread) if spread > 0 else np.inf if self._error else 0
+        return f"relative error {error:.3f}, top-1 {agreement}"
+
+
+def _decisions(y: Any, original: Any) -> Any:
+    """One column is a probability, a logit or a measure. The last is split at its median."""
+    if y.shape[1] > 1:
+        return y.argmax(1)
+    if ((original >= 0) & (original <= 1)).all():
+        return y[:, 0] > 0.5
+    has_one_sign = original.min() > 0 or original.max() < 0
+    return y[:, 0] > (np.median(original) if has_one_sign else 0)
 
 
 def table(name: str, plans: list[Plan], left: dict[str, str]) -> list[str]:

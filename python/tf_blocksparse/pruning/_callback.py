@@ -15,8 +15,8 @@ from tf_blocksparse.layouts._geometry import BlockSize, block_pair, fraction, in
 from tf_blocksparse.models._forms import SPARSE
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
-from tf_blocksparse.models._payoff import why_too_narrow
 from tf_blocksparse.models._selection import last_layers
+from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._mask import KernelMask
 from tf_blocksparse.pruning._training import BestEpochs, MaskedStep, apply_masks, optimizers_of
 

@@ -10,30 +10,27 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_blocksparse.models._copy import copy_model
+from tf_blocksparse.graph._batches import batches_of
 
 Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
 FEWEST = 16
 _HELD_OUT = 8  # one example in so many
 
 
-def _inputs_of(model: Any, data: Any) -> list[Any]:
-    """`predict` reads the data, so every form of it works, and a preprocessor runs."""
-    batches, reader = [], copy_model(model)
+def _distinct(examples: list[Arrays]) -> list[Arrays]:
+    """A held-out copy of a fitted example would flatter the report."""
 
-    def step(batch: Any) -> tf.Tensor:
-        batches.append(keras.utils.unpack_x_y_sample_weight(batch)[0])
-        return tf.zeros([1])
+    def key(example: Arrays) -> tuple[Any, ...]:
+        return tuple(
+            (x.shape, repr(x.tolist()) if x.dtype == object else x.tobytes()) for x in example
+        )
 
-    reader.predict_step, reader.run_eagerly = step, True
-    if not any(getattr(x, "shape", (1,))[:1] == (0,) for x in tf.nest.flatten(data)):
-        reader.predict(data, verbose=0)
-    return batches
+    return list({key(example): example for example in examples}.values())
 
 
 class Examples:
     def __init__(self, model: Any, data: Any) -> None:
-        batches = _inputs_of(model, data)
+        batches = batches_of(model, data)
         examples: list[Arrays] = []
         for batch in batches:
             leaves = tf.nest.flatten(batch)
@@ -53,19 +50,31 @@ class Examples:
         paths = [str(path) for path, _ in keras.tree.flatten_with_path(batches[0])]
         self._masks = [i for i, x in enumerate(examples[0]) if "mask" in paths[i] and x.ndim == 2]
         self._is_trimming = len(self._masks) == 1 and self._ignores_padding(examples)
-        self.held_out = examples[_HELD_OUT - 1 :: _HELD_OUT]
-        self.fitted = [x for index, x in enumerate(examples, 1) if index % _HELD_OUT]
+        examples = _distinct(examples)
+        # At random, since data may come sorted or in rotation.
+        is_held_out = (
+            np.random.default_rng(0).permutation(len(examples)) < len(examples) // _HELD_OUT
+        )
+        self.held_out = [x for x, held in zip(examples, is_held_out, strict=True) if held]
+        self.fitted = [x for x, held in zip(examples, is_held_out, strict=True) if not held]
 
     def pack(self, arrays: Any) -> Any:
         return tf.nest.pack_sequence_as(self._structure, list(arrays))
 
     def outputs(self, model: Any, batch: Arrays) -> Arrays:
-        """Each of the model's float outputs as rows, without those of padding."""
+        """Each of the model's outputs as rows, without those of padding."""
         results = tf.nest.flatten(model.predict_step((self.pack(map(tf.constant, batch)),)))
-        arrays = [np.asarray(tf.cast(y, tf.float32)) for y in results if y.dtype.is_floating]
-        return [
-            y[self.real(batch, y.shape)].reshape(-1, np.atleast_2d(y.T).shape[0]) for y in arrays
-        ]
+        rows = []
+        for result in results:
+            if result.dtype.is_floating:
+                y = np.asarray(tf.cast(result, tf.float32))
+                rows.append(
+                    y[self.real(batch, y.shape)].reshape(-1, y.shape[-1] if y.ndim > 1 else 1)
+                )
+            else:  # labels
+                y = np.asarray(result.numpy())[..., None]
+                rows.append(y[self.real(batch, y.shape)].reshape(-1, 1))
+        return rows
 
     def real(self, batch: Arrays, shape: Any) -> Any:
         """An index of the positions that are not padding, in an output of this shape."""
@@ -99,5 +108,10 @@ class Examples:
             pairs = zip(self.outputs(self._model, self._trimmed(shortest)), expected, strict=True)
         except (ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
             return False
-        norm = np.linalg.norm
-        return all(a.shape == b.shape and norm(a - b) <= 1e-3 * norm(b) for a, b in pairs)
+        return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
+
+
+def _are_close(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    if first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    return bool(np.linalg.norm(first - second) <= 1e-3 * np.linalg.norm(second))

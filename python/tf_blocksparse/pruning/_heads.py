@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_blocksparse.graph._heads import projections
+from tf_blocksparse.graph.ir.graph import Node
+from tf_blocksparse.graph.rules.heads import attention_read_by, projection
 from tf_blocksparse.pruning._least_squares import Array, eliminate, ridge
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network
@@ -104,21 +105,26 @@ class Heads:
 
 def find_heads(network: Network, side: int) -> dict[Matrix, Heads]:
     """By the matrix that reads them, those that are several blocks wide."""
-    found = {}
-    for node in (node for node in network.graph.nodes if node.op == "Attention"):
-        matrices = []
-        for index, projection in enumerate(projections(node)):
-            matrix = network.matrix_of.get(projection.product) if projection else None
-            count, size = (node.inputs[min(index, 2)].shape or (0, 0))[-2:]
-            if projection and matrix and len(matrix.nodes) == 1 and size and size % side == 0:
-                is_plain = index == 3 or projection.biases == (matrix.bias is not None)
-                matrices.append(matrix if is_plain and size > side else None)
-            else:
-                matrices.append(None)
-        query, key, value, output = matrices
-        if value and output and count:
-            found[output] = Heads(count, value, output, [query, key] if query and key else [])
-    return found
+
+    def matrix_of(attention: Node, index: int) -> Matrix | None:
+        """That of its queries (0), keys (1) or values (2), if it may change its basis."""
+        size, found = attention.inputs[index].axes[3], projection(attention, index)
+        matrix = network.matrix_of.get(found.product) if found else None
+        if not (found and matrix and isinstance(size, int)) or len(matrix.nodes) > 1:
+            return None
+        is_plain = found.biases == (matrix.bias is not None)
+        return matrix if is_plain and size > side and size % side == 0 else None
+
+    heads = {}
+    for output in network.matrices:
+        attention = attention_read_by(output.nodes[0]) if len(output.nodes) == 1 else None
+        if attention is None:
+            continue
+        count, key_count = (x.axes[2] for x in attention.inputs[:2])
+        query, key, value = (matrix_of(attention, index) for index in range(3))
+        if value and isinstance(count, int) and count == key_count:
+            heads[output] = Heads(count, value, output, [query, key] if query and key else [])
+    return heads
 
 
 def _runs_used(used: Array, side: int) -> int:

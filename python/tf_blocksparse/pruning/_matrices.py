@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph._fixed import Fixed, View, places_in
-from tf_blocksparse.graph._ir import Graph, Node, Value
-from tf_blocksparse.graph._match import POINTWISE, other_operand, sole_reader
-from tf_blocksparse.graph._products import as_bias, through_reshapes
-from tf_blocksparse.graph._units import kernel_of
+from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir.constants import Constant, View
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Linear, Lookup
+from tf_blocksparse.graph.rules.epilogues import added_to, as_bias, through_reshapes
+from tf_blocksparse.graph.rules.units import linear_of
 from tf_blocksparse.models._objects import walk
-from tf_blocksparse.models._payoff import why_too_narrow
+from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._least_squares import Array
-
-_SUMS = ("Add", "AddV2", "BiasAdd")
 
 
 @dataclasses.dataclass
@@ -32,7 +33,9 @@ class Stored:
 
     def places(self) -> Array:
         """Of each element that the graph sees, in the flattened variable."""
-        return places_in(self.variable.shape, self.views)
+        size = math.prod(self.variable.shape)
+        places = np.arange(size, dtype=np.min_scalar_type(size)).reshape(self.variable.shape)
+        return functools.reduce(lambda array, view: view(array), self.views, places)
 
     def read(self) -> Array:
         return np.asarray(tf.cast(self.variable.value, tf.float32)).ravel()[self.places()]
@@ -72,48 +75,55 @@ class Variables:
     """Of a model: whose they are, and which nodes read them."""
 
     def __init__(self, model: Any, graph: Graph) -> None:
-        self.owners = {
+        self.owners: dict[Hashable, tuple[Any, Any]] = {
             id(weight.handle): (layer, weight)
             for layer in reversed(walk(model))
             for weight in _internals.own_weights(layer)
         }
-        self.readers: dict[int, set[Node]] = collections.defaultdict(set)
+        self.readers: dict[Hashable, set[Node]] = collections.defaultdict(set)
         for node in graph.walk():
-            for fixed in (kernel_of(node), *(value.fixed for value in node.inputs)):
-                for part in parts_of(fixed):
-                    if part.source:
-                        self.readers[part.source].add(node)
+            for part in (part for constant in _constants_of(node) for part in constant.parts()):
+                self.readers[part.variable].add(node)
 
-    def stored(self, fixed: Fixed, readers: Iterable[Node]) -> Stored | str:
+    def stored(self, constant: Constant, readers: Iterable[Node]) -> Stored | str:
         """The variable that it is a view of, if only those nodes read it. Or else why not."""
-        fixed, views = fixed.unviewed()
-        if fixed.source not in self.owners or "float" not in self.owners[fixed.source][1].dtype:
+        views = []
+        while constant.view:
+            views.insert(0, constant.view)
+            constant = constant.operands[0]
+        _, variable = self.owners.get(constant.variable, (None, None))
+        if variable is None or "float" not in variable.dtype:
             return "its kernel is computed, as a quantised, sparse or LoRA layer's is"
-        if self.readers[fixed.source] - set(readers):
+        if self.readers[constant.variable] - set(readers):
             return "its kernel has another use, as a tied embedding has"
-        return Stored(self.owners[fixed.source][1], views)
+        return Stored(variable, views)
 
-    def by_feature(self, fixed: Fixed, count: int, readers: list[Node]) -> list[Stored] | None:
+    def by_feature(
+        self, constant: Constant, count: int, readers: list[Node]
+    ) -> list[Stored] | None:
         """The variables whose elements each make the same element of it, if nothing else does."""
         found = []
-        for part in parts_of(fixed):
-            shape = part.tensor().shape
-            if shape.num_elements() == 1 or (shape.rank == 1 and part.tensor().dtype.is_integer):
+        for part in constant.parts():
+            if part.size == 1:
                 continue
-            if not shape.num_elements() == max(shape) == count:
+            if not part.size == max(part.shape) == count:
                 return None
             if not part.operands:
-                found.append(self.stored(part, readers))
-            elif not part.view and part.op not in POINTWISE:
+                if isinstance(stored := self.stored(part, readers), str):
+                    return None
+                found.append(stored)
+            elif not part.view and part.op not in stock_ops.ELEMENTWISE:
                 return None
-        return None if any(isinstance(each, str) for each in found) else found  # type: ignore[return-value]
+        return found
 
 
-def parts_of(fixed: Fixed | None) -> Iterator[Fixed]:
-    if fixed:
-        yield fixed
-        for operand in fixed.operands[: 1 if fixed.view else None]:
-            yield from parts_of(operand)
+def _constants_of(node: Node) -> list[Constant]:
+    constants = [value.constant for value in node.inputs]
+    if isinstance(node.operation, Linear):
+        constants += [node.operation.weight, node.operation.bias]
+    if isinstance(node.operation, Lookup):
+        constants.append(node.operation.table)
+    return [constant for constant in constants if constant]
 
 
 def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
@@ -122,7 +132,7 @@ def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
     seen = set(stack)
     while stack:
         node = stack.pop().node
-        if node and node.op in ("Product", "Conv2D"):
+        if node and node.op == "Linear":
             found.add(node)
         elif node and node.op not in stops:
             new = [x for x in node.inputs if x.dtype.is_floating and x not in seen]
@@ -133,7 +143,7 @@ def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
 
 def last_layers(graph: Graph, results: Iterable[Value]) -> set[Node]:
     """Those that give these results, and feed no other layer. A norm after one makes it inner."""
-    inner = upstream(node.inputs[0] for node in graph.nodes if node.op in ("Product", "Conv2D"))
+    inner = upstream(node.inputs[0] for node in graph.nodes if node.op == "Linear")
     return upstream(results, ("Norm",)) - inner
 
 
@@ -147,8 +157,8 @@ def find_matrices(
     """Those that can be pruned, and by name why each other one is left."""
     uses: dict[Any, list[Node]] = {}
     for node in graph.walk():
-        if kernel := kernel_of(node):
-            uses.setdefault(kernel.key, []).append(node)
+        if linear := linear_of(node):
+            uses.setdefault(linear.weight.key, []).append(node)
     last, paths = last_layers(graph, graph.results.inputs), walk(model)
     names = {
         source: paths[layer] + ("" if "kernel" in weight.name[:6] else f"/{weight.name}")
@@ -156,13 +166,13 @@ def find_matrices(
     }
     matrices, left = [], {}
     for nodes in uses.values():
-        kernel = kernel_of(nodes[0])
-        assert kernel
-        sources = [part.source for part in parts_of(kernel) if part.source in names]
+        linear = linear_of(nodes[0])
+        assert linear
+        sources = [part.variable for part in linear.weight.parts() if part.variable in names]
         if not sources:
             continue
         name, layer = names[sources[0]], variables.owners[sources[0]][0]
-        stored, shape = variables.stored(kernel, nodes), tuple(kernel.tensor().shape)
+        stored, shape = variables.stored(linear.weight, nodes), linear.weight.shape
         if isinstance(stored, str):
             left[name] = stored
         elif may_change and not may_change(layer):
@@ -171,8 +181,8 @@ def find_matrices(
             left[name] = "it is a last layer"
         elif any(node.graph is not graph for node in nodes):
             left[name] = "it is inside a loop or a branch"
-        elif nodes[0].op == "Conv2D" and nodes[0].attribute("padding") == "EXPLICIT":
-            left[name] = "it has explicit padding"
+        elif len(shape) > 4:
+            left[name] = "it is a 3-D convolution"
         elif reason := why_too_narrow(shape[-2:], (block_size, block_size)):
             left[name] = reason
         else:
@@ -188,12 +198,12 @@ def find_matrices(
 
 def _find_sums(matrix: Matrix, variables: Variables) -> None:
     y, outputs = matrix.nodes[0].outputs[0], matrix.shape[-1]
-    while (reader := sole_reader(y := through_reshapes(y))) and reader.op in _SUMS:
-        term = other_operand(reader, y)
-        if not term.fixed:
+    while addition := added_to(y := through_reshapes(y)):
+        term, total = addition
+        if not term.constant:
             matrix.residual = term
             return
-        if term.size == outputs and as_bias(y, term, outputs) is not None:
-            stored = variables.stored(term.fixed, [reader])
+        if term.size == outputs and total.node and as_bias(y, term, outputs):
+            stored = variables.stored(term.constant, [total.node])
             matrix.bias = matrix.bias if isinstance(stored, str) else stored
-        y = reader.outputs[0]
+        y = total

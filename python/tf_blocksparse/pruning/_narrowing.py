@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.graph._units import Units
+from tf_blocksparse.graph.rules.units import attention_before, units_before
 from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._heads import Heads
 from tf_blocksparse.pruning._least_squares import Array, eliminate, falling
@@ -42,22 +42,21 @@ class _Structure:
 
 
 def _structure(network: Network, matrix: Matrix, side: int) -> _Structure | None:
-    units = Units.before(matrix.nodes[0]) if len(matrix.nodes) == 1 else None
+    units = units_before(matrix.nodes[0]) if len(matrix.nodes) == 1 else None
     if units is None:
         return None
-    inputs = np.arange(matrix.shape[-2])
-    nodes = upstream(units.attention.inputs[:3]) if units.attention else units.producers
+    inputs, heads = np.arange(matrix.shape[-2]), attention_before(matrix.nodes[0])
+    nodes = upstream(heads[0].inputs[:3]) if heads else units.producers
     producers = [m for m in network.matrices if len(m.nodes) == 1 and m.nodes[0] in nodes]
-    if units.attention:
-        size = (units.attention.outputs[0].shape or ())[-1]
-        if not size or len(inputs) % size:
-            return None
-        return _Structure(matrix, producers, inputs.reshape(-1, size), is_heads=True)
-    ends = [(node, node.inputs[index].fixed) for node, index, _ in units.ends]
-    if len(producers) < len(nodes) or not all(fixed for _, fixed in ends):
+    if heads:
+        return _Structure(matrix, producers, inputs.reshape(-1, heads[2].count), is_heads=True)
+    constants = [edge.value.constant for edge in units.ends if edge.value.constant]
+    if len(producers) < len(nodes) or len(constants) < len(units.ends):
         return None
-    readers = [node for node, _ in ends]
-    found = [network.variables.by_feature(f, len(inputs), readers) for _, f in ends if f]
+    if any(producer.shape[-1] != len(inputs) for producer in producers):
+        return None
+    readers = [edge.reader for edge in units.ends]
+    found = [network.variables.by_feature(each, len(inputs), readers) for each in constants]
     if None not in found:
         companions = {id(each.variable): each for part in found for each in part or ()}
         return _Structure(matrix, producers, inputs[:, None], companions=[*companions.values()])

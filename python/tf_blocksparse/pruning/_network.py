@@ -9,11 +9,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.graph import _attention, _caches, _norms, _packing, _products, _scores
-from tf_blocksparse.graph._fixed import Store
-from tf_blocksparse.graph._ir import Context, Graph, Node, Value
-from tf_blocksparse.graph._read import read
-from tf_blocksparse.graph._write import write
+from tf_blocksparse import _internals
+from tf_blocksparse.graph import _pipeline
+from tf_blocksparse.graph._context import Context, Store
+from tf_blocksparse.graph._snapshots import Captured, Snapshots
+from tf_blocksparse.graph.ir import sizes
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.write import Writer
+from tf_blocksparse.graph.lowering.linear import apply_weight
+from tf_blocksparse.graph.lowering.lower import lower
+from tf_blocksparse.graph.rules.units import linear_of
+from tf_blocksparse.models._objects import walk
 from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._matrices import Matrix, Variables, find_matrices, last_layers
 
@@ -21,17 +27,17 @@ State = dict[Value, tf.Tensor]  # of one batch: the values that later nodes read
 
 
 def apply(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    kernel = tf.cast(kernel, x.dtype)
-    if node.op == "Product":
-        return tf.tensordot(x, kernel, 1)
-    options = {name: node.attribute(name) for name in ("strides", "padding", "dilations")}
-    return tf.nn.conv2d(x, kernel, **options)
+    linear = linear_of(node)
+    assert linear
+    return apply_weight(linear, x, tf.cast(kernel, x.dtype))
 
 
 def inputs_as_rows(matrix: Matrix, node: Node, x: tf.Tensor, chosen: Any) -> Any:
-    if node.op == "Conv2D":
-        options = (node.attribute(name) for name in ("strides", "dilations", "padding"))
-        x = tf.image.extract_patches(x, [1, *matrix.shape[:2], 1], *options)
+    if (linear := linear_of(node)) and (window := linear.window):
+        taps, strides, dilations = (
+            [1, *each, 1] for each in (matrix.shape[:2], window.strides, window.dilations)
+        )
+        x = tf.image.extract_patches(x, taps, strides, dilations, window.padding)
     return as_rows(x)[chosen]
 
 
@@ -51,6 +57,34 @@ def _direction(y: tf.Tensor, is_logits: bool, seed: tf.Tensor) -> tf.Tensor:
     return tf.math.l2_normalize(fisher, -1) + tf.math.l2_normalize(noise, -1) / 4
 
 
+def _floats_behind(results: list[Value]) -> list[Value]:
+    """Each float result, and for a label or the like the floats that it is chosen by."""
+    found, stack = {}, results[::-1]
+    seen = set(stack)
+    while stack:
+        value = stack.pop()
+        if value.dtype.is_floating:
+            found[value] = value.rank > 0 and value.node is not None
+        elif value.node and value.node.type != "Sizes":
+            new = [x for x in value.inputs if x not in seen]
+            seen.update(new)
+            stack += new
+    return [value for value, counts in found.items() if counts]
+
+
+def _read_by_unseen_layers(model: Any, graph: Graph, seen: set[Any]) -> list[Value]:
+    """A layer that inference never calls may read any features that are as wide as its weights.
+
+    Another method may call it, or training, so those features must stay as they are.
+    """
+    widths = set()
+    for weights in map(_internals.own_weights, walk(model)):
+        if not any(id(weight.handle) in seen for weight in weights):
+            widths |= {size for weight in weights for size in weight.shape}
+    inputs = [node.inputs[0] for node in graph.nodes if linear_of(node)]
+    return [x for x in inputs if x.node and x.axes[-1] in widths]
+
+
 class Network:
     def __init__(
         self,
@@ -60,8 +94,7 @@ class Network:
         may_change: Callable[[Any], bool] | None,
     ) -> None:
         def outputs(*arrays: tf.Tensor) -> list[tf.Tensor]:
-            results = tf.nest.flatten(model.predict_step((examples.pack(arrays),)))
-            return [y for y in results if y.dtype.is_floating and y.shape.rank]
+            return list(tf.nest.flatten(model.predict_step((examples.pack(arrays),))))
 
         self._examples, self._store = examples, Store()
         self._specs = [
@@ -72,37 +105,39 @@ class Network:
             for arrays in zip(*examples.batches(examples.fitted, 1), strict=True)
         ]
         traced = tf.function(outputs).get_concrete_function(*self._specs)
-        self.graph, self._live = graph, _ = read(traced, self._store)
-        if not graph.results.inputs:
+        captured = Captured.of(traced, on_gpu=False)
+        self.graph, self._live = graph, _ = captured.graph, captured.outer
+        seen = Snapshots().freeze(captured, captured.written) | captured.written
+        for node in graph.nodes:  # Layers run one at a time here, so nothing can wait for a check.
+            node.controls = []
+        _pipeline.run(graph, Context(self._store, "cpu"), _pipeline.RECOGNISE)
+        if not (results := _floats_behind(graph.results.inputs)):
             raise ValueError(f"prune: '{model.name}' has no float output to preserve")
-        context = Context(self._store, None, on_gpu=False)
-        rewrites = _norms.fuse_norms, _scores.unfold_groups, _attention.fuse_attention
-        for rewrite in (*rewrites, _products.find_products, _caches.simplify):
-            rewrite(graph, context)
-            graph.refresh()
+        graph.set_results(dict.fromkeys(results + _read_by_unseen_layers(model, graph, seen)))
+        graph.refresh()
+        lower(graph, Context(self._store, "stock"))
         self.variables = Variables(model, graph)
         self.matrices, self.left = find_matrices(
             model, graph, self.variables, block_size, may_change
         )
         self.matrix_of = {node: matrix for matrix in self.matrices for node in matrix.nodes}
-        for node in graph.walk():
-            if node.op == "Product" and node not in self.matrix_of:
-                node.emit = functools.partial(
-                    _packing.emit_dense, _products.product_of(node), self._store
-                )
         self._tapped = tf.function(self._with_gradients, autograph=False, reduce_retracing=True)
 
     def _part(self, nodes: list[Node], arguments: list[Value], results: list[Value]) -> Any:
-        part = Graph()
-        part.arguments, part.results.inputs = arguments, results
-        part.nodes = [*nodes, part.results]
-        return functools.partial(write, part, self._store, self._live)
+        def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            writer = Writer(
+                self._store.read, self._live | dict(zip(arguments, tensors, strict=True))
+            )
+            writer.write_nodes(nodes)
+            return [writer.tensor(value) for value in results]
+
+        return run
 
     def _with_gradients(self, batch: Any, kernels: Any, masks: Any, seed: tf.Tensor) -> Any:
         graph, nodes = self.graph, list(self.matrix_of)
         for matrix, kernel in zip(self.matrices, kernels, strict=True):
             for node in matrix.nodes:
-                node.emit = lambda x, *_, node=node, kernel=kernel: apply(node, x, kernel)
+                node.emit = lambda _, x, node=node, kernel=kernel: apply(node, x, kernel)
         results = [
             y.inputs[0] if y.op in ("Softmax", "Sigmoid") else y for y in graph.results.inputs
         ]
@@ -120,7 +155,7 @@ class Network:
         """For each node of a matrix, its input and the gradient of its result."""
         masks = []
         for y in self.graph.results.inputs:
-            shape = [*(y.shape or ())]
+            shape = sizes.static(y.shape) or []
             own = [x.shape for x in batch if x.ndim == 2 and len(shape) == 3]
             shapes = [(*each, 1) for each in own if shape[1] in (None, each[1])]
             real = self._examples.real(batch, shapes[0]) if len(set(own)) == 1 and shapes else ...
@@ -136,8 +171,8 @@ class Network:
         """Each node of a matrix, after a function that brings a state up to that node."""
 
         def reads(node: Node) -> list[Value]:
-            inner = (x for body in node.bodies for each in body.walk() for x in each.inputs)
-            return [x for x in (*node.inputs, *inner) if not x.fixed and x not in self._live]
+            inner = (x for body in node.bodies for x in body.outer)
+            return [x for x in (*node.inputs, *inner) if not x.constant and x not in self._live]
 
         nodes = self.graph.nodes
         last_read = {x: index for index, node in enumerate(nodes) for x in reads(node)}
@@ -147,7 +182,7 @@ class Network:
                 continue
             made = [y for each in nodes[first:index] for y in each.outputs]
             kept = [x for x in held + made if last_read.get(x, -1) >= index]
-            specs = [tf.TensorSpec(x.shape, x.dtype) for x in held]
+            specs = [tf.TensorSpec(sizes.static(x.shape), x.dtype) for x in held]
             part = self._part(nodes[first:index], held, kept)
             run = tf.function(lambda *x, part=part: part(*x), autograph=False)
             yield functools.partial(_advance, run.get_concrete_function(*specs), held, kept), node

@@ -51,7 +51,7 @@ def prune(
         layer_filter: takes a layer, and says whether its kernel may be pruned. By default all may
             but the last.
         report: takes lines of progress, and then a table of each layer's density and of how the
-            outputs changed on the eighth of `data` that was held out. None is silent.
+            outputs changed on a random eighth of `data`, which is held out. None is silent.
     """
     _check(model, density, block_size, layer_filter, report)
     tell = report or (lambda text: None)
@@ -87,7 +87,6 @@ def prune(
     if report:
         unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
         lines = _account.table(model.name, list(plans.values()), network.left | unreached)
-        lines.append(f"On {len(examples.held_out)} held-out examples, against the original:")
         held_out = examples.batches(examples.held_out, size)
         report("\n".join(lines + _account.fidelity(model, pruned, examples, held_out)))
     return pruned

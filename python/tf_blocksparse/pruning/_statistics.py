@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.graph._ir import Node
+from tf_blocksparse.graph.ir.graph import Node
 from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._least_squares import Array, Moments
 from tf_blocksparse.pruning._matrices import Matrix

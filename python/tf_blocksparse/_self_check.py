@@ -1,0 +1,120 @@
+"""`tf-blocksparse check` prints what is installed, and checks each op on every device."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+import tf_blocksparse as bs
+
+_TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
+_LAYOUT = bs.BlockLayout.random((96, 150), 32, density=0.5)
+_GROUPS = bs.ChannelGroups([(range(20), range(40)), (range(30, 9, -1), range(25, 60, 2))])
+
+
+class _Check(NamedTuple):
+    function: Callable[..., tf.Tensor]
+    shapes: Sequence[Sequence[int]]
+
+
+def _packed(dtype: tf.DType) -> bs.PackedWeights:
+    """Small integers, which every dtype holds exactly."""
+    blocks = np.random.default_rng(0).integers(-4, 5, _LAYOUT.weight_shape)
+    return bs.prepack(tf.cast(blocks, dtype), _LAYOUT)
+
+
+_CHECKS = {
+    "matmul": _Check(
+        lambda x, blocks, bias: bs.matmul(x, blocks, _LAYOUT, bias=bias, activation="gelu"),
+        [(37, 96), _LAYOUT.weight_shape, (150,)],
+    ),
+    "sampled_matmul": _Check(lambda a, b: bs.sampled_matmul(a, b, _LAYOUT), [(37, 96), (37, 150)]),
+    "prepack": _Check(
+        lambda x, bias: bs.matmul(x, _packed(x.dtype), bias=bias), [(37, 96), (150,)]
+    ),
+    "grouped_matmul": _Check(
+        lambda x, weights: bs.grouped_matmul(x, weights, [20, 0, 15]), [(37, 96), (3, 96, 40)]
+    ),
+    "conv": _Check(
+        lambda x, filters, bias: bs.conv(
+            x, filters, _LAYOUT, strides=(1, 2), padding="same", bias=bias, activation="silu"
+        ),
+        [(2, 7, 9, 96), (3, 2, *_LAYOUT.weight_shape), (150,)],
+    ),
+    "conv_transpose": _Check(
+        lambda x, filters: bs.conv_transpose(
+            x, filters, _GROUPS, strides=2, dilations=3, data_format="channels_first"
+        ),
+        [(2, _GROUPS.shape[1], 19), (3, *_GROUPS.weight_shape)],
+    ),
+    "l2_normalize": _Check(
+        lambda weights, gain: bs.l2_normalize(weights, _LAYOUT, gain),
+        [_LAYOUT.weight_shape, (150,)],
+    ),
+    "layer_norm": _Check(bs.layer_norm, [(37, 150), (150,), (150,)]),
+    "rms_norm": _Check(bs.rms_norm, [(37, 150), (150,)]),
+    "fused_norm": _Check(
+        lambda x, bias, residual: (
+            bs.fused_norm(x, kind="layer", bias=bias, residual=residual, dropout=0.1, seed=[1, 2]).y
+        ),
+        [(37, 150), (150,), (37, 150)],
+    ),
+    "attention": _Check(
+        lambda query, key, value, bias: bs.attention(
+            query, key, value, bs.masks.longformer(80, 3), bias=bias, dropout=0.1, seed=[1, 2]
+        ),
+        [(2, 150, 4, 32), (2, 150, 2, 32), (2, 150, 2, 32), (4, 1, 150)],
+    ),
+}
+
+
+def _results(check: _Check, inputs: Sequence[tf.Tensor], dtype: tf.DType) -> list[tf.Tensor]:
+    """The op's result and gradients, computed in `dtype`."""
+    inputs = [tf.cast(value, dtype) for value in inputs]
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        y = check.function(*inputs)
+    dy = np.random.default_rng(1).integers(-4, 5, y.shape)
+    return [tf.cast(r, tf.float64) for r in [y, *tape.gradient(y, inputs, tf.cast(dy, dtype))]]
+
+
+def _error(check: _Check, device: str, dtype: tf.DType) -> float:
+    """The largest relative error against float64, which runs on the plain-TensorFlow reference."""
+    rng = np.random.default_rng(0)
+    with tf.device("/CPU:0"):
+        inputs = [tf.cast(rng.standard_normal(shape), dtype) for shape in check.shapes]
+        expected = _results(check, inputs, tf.float64)
+    with tf.device(device):
+        actual = _results(check, inputs, dtype)
+    pairs = zip(actual, expected, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def _report(name: str, device: str) -> bool:
+    try:
+        errors = {dtype: _error(_CHECKS[name], device, dtype) for dtype in _TOLERANCES}
+    except tf.errors.OpError as error:
+        passed, details = False, error.message
+    else:
+        passed = all(error <= _TOLERANCES[dtype] for dtype, error in errors.items())
+        details = "  ".join(f"{dtype.name} {error:.1e}" for dtype, error in errors.items())
+    print(f"{device:<15}{name:<16}{'ok' if passed else 'FAILED':<8}{details}")
+    return passed
+
+
+def check() -> int:
+    """The exit status."""
+    try:
+        info = bs.info()
+    except ValueError as error:
+        sys.exit(str(error))
+    for key, value in info.items():
+        print(f"{key}: {value}")
+    print("\nRelative error of results and gradients against float64:")
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    kinds = ("CPU", "GPU") if info["cuda_archs"] else ("CPU",)
+    devices = [device.name for kind in kinds for device in tf.config.list_logical_devices(kind)]
+    passed = [_report(name, device) for device in devices for name in _CHECKS]
+    return 0 if all(passed) else 1

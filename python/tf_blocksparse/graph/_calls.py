@@ -1,0 +1,170 @@
+"""A call's arguments, with the shapes that its model declares for them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclasses.dataclass
+class Declared:
+    """The specs of a model's inputs, in the structure of its arguments."""
+
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_signature: bool = False  # then a call's values are converted to its dtypes
+    is_own: bool = True  # false for a method, which only may take what its model takes
+
+    @classmethod
+    def of(cls, model: Any) -> Declared:
+        if signature := getattr(model, "structured_input_signature", None):
+            return cls(*signature, is_signature=True)
+        signature = getattr(model, "input_signature", None)
+        if isinstance(signature, Sequence):
+            return cls(signature, is_signature=True)
+        owner = getattr(model, "__self__", model)
+        if isinstance(signature := getattr(owner, "input_signature", None), Mapping):
+            return cls([dict(signature)], signature, is_own=owner is model)  # as transformers has
+        if not (hasattr(owner, "layers") and getattr(owner, "inputs", None)):
+            return cls()
+        is_sequential = hasattr(owner, "add")  # It takes its batch size from its first call.
+
+        def spec(x: Any) -> tf.TensorSpec | None:
+            if x is None or getattr(x, "sparse", False) or getattr(x, "ragged", False):
+                return None
+            shape = [None, *x.shape[1:]] if is_sequential else x.shape
+            return tf.TensorSpec(
+                shape, x.dtype, None if is_sequential else getattr(x, "name", None)
+            )
+
+        inputs = owner.inputs[0] if is_sequential else owner.input
+        return cls([tf.nest.map_structure(spec, inputs)], is_own=owner is model)
+
+    def call(self) -> Call | None:
+        """The one with exactly these inputs, if there are any."""
+        is_whole = self.is_signature or (self.args and None not in tf.nest.flatten(self.args))
+        kwargs = self.kwargs if self.is_signature else {}
+        return Call.of(self, self.args, kwargs) if self.is_own and is_whole else None
+
+
+@dataclasses.dataclass(eq=False)
+class Input:
+    """A tensor among the arguments."""
+
+    value: Any  # None if only its spec was given
+    given: tf.TypeSpec
+    declared: tf.TypeSpec | None = None  # if it fits that
+
+    @property
+    def general(self) -> tf.TypeSpec:
+        """What the model is traced for."""
+        if isinstance(self.declared, tf.TensorSpec):
+            return tf.TensorSpec(self.declared.shape, self.given.dtype)
+        return self.declared or self.given
+
+
+@dataclasses.dataclass
+class Call:
+    structure: tuple[Any, Any]  # the positional and the keyword arguments, with `Input`s in them
+    leaves: list[Any]
+
+    @classmethod
+    def of(cls, declared: Declared, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        def marked(spec: Any, given: Any) -> Any:
+            return _marked(spec, given, declared.is_signature)
+
+        # A signature with one input also takes it by position.
+        sole = list(declared.kwargs.values()) if len(declared.kwargs) == 1 else []
+        specs = [*(declared.args or sole), *[None] * len(args)]
+        structure = (
+            tuple(map(marked, specs, args)),
+            {name: marked(declared.kwargs.get(name), given) for name, given in kwargs.items()},
+        )
+        return cls(structure, tf.nest.flatten(structure))
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Input)]
+
+    def with_inputs(self, values: Sequence[Any]) -> tuple[Any, Any]:
+        """The positional and the keyword arguments, with these in the place of its tensors."""
+        remaining = iter(values)
+        leaves = [next(remaining) if isinstance(leaf, Input) else leaf for leaf in self.leaves]
+        args, kwargs = tf.nest.pack_sequence_as(self.structure, leaves)
+        return args, kwargs
+
+    def key(self, spec_of: Callable[[Input], tf.TypeSpec]) -> Hashable:
+        """Equal for calls that one trace serves."""
+        leaves = [spec_of(x) if isinstance(x, Input) else _python_key(x) for x in self.leaves]
+        return _outline(self.structure), *leaves
+
+    def without_values(self) -> Call:
+        inputs = [Input(None, each.given, each.declared) for each in self.inputs]
+        structure = self.with_inputs(inputs)
+        return Call(structure, tf.nest.flatten(structure))
+
+
+def _marked(spec: Any, given: Any, converts: bool) -> Any:
+    """`given` with an `Input` for each tensor. `spec` is what is declared in its place."""
+    if isinstance(spec, tf.TensorSpec) and converts and not isinstance(given, tf.TypeSpec):
+        given = tf.convert_to_tensor(given, dtype_hint=spec.dtype)
+    if isinstance(given, np.ndarray | np.generic | tf.TypeSpec) or tf.is_tensor(given):
+        return _input(next(iter(tf.nest.flatten(spec)), None), given)
+    if not tf.nest.is_nested(given):
+        return given
+    if isinstance(given, Mapping):
+        specs = spec if isinstance(spec, Mapping) else {}
+        specs = specs or {x.name: x for x in tf.nest.flatten(spec) if hasattr(x, "name")}
+        leaves = [_marked(specs.get(name), given[name], converts) for name in sorted(given)]
+    elif isinstance(given, list | tuple):
+        specs = list(spec.values()) if isinstance(spec, Mapping) else spec
+        specs = specs if isinstance(specs, list | tuple) else [specs]
+        leaves = [*map(_marked, [*specs, *[None] * len(given)], given, [converts] * len(given))]
+    else:
+        leaves = [_marked(None, leaf, converts) for leaf in tf.nest.flatten(given)]
+    return _like(given, leaves)
+
+
+def _like(given: Any, children: list[Any]) -> Any:
+    """A container of the same kind. A child that was a list of numbers may now be one tensor."""
+    if isinstance(given, Mapping):
+        by_name = dict(zip(sorted(given), children, strict=True))
+        return {name: by_name[name] for name in given}
+    if type(given) in (list, tuple):
+        return type(given)(children)
+    return tf.nest.pack_sequence_as(given, tf.nest.flatten(children))
+
+
+def _input(declared: Any, given: Any) -> Input:
+    if isinstance(given, tf.TypeSpec):
+        value, spec = None, given
+    else:
+        is_composite = len(tf.nest.flatten(given, expand_composites=True)) > 1
+        value = given if is_composite else tf.convert_to_tensor(given)
+        spec = (
+            tf.type_spec_from_value(value)
+            if is_composite
+            else tf.TensorSpec(value.shape, value.dtype)
+        )
+    if isinstance(declared, tf.TensorSpec) and isinstance(spec, tf.TensorSpec):
+        fits = spec.shape.is_subtype_of(declared.shape)
+    else:
+        fits = isinstance(declared, tf.TypeSpec) and spec.is_subtype_of(declared)
+    return Input(value, spec, declared if fits else None)
+
+
+def _outline(structure: Any) -> Hashable:
+    if isinstance(structure, Mapping):
+        return type(structure), *((name, _outline(structure[name])) for name in sorted(structure))
+    if isinstance(structure, list | tuple):
+        return type(structure), *map(_outline, structure)
+    return None if isinstance(structure, Input) else type(structure)
+
+
+def _python_key(value: Any) -> Hashable:
+    """A trace holds its call, so an id stays unique."""
+    return value if isinstance(value, Hashable) else id(value)

@@ -1,0 +1,116 @@
+"""How far a result is from the original's, and how much faster it comes."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir.constants import Array
+
+Outputs = Mapping[str, Array]  # of one batch, by name
+# How far rounding may move an element of a deep model's output, relative to the output's size.
+_ROUNDING = {tf.float32: 2e-3, tf.float16: 0.05, tf.bfloat16: 0.25}
+_TIES = {tf.float32: 0.01, tf.float16: 0.05, tf.bfloat16: 0.2}  # the share of choices that may flip
+_FEWEST_ROWS = 8  # for each column to have a mean of its own
+_TIMING_SECONDS, _MOST_ROUNDS = 2.0, 25
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind in "fV"  # NumPy takes bfloat16 for raw bytes
+
+
+def as_rows(arrays: Sequence[Array]) -> Array:
+    """All batches as one matrix, with a column for each feature if they have the same ones."""
+    widths = {array.shape[-1] if array.ndim > 1 else 1 for array in arrays}
+    width = widths.pop() if len(widths) == 1 else 1
+    return np.concatenate([array.reshape(-1, width or 1) for array in arrays])
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """Of matrices: the error, relative to the spread of `expected` about its mean."""
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    if not (error := np.linalg.norm(actual - expected)):
+        return 0.0
+    mean = expected.mean(0) if len(expected) >= _FEWEST_ROWS else expected.mean()
+    spread = np.linalg.norm(expected - mean)
+    size = np.linalg.norm(expected)
+    # An output that never varies has only its size to go by.
+    return float(error / (spread if spread > 1e-6 * size else size or 1e-300))
+
+
+@dataclasses.dataclass
+class Difference:
+    name: str
+    error: float  # for integers and text, the share of elements that differ
+    is_float: bool
+    fault: str | None  # what rounding cannot explain
+
+    @classmethod
+    def of(cls, name: str, new: list[Array], old: list[Array], dtype: tf.DType) -> Difference:
+        if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(new, old, strict=True)):
+            return cls(name, np.inf, is_float(old[0]), "has another shape")
+        actual, expected = as_rows(new), as_rows(old)
+        if not is_float(expected):
+            share = float(np.mean(actual != expected)) if expected.size else 0.0
+            return cls(
+                name, share, False, f"differs in {share:.1%}" if share > _TIES[dtype] else None
+            )
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        finite = np.isfinite(expected)
+        if not np.isfinite(actual[finite]).all():
+            return cls(name, np.inf, True, "has NaN or infinity where the original has a number")
+        actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+        typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
+        excess = abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical)
+        fault = None
+        if (excess > 0).any():
+            worst = np.unravel_index(excess.argmax(), excess.shape)
+            fault = f"has {actual[worst]:.6g} where the original has {expected[worst]:.6g}"
+        return cls(name, relative_error(actual, expected), True, fault)
+
+    def __str__(self) -> str:
+        if self.is_float:
+            return f"{self.name}: error {self.error:.2g} of its spread"
+        return f"{self.name}: {self.error:.1%} of its elements differ"
+
+
+def differences(
+    new: Sequence[Outputs], old: Sequence[Outputs], dtype: tf.DType
+) -> dict[str, Difference]:
+    """`dtype` is the least precise one that the model computes in."""
+    names = dict.fromkeys(name for batch in old for name in batch)
+
+    def each(batches: Sequence[Outputs], name: str) -> list[Array]:
+        return [batch[name] for batch in batches if name in batch]
+
+    return {name: Difference.of(name, each(new, name), each(old, name), dtype) for name in names}
+
+
+def steady_outputs(
+    first: Sequence[Outputs], second: Sequence[Outputs], dtype: tf.DType
+) -> set[str]:
+    """Those that two runs of the original agree on. The others are random."""
+    return {name for name, each in differences(second, first, dtype).items() if not each.fault}
+
+
+def speed_up(run_old: Callable[[], Any], run_new: Callable[[], Any]) -> float:
+    """The median ratio of alternating rounds. Both have run before."""
+    ratios: list[float] = []
+    start = time.perf_counter()
+    while len(ratios) < 3 or (
+        len(ratios) < _MOST_ROUNDS and time.perf_counter() < start + _TIMING_SECONDS
+    ):
+        ratios.append(_seconds(run_old) / _seconds(run_new))
+    return statistics.median(ratios)
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start

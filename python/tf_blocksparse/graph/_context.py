@@ -1,0 +1,99 @@
+"""What a pass may ask, and where it says what it did."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph.ir.constants import SMALL, Constant
+from tf_blocksparse.graph.ir.operations import Precision
+
+_T = TypeVar("_T")
+TARGETS = ("cpu", "gpu", "stock")
+_MOST_NAMES = 3  # on a line of the report
+
+
+class Store:
+    """What all graphs of one result share, so that each weight is packed and held once."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self.variables: dict[Hashable, tf.Variable] = {}  # by the key of the constant
+        self.constants: dict[Hashable, Constant] = {}  # that those hold
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._made:
+            self._made[key] = make()
+        result: _T = self._made[key]
+        return result
+
+    def read(self, constant: Constant) -> tf.Tensor:
+        """In the function being traced. A graph holds at most 2 GB, so weights are variables."""
+        if not is_held_in_variable(constant):
+            return tf.constant(constant.array(), constant.dtype)
+        if constant.key not in self.variables:
+            self.constants[constant.key] = constant
+            with tf.init_scope(), tf.variable_creator_scope(_internals.plain_variable):
+                self.variables[constant.key] = tf.Variable(constant.tensor(), trainable=False)
+        return tf.convert_to_tensor(self.variables[constant.key])
+
+
+def is_held_in_variable(constant: Constant) -> bool:
+    return constant.size > SMALL
+
+
+@dataclasses.dataclass
+class Int8Choices:
+    """Which weights `tolerance` keeps in float, by their keys."""
+
+    floats: frozenset[Hashable] = frozenset()
+    is_trial: bool = False  # each candidate gets both precisions, and a switch
+    candidates: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # with their names
+    sources: dict[Hashable, Hashable] = dataclasses.field(default_factory=dict)  # of rescaled ones
+
+    def precision(self, weight: Constant, name: str) -> Precision:
+        self.candidates.setdefault(weight.key, name)
+        if self.is_trial:
+            return "either"
+        return "float" if weight.key in self.floats else "int8"
+
+
+class Notes:
+    """The lines of a report, each with a count and the names of what it is about."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._names: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        self.has_gains = False  # whether anything was made faster or smaller
+
+    def gained(self, text: str, count: int = 1) -> None:
+        self._counts[text] += count
+        self.has_gains = True
+
+    def left(self, text: str, name: str) -> None:
+        self._counts[text] += 1
+        self._names[text][name] = None
+
+    def table(self, title: str) -> str:
+        lines = [f"optimize: {title}" + ("" if self.has_gains else " has nothing to rewrite")]
+        for text, count in sorted(self._counts.items()):
+            names = [name for name in self._names.get(text, ()) if name]
+            if len(names) > _MOST_NAMES and "tolerance" not in text:
+                names[_MOST_NAMES:] = ["..."]
+            lines.append(f"  {count:4}  {text}" + (f" ({', '.join(names)})" if names else ""))
+        return "\n".join(lines)
+
+
+@dataclasses.dataclass
+class Context:
+    store: Store
+    target: str
+    int8: Int8Choices | None = None  # None without `quantize`
+    notes: Notes = dataclasses.field(default_factory=Notes)
+    reasons: dict[Any, str] = dataclasses.field(default_factory=dict)  # why a rule left a node
+    least_precise: tf.DType = tf.float32  # of the graph's float types

@@ -1,0 +1,64 @@
+"""The passes, in their order. `optimize` runs all three stages, and `prune` the first."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.graph import Graph
+from tf_blocksparse.graph.ir.verify import verify
+from tf_blocksparse.graph.lowering import lower
+from tf_blocksparse.graph.rules import (
+    attention,
+    caches,
+    embeddings,
+    epilogues,
+    experts,
+    heads,
+    int8,
+    leftovers,
+    merging,
+    norms,
+    products,
+    simplify,
+    units,
+)
+
+Pass = Callable[[Graph, Context], None]
+
+# From TensorFlow's ops to typed operations, whose weights are still the model's own.
+RECOGNISE: dict[str, Pass] = {
+    "simplify": simplify.simplify,  # first, since every rule needs constants and symbolic sizes
+    "caches": caches.split_loop_state,
+    "norms": norms.RULE,
+    "attention": attention.RULE,
+    "experts": experts.RULE,  # before `products`, which would take their first for a plain one
+    "products": products.RULE,
+    "embeddings": embeddings.RULE,
+    "tidy": simplify.tidy,  # so that products of one input are seen to be such
+}
+TRANSFORM: dict[str, Pass] = {
+    "epilogues": epilogues.RULE,
+    "units": units.remove_dead_units,
+    "heads": heads.remove_dead_features,
+    "int8": int8.choose_precisions,  # after narrowing, which may make a product too small for it
+    "merging": merging.merge_products,  # last, since only products of one precision merge
+}
+LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.lower}
+
+
+def run(graph: Graph, context: Context, *stages: dict[str, Pass]) -> None:
+    """By default all stages. docs/architecture.md describes the settings for finding a fault."""
+    debug = os.environ.get("TF_BLOCKSPARSE_PASSES", "").split(",")
+    graph.refresh()
+    for stage in stages or (RECOGNISE, TRANSFORM, LOWER):
+        for name, apply in stage.items():
+            if f"-{name}" in debug:
+                continue
+            apply(graph, context)
+            graph.refresh()
+            if "print" in debug:
+                print(f"After {name}: {graph}")
+            if "verify" in debug:
+                verify(graph)

@@ -1,0 +1,151 @@
+"""Reads a traced function into a graph, with its weights as they were at one moment."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph.ir import variables
+from tf_blocksparse.graph.ir.constants import Constant, as_array
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.read import read_function
+
+TABLES = ("HashTableV2", "MutableHashTableV2", "MutableHashTableOfTensorsV2")
+
+
+@dataclasses.dataclass
+class Source:
+    """A variable or a tensor that a function refers to."""
+
+    key: Hashable
+    read: Callable[[], tf.Tensor]
+    name: str = ""
+
+
+@dataclasses.dataclass
+class Captured:
+    """A function's graph, before any of its variables is frozen."""
+
+    graph: Graph
+    outer: dict[Value, tf.Tensor]  # the captured tensors
+    readable: dict[Value, Source]  # the variables and tensors that it only reads
+    written: set[Hashable]  # the keys of the variables that it writes, or passes on
+
+    @classmethod
+    def of(cls, function: Any, on_gpu: bool) -> Captured:
+        tensors = function.captured_inputs
+        graph, values = read_function(function.graph, len(tensors), on_gpu)
+        captured = cls(graph, dict(zip(values, tensors, strict=True)), {}, set())
+        names = {id(each.handle): each.name.removesuffix(":0") for each in function.variables}
+        keys: dict[Value, Hashable] = {value: id(x) for value, x in captured.outer.items()}
+        keys |= variables.declared_in(graph)
+        for node in graph.walk():  # A TensorFlow 1 graph makes its own handles.
+            if node.type in ("VarHandleOp", *TABLES) and node.op and node.attribute("shared_name"):
+                captured._capture(node, keys)
+        graph.refresh()
+        for value, key in keys.items():
+            captured._classify(value, Source(key, lambda: None, names.get(key, "")))  # type: ignore[call-overload]
+        return captured
+
+    def _capture(self, node: Node, keys: dict[Value, Hashable]) -> None:
+        handle = Value(tf.resource, (), self.graph)
+        (self.outer[handle],) = _internals.execute_eagerly(node.type, 1, [], node.attributes)
+        keys[handle] = keys.pop(node.outputs[0], node.attribute("shared_name"))
+        node.outputs[0].replace(handle)
+
+    def _classify(self, value: Value, source: Source) -> None:
+        tensor = self.outer.get(value)
+        if tensor is not None and tf.is_symbolic_tensor(tensor):  # of the caller's own trace
+            return
+        if value.dtype != tf.resource and not variables.is_reference(value):
+            dtype, source.read = value.dtype, lambda: tensor
+        elif not variables.is_only_read(value) or (tensor is None and value.dtype == tf.resource):
+            self.written.add(source.key)
+            return
+        elif value.node:
+            dtype, source.name = value.dtype.base_dtype, value.node.name
+            source.read = functools.partial(_read_reference, value.node.type, value.node.attributes)
+        elif (dtype := variables.dtype_read(value)) is not None:
+            source.read = functools.partial(read_handle, tensor, dtype)
+        if dtype is not None and (dtype.is_numeric or dtype.is_bool):
+            self.readable[value] = source
+
+
+def read_handle(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """The result shares the variable's memory until that is written."""
+    with tf.init_scope():
+        # Once gathered from, a variable is copied by every read.
+        tf.raw_ops.DisableCopyOnRead(resource=handle)
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+
+
+def _read_reference(op: str, attributes: Any) -> tf.Tensor:
+    """Only a graph can read one of TensorFlow 1's reference variables."""
+
+    def read() -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        variable = _internals.create_op(graph, op, [], "variable", attributes).outputs[0]
+        return tf.raw_ops.DeepCopy(x=variable)
+
+    with tf.init_scope():
+        return tf.compat.v1.wrap_function(read, [])()
+
+
+class Snapshots:
+    """The weights at one moment. Each is read when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._taken: dict[Hashable, tuple[Source, Constant]] = {}
+        self._used: set[Hashable] = set()
+
+    def take(self, source: Source) -> Constant:
+        if source.key not in self._taken:
+            tensor = source.read()
+            shape = tuple(tensor.shape)
+            constant = Constant(object(), tensor.dtype, shape, lambda: tensor, name=source.name)
+            constant.variable = source.key
+            self._taken[source.key] = source, constant
+        return self._taken[source.key][1]
+
+    def take_weights_of(self, owner: Any) -> None:
+        """Also those that only a later trace will read."""
+        weights = getattr(owner, "weights", None) if hasattr(owner, "trainable_weights") else None
+        for weight in weights or (owner.variables if isinstance(owner, tf.Module) else ()):
+            if tf.is_tensor(handle := getattr(weight, "handle", None)):
+                read = functools.partial(read_handle, handle, tf.as_dtype(weight.dtype))
+                self.take(
+                    Source(
+                        id(handle), read, getattr(weight, "path", weight.name).removesuffix(":0")
+                    )
+                )
+
+    def would_mix(self, captured: Captured, written: set[Hashable]) -> bool:
+        """Whether it reads a weight for the first time, after others have changed."""
+        keys = {source.key for source in captured.readable.values()} - written
+        is_variable = {
+            s.key for x, s in captured.readable.items() if x.dtype == tf.resource or x.node
+        }
+        if not (keys & is_variable) - self._taken.keys():
+            return False
+        taken = (self._taken[key] for key in self._used - written)
+        return any(as_array(s.read()).tobytes() != old.array().tobytes() for s, old in taken)
+
+    def freeze(self, captured: Captured, written: set[Hashable]) -> set[Hashable]:
+        """Puts constants in the place of all that nothing writes. Gives the keys of those."""
+        frozen = set()
+        for value, source in captured.readable.items():
+            if source.key in written:
+                continue
+            if value.dtype == tf.resource or variables.is_reference(value):
+                variables.freeze(value, self.take(source))
+            else:
+                value.replace(Value.of(self.take(source)))
+            captured.outer.pop(value, None)
+            frozen.add(source.key)
+        self._used |= frozen
+        return frozen

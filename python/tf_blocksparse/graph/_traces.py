@@ -1,0 +1,146 @@
+"""Traces a model for each kind of call, and rewrites each trace once."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph import _pipeline
+from tf_blocksparse.graph._calls import Call
+from tf_blocksparse.graph._context import Context, Int8Choices, Store
+from tf_blocksparse.graph._snapshots import Captured, Snapshots
+from tf_blocksparse.graph.ir.graph import Graph, Value
+from tf_blocksparse.graph.ir.write import write_function
+from tf_blocksparse.ops._portable import is_portable, portable
+
+NATIVE = "TfBlocksparse"  # the start of the names of this package's ops
+
+
+@dataclasses.dataclass
+class Trace:
+    call: Call
+    original: Any  # the model as a concrete function of the call's tensors
+    graph: Graph
+    outer: dict[Value, tf.Tensor]  # the variables and tables that stay live
+    frozen: set[Hashable]
+    context: Context
+    _function: Any = None
+
+    def write(self, inputs: Sequence[Any], handles: dict[int, Any] | None = None) -> Any:
+        """Into the function being traced. `handles` replaces captured tensors, by their ids."""
+        outer = {value: (handles or {}).get(id(x), x) for value, x in self.outer.items()}
+        for variable in self.live_variables():
+            tf.convert_to_tensor(variable)  # so that the function lists it, and tapes watch it
+        if any(node.source is not None for node in self.graph.walk()):
+            # A Python function that an op calls lives only as long as the graph that made the op.
+            tf.compat.v1.get_default_graph().original = self.original
+        tensors = tf.nest.flatten(list(inputs), expand_composites=True)
+        results = iter(write_function(self.graph, self.context.store.read, outer, *tensors))
+        structure = self.original.structured_outputs
+        leaves = tf.nest.flatten(structure, expand_composites=True)
+        new = [None if leaf is None else next(results) for leaf in leaves]
+        return tf.nest.pack_sequence_as(structure, new, expand_composites=True)
+
+    def live_variables(self) -> list[tf.Variable]:
+        live = {id(handle) for handle in self.outer.values()}
+        return [each for each in self.original.variables if id(each.handle) in live]
+
+    @property
+    def function(self) -> Any:
+        """The rewritten `original`."""
+        if self._function is None:
+            specs = self.original.structured_input_signature[0]
+            function = tf.function(lambda *inputs: self.write(inputs), autograph=False)
+            self._function = function.get_concrete_function(*specs)
+        return self._function
+
+
+class Traces:
+    def __init__(
+        self, model: Any, target: str, int8: Int8Choices | None, tell: Callable[[Context], None]
+    ) -> None:
+        self._model, self._target, self._tell = model, target, tell
+        self._lock = threading.RLock()
+        self._originals: dict[Hashable, Any] = {}  # None where the model cannot be traced so
+        self._snapshots = Snapshots()
+        self._written: set[Hashable] = set()
+        self._handed_out: set[Hashable] = set()  # frozen in functions that the user holds
+        self.start_again(int8)
+
+    def start_again(self, int8: Int8Choices | None) -> None:
+        """Forgets the rewrites, and their packed weights."""
+        self.int8, self.store = int8, Store()
+        self._traces: dict[Hashable, Trace] = {}
+
+    def get(self, call: Call, is_handed_out: bool = False) -> Trace:
+        key = is_portable(), call.key(lambda x: x.general)
+        if not (trace := self._traces.get(key)):
+            with self._lock:
+                trace = self._get(key, call)
+        if is_handed_out:
+            self._handed_out |= trace.frozen
+        return trace
+
+    def _get(self, key: Hashable, call: Call) -> Trace:
+        if key not in self._originals:
+            try:
+                self._originals[key] = self._trace(call, [x.general for x in call.inputs])
+            except Exception:  # The model's code may need sizes that its declaration leaves open.
+                if all(x.general == x.given for x in call.inputs):
+                    raise
+                self._originals[key] = None
+        if self._originals[key] is None:
+            key = key, call.key(lambda x: x.given)
+        if key not in self._originals:
+            self._originals[key] = self._trace(call, [x.given for x in call.inputs])
+        if key not in self._traces:
+            trace = self._rewrite(call.without_values(), self._originals[key])
+            self._traces[key] = trace
+        return self._traces[key]
+
+    def _trace(self, call: Call, specs: list[tf.TypeSpec]) -> Any:
+        model, call = self._model, call.without_values()
+
+        def flat(*inputs: Any) -> Any:
+            args, kwargs = call.with_inputs(inputs)
+            return model(*args, **kwargs)
+
+        scope = portable() if self._target == "stock" else contextlib.nullcontext()
+        with _internals.unwatched(), scope:
+            return tf.function(flat).get_concrete_function(*specs)
+
+    def _rewrite(self, call: Call, original: Any) -> Trace:
+        with _internals.unwatched():
+            captured = Captured.of(original, self._target == "gpu")
+        self._note_writes(captured.written)
+        if self._snapshots.would_mix(captured, self._written):
+            self._snapshots = Snapshots()
+            self.start_again(self.int8)
+        self._snapshots.take_weights_of(getattr(self._model, "__self__", self._model))
+        frozen = self._snapshots.freeze(captured, self._written)
+        context = Context(self.store, self._target, self.int8)
+        _pipeline.run(captured.graph, context)
+        native = next((n.type for n in captured.graph.walk() if n.type.startswith(NATIVE)), None)
+        if native and self._target == "stock":
+            raise ValueError(
+                f'optimize: target="stock" cannot replace {native} in a function that is traced '
+                "already. Give the Keras model or the Python function."
+            )
+        self._tell(context)
+        return Trace(call, original, captured.graph, captured.outer, frozen, context)
+
+    def _note_writes(self, keys: set[Hashable]) -> None:
+        """A trace that took one of these variables for a constant is made again."""
+        if keys & self._handed_out:
+            raise ValueError(
+                "optimize: this call writes a variable that a concrete function, or a tf.function "
+                "of yours, already holds as a constant. Make the call that writes it first."
+            )
+        self._written |= keys
+        self._traces = {k: trace for k, trace in self._traces.items() if not trace.frozen & keys}

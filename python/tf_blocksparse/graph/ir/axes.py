@@ -1,0 +1,93 @@
+"""Axis rules: where the units along an axis of a node's output lie in its inputs.
+
+Narrowing and `prune` follow units through a graph with these.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm
+
+_BATCH, _LENGTH, _HEADS, _FEATURES = range(4)  # of attention's queries, keys, values and result
+
+
+class Place(NamedTuple):
+    """`count` units along an axis, each a run of `run` elements. They repeat to fill the axis."""
+
+    axis: int
+    count: int
+    run: int = 1
+
+    def unit_of_each(self, size: int) -> Array:
+        return np.arange(size) // self.run % self.count
+
+    def indices(self, units: Array, size: int) -> Array:
+        """Of the elements of these units, along an axis of that size."""
+        return np.flatnonzero(np.isin(self.unit_of_each(size), units))
+
+
+def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
+    """For each input where it has the units, or None if all units share that input.
+
+    A unit of the output depends on no other unit of the inputs. Where that cannot be proved, the
+    result is None.
+    """
+    if not node.op or len(node.outputs) != 1 or any(x.rank < 0 for x in node.inputs):
+        return None
+    x, y = node.inputs[0], node.outputs[0]
+    others = [None] * (len(node.inputs) - 1)
+    if isinstance(node.operation, Attention):
+        return _through_attention(node, place)
+    if isinstance(node.operation, Linear):
+        rows = range(1) if node.operation.window else range(y.rank - 1)
+        return [place] if place.axis in rows and not others else None
+    if isinstance(node.operation, Norm):
+        return [place] if place.axis < y.rank - 1 else None
+    if order := build.permutation(node):
+        return [place._replace(axis=order[place.axis]), *others]
+    if stock_ops.is_reshape(node):
+        before = _across_reshape(y, x, place)
+        return [before, *others] if before else None
+    if node.op == "Pad" and (pads := node.inputs[1].integers()):
+        return None if any(pads[2 * place.axis : 2 * place.axis + 2]) else [place, *others]
+    if stock_ops.is_elementwise(node):
+        return [_broadcast(each, place._replace(axis=place.axis - y.rank)) for each in node.inputs]
+    return None
+
+
+def _broadcast(x: Value, from_end: Place) -> Place | None:
+    axis = x.rank + from_end.axis
+    return None if axis < 0 or x.axes[axis] == 1 else from_end._replace(axis=axis)
+
+
+def _across_reshape(value: Value, other: Value, place: Place) -> Place | None:
+    """Where a reshape of the value has its units, if they lie along one axis there."""
+    stride = sizes.product([place.run, *value.axes[place.axis + 1 :]])
+    for axis, size in enumerate(other.axes):
+        run = sizes.divide(stride, sizes.product(other.axes[axis + 1 :]))
+        if isinstance(run, int) and isinstance(size, int) and run and size:
+            if size % (run * place.count) == 0:
+                return Place(axis, place.count, run)
+    return None
+
+
+def _through_attention(node: Node, place: Place) -> list[Place | None] | None:
+    query, key, _, *terms = node.inputs
+    if place.axis == _FEATURES:
+        return [None, None, place, *[None] * len(terms)]
+    if place.axis != _HEADS:
+        return None
+    # Query heads that share a key head go only together.
+    group = sizes.divide(query.axes[_HEADS], key.axes[_HEADS])
+    run = sizes.divide(place.run, group or 0)
+    if key.axes[_HEADS] != 1 and not isinstance(run, int):
+        return None
+    of_keys = place._replace(run=run) if isinstance(run, int) else None
+    of_terms = [None if term.axes[1] == 1 else place._replace(axis=1) for term in terms]
+    return [place, of_keys, of_keys, *of_terms]

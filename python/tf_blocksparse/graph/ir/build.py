@@ -1,0 +1,131 @@
+"""Makes nodes. Each function does nothing where it can prove that nothing is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph.ir import sizes
+from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Operation, Sizes
+from tf_blocksparse.graph.ir.sizes import Shape, Size
+
+
+def constant(values: Any, dtype: tf.DType = tf.int32) -> Value:
+    return Value.of(Constant.of(values, dtype))
+
+
+def stock_node(graph: Graph, op: str, inputs: Sequence[Value], **options: Any) -> Node:
+    """One of TensorFlow's ops, with no outputs yet. Its inputs imply its type attributes."""
+    definition = _internals.op_definition(op)
+    listed = len(inputs) - len(definition.input_arg) + 1
+    first = 0
+    for argument in definition.input_arg:
+        if argument.type_attr:
+            options[argument.type_attr] = inputs[first].dtype
+        if argument.number_attr:
+            options[argument.number_attr] = listed
+        first += listed if argument.number_attr else 1
+    attributes = {each.name: each.default_value for each in definition.attr}
+    attributes |= {name: _attribute(value) for name, value in options.items()}
+    return Node(op, list(inputs), graph, attributes=attributes)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tf.DType):
+        return tf.compat.v1.AttrValue(type=value.as_datatype_enum)
+    if isinstance(value, str):
+        return tf.compat.v1.AttrValue(s=value.encode())
+    return tf.compat.v1.AttrValue(**{"b" if isinstance(value, bool) else "i": value})
+
+
+def stock(graph: Graph, op: str, inputs: Sequence[Value], shape: Any, **options: Any) -> Value:
+    """The output of an op that has one, of its first input's dtype."""
+    return stock_node(graph, op, inputs, **options).add_output(inputs[0].dtype, shape)
+
+
+def typed(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str = "") -> Node:
+    return Node(type(operation).__name__, list(inputs), graph, name, operation=operation)
+
+
+def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1) -> Value:
+    """Sizes as a tensor. It is made once, outside every loop that it does not depend on."""
+    shape = (len(elements),) * rank
+    origins = tuple(dict.fromkeys(each for size in elements for each in sizes.origins(size)))
+    if not origins:
+        return constant(np.reshape(np.array(elements, np.int64), shape), dtype)
+    inputs = [origin.value.current() for origin in origins]
+    homes = [origin.value.graph for origin in origins if origin.value.graph]
+    graph = max(homes, key=lambda each: each.depth)
+    key = tuple(elements), dtype, rank
+    if key not in graph.size_values:
+        value = typed(graph, Sizes(tuple(elements), origins), inputs).add_output(dtype, shape)
+        value.elements = np.array(elements, object).reshape(shape)
+        graph.size_values[key] = value
+    return graph.size_values[key].current()
+
+
+def reshape_argument(x: Value, shape: Shape) -> Value:
+    """With -1 for a lone unknown size, which then takes no ops to compute."""
+    unknown = [size for size in shape if not isinstance(size, int)]
+    fits = x.shape is not None and sizes.product(x.shape) == sizes.product(shape)
+    if len(unknown) == 1 and fits and 0 not in shape:
+        return constant([-1 if size in unknown else size for size in shape])
+    return of_sizes(shape)
+
+
+def reshape(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
+    shape = tuple(shape)
+    if x.shape != shape and x.op == "Reshape":
+        x = x.inputs[0]
+    if x.shape == shape:
+        return x
+    if x.constant and all(isinstance(size, int) for size in shape):
+        return Value.of(x.constant.reshaped(sizes.static(shape)))  # type: ignore[arg-type]
+    return stock(graph, "Reshape", [x, reshape_argument(x, shape)], shape)
+
+
+def permutation(node: Node | None) -> list[int] | None:
+    """Of a transpose whose order is constant and valid, without negative axes."""
+    if node is None or node.op != "Transpose" or (order := node.inputs[1].integers()) is None:
+        return None
+    order = [axis + len(order) if axis < 0 else axis for axis in order]
+    is_valid = sorted(order) == list(range(len(order))) and node.inputs[0].rank == len(order)
+    return order if is_valid else None
+
+
+def transpose(graph: Graph, x: Value, order: Sequence[int]) -> Value:
+    if before := permutation(x.node):
+        x, order = x.inputs[0], [before[axis] for axis in order]
+    if list(order) == sorted(order):
+        return x
+    if x.constant:
+        return Value.of(x.constant.transposed(order))
+    return stock(graph, "Transpose", [x, constant(order)], [x.axes[axis] for axis in order])
+
+
+def broadcast_to(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
+    """It copies nothing where the shapes turn out to be equal."""
+    if x.shape == tuple(shape):
+        return x
+    return stock(graph, "BroadcastTo", [x, of_sizes(shape)], shape)
+
+
+def cast(graph: Graph, x: Value, dtype: tf.DType) -> Value:
+    if x.dtype == dtype:
+        return x
+    return stock_node(graph, "Cast", [x], DstT=dtype).add_output(dtype, x.shape)
+
+
+def gather(graph: Graph, x: Value, indices: Value, axis: int) -> Value:
+    shape = (*x.axes[:axis], *indices.axes, *x.axes[axis + 1 :])
+    return stock(graph, "GatherV2", [x, indices, constant(axis)], shape)
+
+
+def elementwise(graph: Graph, op: str, *inputs: Value, **options: Any) -> Value:
+    return stock(graph, op, inputs, sizes.broadcast_shapes(x.axes for x in inputs), **options)

@@ -1,0 +1,254 @@
+"""A graph that is cheap to search and to change. A loop or a branch reads outer values directly."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir import sizes
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.operations import Operation
+from tf_blocksparse.graph.ir.sizes import Shape, Size
+
+FLOATS = (tf.float32, tf.float16, tf.bfloat16)  # those of the native kernels
+
+
+class Value:
+    """A node's output, a graph's argument, a captured tensor or a constant."""
+
+    def __init__(
+        self,
+        dtype: tf.DType,
+        shape: Iterable[Size | None] | None,
+        graph: Graph | None = None,
+        node: Node | None = None,
+        constant: Constant | None = None,
+    ) -> None:
+        self.dtype, self.graph, self.node, self.constant = dtype, graph, node, constant
+        self.readers: list[Node] = []
+        self.shape: Shape | None = None  # None if not even the rank is known
+        self.elements: Array | None = None  # of integers that hold sizes; None for an unknown one
+        self._replacement: Value | None = None
+        self.set_shape(shape)
+
+    @classmethod
+    def of(cls, constant: Constant) -> Value:
+        return cls(constant.dtype, constant.shape, constant=constant)
+
+    def set_shape(self, shape: Iterable[Size | None] | None) -> None:
+        """Each None becomes a symbol of its own."""
+        if shape is not None:
+            self.shape = tuple(
+                sizes.of_symbol(sizes.AxisOf(self, axis)) if size is None else size
+                for axis, size in enumerate(shape)
+            )
+
+    @property
+    def op(self) -> str:
+        return self.node.op if self.node else ""
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.node.inputs if self.node else []
+
+    @property
+    def rank(self) -> int:
+        """-1 if it is unknown."""
+        return -1 if self.shape is None else len(self.shape)
+
+    @property
+    def axes(self) -> Shape:
+        """The shape, where the rank is known."""
+        assert self.shape is not None
+        return self.shape
+
+    @property
+    def size(self) -> int | None:
+        size = None if self.shape is None else sizes.product(self.shape)
+        return size if isinstance(size, int) else None
+
+    @property
+    def data_readers(self) -> list[Node]:
+        """Once for each input that it is. A node that reads only its shape does not count."""
+        return [node for node in self.readers if node.type != "Sizes"]
+
+    @property
+    def sole_reader(self) -> Node | None:
+        readers = self.data_readers
+        return readers[0] if len(readers) == 1 else None
+
+    def scalar(self) -> float | None:
+        """If it is one constant real number."""
+        if self.constant is None or self.size != 1 or self.dtype.is_complex:
+            return None
+        return float(self.constant.array().astype(np.float64).item())
+
+    def integers(self) -> list[int] | None:
+        return np.ravel(self.constant.array()).tolist() if self.constant else None
+
+    def replace(self, new: Value) -> None:
+        """Its readers read `new` from now on. What nobody reads any more is never written."""
+        if new is self:
+            return
+        for node in self.readers:
+            node.inputs[:] = [new if value is self else value for value in node.inputs]
+        new.readers += self.readers
+        self.readers, self._replacement = [], new
+
+    def current(self) -> Value:
+        """What stands in its place now. A symbol may outlive the value that it came from."""
+        return self._replacement.current() if self._replacement else self
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """One of TensorFlow's ops, or with `operation` one of ours."""
+
+    type: str
+    inputs: list[Value]
+    graph: Graph
+    name: str = ""
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # as `AttrValue`s
+    operation: Operation | None = None
+    bodies: list[Graph] = dataclasses.field(default_factory=list)
+    controls: list[Node] = dataclasses.field(default_factory=list)  # run before it
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    device: str = ""
+    is_stateful: bool = False
+    obstacle: str = ""  # why no rule may touch it
+    keeps_name: bool = False  # since a signature or a collection may refer to it
+    source: tf.Operation | None = None  # if it refers to functions, which live with that op
+    emit: Callable[..., Any] | None = None  # what lowering chose: (constant reader, *inputs)
+
+    def __post_init__(self) -> None:
+        for value in self.inputs:
+            value.readers.append(self)
+
+    @property
+    def op(self) -> str:
+        """What patterns see: nothing, for a node that must stay as it is."""
+        return "" if self.obstacle or self.controls else self.type
+
+    def add_output(self, dtype: tf.DType, shape: Iterable[Size | None] | None) -> Value:
+        self.outputs.append(Value(dtype, shape, self.graph, self))
+        return self.outputs[-1]
+
+    def attribute(self, name: str) -> Any:
+        """A number, a flag, text, or a list of integers."""
+        message = self.attributes[name]
+        kind = message.WhichOneof("value")
+        if kind == "list":
+            return list(message.list.i)
+        return message.s.decode() if kind == "s" else getattr(message, kind)
+
+    def other_input(self, value: Value) -> Value:
+        """Of a node with two."""
+        return self.inputs[1] if self.inputs[0] is value else self.inputs[0]
+
+    def copy(self, inputs: Sequence[Value], shapes: Sequence[Shape | None], **changes: Any) -> Node:
+        """The same node on other inputs, with outputs of these shapes."""
+        node = dataclasses.replace(
+            self, inputs=list(inputs), outputs=[], keeps_name=False, **changes
+        )
+        for output, shape in zip(self.outputs, shapes, strict=True):
+            node.add_output(output.dtype, shape)
+        return node
+
+
+class Graph:
+    def __init__(self, parent: Graph | None = None) -> None:
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.arguments: list[Value] = []
+        self.results = Node("Results", [], self)  # its controls run whether or not they are read
+        self.nodes: list[Node] = []  # as of `refresh`, each after its inputs, the results last
+        self.outer: list[Value] = []  # what it reads of the graphs round it, likewise
+        self.size_values: dict[Any, Value] = parent.size_values if parent else {}
+
+    def add_argument(self, dtype: tf.DType, shape: Iterable[Size | None] | None) -> Value:
+        self.arguments.append(Value(dtype, shape, self))
+        return self.arguments[-1]
+
+    def set_results(self, values: Iterable[Value], effects: Iterable[Node] = ()) -> None:
+        self.results = Node("Results", list(values), self, controls=list(effects))
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and those of its loops and branches."""
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+            yield node
+
+    def refresh(self) -> None:
+        """Drops the nodes that nothing needs, also from the lists of readers."""
+        self.sort()
+        nodes = list(self.walk())
+        arguments = [body.arguments for node in nodes for body in node.bodies]
+        for values in (self.arguments, *arguments, *(n.inputs + n.outputs for n in nodes)):
+            for value in values:
+                value.readers = []
+        for node in nodes:
+            for value in node.inputs:
+                value.readers.append(node)
+
+    def sort(self) -> None:
+        """Lists the nodes that are needed, and leaves the lists of readers as they are."""
+        self.nodes = []
+        outer: dict[Value, None] = {}
+        seen: set[Node] = set()
+        back_edges: list[Node] = []
+        stack = [(self.results, False)]
+        while stack or back_edges:  # not by recursion, which a deep model would overflow
+            node, is_ready = stack.pop() if stack else (back_edges.pop(), False)
+            if is_ready:
+                self.nodes.append(node)
+            elif node not in seen:
+                seen.add(node)
+                stack.append((node, True))
+                node.inputs[:] = [value.current() for value in node.inputs]
+                for body in node.bodies:
+                    body.sort()
+                for value in reversed(node.inputs + [v for b in node.bodies for v in b.outer]):
+                    if value.graph not in (self, None):
+                        outer[value] = None
+                    elif is_back_edge(value):
+                        back_edges += filter(None, [value.node])
+                    elif value.node:
+                        stack.append((value.node, False))
+                stack += [(control, False) for control in reversed(node.controls)]
+        self.nodes.remove(self.results)
+        self.nodes.append(self.results)
+        self.outer = list(outer)
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self, {}))
+
+
+def is_back_edge(value: Value) -> bool:
+    """Whether it closes the cycle of a TensorFlow 1 loop."""
+    return value.node is not None and value.node.type.endswith("NextIteration")
+
+
+def _lines(graph: Graph, numbers: dict[Value, int]) -> Iterator[str]:
+    def name(value: Value) -> str:
+        if value.constant and value.constant.size <= 8:
+            return str(value.constant.array().tolist())
+        if value.constant:
+            return f"constant{list(value.constant.shape)}"
+        return f"%{numbers.setdefault(value, len(numbers))}"
+
+    def declared(values: list[Value]) -> str:
+        shapes = ["[...]" if v.shape is None else list(v.shape) for v in values]
+        pairs = zip(values, shapes, strict=True)
+        return ", ".join(f"{name(v)}: {v.dtype.name}{shape}" for v, shape in pairs)
+
+    yield f"({declared(graph.arguments)})"
+    for node in graph.nodes:
+        inputs = [*map(name, node.inputs), *(f"after {each.name}" for each in node.controls)]
+        yield f"  {declared(node.outputs)} = {node.type}({', '.join(inputs)})  # {node.name}"
+        for body in node.bodies:
+            yield from (f"    {line}" for line in _lines(body, numbers))

@@ -1,0 +1,287 @@
+"""Infers symbolic shapes, and the contents of the small integer tensors that hold sizes.
+
+Symbols only flow forwards, so every size is computed from values that its own value depends on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.operations import Sizes
+from tf_blocksparse.graph.ir.sizes import Size
+from tf_blocksparse.graph.ir.stock_ops import Contraction, axes_of
+
+Inferred = Sequence[Size | None] | None  # None for whatever a rule cannot tell
+_MOST_ELEMENTS = 16  # of a tensor whose contents are followed
+_INTEGERS = (tf.int32, tf.int64)
+
+
+def infer(node: Node) -> None:
+    """Sets its outputs' shapes and elements. The sizes that TensorFlow knew stay."""
+    if node.operation is None and not node.bodies:
+        is_known = node.op and node.inputs and all(x.rank >= 0 for x in node.inputs)
+        rule = _broadcast if stock_ops.is_elementwise(node) else _SHAPES.get(node.op)
+        inferred = rule(node) if rule and is_known else None
+        for output in node.outputs:
+            _merge(output, inferred)
+    for index, output in enumerate(node.outputs):
+        is_short = output.rank in (0, 1) and (output.size or 0) in range(1, _MOST_ELEMENTS + 1)
+        elements = _elements(node, index) if is_short and output.dtype in _INTEGERS else None
+        fits = elements is not None and np.size(elements) == output.size
+        output.elements = np.array(elements, object).reshape(output.axes) if fits else None
+
+
+def _merge(value: Value, inferred: Inferred) -> None:
+    known = sizes.static(value.shape)
+    if known is None or inferred is None or len(known) != len(inferred):
+        value.set_shape(inferred if known is None else known)
+    else:
+        value.set_shape(b if a is None else a for a, b in zip(known, inferred, strict=True))
+
+
+def elements_of(value: Value) -> Array | None:
+    """Each is an integer, an unknown size, or None."""
+    if value.elements is not None:
+        return value.elements
+    if value.dtype not in _INTEGERS or value.size is None or value.size > _MOST_ELEMENTS:
+        return None
+    if value.constant:
+        return value.constant.array().astype(object)
+    return np.full(value.axes, None, object)  # type: ignore[arg-type]
+
+
+def _is_size(element: Any) -> bool:
+    return isinstance(element, sizes.Unknown) or (element is not None and element >= 0)
+
+
+def _as_sizes(value: Value) -> list[Size | None] | None:
+    elements = elements_of(value)
+    return None if elements is None else [x if _is_size(x) else None for x in elements.flat]
+
+
+def _combined(combine: Callable[[Any], Size | None], parts: Sequence[Any]) -> Size | None:
+    return combine(parts) if all(map(_is_size, parts)) else None
+
+
+# ---- Contents
+
+_ARITHMETIC: dict[str, Callable[[Any], Size | None]] = {
+    "Add": sizes.total,
+    "AddV2": sizes.total,
+    "FloorDiv": lambda pair: sizes.divide(*pair),
+    "Mul": sizes.product,
+}
+
+
+def _elements(node: Node, index: int) -> Any:
+    op, inputs = node.op, node.inputs
+    if isinstance(node.operation, Sizes):
+        pairs = zip(node.operation.origins, inputs, strict=True)
+        now = {origin: x.shape[origin.axis] if x.shape else None for origin, x in pairs}
+        arithmetic = sizes.Arithmetic(lambda origin: now[origin])
+        is_known = None not in now.values()
+        return [*map(arithmetic.evaluate, node.operation.elements)] if is_known else None
+    if op in ("Shape", "ShapeN"):
+        return inputs[index].shape
+    if op in ("Size", "Rank") and inputs[0].shape is not None:
+        return sizes.product(inputs[0].shape) if op == "Size" else inputs[0].rank
+    parts: list[Any] = [elements_of(x) for x in inputs]
+    if not parts or any(part is None or part.ndim > 1 for part in parts):
+        return None
+    first = parts[0]
+    if op in ("Cast", "ExpandDims", "Reshape", "Squeeze"):
+        return first
+    if op in ("Pack", "ConcatV2"):
+        return [x for part in (parts if op == "Pack" else parts[:-1]) for x in part.flat]
+    if op in _ARITHMETIC and len({part.size for part in parts} - {1}) < 2:
+        return [_combined(_ARITHMETIC[op], pair) for pair in np.broadcast(*parts)]
+    if op == "Prod" and node.inputs[1].integers() in ([0], [-1]):
+        return _combined(sizes.product, list(first.flat))
+    if op == "Unpack":
+        return first[index]
+    if op == "GatherV2" and (places := inputs[1].integers()):
+        return first[places] if set(places) <= set(range(first.size)) else None
+    if op == "StridedSlice" and (where := stock_ops.slice_index(node)):
+        is_inside = all(-first.size <= each < first.size for each in where if type(each) is int)
+        return first[tuple(where)] if is_inside and all(map(stock_ops.is_static, where)) else None
+    return None
+
+
+# ---- Shapes. A rule runs only where the ranks of all inputs are known.
+
+
+def _same(node: Node) -> Inferred:
+    return node.inputs[0].shape
+
+
+def _broadcast(node: Node) -> Inferred:
+    return sizes.broadcast_shapes(x.axes for x in node.inputs)
+
+
+def _same_batch(node: Node) -> Inferred:
+    x = node.inputs[0]
+    return [*x.axes[:1], *[None] * (x.rank - 1)]
+
+
+def _reshape(node: Node) -> Inferred:
+    x, argument = node.inputs
+    shape, elements = _as_sizes(argument), elements_of(argument)
+    if shape and elements is not None and shape.count(None) == 1 and -1 in list(elements.flat):
+        others = sizes.product(size for size in shape if size is not None)
+        shape[shape.index(None)] = sizes.divide(sizes.product(x.axes), others)
+    return shape
+
+
+def _expand_dims(node: Node) -> Inferred:
+    x = node.inputs[0]
+    axes = axes_of(node.inputs[1], x.rank + 1)
+    return (*x.axes[: axes[0]], 1, *x.axes[axes[0] :]) if axes else None
+
+
+def _squeeze(node: Node) -> Inferred:
+    x = node.inputs[0]
+    axes = {axis % max(x.rank, 1) for axis in node.attribute("squeeze_dims")}
+    return [size for axis, size in enumerate(x.axes) if axis not in axes] if axes else None
+
+
+def _transpose(node: Node) -> Inferred:
+    order = build.permutation(node)
+    return order and [node.inputs[0].axes[axis] for axis in order]
+
+
+def _strided_slice(node: Node) -> Inferred:
+    if (index := stock_ops.slice_index(node)) is None:
+        return None
+    shape: list[Size | None] = []
+    remaining = iter(node.inputs[0].axes)
+    for each in index:
+        size = 1 if each is None else next(remaining)
+        if each in (None, slice(None)):
+            shape.append(size)
+        elif isinstance(each, slice) and isinstance(size, int) and stock_ops.is_static(each):
+            shape.append(len(range(size)[each]))
+        elif isinstance(each, slice):
+            shape.append(None)
+    return shape
+
+
+def _tile(node: Node) -> Inferred:
+    x, multiples = node.inputs[0], _as_sizes(node.inputs[1])
+    if multiples is None or len(multiples) != x.rank:
+        return None
+    return [_combined(sizes.product, pair) for pair in zip(x.axes, multiples, strict=True)]
+
+
+def _with_axis(x: Value, axes: list[int] | None, new: list[Any]) -> Inferred:
+    """Its shape, with these sizes in the place of one axis."""
+    return (*x.axes[: axes[0]], *new, *x.axes[axes[0] + 1 :]) if axes else None
+
+
+def _concat(node: Node) -> Inferred:
+    *parts, axis = node.inputs
+    axes = axes_of(axis, parts[0].rank)
+    if not axes or len({part.rank for part in parts}) > 1:
+        return None
+    return _with_axis(parts[0], axes, [sizes.total(part.axes[axes[0]] for part in parts)])
+
+
+def _split(node: Node) -> Inferred:
+    axis, x = node.inputs
+    axes = axes_of(axis, x.rank)
+    return axes and _with_axis(x, axes, [sizes.divide(x.axes[axes[0]], len(node.outputs))])
+
+
+def _split_unevenly(node: Node) -> Inferred:
+    x, _, axis = node.inputs
+    return _with_axis(x, axes_of(axis, x.rank), [None])
+
+
+def _pack(node: Node) -> Inferred:
+    shape = node.inputs[0].axes
+    axis = node.attribute("axis") % (len(shape) + 1)
+    return (*shape[:axis], len(node.inputs), *shape[axis:])
+
+
+def _unpack(node: Node) -> Inferred:
+    x = node.inputs[0]
+    return _with_axis(x, [node.attribute("axis") % max(x.rank, 1)], [])
+
+
+def _reduce(node: Node) -> Inferred:
+    x = node.inputs[0]
+    if (axes := axes_of(node.inputs[1], x.rank)) is None:
+        return None
+    if "keep_dims" in node.attributes and node.attribute("keep_dims"):
+        return [1 if axis in axes else size for axis, size in enumerate(x.axes)]
+    return [size for axis, size in enumerate(x.axes) if axis not in axes]
+
+
+def _contract(node: Node) -> Inferred:
+    if not (letters := Contraction.of(node)):
+        return None
+    left, right = node.inputs
+    pairs = list(zip(letters.left + letters.right, left.axes + right.axes, strict=True))
+    return [sizes.broadcast(size for a, size in pairs if a == each) for each in letters.result]
+
+
+def _gather(node: Node) -> Inferred:
+    x, indices, axis = node.inputs
+    batch_dims = node.attribute("batch_dims")
+    if batch_dims < 0:
+        return None
+    return _with_axis(x, axes_of(axis, x.rank), list(indices.axes[batch_dims:]))
+
+
+def _one_hot(node: Node) -> Inferred:
+    depth = _as_sizes(node.inputs[1])
+    return depth and (*node.inputs[0].axes, *depth) if node.attribute("axis") == -1 else None
+
+
+def _range(node: Node) -> Inferred:
+    start, limit, delta = node.inputs
+    return _as_sizes(limit) if start.scalar() == 0 and delta.scalar() == 1 else None
+
+
+def _pad(node: Node) -> Inferred:
+    x, pads = node.inputs[0], node.inputs[1].integers()
+    if pads is None or len(pads) != 2 * x.rank:
+        return None
+    triples = zip(x.axes, pads[::2], pads[1::2], strict=True)
+    return [_combined(sizes.total, triple) for triple in triples]
+
+
+_SHAPES: dict[str, Callable[[Node], Inferred]] = {
+    **dict.fromkeys(stock_ops.CONTRACTIONS, _contract),
+    **dict.fromkeys((*stock_ops.REDUCTIONS, "ArgMax", "ArgMin"), _reduce),
+    **dict.fromkeys(("CheckNumerics", "Cumsum", "EnsureShape", "LogSoftmax", "Softmax"), _same),
+    **dict.fromkeys(("MatrixBandPart", "OnesLike", "ReverseV2", "Roll", "ZerosLike"), _same),
+    **dict.fromkeys(("TensorScatterUpdate", "XlaDynamicUpdateSlice"), _same),
+    **dict.fromkeys(("AvgPool", "Conv2D", "Conv3D", "MaxPool"), _same_batch),
+    "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
+    "ConcatV2": _concat,
+    "DepthwiseConv2dNative": _same_batch,
+    "ExpandDims": _expand_dims,
+    "Fill": lambda node: _as_sizes(node.inputs[0]),
+    "GatherV2": _gather,
+    "OneHot": _one_hot,
+    "Pack": _pack,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": lambda node: _as_sizes(node.inputs[2]),
+    "Split": _split,
+    "SplitV": _split_unevenly,
+    "Squeeze": _squeeze,
+    "StridedSlice": _strided_slice,
+    "Tile": _tile,
+    "TopKV2": lambda node: (*node.inputs[0].axes[:-1], *(_as_sizes(node.inputs[1]) or [None])),
+    "Transpose": _transpose,
+    "Unpack": _unpack,
+}

@@ -1,0 +1,82 @@
+"""Writes a product or a convolution: packed, in blocks, or in stock ops."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.graph.ir.write import ReadConstant
+from tf_blocksparse.graph.lowering import switches
+from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
+from tf_blocksparse.ops._arguments import Arguments
+from tf_blocksparse.ops._conv import conv
+from tf_blocksparse.ops._matmul import grouped_matmul, matmul
+from tf_blocksparse.ops._packed_matmul import packed_product
+from tf_blocksparse.reference._epilogue import activate
+
+
+def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
+    if linear.precision == "either":
+        as_int8, as_float = (
+            lower_linear(dataclasses.replace(linear, precision=each), name, context)
+            for each in ("int8", "float")
+        )
+        return switches.either(linear.weight, as_int8, as_float, context)
+    if context.target == "stock":
+        return functools.partial(emit_stock, linear)
+    extras = ["its bias"] * bool(linear.bias) + [linear.activation or ""] * bool(linear.activation)
+    kind = f"{linear.kind} with {' and '.join(extras)}" if extras else linear.kind
+    packed = pack(linear, context)
+    if isinstance(packed, str):
+        context.notes.left(f"{kind}: left, as {packed}", name)
+        return functools.partial(emit_stock, linear)
+    context.notes.gained(f"{kind}: {packed.words}")
+    if isinstance(packed, Tiles):
+        return functools.partial(_emit_tiles, linear, packed)
+    return functools.partial(_emit_blocks, linear, packed)
+
+
+def _emit_tiles(linear: Linear, tiles: Tiles, read: ReadConstant, x: Any, sizes: Any = None) -> Any:
+    values, scales, bias = (
+        each and read(each) for each in (tiles.values, tiles.scales, linear.bias)
+    )
+    activation = linear.activation or "none"
+    return packed_product(
+        Arguments("matmul"), x, tiles.tiling, values, scales, bias, activation, sizes
+    )
+
+
+def _emit_blocks(linear: Linear, blocks: Blocks, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+    values, bias = read(blocks.values), linear.bias and read(linear.bias)
+    if window := linear.window:
+        options: Any = {"strides": window.strides, "dilations": window.dilations}
+        return conv(x, values, blocks.layout, padding=window.padding.lower(), **options)
+    return matmul(x, values, blocks.layout, bias=bias, activation=linear.activation)
+
+
+def emit_stock(linear: Linear, read: ReadConstant, x: tf.Tensor, sizes: Any = None) -> tf.Tensor:
+    weight = read(linear.weight)
+    if sizes is not None:
+        return grouped_matmul(x, weight, sizes, activation=linear.activation)
+    return apply_weight(linear, x, weight, linear.bias and read(linear.bias))
+
+
+def apply_weight(linear: Linear, x: tf.Tensor, weight: tf.Tensor, bias: Any = None) -> tf.Tensor:
+    """In the stock ops that Grappler fuses, and that LiteRT and tf2onnx convert."""
+    if window := linear.window:
+        op = tf.raw_ops.Conv2D if len(window.strides) == 2 else tf.raw_ops.Conv3D
+        strides, dilations = ([1, *each, 1] for each in (window.strides, window.dilations))
+        return op(
+            input=x, filter=weight, strides=strides, padding=window.padding, dilations=dilations
+        )
+    inputs, outputs = weight.shape
+    y = tf.matmul(x if x.shape.rank == 2 else tf.reshape(x, [-1, inputs]), weight)
+    if bias is not None:
+        y = tf.nn.bias_add(y, tf.cast(bias, y.dtype))
+    y = activate(y, linear.activation or "none")
+    return y if x.shape.rank == 2 else tf.reshape(y, tf.concat([tf.shape(x)[:-1], [outputs]], 0))

@@ -1,0 +1,70 @@
+"""Gives each typed operation the function that writes it for the target."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse._library import RAW_OPS
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Route
+from tf_blocksparse.graph.ir.write import ReadConstant
+from tf_blocksparse.graph.lowering import attention, linear, lookup
+from tf_blocksparse.ops._norms import fused_norm
+from tf_blocksparse.ops._portable import is_portable
+from tf_blocksparse.ops._routing import Routing
+
+
+def lower(graph: Graph, context: Context) -> None:
+    nodes = list(graph.walk())
+    products = {node: node.operation for node in nodes if isinstance(node.operation, Linear)}
+    # Packing takes a few copies, so the largest go while the rest take no memory yet.
+    for node in sorted(products, key=lambda node: -products[node].weight.size):
+        node.emit = linear.lower_linear(products[node], node.name, context)
+    for node in nodes:
+        operation = node.operation
+        if isinstance(operation, Lookup):
+            node.emit = lookup.lower_lookup(operation, list(products.values()), context)
+        elif isinstance(operation, Attention):
+            emit = attention.emit_plain if context.target == "stock" else attention.emit_fused
+            node.emit = functools.partial(emit, operation)
+        elif isinstance(operation, Norm):
+            node.emit = functools.partial(_emit_norm, operation)
+        elif isinstance(operation, Route):
+            node.emit = functools.partial(_emit_route, operation)
+        elif node.op == "XlaDynamicUpdateSlice" and context.target == "cpu" and not is_portable():
+            node.emit = _emit_update_in_place
+    if context.target == "cpu":
+        _run_one_after_another([node for node, each in products.items() if each.kind == "product"])
+
+
+def _run_one_after_another(products: list[Node]) -> None:
+    """Products of one input that were not merged would run at once, and fight over the cores."""
+    latest: dict[tuple[Graph, Value], Node] = {}
+    for node in products:
+        key = node.graph, node.inputs[0]
+        if key in latest:
+            node.controls = [*node.controls, latest[key]]
+        latest[key] = node
+
+
+def _emit_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any = None) -> Any:
+    gain, offset = read(norm.gain), norm.offset and read(norm.offset)
+    result = fused_norm(x, gain, offset, kind=norm.kind, epsilon=norm.epsilon, residual=residual)
+    return result.y if residual is None else (result.y, result.total)
+
+
+def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:
+    experts = tf.math.top_k(tf.abs(tf.cast(shares, tf.float32)), route.top).indices
+    routing = Routing(experts, shares.shape[1])
+    row_experts = tf.gather(tf.reshape(experts, [-1]), routing.order)
+    chosen = tf.gather(shares, experts, batch_dims=1)
+    return routing.order // route.top, row_experts, routing.sizes, routing.places, chosen
+
+
+def _emit_update_in_place(read: ReadConstant, x: tf.Tensor, update: tf.Tensor, start: Any) -> Any:
+    """Outside XLA, the stock op is compiled by itself and copies its operand."""
+    return RAW_OPS.tf_blocksparse_update_slice(x, update, tf.cast(start, tf.int32))

@@ -1,0 +1,111 @@
+"""Packs a weight in the form that pays best on the target."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
+from tf_blocksparse.ops._payoff import why_dense_is_faster
+
+# By a block's side, the density up to which `conv` beats the stock convolution, which fuses more.
+_CONVOLUTION_BREAK_EVEN = {32: 0.6, 16: 0.5}
+
+
+class Tiles(NamedTuple):
+    """What `prepack` would give."""
+
+    tiling: Tiling
+    values: Constant
+    scales: Constant | None
+
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.tiling.count == self.tiling.grid.size)
+
+    @property
+    def words(self) -> str:
+        precision = " as int8" if self.scales else ""
+        return f"packed{precision}{'' if self.is_dense else ', without its zero blocks'}"
+
+
+class Blocks(NamedTuple):
+    layout: BlockLayout
+    values: Constant
+    words: str
+
+
+def held(key: Hashable, values: Any) -> Constant:
+    """As a tensor, whose memory a variable can share."""
+    with _internals.eagerly():
+        tensor = tf.convert_to_tensor(values)
+    return Constant(key, tensor.dtype, tuple(tensor.shape), lambda: tensor)
+
+
+def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
+    """The packed weight, or why it is left as it is."""
+    key = "packed", linear.weight.key, linear.kind, linear.precision
+
+    def make() -> Tiles | Blocks | str:
+        values, on_gpu = linear.weight.array(), context.target == "gpu"
+        if not np.isfinite(values).all():
+            return "its weights are not finite"
+        with _internals.eagerly():
+            if linear.kind == "convolution":
+                return _pack_convolution(key, values, on_gpu)
+            if on_gpu and linear.kind == "product":
+                return _pack_for_gpu(key, values, linear.precision == "int8")
+            return _pack_matrix(key, values, linear.precision == "int8")
+
+    return context.store.once(key, make)
+
+
+def _tiles(key: Hashable, tiling: Tiling, tiles: Array, is_int8: bool) -> Tiles:
+    if not is_int8:
+        return Tiles(tiling, held(key, tiles), None)
+    codes, scales = tiling.quantize(tiles)
+    return Tiles(tiling, held(key, codes), held((key, "scales"), scales))
+
+
+def _blocks(key: Hashable, layout: BlockLayout, values: Array, words: str) -> Blocks:
+    return Blocks(layout, held(key, layout.pack(values)), words)
+
+
+def _pack_matrix(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks:
+    tiling, tiles = tile_matrix(values)
+    density = tiling.count / tiling.grid.size
+    # Where even the tiles that are kept are half empty, smaller blocks may pay.
+    if not is_int8 and values.ndim == 2 and np.count_nonzero(tiles) < density * values.size / 2:
+        for side in 8, 4:
+            layout = BlockLayout.from_dense(values, side)
+            relative = BlockLayout.random(values.shape, side, min(1.0, layout.density / density))
+            if why_dense_is_faster(relative, on_gpu=False) is None:
+                return _blocks(key, layout, values, f"packed in blocks of {side}")
+    return _tiles(key, tiling, tiles, is_int8)
+
+
+def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks | str:
+    """There large blocks are faster as they are. int8 has only tiles."""
+    for side in (TILE,) if is_int8 else (64, 32, 16, 8):
+        layout = BlockLayout.from_dense(values, side)
+        if why_dense_is_faster(layout, on_gpu=True) is None:
+            if is_int8:
+                return _tiles(key, *tile_matrix(values), is_int8)
+            return _blocks(key, layout, values, f"in blocks of {side}")
+    return "cuBLAS is estimated to be faster at its density"
+
+
+def _pack_convolution(key: Hashable, values: Array, on_gpu: bool) -> Blocks | str:
+    for side, most in _CONVOLUTION_BREAK_EVEN.items():
+        layout = BlockLayout.from_dense(values, side)
+        if layout.density <= most and why_dense_is_faster(layout, on_gpu) is None:
+            return _blocks(key, layout, values, "made sparse")
+    return "it has too few zero blocks"

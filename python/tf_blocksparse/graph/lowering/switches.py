@@ -1,0 +1,29 @@
+"""Both precisions of a layer in one graph, so that `tolerance` can try each without a rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.write import ReadConstant
+
+Emit = Callable[..., Any]
+_MOST = 1 << 16  # layers
+# Where one is 1, that candidate of `Int8Choices` runs in int8.
+SWITCHES = Constant("switches", tf.int32, (_MOST,), lambda: np.zeros(_MOST, np.int32))
+
+
+def either(weight: Constant, as_int8: Emit, as_float: Emit, context: Context) -> Emit:
+    assert context.int8
+    index = list(context.int8.candidates).index(context.int8.sources.get(weight.key, weight.key))
+
+    def emit(read: ReadConstant, *inputs: tf.Tensor) -> Any:
+        is_int8 = read(SWITCHES)[index] > 0
+        return tf.cond(is_int8, lambda: as_int8(read, *inputs), lambda: as_float(read, *inputs))
+
+    return emit

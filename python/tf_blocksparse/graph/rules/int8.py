@@ -1,0 +1,213 @@
+"""Chooses what `quantize` turns into int8, with no examples to go by.
+
+A product quantises each row of its input as it comes, so it needs features of like scale and a
+reader that can bear about 1% of noise. The graph and the weights tell where either is in doubt.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+
+import numpy as np
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build, stock_ops
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Linear, Lookup, Norm
+from tf_blocksparse.layouts._tiling import TILE
+
+_FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
+_SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
+_UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
+_HUGE_GAIN, _OUTLYING_ROW = 4, 8  # times the median
+_MOST_CHOICES, _MOST_CLASSES = 1024, 256  # a vocabulary has more, and takes most of the time
+_FEWEST_ROWS, _MOST_TABLE_ERROR = 2048, 0.05  # of an embedding
+
+_CHOICES = ("ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "TopKV2", *stock_ops.COMPARISONS)
+# These turn noise on a small value, or on a large angle, into a large error.
+_MAGNIFYING = ("Cos", "Inv", "Log", "Log1p", "Reciprocal", "Sin")
+# After these, features have a scale that the model set.
+_BOUNDED = ("Attention", "Norm", "Sigmoid", "Softmax", "Tanh")
+_LAYERS = ("Linear", "Lookup", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "GatherV2")
+
+
+def choose_precisions(graph: Graph, context: Context) -> None:
+    if context.int8 is None:
+        return
+    nodes = list(graph.walk())
+    layers = {n: n.operation for n in nodes if isinstance(n.operation, Linear | Lookup)}
+    products = {
+        n: each for n, each in layers.items() if isinstance(each, Linear) and not each.window
+    }
+    total = sum({each.weight.key: each.weight.size for each in products.values()}.values())
+    magnified, raw = _magnified_values(nodes), _raw_values(nodes)
+    readers: dict[tuple[Graph, Value], list[Node]] = collections.defaultdict(list)
+    for node, layer in layers.items():
+        if isinstance(layer, Lookup):
+            weight, reason = layer.table, _why_table_stays(layer.table, context)
+        elif node in products:
+            weight = layer.weight
+            reason = _why_output_needs_float(node, layer, magnified)
+            if not reason and node.inputs[0] in raw:
+                reason = _why_raw_input_needs_float(layer, total, context)
+        else:
+            continue
+        precision = "float" if reason else context.int8.precision(weight, node.name)
+        node.operation = dataclasses.replace(layer, precision=precision)
+        if precision == "float":
+            kind = "embedding" if isinstance(layer, Lookup) else "product"
+            reason = reason or "the tolerance demands it"
+            context.notes.left(f"{kind}: stays float, as {reason}", node.name)
+        elif isinstance(layer, Linear) and layer.kind == "product":
+            readers[node.graph, node.inputs[0]].append(node)
+    for (own, x), group in readers.items():
+        _equalise(own, x, group, context)
+
+
+def _magnified_values(nodes: list[Node]) -> set[Value]:
+    """Those that reach a logarithm or the like, with nothing between that bounds them."""
+    found: set[Value] = set()
+    for node in reversed(nodes):
+        passes_on = node.type not in (*_BOUNDED, "Exp", "Sizes") and not found.isdisjoint(
+            node.outputs
+        )
+        if node.type in _MAGNIFYING or passes_on:
+            found.update(x for x in node.inputs if x.dtype.is_floating)
+    return found
+
+
+def _raw_values(nodes: list[Node]) -> set[Value]:
+    """Those that hold some of the model's inputs, in whatever units those have."""
+    found: set[Value] = set()
+    for node in nodes:
+        found.update(
+            x for x in node.inputs if x.node is None and not x.constant and not x.graph.parent
+        )  # type: ignore[union-attr]
+        floats = [x for x in node.inputs if x.dtype.is_floating]
+        is_layer = node.type in _LAYERS and (node.operation or any(x.constant for x in floats))
+        if node.type == "Norm":  # A norm scales all features of a row alike.
+            found.update(node.outputs if not found.isdisjoint(floats) else ())
+        elif not is_layer and node.type not in _BOUNDED and node.type not in ("OneHot", "Fill"):
+            is_source = (
+                not floats and not node.bodies and not any(x.dtype.is_bool for x in node.inputs)
+            )
+            found.update(node.outputs if is_source or not found.isdisjoint(floats) else ())
+    return found
+
+
+def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -> str | None:
+    *_, inputs, outputs = linear.weight.shape
+    if outputs < TILE or inputs < _FEWEST_INPUTS:
+        return "it is too small to gain"
+    if node.outputs[0] in magnified:
+        return "a logarithm, a reciprocal or an angle would magnify its errors"
+    if outputs <= _MOST_CHOICES and _decides(node.outputs[0], outputs <= _MOST_CLASSES):
+        return "a choice is made from it, as from a router's"
+    return None
+
+
+def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
+    for node in value.data_readers:
+        if node.type in _CHOICES or (is_narrow and node.type == "Softmax"):
+            return True
+        passes_on = depth and not node.operation and node.type not in stock_ops.CONTRACTIONS
+        if passes_on and any(_decides(y, is_narrow, depth - 1) for y in node.outputs):
+            return True
+    return False
+
+
+def _why_raw_input_needs_float(linear: Linear, total: int, context: Context) -> str | None:
+    if linear.weight.size <= _SMALL_SHARE * total:
+        return "it is a small one on the model's own inputs, whose scales are not known"
+    rows = _row_sizes(linear.weight, context)
+    ratios = rows[rows > 0] / np.median(rows[rows > 0]) if rows.any() else np.ones(1)
+    # A bias far larger than a unit input could make cancels inputs that are far from zero.
+    reach = np.sqrt(np.sum(rows**2))
+    is_offset = linear.bias and np.sqrt(np.mean(linear.bias.array() ** 2)) > _UNEVEN * reach
+    if max(ratios.max(), 1 / ratios.min()) > _UNEVEN or is_offset:
+        return "its weights show that the model's own inputs differ in scale"
+    return None
+
+
+def _row_sizes(weight: Constant, context: Context) -> Array:
+    """The root mean square of each input's weights."""
+
+    def measure() -> Array:
+        values = weight.as_float32().array().reshape(-1, *weight.shape[-2:])
+        squares = np.einsum("gij,gij->i", values, values) / (weight.size / weight.shape[-2])
+        return np.asarray(np.nan_to_num(np.sqrt(squares), posinf=0))
+
+    return context.store.once(("row sizes", weight.key), measure)
+
+
+def _why_table_stays(table: Constant, context: Context) -> str | None:
+    if table.shape[0] < _FEWEST_ROWS or table.shape[1] < 8:
+        return "it is too small to gain"
+    if context.target == "gpu":
+        return "it is on a GPU"
+    error = context.store.once(("table error", table.key), lambda: _worst_column_error(table))
+    return None if error <= _MOST_TABLE_ERROR else "its columns differ in scale, or are not finite"
+
+
+def _worst_column_error(table: Constant) -> float:
+    """With a scale for each row, relative to the column's size, on a sample of the rows."""
+    values = table.array()
+    if not np.isfinite(values).all():
+        return np.inf
+    sample = values[:: max(1, len(values) // _FEWEST_ROWS)].astype(np.float64)
+    peaks = abs(sample).max(1, keepdims=True)
+    columns = (
+        np.sqrt(np.mean((sample / np.where(peaks > 0, peaks, 1))[peaks[:, 0] > 0] ** 2, 0))
+        if peaks.any()
+        else np.zeros(1)
+    )
+    return float(1 / 127 / np.sqrt(12) / columns[columns > 0].min(initial=1))
+
+
+def _equalise(graph: Graph, x: Value, nodes: list[Node], context: Context) -> None:
+    """Moves scale from the few huge features of `x` into the weights of the products that read it.
+
+    This is SmoothQuant (Xiao et al., 2023), with a norm's gains and the weights' rows in the place
+    of calibration data. The factors are powers of two, which round nothing.
+    """
+    products = [node.operation for node in nodes if isinstance(node.operation, Linear)]
+    factors = _factors_from_gains(x, products[0].weight.shape[0])
+    rows = functools.reduce(np.maximum, (_row_sizes(each.weight, context) for each in products))
+    factors *= _factors_from_rows(rows * factors)
+    if x.dtype.size < 4:
+        factors = factors.clip(2.0**-6, 2.0**6)  # 16 bits have little range to spare
+    if (factors == 1).all():
+        return
+    scaled = build.elementwise(graph, "Mul", x, build.constant(1 / factors, x.dtype))
+    column = Constant.of(factors[:, None], x.dtype)
+    for node, linear in zip(nodes, products, strict=True):
+        weight = linear.weight.derive("Mul", None, linear.weight.shape, np.multiply, [column])
+        if context.int8:
+            context.int8.sources[weight.key] = linear.weight.key
+        node.inputs[0], node.operation = scaled, dataclasses.replace(linear, weight=weight)
+    context.notes.gained("features of unusual scale: evened out for int8")
+
+
+def _factors_from_gains(x: Value, width: int) -> Array:
+    while x.op in ("Reshape", "Cast", "StridedSlice"):
+        x = x.inputs[0]
+    norm = x.node.operation if x.node and x is x.node.outputs[0] else None
+    if not isinstance(norm, Norm) or norm.gain.size != width:
+        return np.ones(width)
+    gains = abs(norm.gain.array().astype(np.float64))
+    if not 0 < (median := np.median(gains)) < gains.max() / _HUGE_GAIN:
+        return np.ones(width)
+    # Half of each gain's logarithm moves.
+    return np.asarray(2 ** np.round(np.log2(np.clip(gains / median, 1, 64)) / 2))
+
+
+def _factors_from_rows(rows: Array) -> Array:
+    """A feature whose weights are tiny is likely huge, and the other way round."""
+    if not rows.any():
+        return np.ones(len(rows))
+    ratios = np.where(rows > 0, np.median(rows[rows > 0]) / np.where(rows > 0, rows, 1), 1)
+    is_outlier = (ratios > _OUTLYING_ROW) | (ratios < 1 / _OUTLYING_ROW)
+    return np.where(is_outlier, 2 ** np.round(np.log2(ratios)).clip(-40, 40), 1)

@@ -1,0 +1,85 @@
+"""Tells of every sizeable product, norm and attention that no rule took, and why."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import stock_ops, variables
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.rules import norms, products
+
+_SIZEABLE = 256  # weights
+_OTHER_CONVOLUTIONS = (
+    "Conv",
+    "Conv2DBackpropInput",
+    "Conv3DBackpropInputV2",
+    "DepthwiseConv2dNative",
+)
+_FUSED_BY_GRAPPLER = {"_FusedConv2D": "convolution", "_FusedMatMul": "product"}
+_MOVES = ("Cast", "Enter", "Identity", "RefEnter", "RefSwitch", "Reshape", "Switch", "Transpose")
+
+
+def note_leftovers(graph: Graph, context: Context) -> None:
+    for node in graph.walk():
+        for y in node.outputs:
+            if y.dtype in (tf.float16, tf.bfloat16) and context.least_precise != tf.bfloat16:
+                context.least_precise = y.dtype
+        if found := _leftover(node, context):
+            kind, usual_reason = found
+            reason = node.obstacle or ("it has a control dependency" if node.controls else "")
+            reason = reason or context.reasons.get(node) or usual_reason
+            context.notes.left(f"{kind}: left, as {reason}", node.name)
+
+
+def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
+    """What it is, and why such a node is left if no rule has said."""
+    if node.type in (*stock_ops.CONTRACTIONS, *products.CONVOLUTIONS, products.SPARSE_PRODUCT):
+        kind = "convolution" if node.type in products.CONVOLUTIONS else "product"
+        sources = [_source(x) for x in node.inputs if (x.size or 0) >= _SIZEABLE]
+        if any(x.constant for x in sources):
+            return kind, "its weights pass through an op that cannot be folded"
+        if any(map(_is_variable, sources)):
+            return kind, "its weights are a variable that the model writes or passes on"
+    if node.type in _OTHER_CONVOLUTIONS:
+        return "convolution", "it is depthwise, transposed or of the general kind"
+    if node.type in _FUSED_BY_GRAPPLER:
+        return _FUSED_BY_GRAPPLER[node.type], "Grappler has fused it already"
+    if node.type == "Sum" and node in context.reasons:
+        return "mixture of experts", ""
+    if context.target == "stock":  # There norms and attention stay stock ops anyway.
+        return None
+    if node.type in norms.ROOTS and norms.reduction_before(node) and _divides(node.outputs[0]):
+        return "norm", "it is not LayerNorm or RMSNorm over a last axis of known size"
+    if node.type == "Softmax" and _weighs_values(node.outputs[0]):
+        return "attention", "its scores are not a product with scales, masks and biases"
+    return None
+
+
+def _source(value: Value) -> Value:
+    while value.node and value.node.type in _MOVES:
+        value = value.inputs[0]
+    return value
+
+
+def _is_variable(value: Value) -> bool:
+    return variables.is_reference(value) or bool(value.node and value.node.type == "ReadVariableOp")
+
+
+def _divides(root: Value, depth: int = 2) -> bool:
+    return any(
+        node.type in ("Mul", *stock_ops.DIVISIONS)
+        or (depth and node.outputs and _divides(node.outputs[0], depth - 1))
+        for node in root.data_readers
+    )
+
+
+def _weighs_values(weights: Value, depth: int = 5) -> bool:
+    """A classifier's softmax is followed by no product of two tensors."""
+    for node in weights.data_readers:
+        if node.type in stock_ops.CONTRACTIONS and not any(x.constant for x in node.inputs):
+            return True
+        passes_on = depth and node.outputs and not node.operation
+        if passes_on and _weighs_values(node.outputs[0], depth - 1):
+            return True
+    return False

@@ -1,0 +1,157 @@
+"""LayerNorm and RMSNorm over the last axis become one operation, with the sum before them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.graph import FLOATS, Node, Value
+from tf_blocksparse.graph.ir.operations import Norm
+from tf_blocksparse.graph.rules import algebra
+from tf_blocksparse.graph.rules.algebra import ONE, Polynomial, Region, X
+from tf_blocksparse.graph.rules.rule import NoMatch, Rule
+
+ROOTS = ("Pow", "Rsqrt", "Sqrt")
+BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+_MEAN_SQUARE = algebra.mean(X**2)
+_EXACT = 1e-12  # for coefficients that are products of the same constants, in float64
+
+
+class _Found(NamedTuple):
+    x: Value
+    y: Value
+    norm: Norm
+
+
+def _match(node: Node, context: Context) -> _Found | None:
+    if context.target == "stock":  # TensorFlow has no op for it
+        return None
+    if node.op in BATCH_NORMS:
+        return _match_batch_norm(node)
+    for x in candidates(node):
+        region = Region(x, by_row=True)
+        for y, form in region.results():
+            is_after_root = y.dtype in FLOATS and node.outputs[0] in region.behind(y)
+            if is_after_root and (norm := _as_norm(form, x.axes[-1])):
+                return _Found(x, y, norm)
+    raise NoMatch("it is not LayerNorm or RMSNorm over a last axis of known size")
+
+
+def reduction_before(root: Node) -> Node | None:
+    """The mean or sum that a square root is taken of."""
+    if root.type == "Pow" and root.inputs[1].scalar() not in (0.5, -0.5):
+        return None
+    node: Node | None = root
+    for _ in range(5):
+        node = next((x.node for x in node.inputs if x.node), None) if node else None
+        if node and node.type in ("Mean", "Sum"):
+            return node
+    return None
+
+
+def candidates(root: Node) -> list[Value]:
+    """What may be the input of the norm that takes this root, the earliest first."""
+    reduction = reduction_before(root)
+    if reduction is None or not algebra.is_row_reduction(reduction):
+        return []
+    found: list[Value] = []
+    value = reduction.inputs[0]
+    while len(found) < 5:
+        found.append(value)
+        before = [x for x in value.inputs if x.shape == value.shape and not x.constant]
+        if not before or value.op not in (
+            "Cast",
+            "Mul",
+            "Pow",
+            "Square",
+            "SquaredDifference",
+            "Sub",
+        ):
+            break
+        value = before[0]
+    is_wide = isinstance(value.axes[-1], int) and value.axes[-1] > 1
+    return [x for x in reversed(found) if is_wide and x.dtype in FLOATS]
+
+
+def _as_norm(form: Polynomial, width: Any) -> Norm | None:
+    """If it is `gain * centred / sqrt(variance + epsilon) + offset`."""
+    roots = {atom for term in form.terms for atom, power in term if power == -0.5}
+    if len(roots) != 1:
+        return None
+    root = roots.pop()
+    base = Polynomial.of(root.argument if root.function == "itself" else root)
+    inverse = Polynomial({frozenset({(root, -0.5)}): np.float64(1)})
+    (square_term,), (x_term,) = _MEAN_SQUARE.terms, (X * inverse).terms
+    scale, gain = base.terms.get(square_term), form.terms.get(x_term)
+    if scale is None or gain is None or not base.is_row_constant or scale <= 0:
+        return None
+    epsilon, offset = base.terms.get(ONE, 0.0) / scale, form.terms.get(ONE, 0.0)
+    kinds = [("layer", X - algebra.mean(X), variance) for variance in algebra.VARIANCES]
+    for kind, centred, variance in *kinds, ("rms", X, _MEAN_SQUARE):
+        if not 0 <= epsilon < 1e30 or not base.matches((variance + epsilon) * scale, _EXACT):
+            continue
+        if np.any(gain) and form.matches(centred * inverse * gain + offset, _EXACT):
+            gains, offsets = (_vector(each, width) for each in (gain / np.sqrt(scale), offset))
+            return Norm(kind, float(epsilon), gains, offsets if np.any(offset) else None)
+    return None
+
+
+def _vector(numbers: Any, width: int) -> Constant:
+    return Constant.of(np.broadcast_to(numbers, [width]), tf.float32)
+
+
+def _match_batch_norm(node: Node) -> _Found | None:
+    """Keras 2 spells LayerNorm as a batch norm in training, with a channel for each row."""
+    rows, gain, offset = node.inputs[:3]
+    back = node.outputs[0].sole_reader
+    if not node.attribute("is_training") or node.attribute("data_format") != "NCHW":
+        return None
+    if not (rows.op == "Reshape" and rows.rank == 4 and back and stock_ops.is_reshape(back)):
+        return None
+    x, y = rows.inputs[0], back.outputs[0]
+    width = rows.axes[2]
+    is_by_row = (rows.axes[0], rows.axes[3]) == (1, 1) and x.rank > 0 and x.axes[-1] == width
+    is_plain = _is_filled(gain, 1) and _is_filled(offset, 0) and x.dtype in FLOATS
+    has_readers = any(statistic.readers for statistic in node.outputs[1:])
+    if not (is_by_row and is_plain and isinstance(width, int)) or has_readers or y.shape != x.shape:
+        return None
+    # Its gain and its offset follow.
+    for result, form in Region(y, by_row=True).results():
+        (x_term,) = X.terms
+        if result.dtype == x.dtype and form.terms.keys() - {ONE} == {x_term}:
+            gains, offsets = (_vector(form.terms.get(term, 0), width) for term in (x_term, ONE))
+            return _Found(x, result, Norm("layer", node.attribute("epsilon"), gains, offsets))
+    return None
+
+
+def _is_filled(value: Value, number: float) -> bool:
+    if value.constant:
+        return bool((value.constant.array() == number).all())
+    return value.op == "Fill" and value.inputs[1].scalar() == number
+
+
+def _build(found: _Found, context: Context) -> None:
+    x, y, norm = found
+    assert y.node
+    graph = y.node.graph
+    dtype = x.dtype if x.dtype == y.dtype else tf.float32
+    is_sum = x.op in ("Add", "AddV2") and x.dtype == dtype and x.graph is graph
+    is_sum = is_sum and all(sizes.static(term.shape) == sizes.static(x.shape) for term in x.inputs)
+    if is_sum:
+        inputs = [build.broadcast_to(graph, term, x.axes) for term in x.inputs]
+    else:
+        inputs = [build.cast(graph, x, dtype)]
+    node = build.typed(graph, norm, inputs, y.node.name)
+    y.replace(build.cast(graph, node.add_output(dtype, x.shape), y.dtype))
+    if is_sum:
+        x.replace(node.add_output(dtype, x.shape))
+    name = "LayerNorm" if norm.kind == "layer" else "RMSNorm"
+    context.notes.gained(f"{name}{', with the sum before it' if is_sum else ''}: fused")
+
+
+RULE = Rule((*ROOTS, *BATCH_NORMS), _match, _build)

@@ -1,0 +1,197 @@
+"""Reads what attention's scores go through, from its first product to its second."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir.graph import FLOATS, Node, Value
+from tf_blocksparse.graph.ir.operations import Step
+from tf_blocksparse.graph.ir.stock_ops import Contraction
+from tf_blocksparse.graph.rules import algebra
+from tf_blocksparse.graph.rules.labels import Axes, Labels
+from tf_blocksparse.graph.rules.rule import NoMatch
+
+SELECTS = ("Select", "SelectV2")
+_HIDING = -1e3  # a score from here down is meant to get no weight
+_MOST_STEPS = 16
+
+
+class Term:
+    """A mask or a bias, with the axes that it has where it meets the scores."""
+
+    def __init__(self, value: Value, axes: Axes, is_inverted: bool = False) -> None:
+        if not 0 <= value.rank <= len(axes):
+            raise NoMatch("a mask or a bias has an unknown rank")
+        self.value, self.axes = value, axes[len(axes) - value.rank :]
+        self.is_inverted = is_inverted  # a mask that is true where a pair is hidden
+
+
+def path_to(value: Value, budget: int = _MOST_STEPS) -> list[Value] | None:
+    """From a product of two tensors to this value, through steps that scores may take."""
+    node = value.node
+    if node is None or not budget:
+        return None
+    if node.type in stock_ops.CONTRACTIONS:
+        return None if any(x.constant for x in node.inputs) else [value]
+    if node.type in SELECTS:
+        before = node.inputs[1:]
+    elif node.type in ("Add", "AddV2", "Mul"):
+        before = node.inputs
+    else:
+        is_step = node.type in ("Cast", "Reshape", "Sub", "Tanh", "Transpose", *stock_ops.DIVISIONS)
+        before = node.inputs[:1] if is_step else []
+    paths = (path_to(x, budget - 1) for x in sorted(before, key=lambda x: -x.rank))
+    path = next(filter(None, paths), None)
+    return path and [*path, value]
+
+
+class Scores:
+    """The steps so far, and the axes that the scores or the weights now have."""
+
+    def __init__(self, labels: Labels, axes: Axes) -> None:
+        self.labels, self.axes = labels, axes
+        self.steps: list[Step] = []
+        self.terms: list[Term] = []
+
+    def read_to_softmax(self, path: list[Value]) -> None:
+        pairs = iter(itertools.pairwise(path))
+        for before, value in pairs:
+            node = _reader_of(before)
+            if self._moves_or_casts(node):
+                continue
+            if not stock_ops.is_elementwise(node) or before.rank != value.rank:
+                raise NoMatch("a mask or a bias adds an axis to its scores")
+            if step := stock_ops.scaled(value):
+                self._scale(step[1])
+            elif node.op == "Tanh":
+                if any(step.kind not in ("scale", "cast") for step in self.steps):
+                    raise NoMatch("its cap comes after a bias or a mask")
+                self.steps.append(Step("tanh"))
+            elif node.op in SELECTS:
+                self._select(node, before)
+            elif node.op == "Mul":
+                value = self._multiply_by_mask(node, before, next(pairs, (value, value))[1])
+            elif node.op in stock_ops.DIVISIONS:
+                raise NoMatch("its scale is not constant")
+            else:
+                sign = -1.0 if node.op == "Sub" else 1.0
+                self._add(Step("bias", sign), Term(node.other_input(before), self.axes))
+            self.labels.grow(self.axes, value.axes)
+        _reader_of(path[-1])
+        self.steps.append(Step("softmax"))
+
+    def read_to_product(self, weights: Value) -> tuple[Node, Value]:
+        """The second product, and the weights as it reads them."""
+        while not Contraction.of(node := _reader_of(weights)):
+            if not self._moves_or_casts(node):
+                self._zero_hidden(node, weights)
+            weights = node.outputs[0]
+        return node, weights
+
+    def _add(self, step: Step, term: Term) -> None:
+        self.steps.append(step)
+        self.terms.append(term)
+
+    def _moves_or_casts(self, node: Node) -> bool:
+        if order := build.permutation(node):
+            self.axes = [self.axes[axis] for axis in order]
+        elif stock_ops.is_reshape(node):
+            self.axes = self.labels.reshaped(self.axes, node.outputs[0].axes)
+        elif node.op == "Cast" and node.outputs[0].dtype in FLOATS:
+            self.steps.append(Step("cast", dtype=node.outputs[0].dtype))
+        else:
+            return False
+        return True
+
+    def _scale(self, factor: float) -> None:
+        if factor < 0 and any(step.kind in ("tanh", "mask") for step in self.steps):
+            raise NoMatch("its scores change sign after a cap or a mask")
+        self.steps.append(Step("scale", factor))
+
+    def _select(self, node: Node, scores: Value) -> None:
+        mask, first, second = node.inputs
+        fill = (second if first is scores else first).scalar()
+        if fill is None or not fill <= _HIDING:
+            raise NoMatch("its mask does not hide keys")
+        mask = _without_all_true(mask, scores)
+        self._add(Step("mask", fill), Term(mask, self.axes, is_inverted=second is scores))
+
+    def _multiply_by_mask(self, product: Node, scores: Value, total: Value) -> Value:
+        """`scores * b + fill * (1 - b)` is a mask, where `b` is all ones and zeros."""
+        ones, masked = product.other_input(scores), product.outputs[0]
+        if not _is_ones_and_zeros(ones) or total.op not in ("Add", "AddV2", "Sub"):
+            raise NoMatch("its scale is not constant")
+        fill = _multiple_of_complement(_reader_of(masked).other_input(masked), ones)
+        fill = -fill if total.op == "Sub" else fill
+        if not -math.inf < fill <= _HIDING or total.rank != scores.rank:
+            raise NoMatch("its mask does not hide keys")
+        self._add(Step("mask", fill), Term(ones, self.axes))
+        return total
+
+    def _zero_hidden(self, node: Node, weights: Value) -> None:
+        """Keras zeroes the weights that a mask hid, so that a query with no key gives zeros."""
+        if node.op in SELECTS and stock_ops.is_elementwise(node):
+            mask, first, second = node.inputs
+            is_zeroing = (second if first is weights else first).scalar() == 0
+            term = Term(_without_all_true(mask, weights), self.axes, second is weights)
+        elif node.op == "Mul" and node.other_input(weights).op == "Cast":
+            is_zeroing = all(math.isfinite(step.number) for step in self.steps)
+            term = Term(node.other_input(weights).inputs[0], self.axes)
+        else:
+            raise NoMatch("its weights are used for more than a product")
+        masks = zip([step for step in self.steps if step.has_term], self.terms, strict=True)
+        if not is_zeroing or not any(s.kind == "mask" and vars(t) == vars(term) for s, t in masks):
+            raise NoMatch("its weights are changed after the softmax")
+        self._add(Step("mask", 0.0), term)
+
+
+def _reader_of(value: Value) -> Node:
+    node = value.sole_reader
+    if node is None or node.type == "Results" or node.graph is not value.graph:
+        raise NoMatch("its scores or its weights have another reader")
+    if not node.op or len(node.outputs) != 1:
+        raise NoMatch(node.obstacle or "it has a control dependency")
+    if node.outputs[0].rank < 0:
+        raise NoMatch("a mask or a bias has an unknown rank")
+    return node
+
+
+def _without_all_true(mask: Value, scores: Value) -> Value:
+    """Keras starts from a mask of all pairs, which would be as large as the scores."""
+    if mask.op != "LogicalAnd":
+        return mask
+    for ones, other in mask.inputs, mask.inputs[::-1]:
+        source = ones.inputs[1] if ones.op == "Fill" else ones
+        if source.constant and source.constant.array().all() and ones.shape is not None:
+            if sizes.broadcast_shapes([ones.axes, scores.axes]) == scores.shape:
+                return other
+    return mask
+
+
+def _is_ones_and_zeros(value: Value) -> bool:
+    while stock_ops.is_reshape(value.node) or value.op in ("Cast", "Tile", "Transpose"):
+        value = value.inputs[0]
+    if value.constant:
+        return bool(np.isin(value.constant.array().astype(np.float64), (0, 1)).all())
+    if value.op == "MatrixBandPart" and value.inputs[0].op == "Fill":
+        return value.inputs[0].inputs[1].scalar() == 1
+    return bool(value.dtype == tf.bool)
+
+
+def _multiple_of_complement(term: Value, ones: Value) -> float:
+    """`c`, if the term is `c * (1 - ones)`, and else NaN."""
+    if term.constant and ones.constant and term.shape == ones.shape:
+        values, kept = term.constant.array().astype(np.float64), ones.constant.array() != 0
+        fills = np.unique(values[~kept])
+        if values[kept].any() or len(fills) > 1:
+            return math.nan
+        return float(fills[0]) if len(fills) else math.nan
+    form = algebra.Region(ones).forms.get(term)
+    factor = float(form.terms.get(algebra.ONE, 0)) if form else 0
+    is_multiple = form and factor and form.matches((algebra.X * -1 + 1) * factor, 0)
+    return factor if is_multiple else math.nan

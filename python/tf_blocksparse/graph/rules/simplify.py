@@ -1,0 +1,188 @@
+"""Brings a graph to one form: constants folded, sizes symbolic, and equal nodes merged."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build, shapes, sizes, stock_ops, variables
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.rules import folding
+
+_Known = dict[Hashable, Any]  # the nodes and constants met so far, by what they compute
+
+
+def simplify(graph: Graph, context: Context) -> None:
+    variables.protect_references(graph)
+    _simplify(graph, {}, follows_loops=True)
+
+
+def tidy(graph: Graph, context: Context) -> None:
+    """The same after rewrites, when the shapes in loops are known already."""
+    _simplify(graph, {}, follows_loops=False)
+
+
+def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
+    for node in graph.nodes:
+        node.controls = _flattened(node.controls)
+        for index, value in enumerate(node.inputs):
+            if value.constant:
+                _set_input(node, index, known.setdefault(value.constant.key, value))
+        for body in node.bodies:
+            _simplify(body, dict(known), follows_loops)
+        shapes.infer(node)
+        if node.type == "While" and follows_loops:
+            _keep_sizes_round_loop(node, known)
+        if node.op and node.outputs and not node.bodies and not node.is_stateful:
+            simpler = _simpler(node) or _equal_node(node, known).outputs
+            for old, new in zip(node.outputs, simpler, strict=True):
+                old.replace(_merged(new, known))
+    graph.results.controls = [node for node in graph.results.controls if _has_effect(node)]
+
+
+def _set_input(node: Node, index: int, value: Value) -> None:
+    if node.inputs[index] is not value:
+        node.inputs[index].readers.remove(node)
+        node.inputs[index] = value
+        value.readers.append(node)
+
+
+def _merged(value: Value, known: _Known) -> Value:
+    """A value that was just built may equal one that exists."""
+    node = value.node
+    if value.constant:
+        return known.setdefault(value.constant.key, value)  # type: ignore[no-any-return]
+    if node and node.op in ("Reshape", "Transpose", "Fill"):
+        return _equal_node(node, known).outputs[0]
+    return value
+
+
+def _equal_node(node: Node, known: _Known) -> Node:
+    if node.operation:
+        return node
+    attributes = [(name, each.SerializeToString()) for name, each in node.attributes.items()]
+    inputs = [x.constant.key if x.constant else x for x in node.inputs]
+    key = node.type, node.device, frozenset(attributes), *inputs
+    return known.setdefault(key, node)  # type: ignore[no-any-return]
+
+
+def _flattened(controls: list[Node]) -> list[Node]:
+    """Waiting for a node that computes nothing is waiting for what it waits for."""
+    flat: list[Node] = []
+    for node in controls:
+        is_empty = node.type in ("Const", "Identity", "NoOp") and not node.obstacle
+        flat += node.controls if is_empty and all(x.constant for x in node.inputs) else [node]
+    return list(dict.fromkeys(flat))
+
+
+def _has_effect(node: Node) -> bool:
+    """A loop or a branch whose reads of variables have become constants may have none left."""
+    if not node.bodies or node.obstacle or node.controls:
+        return True
+    return any(inner.is_stateful for body in node.bodies for inner in body.walk())
+
+
+def _simpler(node: Node) -> list[Value] | None:
+    """Values that equal its outputs."""
+    graph, result = node.graph, node.outputs[0]
+    if node.op in ("Identity", "IdentityN", "Snapshot"):
+        return list(node.inputs)
+    if folded := folding.fold(node):
+        return folded
+    if all(
+        y.elements is not None and None not in y.elements.ravel().tolist() for y in node.outputs
+    ):
+        return [_as_sizes(y) for y in node.outputs]
+    if not node.inputs or min(node.inputs[0].rank, result.rank) < 0:
+        return None
+    x = node.inputs[0]
+    if order := build.permutation(node):
+        return [build.transpose(graph, x, order)]
+    if node.op in ("OnesLike", "ZerosLike") and (x.dtype.is_floating or x.dtype.is_bool):
+        number = build.constant(node.op == "OnesLike", x.dtype)
+        fill = build.stock_node(graph, "Fill", [build.of_sizes(x.axes), number])
+        return [fill.add_output(x.dtype, x.shape)]
+    if node.op in ("BroadcastTo", "Cast", "Tile") and (x.dtype, x.shape) == (
+        result.dtype,
+        result.shape,
+    ):
+        return [x]
+    if node.op == "Reshape" and not any(is_own_size(result, size) for size in result.axes):
+        return [build.reshape(graph, x, result.axes)]
+    if part := _part_of_stack(node):
+        return [part]
+    return None
+
+
+def _as_sizes(value: Value) -> Value:
+    assert value.elements is not None
+    return build.of_sizes(value.elements.ravel().tolist(), value.dtype, value.rank)
+
+
+def is_own_size(value: Value, size: sizes.Size) -> bool:
+    """Whether only the value itself can tell that size."""
+    return any(origin.value.current() is value for origin in sizes.origins(size))
+
+
+def part_taken(node: Node) -> tuple[int, int] | None:
+    """The axis and the index, if it is `x[:, ..., :, index]`."""
+    index = stock_ops.slice_index(node) if node.op == "StridedSlice" else None
+    taken = [(axis, each) for axis, each in enumerate(index or ()) if each != slice(None)]
+    return taken[0] if len(taken) == 1 and isinstance(taken[0][1], int) else None
+
+
+def _part_of_stack(node: Node) -> Value | None:
+    stack = node.inputs[0]
+    if stack.node is None or stack.op != "Pack" or not (taken := part_taken(node)):
+        return None
+    axis, index = taken
+    is_inside = -len(stack.inputs) <= index < len(stack.inputs)
+    return (
+        stack.inputs[index]
+        if is_inside and stack.node.attribute("axis") % stack.rank == axis
+        else None
+    )
+
+
+def _keep_sizes_round_loop(loop: Node, known: _Known) -> None:
+    """Proves by induction which sizes of a loop's state are those that it starts with."""
+    step = loop.bodies[1]
+    # Only symbols are tried, since a known size would outlive an assumption that fails.
+    assumed = {
+        (index, axis)
+        for index, (start, state) in enumerate(zip(loop.inputs, step.arguments, strict=True))
+        for axis in range(state.rank if start.rank == state.rank else 0)
+        if not isinstance(state.axes[axis], int) and not isinstance(start.axes[axis], int)
+    }
+    if not assumed:
+        return
+    declared = [sizes.static(state.shape) for state in step.arguments]
+
+    def assume(state: list[Value]) -> None:
+        for index, (value, shape) in enumerate(zip(state, declared, strict=True)):
+            value.set_shape(
+                shape
+                and [
+                    loop.inputs[index].axes[axis] if (index, axis) in assumed else size
+                    for axis, size in enumerate(shape)
+                ]
+            )
+
+    def holds(index: int, axis: int) -> bool:
+        start, result = loop.inputs[index], step.results.inputs[index]
+        return result.rank == start.rank and result.axes[axis] == start.axes[axis]
+
+    step.sort()
+    while True:
+        assume(step.arguments)
+        for node in step.nodes:
+            shapes.infer(node)
+        if all(holds(*each) for each in assumed):
+            break
+        assumed = {each for each in assumed if holds(*each)}
+    assume(loop.outputs)
+    for body in loop.bodies:
+        assume(body.arguments)
+        body.sort()
+        _simplify(body, dict(known), follows_loops=False)

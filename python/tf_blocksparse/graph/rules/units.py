@@ -1,0 +1,213 @@
+"""Follows a layer's inputs back to the layers that make them, and removes those that are dead.
+
+A unit is a hidden feature, a convolution's channel, a head, or one feature of every head. In
+grouped-query attention, heads that share keys are one unit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir.axes import Place, places_in_inputs
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.layouts._tiling import TILE
+
+
+class Edge(NamedTuple):
+    """One input of a node, and where it has the units."""
+
+    reader: Node
+    input: int
+    place: Place
+
+    @property
+    def value(self) -> Value:
+        return self.reader.inputs[self.input]
+
+
+def linear_of(node: Node | None) -> Linear | None:
+    """Of a product or a convolution. Its weight's last axes are the inputs and the outputs."""
+    operation = node.operation if node else None
+    return operation if isinstance(operation, Linear) and operation.kind != "experts" else None
+
+
+@dataclasses.dataclass
+class Units:
+    """All that lies between some consumers' inputs and the layers that make them."""
+
+    consumers: list[Edge]
+    places: dict[Value, Place] = dataclasses.field(default_factory=dict)  # of the values between
+    edges: list[Edge] = dataclasses.field(default_factory=list)  # that lead to those values
+    producers: list[Node] = dataclasses.field(default_factory=list)
+    # Inputs that have the units, but are constant, read elsewhere or made in an unknown way.
+    ends: list[Edge] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def behind(cls, *consumers: Edge) -> Units | None:
+        shared: set[Value] = set()
+        while (units := cls(list(consumers)))._follow(shared):
+            followed = [edge.value for edge in units.edges]
+            read = {x for x in units.places if len(x.data_readers) > followed.count(x)}
+            if not read:
+                return units
+            shared |= read
+        return None
+
+    def _follow(self, shared: set[Value]) -> bool:
+        stack = list(self.consumers)
+        while stack:
+            edge = stack.pop()
+            value, place = edge.value, edge.place
+            size = value.axes[place.axis]
+            if not isinstance(size, int) or size % (place.count * place.run):
+                return False
+            if self.places.get(value, place) != place:
+                return False
+            is_producer = place.axis == value.rank - 1 and linear_of(value.node) is not None
+            before = [] if is_producer else value.node and places_in_inputs(value.node, place)
+            if value.node is None or before is None or value in shared or _has_own_size(value):
+                self.ends.append(edge)
+                continue
+            self.edges.append(edge)
+            if value not in self.places:
+                self.places[value] = place
+                self.producers += [value.node] if is_producer else []
+                stack += [Edge(value.node, i, each) for i, each in enumerate(before) if each]
+        return True
+
+    def narrowed_inputs(self, live: Array) -> list[Value]:
+        """Copies of the consumers' inputs with only these units. The old nodes stay valid."""
+        copies: dict[Value, Value] = {}
+
+        def narrowed(edge: Edge) -> Value:
+            value, place = edge.value, edge.place
+            indices = place.indices(live, value.axes[place.axis])  # type: ignore[arg-type]
+            if edge in self.ends:
+                return _taken(edge.reader.graph, value, indices, place.axis)
+            if value not in copies:
+                copies[value] = copy(value, place, indices)
+            return copies[value]
+
+        def copy(value: Value, place: Place, indices: Array) -> Value:
+            node = value.node
+            assert node
+            shape = (*value.axes[: place.axis], len(indices), *value.axes[place.axis + 1 :])
+            if node in self.producers:
+                operation = with_outputs(linear_of(node), indices)
+                return node.copy(node.inputs, [shape], operation=operation).outputs[0]
+            inputs = list(node.inputs)
+            for edge in self.edges + self.ends:
+                if edge.reader is node and edge not in self.consumers:
+                    inputs[edge.input] = narrowed(edge)
+            if stock_ops.is_reshape(node):
+                return build.reshape(node.graph, inputs[0], shape)
+            return node.copy(inputs, [shape]).outputs[0]
+
+        return [narrowed(edge) for edge in self.consumers]
+
+
+def _has_own_size(value: Value) -> bool:
+    """A narrower copy of a reshape needs its sizes, which may not depend on the old one."""
+    origins = [origin for size in value.axes for origin in sizes.origins(size)]
+    return stock_ops.is_reshape(value.node) and any(o.value.current() is value for o in origins)
+
+
+def _taken(graph: Graph, value: Value, indices: Array, axis: int) -> Value:
+    if value.constant:
+        return Value.of(value.constant.taken(indices, axis))
+    return build.gather(graph, value, build.constant(indices), axis)
+
+
+def with_outputs(linear: Linear | None, indices: Array) -> Linear:
+    assert linear
+    bias = linear.bias and linear.bias.taken(indices, 0)
+    return dataclasses.replace(linear, weight=linear.weight.taken(indices, -1), bias=bias)
+
+
+def attention_before(consumer: Node) -> tuple[Node, Place, Place] | None:
+    """If a product reads all of an attention's heads: that, and its heads and their features."""
+    x = source = consumer.inputs[0]
+    while stock_ops.is_reshape(source.node) or source.op in ("Cast", "Transpose"):
+        source = source.inputs[0]
+    if source.node is None or source.op != "Attention":
+        return None
+    *_, heads, size = source.axes
+    key_heads = source.inputs[1].axes[2]
+    assert isinstance(heads, int) and isinstance(size, int) and isinstance(key_heads, int)
+    if x.axes[-1] != heads * size:
+        return None
+    count = heads if key_heads == 1 else key_heads
+    return source.node, Place(x.rank - 1, count, heads // count * size), Place(x.rank - 1, size)
+
+
+def units_before(consumer: Node) -> Units | None:
+    """The heads or the hidden units that a layer reads, if some layer or attention makes them."""
+    x, linear = consumer.inputs[0], linear_of(consumer)
+    assert linear
+    if found := attention_before(consumer):
+        units = Units.behind(Edge(consumer, 0, found[1]))
+        return units if units and found[0].outputs[0] in units.places else None
+    units = Units.behind(Edge(consumer, 0, Place(x.rank - 1, linear.weight.shape[-2])))
+    return units if units and units.producers else None
+
+
+def live_features(weight: Constant, axis: int, context: Context) -> Array:
+    """Booleans for its inputs (-2) or outputs (-1)."""
+    return context.store.once(("live", weight.key, axis), lambda: _find_live(weight, axis))
+
+
+def _find_live(weight: Constant, axis: int) -> Array:
+    """In whole tiles if the rest is sparse, so that its blocks stay aligned."""
+    values = np.moveaxis(weight.array() != 0, axis, 0)
+    live: Array = values.any(tuple(range(1, values.ndim)))
+    if live.all() or not live.any() or values[live].mean() > 0.9:
+        return live
+    return np.isin(np.arange(len(live)) // TILE, np.flatnonzero(live) // TILE)
+
+
+def live_units(features: Array, place: Place) -> Array:
+    return np.unique(place.unit_of_each(len(features))[features])
+
+
+def narrow_inputs(consumer: Node, units: Units, live: Array) -> None:
+    linear, (edge,) = linear_of(consumer), units.consumers
+    assert linear
+    weight = linear.weight.taken(edge.place.indices(live, linear.weight.shape[-2]), -2)
+    operation = dataclasses.replace(linear, weight=weight)
+    (result,) = consumer.outputs
+    copy = consumer.copy(units.narrowed_inputs(live), [result.shape], operation=operation)
+    result.replace(copy.outputs[0])
+
+
+def remove_dead_units(graph: Graph, context: Context) -> None:
+    """Those to which the layer that reads them gives no weight."""
+    # From the last layer back, since a layer's dead outputs may leave its inputs dead.
+    done: set[Node] = set()
+    while consumer := next(
+        (n for n in reversed([*graph.walk()]) if _is_due(n, done, context)), None
+    ):
+        done.add(consumer)
+        linear, units = linear_of(consumer), units_before(consumer)
+        if not (linear and units):
+            continue
+        place = units.consumers[0].place
+        live = live_units(live_features(linear.weight, -2, context), place)
+        if 0 < len(live) < place.count:
+            kind = "heads" if attention_before(consumer) else "hidden units"
+            narrow_inputs(consumer, units, live)
+            graph.refresh()
+            context.notes.gained(
+                f"{kind} whose weights are all zeros: removed", place.count - len(live)
+            )
+
+
+def _is_due(node: Node, done: set[Node], context: Context) -> bool:
+    linear = None if node in done else linear_of(node)
+    return linear is not None and not live_features(linear.weight, -2, context).all()

@@ -1,0 +1,1 @@
+"""The `optimize` command, which edits a SavedModel without tracing it again."""

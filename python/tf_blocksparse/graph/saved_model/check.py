@@ -1,0 +1,146 @@
+"""Loads what the command wrote, and runs it beside the source."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse.graph import _comparison
+from tf_blocksparse.graph._comparison import Difference, Outputs
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.saved_model import serving
+from tf_blocksparse.graph.saved_model.edit import Edited
+from tf_blocksparse.graph.saved_model.serving import Inputs, Served
+
+# What a signature raises for inputs that it does not take.
+REFUSALS = (tf.errors.OpError, ValueError, TypeError)
+
+
+def first_line(error: BaseException) -> str:
+    """TensorFlow puts the cause of a failed op last, after the node's stack trace."""
+    text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
+    lines = [line.strip() for line in text.split("Original stack trace")[0].splitlines()]
+    causes = [line for line in lines if line and not line.startswith("[[")]
+    is_of_a_node = "Graph execution error" in text
+    return (causes[-1 if is_of_a_node else 0] if causes else type(error).__name__)[:300]
+
+
+class Reference:
+    """What one meta graph of the source gives, from a fresh start and in a fixed order of calls."""
+
+    def __init__(self, source: Path, tags: Any, examples: dict[str, Inputs]) -> None:
+        self.tags, self.given = tags, set(examples)
+        self.batches: dict[str, list[Inputs]] = {}
+        self.untried: dict[str, str] = {}
+        with contextlib.closing(Served(source, tags)) as served:
+            for name, signature in served.signatures.items():
+                if name in examples:
+                    self.batches[name] = serving.in_batches(examples[name], signature)
+                else:
+                    self._find_inputs(served, name)
+        runs = []
+        for _ in range(2):  # Outputs that differ between the two are random.
+            with contextlib.closing(Served(source, tags)) as served:
+                runs.append(self._run_source(served))
+        self.expected, self.again = runs
+
+    def _find_inputs(self, served: Served, name: str) -> None:
+        if served.writes_files(name):
+            self.untried[name] = "it writes files"
+            return
+        self.untried[name] = "it has a sparse or ragged input"
+        for index, inputs in enumerate(serving.made_up_inputs(served.signatures[name])):
+            try:
+                served.run(name, inputs)
+            except REFUSALS as error:
+                if not index:
+                    self.untried[name] = f"the source refuses made-up inputs ({first_line(error)})"
+            else:
+                self.batches[name] = [inputs]
+                del self.untried[name]
+                return
+
+    def _run_source(self, served: Served) -> dict[str, list[Outputs]]:
+        results = {}
+        for name, batches in self.batches.items():
+            try:
+                results[name] = [served.run(name, batch) for batch in batches]
+            except REFUSALS as error:
+                raise ValueError(
+                    f"the source's {name!r} fails on its inputs: {first_line(error)}"
+                ) from None
+        return results
+
+
+class Check:
+    """A new folder, and how it compares. It is an `Attempt` for `within_tolerance`."""
+
+    def __init__(self, folder: Path, edited: Edited, references: list[Reference]) -> None:
+        self.folder, self.edited, self._references = folder, edited, references
+        self._switches: Array | None = None
+
+    def set_switches(self, values: Array) -> None:
+        self._switches = values
+
+    def _differences(self, reference: Reference) -> dict[str, dict[str, Difference | None]]:
+        """By signature and output; None for a random one."""
+        dtype, found = self.edited.least_precise, {}
+        with contextlib.closing(Served(self.folder, reference.tags)) as served:
+            if self.edited.switches and self._switches is not None:
+                served.assign(self.edited.switches, self._switches)
+            for name, batches in reference.batches.items():
+                actual, expected = [served.run(name, x) for x in batches], reference.expected[name]
+                steady = _comparison.steady_outputs(expected, reference.again[name], dtype)
+                pairs = _comparison.differences(actual, expected, dtype).items()
+                found[name] = {key: each if key in steady else None for key, each in pairs}
+        return found
+
+    def worst_error(self) -> float:
+        """On the user's examples."""
+        return max(
+            (
+                difference.error
+                for reference in self._references
+                for name, outputs in self._differences(reference).items()
+                for difference in outputs.values()
+                if difference and name in reference.given
+            ),
+            default=0.0,
+        )
+
+    def lines(self, source: Path, has_int8: bool) -> list[str]:
+        """The end of the report. Raises `ValueError` if the new model does not work."""
+        lines = []
+        for reference in self._references:
+            for name, outputs in self._differences(reference).items():
+                is_given = name in reference.given
+                lines.append(
+                    f"{name!r} on {'the examples' if is_given else 'made-up inputs'}, against the source:"
+                )
+                for key, difference in outputs.items():
+                    if (
+                        difference
+                        and difference.fault
+                        and (not has_int8 or difference.error == float("inf"))
+                    ):
+                        raise ValueError(f"in {name!r}, the output {key!r} {difference.fault}")
+                    lines.append(f"  {difference or f'{key}: random, so not compared'}")
+                if is_given:
+                    lines.append(f"  speed-up: {self._speed_up(source, reference, name):.2f}x")
+            lines += [
+                f"Could not try {name!r}, as {why}." for name, why in reference.untried.items()
+            ]
+        return lines
+
+    def _speed_up(self, source: Path, reference: Reference, name: str) -> float:
+        with contextlib.ExitStack() as stack:
+            runs = []
+            for folder in source, self.folder:
+                served = stack.enter_context(contextlib.closing(Served(folder, reference.tags)))
+                runs.append(functools.partial(served.run, name, reference.batches[name][0]))
+                runs[-1]()
+            return _comparison.speed_up(*runs)

@@ -1,0 +1,119 @@
+"""`tf-blocksparse optimize`."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Int8Choices
+from tf_blocksparse.graph._optimize import check_options
+from tf_blocksparse.graph._tolerance import within_tolerance
+from tf_blocksparse.graph.saved_model import edit, protos
+from tf_blocksparse.graph.saved_model.check import Check, Reference, first_line
+from tf_blocksparse.graph.saved_model.examples_file import Examples
+
+
+def optimize_folder(
+    source: Path,
+    destination: Path,
+    quantize: str | None = None,
+    target: str | None = None,
+    examples: Path | None = None,
+    tolerance: float = 0.05,
+) -> None:
+    """Exits with one line if it cannot. The new folder appears whole and checked, or not at all."""
+    with _or_exit(""):
+        target, tolerance = check_options(quantize, target, tolerance)
+    _check_folders(source, destination)
+    with _or_exit(f"cannot load {source}: "):
+        meta_graphs = [each for each in edit.read(source).meta_graphs if _is_served(each)]
+    if not meta_graphs:
+        sys.exit(f"{source} has no signatures, so there is nothing to optimise")
+    with _or_exit(f"cannot use {examples}: "):
+        inputs = _inputs_of(examples, meta_graphs)
+    with _or_exit(f"cannot load {source}: "):
+        tags = [list(each.meta_info_def.tags) for each in meta_graphs]
+        references = [Reference(source, *each) for each in zip(tags, inputs, strict=True)]
+    with _or_exit(f"cannot write {destination}: "), _scratch_beside(destination) as scratch:
+        folder, chosen = scratch / "model", Int8Choices()
+
+        def build(int8: Int8Choices | None) -> Check:
+            nonlocal chosen
+            chosen = int8 or chosen
+            shutil.rmtree(folder, ignore_errors=True)
+            return Check(folder, edit.edit(source, folder, target, int8), references)
+
+        if quantize and examples:
+            check = within_tolerance(build, tolerance)
+        else:
+            check = build(chosen if quantize else None)
+        with _or_exit("the optimised model does not match the source, so nothing was written: "):
+            lines = check.lines(source, has_int8=bool(chosen.candidates.keys() - chosen.floats))
+            if any(each.HasField("object_graph_def") for each in meta_graphs):
+                _check_python_loader(source, folder)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(destination)
+    print("\n".join([*check.edited.report, *lines]))
+
+
+@contextlib.contextmanager
+def _or_exit(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Damaged files raise errors of many kinds.
+        sys.exit(prefix + first_line(error))
+
+
+def _check_folders(source: Path, destination: Path) -> None:
+    if not tf.saved_model.contains_saved_model(str(source)):
+        inner = sorted(path.parent for path in source.glob("*/saved_model.pb"))
+        hint = f"give one version, such as {inner[-1]}" if inner else "a folder with saved_model.pb"
+        sys.exit(f"{source} is not a SavedModel: {hint}")
+    if destination.exists() or destination.is_symlink():
+        sys.exit(f"{destination} exists already; give a new folder")
+    if source.resolve() in destination.resolve().parents:
+        sys.exit(f"{destination} is inside the source; give a folder elsewhere")
+
+
+def _is_served(meta_graph: Any) -> bool:
+    return bool(protos.signatures_of(meta_graph)) and "train" not in meta_graph.meta_info_def.tags
+
+
+def _inputs_of(path: Path | None, meta_graphs: list[Any]) -> list[dict[str, Any]]:
+    """For each meta graph, by signature. The examples must fit the first."""
+    if path is None:
+        return [{} for _ in meta_graphs]
+    examples = Examples.read(path)
+    inputs = [examples.for_signatures(protos.signatures_of(meta_graphs[0]))]
+    for meta_graph in meta_graphs[1:]:
+        inputs.append({})
+        with contextlib.suppress(ValueError):
+            inputs[-1] = examples.for_signatures(protos.signatures_of(meta_graph))
+    return inputs
+
+
+@contextlib.contextmanager
+def _scratch_beside(destination: Path) -> Iterator[Path]:
+    """On the same file system, so that the last step is a rename. New parents come only then."""
+    existing = next(parent for parent in destination.absolute().parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=".tf-blocksparse-", dir=existing) as folder:
+        yield Path(folder)
+
+
+def _check_python_loader(source: Path, folder: Path) -> None:
+    """It must load the new model, if it loads the source."""
+    try:
+        tf.saved_model.load(str(folder))
+    except Exception:
+        try:
+            tf.saved_model.load(str(source))
+        except Exception:
+            return
+        raise

@@ -1,0 +1,105 @@
+"""Writes a copy of a SavedModel with its graphs rewritten, and all else as it was."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.core.protobuf import saved_model_pb2
+
+from tf_blocksparse.graph._context import Context, Int8Choices, Store
+from tf_blocksparse.graph._traces import NATIVE
+from tf_blocksparse.graph.lowering.switches import SWITCHES
+from tf_blocksparse.graph.saved_model import protos
+from tf_blocksparse.graph.saved_model.checkpoint import Checkpoint
+from tf_blocksparse.graph.saved_model.functions import Functions
+from tf_blocksparse.graph.saved_model.top_level import TopLevel
+
+_BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
+# These describe the old graph. With keras_metadata.pb, Keras 2 would look for its layers.
+_OUTDATED = (_BINARY, _TEXT, "variables", "fingerprint.pb", "keras_metadata.pb", "debug")
+
+
+@dataclasses.dataclass
+class Edited:
+    report: list[str]
+    least_precise: tf.DType = tf.float32
+    switches: str | None = None  # in a trial for `tolerance`, the name of their variable
+
+
+def read(folder: Path) -> Any:
+    if (folder / _BINARY).exists():
+        return saved_model_pb2.SavedModel.FromString((folder / _BINARY).read_bytes())
+    return text_format.Parse((folder / _TEXT).read_text("utf-8"), saved_model_pb2.SavedModel())
+
+
+def edit(source: Path, folder: Path, target: str, int8: Int8Choices | None) -> Edited:
+    saved_model, checkpoint, store = read(source), Checkpoint(source), Store()
+    edited, is_changed = Edited([]), False
+    for meta_graph in saved_model.meta_graphs:
+        tags = ", ".join(meta_graph.meta_info_def.tags)
+        if len(saved_model.meta_graphs) > 1:
+            edited.report.append(f"The meta graph with the tags {tags}:")
+        try:
+            if not protos.signatures_of(meta_graph) or "train" in meta_graph.meta_info_def.tags:
+                raise protos.Unsupported("it is not for serving")
+            kind = Functions if meta_graph.HasField("object_graph_def") else TopLevel
+            rewrite = kind(meta_graph, checkpoint, lambda: Context(store, target, int8))
+        except protos.Unsupported as reason:
+            edited.report.append(f"optimize: copied as it is, as {reason}")
+            checkpoint.kept |= checkpoint.dtypes.keys()
+            continue
+        contexts = [context for _, context in rewrite.contexts]
+        edited.report += _tables(rewrite.contexts)
+        dtypes = {context.least_precise for context in contexts} - {tf.float32}
+        edited.least_precise = min(dtypes, key=lambda each: each.name, default=edited.least_precise)
+        must_change = target == "stock" and _native_op(meta_graph)
+        if must_change or any(context.notes.has_gains for context in contexts):
+            rewrite.apply()
+            meta_graph.meta_info_def.ClearField("stripped_op_list")  # It lists the old graph's ops.
+            edited.report += rewrite.remarks
+            is_changed = True
+        else:
+            edited.report.append("Nothing would get faster, so the graph is copied as it is.")
+            checkpoint.kept |= checkpoint.dtypes.keys()
+    for op in filter(None, map(_native_op, saved_model.meta_graphs if target == "stock" else ())):
+        raise ValueError(
+            f"it holds {op}, which has no stock form here; export it inside bs.portable()"
+        )
+    _copy(source, folder, _OUTDATED if is_changed else ())
+    if is_changed:
+        edited.switches = checkpoint.add(SWITCHES) if int8 and int8.is_trial else None
+        checkpoint.write(folder)
+        (folder / _BINARY).write_bytes(saved_model.SerializeToString(deterministic=True))
+    return edited
+
+
+def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
+    """Functions that were rewritten alike share a table."""
+    alike: dict[str, tuple[Context, dict[str, None]]] = {}
+    for title, context in contexts:
+        alike.setdefault(context.notes.table(""), (context, {}))[1][title] = None
+    return [context.notes.table(", ".join(titles)) for context, titles in alike.values()]
+
+
+def _native_op(meta_graph: Any) -> str | None:
+    graph_def = meta_graph.graph_def
+    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
+    return next((node.op for body in bodies for node in body if node.op.startswith(NATIVE)), None)
+
+
+def _copy(source: Path, folder: Path, left_out: Iterable[str]) -> None:
+    """The files' contents, also behind links. A read-only source gives a copy that can be moved."""
+    for parent, folders, files in os.walk(source, followlinks=True):
+        if Path(parent) == source:
+            folders[:] = set(folders) - set(left_out)
+            files = list(set(files) - set(left_out))
+        (copy := folder / Path(parent).relative_to(source)).mkdir()
+        for name in files:
+            shutil.copyfile(Path(parent, name), copy / name)

@@ -1,0 +1,168 @@
+"""Reads `--examples`: an `.npz` by input name, or the JSON body of a TensorFlow Serving request."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir.constants import Array
+
+
+class _Base64(str):
+    """It is decoded when its input is known, so that an error can name that."""
+
+    def decoded(self, name: str) -> bytes:
+        try:
+            return base64.b64decode("".join(self.split()), validate=True)
+        except ValueError:
+            raise ValueError(f'{name!r} has a "b64" value that is not valid base64') from None
+
+
+_UNNAMED = ""  # the name of the one input of a file that names none
+_KINDS = {
+    **dict.fromkeys((bool, int, float), "numbers"),
+    **dict.fromkeys((str, bytes, _Base64), "text"),
+    list: "rows",
+    dict: "an object",
+    type(None): "null",
+}
+
+
+@dataclasses.dataclass
+class Examples:
+    """Each method raises `ValueError` with the cause."""
+
+    columns: dict[str, Any]  # arrays or nested lists, by input name
+    signature: str | None = None  # the one that they are for, if the file says so
+
+    @classmethod
+    def read(cls, path: Path) -> Examples:
+        if zipfile.is_zipfile(path) or path.suffix == ".npz":
+            return cls(_read_npz(path))
+        data = path.read_bytes()
+        if not data.strip():
+            raise ValueError("it is empty")
+        try:
+            body = json.loads(data, object_hook=_decoded)
+        except (json.JSONDecodeError, UnicodeError) as error:
+            raise ValueError(f"it is neither an .npz file nor valid JSON: {error}") from None
+        if not isinstance(body, dict) or ("instances" in body) == ("inputs" in body):
+            raise ValueError('it must be a JSON object with either "instances" or "inputs"')
+        columns = _of_rows(body["instances"]) if "instances" in body else body["inputs"]
+        columns = columns if isinstance(columns, dict) else {_UNNAMED: columns}
+        return cls(columns, body.get("signature_name") or None)
+
+    def for_signatures(self, signatures: dict[str, Any]) -> dict[str, dict[str, Array]]:
+        """The inputs of each signature that they fit. They must fit one."""
+        if self.signature is not None and self.signature not in signatures:
+            raise ValueError(
+                f"it is for the signature {self.signature!r}, and the model has {_listed(signatures)}"
+            )
+        # If they fit none, the error is about the signature that they are most likely for.
+        names = [self.signature] if self.signature else list(signatures)
+        names.sort(
+            key=lambda name: (
+                -len(self.columns.keys() & signatures[name].inputs.keys()),
+                name != "serving_default",
+            )
+        )
+        found, errors = {}, []
+        for name in names:
+            try:
+                found[name] = self._for_signature(name, signatures[name].inputs)
+            except ValueError as error:
+                errors.append(error)
+        if not found:
+            raise errors[0]
+        return found
+
+    def _for_signature(self, signature: str, inputs: Any) -> dict[str, Array]:
+        columns = self.columns
+        if list(columns) == [_UNNAMED] and len(inputs) == 1:
+            columns = dict.fromkeys(inputs, columns[_UNNAMED])
+        if not inputs or inputs.keys() - columns.keys():
+            given = _listed(columns) if any(columns) else "no input names"
+            raise ValueError(
+                f"it has {given}, and the signature {signature!r} takes {_listed(inputs)}"
+            )
+        return {name: _as_input(name, columns[name], inputs[name]) for name in inputs}
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(repr, sorted(names))) or "none"
+
+
+def _read_npz(path: Path) -> dict[str, Any]:
+    if not path.stat().st_size:
+        raise ValueError("it is empty")
+    columns = {}
+    try:
+        with np.lib.npyio.NpzFile(path) as file:
+            for name in file:
+                try:
+                    columns[name] = file[name]
+                except ValueError as error:
+                    cause = "is of Python objects, such as ragged rows, or is damaged"
+                    raise ValueError(f"its array {name!r} {cause}: {error}") from None
+    except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"it is a damaged .npz file: {error}") from None
+    if not columns:
+        raise ValueError("it has no examples")
+    return {_UNNAMED: columns["arr_0"]} if list(columns) == ["arr_0"] else columns
+
+
+def _decoded(value: dict[str, Any]) -> Any:
+    """Bytes, for TensorFlow Serving's `{"b64": ...}`."""
+    is_encoded = list(value) == ["b64"] and isinstance(value["b64"], str)
+    return _Base64(value["b64"]) if is_encoded else value
+
+
+def _of_rows(instances: Any) -> Any:
+    if not isinstance(instances, list) or not instances:
+        raise ValueError('it has no examples: "instances" must be a list of them')
+    if not isinstance(instances[0], dict):
+        return instances
+    for index, instance in enumerate(instances):
+        if not isinstance(instance, dict) or instance.keys() != instances[0].keys():
+            missing = (
+                instances[0].keys() ^ instance.keys()
+                if isinstance(instance, dict)
+                else instances[0]
+            )
+            raise ValueError(f"instances 0 and {index} differ in their inputs: {_listed(missing)}")
+    return {name: [instance[name] for instance in instances] for name in instances[0]}
+
+
+def _as_input(name: str, values: Any, info: Any) -> Array:
+    if info.WhichOneof("encoding") != "name":
+        raise ValueError(f"the input {name!r} is sparse or ragged, which a file cannot give")
+    dtype, shape = tf.as_dtype(info.dtype), tf.TensorShape(info.tensor_shape)
+    array = values if isinstance(values, np.ndarray) else np.array(values, object)
+    elements = array.flat if array.dtype == object else array.flat[:1].tolist()
+    kinds = {_KINDS.get(type(element), "values of another kind") for element in elements}
+    if "rows" in kinds:
+        raise ValueError(f"{name!r} is ragged: its rows differ in length, so pad them")
+    if array.shape[:1] == (0,):
+        raise ValueError("it has no examples")
+    if not shape.is_compatible_with(array.shape):
+        raise ValueError(f"{name!r} has the shape {array.shape}, and the model takes {shape}")
+    if wrong := kinds - {"text" if dtype == tf.string else "numbers"}:
+        raise ValueError(f"{name!r} has {min(wrong)}, and the model takes {dtype.name}")
+    if dtype == tf.string:
+        texts = [x.decoded(name) if isinstance(x, _Base64) else x for x in array.flat]
+        return np.array([*map(tf.compat.as_bytes, texts)], object).reshape(array.shape)
+    if dtype.is_floating:
+        return array.astype(np.float64).astype(dtype.as_numpy_dtype)
+    low, high = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
+    for value in np.unique(array).tolist():
+        if not low <= value <= high or value != int(value):
+            raise ValueError(f"{name!r} has {value}, which is no integer in {dtype.name}'s range")
+    return array.astype(dtype.as_numpy_dtype)
