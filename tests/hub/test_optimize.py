@@ -11,7 +11,7 @@ from keras_hub import models
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, f64, normal, runs_natively
-from tf_blocksparse.graph import _fixed
+
 
 from . import tiny
 

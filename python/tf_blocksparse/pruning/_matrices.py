@@ -23,6 +23,9 @@ from tf_blocksparse.models._objects import walk
 from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._least_squares import Array
 
+_INSIDE = "it is inside a loop or a branch"
+_NO_MATRIX = "it is not the matrix of a product or a plain convolution"
+
 
 @dataclasses.dataclass
 class Stored:
@@ -180,7 +183,7 @@ def find_matrices(
         elif not may_change and last.intersection(nodes):
             left[name] = "it is a last layer"
         elif any(node.graph is not graph for node in nodes):
-            left[name] = "it is inside a loop or a branch"
+            left[name] = _INSIDE
         elif len(shape) > 4:
             left[name] = "it is a 3-D convolution"
         elif reason := why_too_narrow(shape[-2:], (block_size, block_size)):
@@ -192,7 +195,8 @@ def find_matrices(
     known = {matrix.name for matrix in matrices} | set(left)
     for source, (_, weight) in reversed(variables.owners.items()):
         if len(weight.shape) > 1 and weight.name != "bias" and names[source] not in known:
-            left[names[source]] = "it is not the matrix of a product or a plain convolution"
+            is_inner = any(node.graph is not graph for node in variables.readers[source])
+            left[names[source]] = _INSIDE if is_inner else _NO_MATRIX
     return matrices, left
 
 

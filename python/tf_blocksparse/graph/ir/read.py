@@ -144,6 +144,8 @@ class _Reader:
                 node = self._with_bodies("Compiled", op, [], [self._body(function, inputs)])
             elif self.on_gpu and "api_implements" in hints:  # Grappler swaps cuDNN's in for it
                 node = self._plain(op, inputs, attributes)
+            elif "api_implements" in hints:  # Inlined, a Keras 2 RNN's directions share a thread.
+                node = self._with_bodies("Call", op, [], [self._body(function, inputs)])
             else:
                 return self._inline(function, op, inputs, controls)
         elif kind == "While":

@@ -18,6 +18,7 @@ from tf_blocksparse.reference._blocks import sides, unpack
 
 CONVOLUTIONS = ("Conv2D", "Conv3D")
 SPARSE_PRODUCT = "TfBlocksparseMatmul"
+_SMALL_STEP = 1 << 14  # weights: those of an LSTM of 64 units
 _MOST_UNPACKED = 1 << 28  # elements of a sparse layer's matrix, which packing builds whole
 
 
@@ -39,11 +40,21 @@ def _match(node: Node, context: Context) -> _Found | None:
         raise NoMatch(f"it is in {node.outputs[0].dtype.name}")
     if any(x.rank < 0 for x in (*node.inputs[:2], node.outputs[0])):
         raise NoMatch("the rank of its input is not known")
+    if _is_small_recurrent_step(node):
+        raise NoMatch("it is a small step inside a loop, which is faster as it is")
     if node.op in stock_ops.CONTRACTIONS:
         return _match_contraction(node)
     linear = _convolution(node) if node.op in CONVOLUTIONS else _sparse_product(node)
     x = node.inputs[0]
     return _Found(node, x, linear, [*range(x.rank)], x.rank - 1, [*range(x.rank)])
+
+
+def _is_small_recurrent_step(node: Node) -> bool:
+    """TensorFlow runs such a loop on one thread, and would hand our op to another in each step."""
+    weights = max(x.constant.size for x in node.inputs if x.constant)
+    if node.graph.parent is None or weights > _SMALL_STEP:
+        return False
+    return any(each.type.startswith("TensorList") for each in node.graph.nodes)
 
 
 def _match_contraction(node: Node) -> _Found:

@@ -14,6 +14,7 @@ from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.saved_model import serving
 from tf_blocksparse.graph.saved_model.edit import Edited
+from tf_blocksparse.graph.saved_model.made_up import made_up_inputs
 from tf_blocksparse.graph.saved_model.serving import Inputs, Served
 
 # What a signature raises for inputs that it does not take.
@@ -32,20 +33,20 @@ def first_line(error: BaseException) -> str:
 class Reference:
     """What one meta graph of the source gives, from a fresh start and in a fixed order of calls."""
 
-    def __init__(self, source: Path, tags: Any, examples: dict[str, Inputs]) -> None:
-        self.tags, self.given = tags, set(examples)
+    def __init__(self, source: Path, served: Served, examples: dict[str, Inputs]) -> None:
+        """`served` is only tried out, which may change its variables."""
+        self.tags, self.given = list(served.meta_graph.meta_info_def.tags), set(examples)
         self.batches: dict[str, list[Inputs]] = {}
         self.untried: dict[str, str] = {}
-        with contextlib.closing(Served(source, tags)) as served:
-            for name, signature in served.signatures.items():
-                if name in examples:
-                    self.batches[name] = serving.in_batches(examples[name], signature)
-                else:
-                    self._find_inputs(served, name)
+        for name, specs in served.specs.items():
+            if name in examples:
+                self.batches[name] = serving.in_batches(examples[name], specs)
+            else:
+                self._find_inputs(served, name)
         runs = []
         for _ in range(2):  # Outputs that differ between the two are random.
-            with contextlib.closing(Served(source, tags)) as served:
-                runs.append(self._run_source(served))
+            with contextlib.closing(Served(source, self.tags)) as fresh:
+                runs.append(self._run_source(fresh))
         self.expected, self.again = runs
 
     def _find_inputs(self, served: Served, name: str) -> None:
@@ -53,7 +54,8 @@ class Reference:
             self.untried[name] = "it writes files"
             return
         self.untried[name] = "it has a sparse or ragged input"
-        for index, inputs in enumerate(serving.made_up_inputs(served.signatures[name])):
+        guesses = made_up_inputs(served.specs[name], served.meta_graph.graph_def)
+        for index, inputs in enumerate(guesses):
             try:
                 served.run(name, inputs)
             except REFUSALS as error:
@@ -118,9 +120,8 @@ class Check:
         for reference in self._references:
             for name, outputs in self._differences(reference).items():
                 is_given = name in reference.given
-                lines.append(
-                    f"{name!r} on {'the examples' if is_given else 'made-up inputs'}, against the source:"
-                )
+                inputs = "the examples" if is_given else "made-up inputs"
+                lines.append(f"{name!r} on {inputs}, against the source:")
                 for key, difference in outputs.items():
                     if (
                         difference

@@ -18,6 +18,7 @@ from tf_blocksparse.graph._tolerance import within_tolerance
 from tf_blocksparse.graph.saved_model import edit, protos
 from tf_blocksparse.graph.saved_model.check import Check, Reference, first_line
 from tf_blocksparse.graph.saved_model.examples_file import Examples
+from tf_blocksparse.graph.saved_model.serving import Served
 
 
 def optimize_folder(
@@ -37,10 +38,14 @@ def optimize_folder(
     if not meta_graphs:
         sys.exit(f"{source} has no signatures, so there is nothing to optimise")
     with _or_exit(f"cannot use {examples}: "):
-        inputs = _inputs_of(examples, meta_graphs)
-    with _or_exit(f"cannot load {source}: "):
-        tags = [list(each.meta_info_def.tags) for each in meta_graphs]
-        references = [Reference(source, *each) for each in zip(tags, inputs, strict=True)]
+        given = examples and Examples.read(examples)
+    references: list[Reference] = []
+    for meta_graph in meta_graphs:
+        with _or_exit(f"cannot load {source}: "):
+            served = Served(source, list(meta_graph.meta_info_def.tags))
+        with _or_exit(f"cannot use {examples}: " if given else ""), contextlib.closing(served):
+            inputs = given.for_signatures(served.specs, must_fit=not references) if given else {}
+            references.append(Reference(source, served, inputs))
     with _or_exit(f"cannot write {destination}: "), _scratch_beside(destination) as scratch:
         folder, chosen = scratch / "model", Int8Choices()
 
@@ -84,19 +89,6 @@ def _check_folders(source: Path, destination: Path) -> None:
 
 def _is_served(meta_graph: Any) -> bool:
     return bool(protos.signatures_of(meta_graph)) and "train" not in meta_graph.meta_info_def.tags
-
-
-def _inputs_of(path: Path | None, meta_graphs: list[Any]) -> list[dict[str, Any]]:
-    """For each meta graph, by signature. The examples must fit the first."""
-    if path is None:
-        return [{} for _ in meta_graphs]
-    examples = Examples.read(path)
-    inputs = [examples.for_signatures(protos.signatures_of(meta_graphs[0]))]
-    for meta_graph in meta_graphs[1:]:
-        inputs.append({})
-        with contextlib.suppress(ValueError):
-            inputs[-1] = examples.for_signatures(protos.signatures_of(meta_graph))
-    return inputs
 
 
 @contextlib.contextmanager

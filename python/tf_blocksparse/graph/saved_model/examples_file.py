@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.saved_model.serving import Inputs, Specs
 
 
 class _Base64(str):
@@ -60,40 +61,32 @@ class Examples:
         columns = columns if isinstance(columns, dict) else {_UNNAMED: columns}
         return cls(columns, body.get("signature_name") or None)
 
-    def for_signatures(self, signatures: dict[str, Any]) -> dict[str, dict[str, Array]]:
-        """The inputs of each signature that they fit. They must fit one."""
-        if self.signature is not None and self.signature not in signatures:
-            raise ValueError(
-                f"it is for the signature {self.signature!r}, and the model has {_listed(signatures)}"
-            )
-        # If they fit none, the error is about the signature that they are most likely for.
-        names = [self.signature] if self.signature else list(signatures)
-        names.sort(
-            key=lambda name: (
-                -len(self.columns.keys() & signatures[name].inputs.keys()),
-                name != "serving_default",
-            )
-        )
+    def for_signatures(self, signatures: dict[str, Specs], must_fit: bool) -> dict[str, Inputs]:
+        """The inputs of each signature that they fit."""
+        names = [name for name in signatures if self.signature in (None, name)]
         found, errors = {}, []
+        # If they fit none, the error is about the signature that they are most likely for.
+        names.sort(key=lambda name: name != "serving_default")
+        names.sort(key=lambda name: -len(self.columns.keys() & signatures[name].keys()))
         for name in names:
             try:
-                found[name] = self._for_signature(name, signatures[name].inputs)
+                found[name] = self._for_signature(name, signatures[name])
             except ValueError as error:
                 errors.append(error)
-        if not found:
+        if must_fit and not names:
+            raise ValueError(f"it is for {self.signature!r}, and the model has {_listed(signatures)}")
+        if must_fit and not found:
             raise errors[0]
         return found
 
-    def _for_signature(self, signature: str, inputs: Any) -> dict[str, Array]:
+    def _for_signature(self, signature: str, specs: Specs) -> Inputs:
         columns = self.columns
-        if list(columns) == [_UNNAMED] and len(inputs) == 1:
-            columns = dict.fromkeys(inputs, columns[_UNNAMED])
-        if not inputs or inputs.keys() - columns.keys():
+        if list(columns) == [_UNNAMED] and len(specs) == 1:
+            columns = dict.fromkeys(specs, columns[_UNNAMED])
+        if not specs or specs.keys() - columns.keys():
             given = _listed(columns) if any(columns) else "no input names"
-            raise ValueError(
-                f"it has {given}, and the signature {signature!r} takes {_listed(inputs)}"
-            )
-        return {name: _as_input(name, columns[name], inputs[name]) for name in inputs}
+            raise ValueError(f"it has {given}, and {signature!r} takes {_listed(specs)}")
+        return {name: _as_input(name, columns[name], spec) for name, spec in specs.items()}
 
 
 def _listed(names: Any) -> str:
@@ -141,10 +134,10 @@ def _of_rows(instances: Any) -> Any:
     return {name: [instance[name] for instance in instances] for name in instances[0]}
 
 
-def _as_input(name: str, values: Any, info: Any) -> Array:
-    if info.WhichOneof("encoding") != "name":
+def _as_input(name: str, values: Any, spec: Any) -> Array:
+    if spec is None:
         raise ValueError(f"the input {name!r} is sparse or ragged, which a file cannot give")
-    dtype, shape = tf.as_dtype(info.dtype), tf.TensorShape(info.tensor_shape)
+    dtype, shape = spec.dtype, spec.shape
     array = values if isinstance(values, np.ndarray) else np.array(values, object)
     elements = array.flat if array.dtype == object else array.flat[:1].tolist()
     kinds = {_KINDS.get(type(element), "values of another kind") for element in elements}

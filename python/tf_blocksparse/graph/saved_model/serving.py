@@ -1,8 +1,7 @@
-"""Runs a SavedModel's signatures as TensorFlow Serving does, and makes inputs for them."""
+"""Runs a SavedModel's signatures as TensorFlow Serving does."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.saved_model import protos
 
 Inputs = dict[str, Array]
+Specs = dict[str, Any]  # a `TensorSpec` for each input, or None for a sparse or ragged one
 _BATCH = 32
 _FILE_WRITERS = {"MergeV2Checkpoints", "Save", "SaveSlices", "SaveV2", "WriteFile"}
-_SIZES = (2, 8), (1, 1), (1, 64), (1, 224)  # for an unknown batch, and for other unknown sizes
 
 
 class Served:
@@ -26,6 +25,17 @@ class Served:
         with self._session.graph.as_default():
             self.meta_graph = tf.compat.v1.saved_model.load(self._session, tags, str(folder))
         self.signatures = protos.signatures_of(self.meta_graph)
+        self.specs = {
+            name: {key: self._spec(info) for key, info in sorted(signature.inputs.items())}
+            for name, signature in self.signatures.items()
+        }
+
+    def _spec(self, info: Any) -> tf.TensorSpec | None:
+        """From the graph, since an old signature may leave out the shape, or misstate the dtype."""
+        if info.WhichOneof("encoding") != "name":
+            return None
+        tensor = self._session.graph.get_tensor_by_name(info.name)
+        return tf.TensorSpec(tensor.shape, tensor.dtype.base_dtype)
 
     def run(self, name: str, inputs: Inputs) -> Outputs:
         signature = self.signatures[name]
@@ -59,37 +69,11 @@ class Served:
         self._session.close()
 
 
-def in_batches(inputs: Inputs, signature: Any) -> list[Inputs]:
+def in_batches(inputs: Inputs, specs: Specs) -> list[Inputs]:
     """If the signature takes any number of examples, and each input has as many."""
-    shapes = [tf.TensorShape(info.tensor_shape) for info in signature.inputs.values()]
+    shapes = [spec.shape for spec in specs.values()]
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
     if len(counts) != 1 or not all(shape.rank and shape[0] is None for shape in shapes):
         return [inputs]
     starts = range(0, counts.pop(), _BATCH)
     return [{name: x[start : start + _BATCH] for name, x in inputs.items()} for start in starts]
-
-
-def made_up_inputs(signature: Any) -> Iterator[Inputs]:
-    """Several guesses, since a signature does not tell all that a model needs."""
-    if any(info.WhichOneof("encoding") != "name" for info in signature.inputs.values()):
-        return
-    for text in b"the quick brown fox", b"":  # The second is a tf.Example with no features.
-        for batch, other in _SIZES:
-            rng = np.random.default_rng(0)
-            pairs = sorted(signature.inputs.items())
-            yield {name: _made_up(name, info, batch, other, text, rng) for name, info in pairs}
-
-
-def _made_up(name: str, info: Any, batch: int, other: int, text: bytes, rng: Any) -> Array:
-    dtype, declared = tf.as_dtype(info.dtype).base_dtype, tf.TensorShape(info.tensor_shape)
-    sizes = [None] if declared.rank is None else declared.as_list()
-    shape = [
-        (other if axis else batch) if size is None else size for axis, size in enumerate(sizes)
-    ]
-    if dtype == tf.string:
-        return np.full(shape, text, object)
-    if "mask" in name.lower():
-        return np.ones(shape, dtype.as_numpy_dtype)
-    # Zero and one are valid ids in any table.
-    values = rng.uniform(0.1, 1, shape) if dtype.is_floating else rng.integers(0, 2, shape)
-    return np.asarray(values, dtype.as_numpy_dtype)
