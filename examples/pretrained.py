@@ -23,6 +23,11 @@ import tf_blocksparse as bs
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH, LENGTH, ROUNDS, FITTED, FEWEST = 8, 128, 7, 512, 32
+KINDS: dict[str, Any] = {
+    "stock ops": {"target": "stock"},  # which TensorFlow Serving runs
+    "float32": {},
+    "int8": {"quantize": "int8"},
+}
 
 
 def built_in_text() -> list[str]:
@@ -128,10 +133,10 @@ def main() -> None:
     model.export(folders["stock"], input_signature=signature, verbose=False)
     for density in 1, *options.densities:
         pruned = bs.prune(model, data, density) if density < 1 else model
-        for quantize in None, "int8":
-            name = f"{density:.0%}, {quantize or 'float32'}"
-            folders[name] = options.output / name.replace("%, ", "-")
-            bs.optimize(pruned, quantize=quantize, report=None).export(folders[name], signature)
+        for kind, options_of_kind in KINDS.items():
+            name = f"{density:.0%}, {kind}"
+            folders[name] = options.output / name.replace("%, ", "-").replace(" ", "-")
+            bs.optimize(pruned, report=None, **options_of_kind).export(folders[name], signature)
     compare(folders, others, options.output / "agreement.png")
 
 

@@ -11,6 +11,7 @@ from tf_blocksparse.graph.ir.verify import verify
 from tf_blocksparse.graph.lowering import lower
 from tf_blocksparse.graph.rules import (
     attention,
+    bounds,
     caches,
     embeddings,
     epilogues,
@@ -42,6 +43,7 @@ TRANSFORM: dict[str, Pass] = {
     "epilogues": epilogues.RULE,
     "units": units.remove_dead_units,
     "heads": heads.remove_dead_features,
+    "bounds": bounds.bound_scores,  # before the next two, which come between norms and products
     "int8": int8.choose_precisions,  # after narrowing, which may make a product too small for it
     "merging": merging.merge_products,  # last, since only products of one precision merge
 }

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Literal
 
 import tensorflow as tf
@@ -97,6 +98,7 @@ class Attention:
     """
 
     steps: tuple[Step, ...]
+    largest_product: float = math.inf  # in size, of a query and a key, as far as that is proved
 
 
 @dataclasses.dataclass(frozen=True)

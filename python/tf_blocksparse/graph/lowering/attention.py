@@ -1,8 +1,8 @@
 """Writes attention: on the fused kernel, or step by step in stock ops.
 
 The kernel gives a hidden key no weight at all. A model gives it a low score, which is the same
-unless a query's best score is nearly as low. So the kernel's result is checked as the graph runs,
-and where such a query exists, the model's own steps run instead.
+unless a query's best score is nearly as low. Where the weights do not rule that out, the kernel's
+result is checked as the graph runs, and if such a query exists, the model's own steps run instead.
 """
 
 from __future__ import annotations
@@ -72,10 +72,17 @@ def emit_fused(attention: Attention, read: ReadConstant, *inputs: tf.Tensor) -> 
         bias=functools.reduce(operator.add, biases) if biases else None,
     )
     fused = tf.cast(outputs["output"], value.dtype)
-    if not terms:
+    if not terms or _is_always_exact(folded, attention):
         return fused
     is_exact = _is_exact(folded, biases, tf.stop_gradient(outputs["logsumexp"]))
     return tf.cond(is_exact, lambda: fused, lambda: emit_plain(attention, read, *inputs))
+
+
+def _is_always_exact(folded: _Folded, attention: Attention) -> bool:
+    if folded.biases or not folded.zeroes_weights or len(folded.masks) > 1:
+        return False
+    largest_score = folded.soft_cap or abs(folded.scale) * attention.largest_product
+    return bool(-largest_score > folded.hidden[0] + _MARGIN)
 
 
 def _is_exact(folded: _Folded, biases: list[tf.Tensor], statistics: tf.Tensor) -> tf.Tensor:

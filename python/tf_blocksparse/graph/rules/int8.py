@@ -22,7 +22,7 @@ from tf_blocksparse.layouts._tiling import TILE
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
 _SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
 _UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
-_HUGE_GAIN, _OUTLYING_ROW = 4, 8  # times the median
+_HUGE_GAIN, _OUTLYING_ROW = 4, 32  # times the median
 _MOST_CHOICES, _MOST_CLASSES = 1024, 256  # a vocabulary has more, and takes most of the time
 _FEWEST_ROWS, _MOST_TABLE_ERROR = 2048, 0.05  # of an embedding
 
