@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import old_control_flow, sizes
-from tf_blocksparse.graph.ir.constants import SMALL, Constant
+from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value, is_back_edge
 from tf_blocksparse.graph.ir.operations import Sizes
 
@@ -92,9 +92,10 @@ class Writer:
             self._tensors[value] = result
 
     def _with_bodies(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        read = _reading_outside(self._read) if node.type == "While" else self._read
+        # A constant is written again in a body. XLA needs some of them there, and a tensor from
+        # outside would go round a loop in three more ops a step.
         bodies = [
-            functools.partial(write, body, read, {x: self._tensors[x] for x in body.outer})
+            functools.partial(write, body, self._read, {x: self._tensors[x] for x in body.outer})
             for body in node.bodies
         ]
         if node.type == "While":
@@ -118,24 +119,6 @@ class Writer:
         else:
             results = tf.switch_case(inputs[0], bodies)
         return list(tf.nest.flatten(results))
-
-
-def _reading_outside(read: ReadConstant) -> ReadConstant:
-    """For a loop's body. A weight is read once, before the loop.
-
-    A small constant is written in the body, since XLA needs some of them there.
-    """
-    graph, weights = tf.compat.v1.get_default_graph(), {}
-
-    def read_in_body(constant: Constant) -> tf.Tensor:
-        if constant.size <= SMALL:
-            return read(constant)
-        if constant.key not in weights:
-            with graph.as_default():
-                weights[constant.key] = read(constant)
-        return weights[constant.key]
-
-    return read_in_body
 
 
 def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
