@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument(
         "--target",
         choices=TARGETS,
-        help="stock writes only TensorFlow's own ops, for TensorFlow Serving (default: this machine)",
+        help="stock writes only TensorFlow's ops, for TensorFlow Serving (default: this machine)",
     )
     optimize.add_argument(
         "--examples",
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=0.05,
         metavar="E",
-        help="with --quantize and --examples, the most relative error of any output (default: 0.05)",
+        help="with --quantize and --examples, the most error of any output (default: 0.05)",
     )
     return parser
 

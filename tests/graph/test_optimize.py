@@ -86,22 +86,31 @@ class TwoWays(layers.Dense):
 
 
 @pytest.mark.parametrize("part", [lambda layer: layer, lambda layer: layer.__call__])
-def test_dropping_the_original_frees_its_kernel(part, tmp_path):
+def test_it_holds_the_original_and_a_concrete_function_does_not(part):
     layer = TwoWays(256)
-    expected, alive = layer(X), weakref.ref(layer.kernel.value)
+    expected, halved, alive = layer(X), layer(X, halved=True), weakref.ref(layer.kernel.value)
     fast = bs.optimize(part(layer), report=None)
-    fast(X)
+    concrete = fast.get_concrete_function(tf.TensorSpec([None, None, 32]))
     del layer
+    gc.collect()
+    assert_close(fast(X, halved=True), halved)
+    del fast
     gc.collect()
     assert alive() is None
     assert not [x for x in gc.get_objects() if type(x) is type(X) and x.shape == (32, 256)]
-    assert_close(fast(X[:1, :2]), expected[:1, :2])
-    assert_close(tf.function(fast, jit_compile=True)(X), expected)
-    fast.export(tmp_path)
-    loaded = tf.saved_model.load(tmp_path)
-    assert_close(loaded.serve(X[:, :2]), expected[:, :2])
-    with pytest.raises(ValueError, match="freed with the original"):
-        fast(X, halved=True)
+    assert_close(concrete(X[:1, :2]), expected[:1, :2])
+
+
+def test_a_model_that_declares_its_inputs_is_traced_once():
+    shapes = []
+    watch = layers.Lambda(lambda x: shapes.append(x.shape) or x, output_shape=lambda shape: shape)
+    model = keras.Sequential([keras.Input([None, 32]), watch, layers.Dense(48)])
+    inputs = [X[: 1 + length % 3, :length] for length in range(5)]
+    expected, fast = [model(x) for x in inputs], bs.optimize(model, report=None)
+    shapes.clear()
+    for x, y in zip(inputs, expected, strict=True):
+        assert_close(fast(x), y)
+    assert shapes == [(None, None, 32)]
 
 
 def test_a_living_original_serves_every_kind_of_call():
@@ -141,6 +150,23 @@ def test_an_export_needs_only_the_op_library(model, tmp_path, quantize):
         print("tf_blocksparse" in sys.modules)
     """
     assert output_of(code, bs.info()["library"], tmp_path).split() == ["True", "False"]
+
+
+def test_an_export_keeps_nested_outputs_and_a_closures_tables(tmp_path):
+    words = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], ["one"]), "?")
+    numbers = tf.lookup.experimental.DenseHashTable(tf.int32, tf.float32, 0.0, -1, -2)
+    numbers.insert([1], [2.5])
+    fast = bs.optimize(lambda ids: {"a": [words[ids], numbers[ids]]}, report=None)
+    fast.export(tmp_path, tf.TensorSpec([None], tf.int32))
+    loaded, ids = tf.saved_model.load(tmp_path), tf.constant([1, 2])
+    assert [y.numpy().tolist() for y in loaded.serve(ids)["a"]] == [[b"one", b"?"], [2.5, 0]]
+    assert set(loaded.signatures["serve"](ids)) == {"a_0", "a_1"}
+
+
+def test_a_signature_converts_its_keywords_too():
+    function = tf.function(lambda x, y: x * y, [tf.TensorSpec([None]), tf.TensorSpec([])])
+    result = bs.optimize(function, report=None)(y=np.float64(2), x=np.ones(3))
+    np.testing.assert_array_equal(result, np.float32([2, 2, 2]), strict=True)
 
 
 def test_an_int8_export_holds_no_float_kernel(tmp_path):

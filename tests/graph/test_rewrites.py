@@ -50,7 +50,9 @@ def test_a_stack_of_matrices_and_a_product_of_inputs_are_left():
         (lambda y: tf.nn.gelu(y, approximate=True), " and gelu_tanh"),
         (tf.nn.silu, " and silu"),
         (lambda y: y * tf.sigmoid(1.702 * y), ""),
-        (lambda y: tf.minimum(tf.nn.relu(y), 1000.0) * 2, " and relu"),
+        (lambda y: tf.minimum(tf.nn.relu(y), 0.5) * 2, " and relu"),  # a third of them are clipped
+        (lambda y: y / (1 + tf.exp(-y)), " and silu"),
+        (lambda y: tf.nn.relu(y + y) + 1e-6, ""),
         (lambda y: tf.maximum(y, 0.01 * y), ""),
         (lambda y: (tf.nn.relu(y), y), ""),
     ],
@@ -202,13 +204,13 @@ def test_features_that_no_head_uses_go(between, dead_heads, removed):
             "with the sum before it",
         ),
         (lambda x, g: x / (tf.sqrt(mean(x * x)) + 0.1), "left"),
-        (lambda x, g: x * tf.math.rsqrt(mean(x * x, 1) + 1e-6), "nothing"),
+        (lambda x, g: x * tf.math.rsqrt(mean(x * x, 1) + 1e-6), "left"),
         (lambda x, g: x * tf.math.rsqrt(mean(x * x * g * g) + 1e-6), "left"),
     ],
 )
 def test_norms(function, words):
     report = rewritten(function, [X], [weight(32)])
-    assert words in report and ("fused" in report) == (words not in ("left", "nothing"))
+    assert words in report and ("fused" in report) == (words != "left")
 
 
 def test_a_sum_that_broadcasts_at_run_time():

@@ -12,7 +12,6 @@ from keras_hub import models
 import tf_blocksparse as bs
 from layers.checks import assert_close, f64, normal, runs_natively
 
-
 from . import tiny
 
 
@@ -30,13 +29,13 @@ def make(name, dtype):
     return model, tiny.inputs_of(model, (7, 4, 0))
 
 
-@pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit", "resnet"])
+@pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit"])
 def test_every_position_is_as_it_was(name):
     (model, x), lines = make(name, "float32"), []
     fast = bs.optimize(model, report=lines.append)
     specs = tf.nest.map_structure(lambda x, y: tf.TensorSpec(x.shape, y.dtype), model.input, x)
     unknown = fast.get_concrete_function(specs)
-    native = [] if name == "resnet" else ["PackedMatmul", "Norm", "Attention"]
+    native = ["PackedMatmul", "Norm", "Attention"]
     for function in fast, unknown:
         with runs_natively(*native):
             tf.nest.map_structure(
@@ -53,18 +52,28 @@ def test_every_position_is_as_it_was(name):
         assert error(bs.optimize(narrow, report=None)(x), exact) <= 1.5 * error(narrow(x), exact)
 
 
+def test_a_resnet_loses_its_dead_channels_and_skips_its_zero_blocks():
+    (model, x), lines = make("resnet", "float32"), []
+    kernel = next(w for w in model.weights if w.path.endswith("stack0_block0_2_conv/kernel"))
+    other = next(w for w in model.weights if w.path.endswith("stack1_block0_2_conv/kernel"))
+    kernel.assign(kernel * (np.arange(64) % 4 > 0)[:, None])
+    other.assign(other * np.kron(np.eye(4), np.ones((16, 16))))
+    with runs_natively("Conv"):
+        assert_close(bs.optimize(model, report=lines.append)(x), model(x))
+    assert "1  convolution: made sparse" in lines[0]
+
+
 @pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit"])
-def test_it_traces_again_without_the_original(name, monkeypatch):
-    monkeypatch.setattr(_fixed, "SMALL", 64)  # so that these tiny matrices are freed
+def test_a_concrete_function_holds_nothing_of_the_original(name):
     model, x = make(name, "float32")
-    expected, alive, fast = model(x), weakref.ref(model), bs.optimize(model, report=None)
+    expected = model(x)
+    alive = [weakref.ref(each) for each in (model, *(weight.value for weight in model.weights))]
     specs = tf.nest.map_structure(lambda x, y: tf.TensorSpec(x.shape, y.dtype), model.input, x)
-    fast(x)
+    concrete = bs.optimize(model, report=None).get_concrete_function(specs)
     del model
     gc.collect()
-    assert alive() is None
-    unknown = fast.get_concrete_function(specs)
-    tf.nest.map_structure(assert_close, unknown(tf.nest.map_structure(tf.constant, x)), expected)
+    assert not any(each() is not None for each in alive)
+    tf.nest.map_structure(assert_close, concrete(tf.nest.map_structure(tf.constant, x)), expected)
 
 
 @pytest.mark.parametrize(
@@ -84,5 +93,11 @@ def test_greedy_generation_gives_the_same_tokens(name, kind):
     with runs_natively("PackedMatmul", "Attention"):
         np.testing.assert_equal(model.generate(x, stop_token_ids=None), expected)
     assert "carried in parts" in lines[0]
+    other = tiny.inputs_of(model, (5, 2))
+    unoptimised = tf.function(model.generate_step)(other, None)["token_ids"]
+    np.testing.assert_array_equal(
+        model.generate(other, stop_token_ids=None)["token_ids"], unoptimised
+    )
+    assert len(model.generate_function._traces._traces) == 1
     compiled = tf.function(model.generate_function, jit_compile=True)
     np.testing.assert_array_equal(compiled(x)["token_ids"], expected["token_ids"])

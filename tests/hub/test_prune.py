@@ -19,6 +19,11 @@ def test_each_family_beats_zeroing_and_is_optimised_rightly(name):
     model = tiny.vision(name) if name == "vit" else tiny.backbone(name)
     x = normal(96, 8, 8, 3) if name == "vit" else tiny.inputs_of(model, LENGTHS)
     pruned = bs.prune(model, x, 0.5, block_size=8, report=None)
+    x = (
+        normal(48, 8, 8, 3, seed=1)
+        if name == "vit"
+        else tiny.inputs_of(model, LENGTHS[:48], seed=1)
+    )
     actual, expected = pruned(x), model(x)
     tf.nest.map_structure(assert_close, bs.optimize(pruned, report=None)(x), actual)
     for old, new in zip(model.weights, pruned.weights, strict=True):

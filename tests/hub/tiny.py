@@ -53,8 +53,8 @@ def backbone(name, **options):
     return shaken(kind(vocabulary_size=VOCABULARY, **sizes | options))
 
 
-def inputs_of(model, lengths=(7, 4, 1)):
-    tokens = np.random.default_rng(0).integers(1, VOCABULARY, (len(lengths), max(lengths)))
+def inputs_of(model, lengths=(7, 4, 1), seed=0):
+    tokens = np.random.default_rng(seed).integers(1, VOCABULARY, (len(lengths), max(lengths)))
     inputs = {
         "token_ids": tokens.astype(np.int32),
         "segment_ids": np.zeros(tokens.shape, np.int32),

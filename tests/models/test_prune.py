@@ -15,6 +15,7 @@ from tf_blocksparse.pruning import _least_squares
 
 # Few causes behind many features, as real inputs have.
 X = normal(400, 6) @ normal(6, 64, seed=1) / 3
+UNSEEN = normal(200, 6, seed=2) @ normal(6, 64, seed=1) / 3
 
 
 def quiet(model, data, density, **options):
@@ -107,7 +108,8 @@ def test_each_structure_beats_magnitude_pruning_and_is_made_narrower(name):
         force=True,
         report=None,
     )
-    assert error(pruned, model, x) < error(cut, model, x) / 2
+    unseen = UNSEEN.reshape(-1, *x.shape[1:])
+    assert error(pruned, model, unseen) < error(cut, model, unseen) / 2
     y = bs.optimize(pruned, report=lines.append)(x)
     assert_close(y, pruned(x), "bfloat16" if name == "mixed" else "float32")
     assert words in lines[0]
@@ -180,16 +182,16 @@ def test_heads_shrink_to_the_features_that_they_need(options, density, sizes):
 
 
 def test_a_query_that_is_only_a_bias_counts():
-    model, x = LowRank(), normal(400, 6, 64)
+    model, x, unseen = LowRank(), normal(400, 6, 64), normal(50, 6, 64, seed=1)
     model.parts[0].kernel.assign(0 * model.parts[0].kernel)
     model.parts[1].kernel.assign(normal(64, 96) / 4)
-    assert error(quiet(model, x, 0.9), model, x) < 0.02
+    assert error(quiet(model, x, 0.9), model, unseen) < 0.02
     assert quiet(model, x, 0.99).parts[1].kernel.numpy()[:, 16:48].any()
 
 
 def test_sizes_that_are_no_multiple_of_a_block():
     model = built(lambda x: layers.Dense(3)(layers.Dense(37)(layers.Dense(100, "relu")(x))), 50)
-    assert error(quiet(model, X[:, :50], 0.6), model, X[:, :50]) < 0.2
+    assert error(quiet(model, X[:, :50], 0.6), model, UNSEEN[:, :50]) < 0.2
 
 
 def test_inputs_that_never_vary():
@@ -251,17 +253,21 @@ def test_tied_filtered_and_recurrent_weights_are_left():
     assert all(words in lines[-1] for words in ("tied embedding", "inside a loop", "layer_filter"))
 
 
+def stated(lines):
+    """Each float output's error and agreement in the report."""
+    return np.float64(re.findall(r"relative error (.*), top-1 agreement (.*)%", lines[-1]))
+
+
 def test_the_report_is_of_examples_that_the_fit_never_saw():
     model, lines, other = built(stack, 64), [], X.copy()
-    other[7::8] = normal(50, 64)
+    held_out = np.random.default_rng(0).permutation(400) < 50
+    other[held_out] = normal(50, 64)
     pruned = bs.prune(model, other, 0.25, report=lines.append)
     np.testing.assert_equal(pruned.get_weights(), quiet(model, X, 0.25).get_weights())
-    old, new = (f64(each(other[7::8])) for each in (model, pruned))
-    stated = re.search(r"relative error (.*), top-1 agreement (.*)%", lines[-1]).groups()
+    old, new = (f64(each(other[held_out])) for each in (model, pruned))
     agreement = 100 * np.mean(old.argmax(1) == new.argmax(1))
-    np.testing.assert_allclose(
-        np.float64(stated), [error(pruned, model, other[7::8]), agreement], atol=1e-3
-    )
+    about_the_mean = np.linalg.norm(new - old) / np.linalg.norm(old - old.mean(0))
+    np.testing.assert_allclose(stated(lines), [[about_the_mean, agreement]], atol=1e-3)
     assert re.search(r"about \d:\d\d left", lines[0]) and re.search(
         r"up +\d+\.\d% of 64x256", lines[-1]
     )

@@ -13,6 +13,7 @@ def test_imports_run_one_way():
     root = Path(bs.__file__).parent
     assert {path.parent.name for path in root.glob("*/__init__.py")} == set(ORDER)
     for rank, folder in enumerate(ORDER):
-        for path in (root / folder).glob("*.py"):
+        for path in (root / folder).rglob("*.py"):
             lines = re.findall(r"^ *(?:from|import) tf_blocksparse.*", path.read_text(), re.M)
             assert not set(re.findall(r"\w+", " ".join(lines))) & set(ORDER[rank + 1 :]), path
+            assert folder != "graph" or "models" not in " ".join(lines), path

@@ -227,6 +227,32 @@ def test_ops_are_read_and_made_again():
     (call,) = (op for op in graph.get_operations() if op.type == "PartitionedCall")
     (body,) = _internals.functions_of(call)["f"]
     (op,) = (op for op in body.get_operations() if op.type == "Cumsum")
-    (eager,) = _internals.execute_like(op, [tf.constant(X[0]), tf.constant(0)])
-    (traced,) = tf.function(lambda x: _internals.copy_op(call, [x]))(X[0])
-    assert list(eager.numpy()) == list(traced.numpy()) == [3, 2, 1]
+    inputs = [tf.constant(X[0]), tf.constant(0)]
+    (eager,) = _internals.execute_eagerly("Cumsum", 1, inputs, op.node_def.attr)
+
+    @tf.function
+    def copy(x):
+        graph = tf.compat.v1.get_default_graph()
+        _internals.add_functions_of(call, graph)
+        made = _internals.create_op(graph, call.type, [-x], "copy", dict(call.node_def.attr))
+        _internals.set_input(made, 0, x)
+        return made.outputs[0]
+
+    assert list(eager.numpy()) == list(copy(X[0]).numpy()) == [3, 2, 1]
+
+
+def test_imported_functions_and_custom_gradients():
+    halved = tf.custom_gradient(lambda x: (x + 0, lambda seed: seed / 2))
+    traced = tf.function(lambda x: tf.function(halved, jit_compile=True)(x))
+    source = traced.get_concrete_function(X[0]).graph
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(source.as_graph_def())
+        with _internals.eagerly():
+            assert tf.executing_eagerly()
+    (call,) = (op for op in graph.get_operations() if op.type == "PartitionedCall")
+    assert _internals.attributes_of_callee(call)["_XlaMustCompile"].b
+    (body,) = _internals.functions_of(call)["f"]
+    (op,) = (op for op in body.get_operations() if op.type == "IdentityN")
+    assert list(_internals.traced_gradient(op)(X[0], X[0])[1].numpy()) == [0.5] * 3
+    assert _internals.holds_serialised_objects("variables")
+    assert not _internals.holds_serialised_objects("table_initializer")

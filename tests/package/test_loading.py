@@ -9,8 +9,8 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 import tf_blocksparse as bs
-from tf_blocksparse import _self_check as command
 from tf_blocksparse import _library, _native
+from tf_blocksparse import _self_check as command
 
 from .processes import output_of, run
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,25 +18,28 @@ class _Enough(Exception):
     pass
 
 
-class _Reader(keras.Model):  # type: ignore[misc]
-    """Keeps what `predict` gives it."""
+def _read(data: Any, batch_size: int | None, most: float) -> list[Any]:
+    """What `predict` would give a model."""
+    batches: list[Any] = []
+    count = 0
 
-    def __init__(self, most: float) -> None:
-        super().__init__()
-        self.run_eagerly = True
-        batches: list[Any] = []
+    def keep(batch: Any) -> tf.Tensor:
+        nonlocal count
+        batches.append(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        count += _count_of(batches[-1])
+        if count >= most:
+            raise _Enough
+        return tf.zeros([1])
 
-        def step(batch: Any) -> tf.Tensor:
-            batches.append(keras.utils.unpack_x_y_sample_weight(batch)[0])
-            if sum(map(count_of, batches)) >= most:
-                raise _Enough
-            return tf.zeros([1])
-
-        self.predict_step, self.batches = step, lambda: batches
+    reader = keras.Model()
+    reader.predict_step, reader.run_eagerly = keep, True
+    with contextlib.suppress(_Enough):
+        reader.predict(data, batch_size=batch_size, verbose=0)
+    return batches
 
 
-def count_of(batch: Any) -> int:
-    shape = tf.nest.flatten(batch)[0].shape
+def _count_of(batch: Any) -> int:
+    shape = getattr(tf.nest.flatten(batch)[0], "shape", ())
     return int(shape[0] or 0) if len(shape) else 1
 
 
@@ -48,22 +53,44 @@ def batches_of(model: Any, data: Any) -> list[Any]:
     """Without labels, and after a keras-hub model's preprocessor."""
     if any(getattr(x, "shape", (1,))[:1] == (0,) for x in tf.nest.flatten(data)):
         return []
-    is_dataset = isinstance(data, tf.data.Dataset)
-    may_be_endless = data.cardinality() < 0 if is_dataset else isinstance(data, Iterator)
-    if isinstance(data, keras.utils.PyDataset):
-        may_be_endless = data.num_batches is None
-    preprocess = (
-        getattr(model, "preprocess_samples", None) if getattr(model, "preprocessor", None) else None
-    )
-    if preprocess and not is_stream(data):
+    has_preprocessor = getattr(model, "preprocessor", None) is not None
+    if has_preprocessor and not is_stream(data):  # Keras's own reader takes no text.
         is_text = isinstance(data, list) and all(isinstance(x, str | bytes) for x in data)
         data = tf.data.Dataset.from_tensor_slices(tf.constant(data) if is_text else data).batch(32)
-    reader = _Reader(MOST_OF_ENDLESS if may_be_endless else float("inf"))
-    with contextlib.suppress(_Enough):
-        reader.predict(data, batch_size=None if is_stream(data) else _batch_size(model), verbose=0)
-    if preprocess:
-        return [keras.utils.unpack_x_y_sample_weight(preprocess(x))[0] for x in reader.batches()]
-    return list(reader.batches())
+    if isinstance(data, Iterator):  # Keras takes only tuples from one.
+        data = (batch if isinstance(batch, tuple) else (batch,) for batch in data)
+    most = MOST_OF_ENDLESS if _may_be_endless(data) else math.inf
+    batches = _read(as_arrays(data), None if is_stream(data) else _batch_size(model), most)
+    if not has_preprocessor:
+        return batches
+    return [keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))[0] for x in batches]
+
+
+def as_arrays(data: Any) -> Any:
+    """A list of numbers, or of lists of them, is one array."""
+    is_numbers = isinstance(data, list) and all(
+        type(x) in (int, float) for x in tf.nest.flatten(data)
+    )
+    return tf.constant(data).numpy() if is_numbers else data
+
+
+def as_they_come(stream: Any) -> list[Any]:
+    """Its batches, labels and all."""
+    batches, count = [], 0
+    has_length = hasattr(stream, "on_epoch_end") and not _may_be_endless(stream)
+    for batch in itertools.islice(stream, len(stream) if has_length else None):
+        batches.append(batch)
+        if (count := count + _count_of(batch)) >= MOST_OF_ENDLESS and _may_be_endless(stream):
+            break
+    return batches
+
+
+def _may_be_endless(data: Any) -> bool:
+    if isinstance(data, tf.data.Dataset):
+        return bool(data.cardinality() < 0)
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches is None
+    return isinstance(data, Iterator)
 
 
 def _batch_size(model: Any) -> int:

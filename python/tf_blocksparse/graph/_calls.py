@@ -17,15 +17,16 @@ class Declared:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_signature: bool = False  # then a call's values are converted to its dtypes
+    names: Sequence[str] = ()  # of a signature's positional arguments
     is_own: bool = True  # false for a method, which only may take what its model takes
 
     @classmethod
     def of(cls, model: Any) -> Declared:
         if signature := getattr(model, "structured_input_signature", None):
-            return cls(*signature, is_signature=True)
+            return cls(signature[0], signature[1], True, _parameters(model))
         signature = getattr(model, "input_signature", None)
         if isinstance(signature, Sequence):
-            return cls(signature, is_signature=True)
+            return cls(signature, {}, True, _parameters(model))
         owner = getattr(model, "__self__", model)
         if isinstance(signature := getattr(owner, "input_signature", None), Mapping):
             return cls([dict(signature)], signature, is_own=owner is model)  # as transformers has
@@ -49,6 +50,10 @@ class Declared:
         is_whole = self.is_signature or (self.args and None not in tf.nest.flatten(self.args))
         kwargs = self.kwargs if self.is_signature else {}
         return Call.of(self, self.args, kwargs) if self.is_own and is_whole else None
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(getattr(getattr(function, "function_type", None), "parameters", ()))
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,10 +84,11 @@ class Call:
 
         # A signature with one input also takes it by position.
         sole = list(declared.kwargs.values()) if len(declared.kwargs) == 1 else []
+        by_name = {**dict(zip(declared.names, declared.args, strict=False)), **declared.kwargs}
         specs = [*(declared.args or sole), *[None] * len(args)]
         structure = (
             tuple(map(marked, specs, args)),
-            {name: marked(declared.kwargs.get(name), given) for name, given in kwargs.items()},
+            {name: marked(by_name.get(name), given) for name, given in kwargs.items()},
         )
         return cls(structure, tf.nest.flatten(structure))
 
@@ -117,26 +123,17 @@ def _marked(spec: Any, given: Any, converts: bool) -> Any:
     if not tf.nest.is_nested(given):
         return given
     if isinstance(given, Mapping):
-        specs = spec if isinstance(spec, Mapping) else {}
-        specs = specs or {x.name: x for x in tf.nest.flatten(spec) if hasattr(x, "name")}
-        leaves = [_marked(specs.get(name), given[name], converts) for name in sorted(given)]
-    elif isinstance(given, list | tuple):
-        specs = list(spec.values()) if isinstance(spec, Mapping) else spec
-        specs = specs if isinstance(specs, list | tuple) else [specs]
-        leaves = [*map(_marked, [*specs, *[None] * len(given)], given, [converts] * len(given))]
-    else:
-        leaves = [_marked(None, leaf, converts) for leaf in tf.nest.flatten(given)]
-    return _like(given, leaves)
-
-
-def _like(given: Any, children: list[Any]) -> Any:
-    """A container of the same kind. A child that was a list of numbers may now be one tensor."""
-    if isinstance(given, Mapping):
-        by_name = dict(zip(sorted(given), children, strict=True))
-        return {name: by_name[name] for name in given}
+        # Keras also takes a list of inputs as a dict, by their names.
+        named = {x.name: x for x in tf.nest.flatten(spec) if hasattr(x, "name")}
+        by_name = spec if isinstance(spec, Mapping) else named
+        return {name: _marked(by_name.get(name), each, converts) for name, each in given.items()}
     if type(given) in (list, tuple):
-        return type(given)(children)
-    return tf.nest.pack_sequence_as(given, tf.nest.flatten(children))
+        specs = list(spec.values()) if isinstance(spec, Mapping) else spec
+        specs = [*(specs if isinstance(specs, list | tuple) else [specs]), *[None] * len(given)]
+        return type(given)(_marked(*pair, converts) for pair in zip(specs, given, strict=False))
+    specs = tf.nest.flatten(spec) + [None] * len(leaves := tf.nest.flatten(given))
+    marked = [_marked(*pair, converts) for pair in zip(specs, leaves, strict=False)]
+    return tf.nest.pack_sequence_as(given, marked)
 
 
 def _input(declared: Any, given: Any) -> Input:
@@ -162,7 +159,7 @@ def _outline(structure: Any) -> Hashable:
         return type(structure), *((name, _outline(structure[name])) for name in sorted(structure))
     if isinstance(structure, list | tuple):
         return type(structure), *map(_outline, structure)
-    return None if isinstance(structure, Input) else type(structure)
+    return None if isinstance(structure, Input) else id(type(structure))
 
 
 def _python_key(value: Any) -> Hashable:

@@ -17,6 +17,8 @@ Outputs = Mapping[str, Array]  # of one batch, by name
 # How far rounding may move an element of a deep model's output, relative to the output's size.
 _ROUNDING = {tf.float32: 2e-3, tf.float16: 0.05, tf.bfloat16: 0.25}
 _TIES = {tf.float32: 0.01, tf.float16: 0.05, tf.bfloat16: 0.2}  # the share of choices that may flip
+_MASKED = 1e4  # the size from which an element that did not change is taken for a mask's fill
+RUNS_BEFORE_REFUSING = 12  # of the original, since a random choice may repeat by chance
 _FEWEST_ROWS = 8  # for each column to have a mean of its own
 _TIMING_SECONDS, _MOST_ROUNDS = 2.0, 25
 
@@ -65,7 +67,10 @@ class Difference:
         finite = np.isfinite(expected)
         if not np.isfinite(actual[finite]).all():
             return cls(name, np.inf, True, "has NaN or infinity where the original has a number")
-        actual, expected = np.where(finite, actual, 0), np.where(finite, expected, 0)
+        # A masked logit would swamp the spread of the others, so their mean stands in for it.
+        counts = finite & ~((actual == expected) & (abs(expected) >= _MASKED))
+        means = np.where(counts, expected, 0).sum(0) / np.maximum(counts.sum(0), 1)
+        actual, expected = np.where(counts, actual, means), np.where(counts, expected, means)
         typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
         excess = abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical)
         fault = None

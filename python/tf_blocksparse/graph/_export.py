@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_blocksparse.graph._calls import Call, Declared, Input
-from tf_blocksparse.graph._snapshots import read_handle
+from tf_blocksparse.graph._snapshots import read_handle, table_contents
 from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph.ir import variables
 from tf_blocksparse.graph.ir.graph import Node, Value
@@ -23,6 +26,7 @@ def call_to_export(declared: Declared, last: Call | None, signature: Any) -> Cal
         raise ValueError("export: call it once first, or give an input_signature")
     args, kwargs = last.with_inputs([_spec(x, declared) for x in last.inputs]) if last else ((), {})
     if signature is not None:
+        signature = signature if isinstance(signature, list | tuple) else [signature]
         # If the signature has more arguments than the call had, the call gave them by keyword.
         covers_keywords = len(signature) > len(args)
         args = (*signature, *args[len(signature) :])
@@ -66,11 +70,21 @@ def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
     # Keywords with Python values are part of the export, and may be left out.
     module.serve.get_concrete_function(*args, **kwargs)
     kwargs = {name: each for name, each in kwargs.items() if _has_tensors(each)}
-    signature = module.serve.get_concrete_function(*args, **kwargs)
+    module.serve.get_concrete_function(*args, **kwargs)
+    flat = tf.function(with_arguments(lambda xs: _flat(concrete(*xs))), autograph=False)
+    signature = flat.get_concrete_function(*args, **kwargs)
     captured = {id(handle) for handle in concrete.captured_inputs}
     held = [*trace.context.store.variables.values(), *trace.live_variables()]
     module.held = [each for each in held if id(each.handle) in captured] + tracked
     tf.saved_model.save(module, path, dict.fromkeys(("serve", "serving_default"), signature))
+
+
+def _flat(outputs: Any) -> Any:
+    """A signature gives a tensor, a list of them or a dict of them, and nothing deeper."""
+    leaves = [(path, y) for path, y in keras.tree.flatten_with_path(outputs) if y is not None]
+    if len(leaves) == len(tf.nest.flatten(outputs)) and all(len(path) < 2 for path, _ in leaves):
+        return outputs
+    return {"_".join(map(str, path)): y for path, y in leaves}
 
 
 def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor]]:
@@ -78,10 +92,14 @@ def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor
 
     A loaded signature has only the handles of its resources, and those cannot be saved.
     """
-    is_trackable = hasattr(owner, "signatures") or hasattr(owner, "trainable_variables")
-    is_trackable = is_trackable and not isinstance(owner, tf.types.experimental.ConcreteFunction)
-    parts = tf.train.TrackableView(owner).descendants() if is_trackable else []
+    holders = [owner]
+    if inspect.isfunction(owner):
+        variables_of_closure = inspect.getclosurevars(owner)
+        holders = [*variables_of_closure.nonlocals.values(), *variables_of_closure.globals.values()]
+    parts = [part for holder in holders for part in _parts_of(holder)]
     tracked = [x for x in parts if hasattr(x, "resource_handle") or hasattr(x, "asset_path")]
+    captured = {id(tensor) for tensor in trace.outer.values()}
+    tracked = [each for each in tracked if id(_handle(each)) in captured]
     known = {id(_handle(each)) for each in (*tracked, *trace.live_variables())}
     handles = {}
     for value, tensor in trace.outer.items():
@@ -89,6 +107,14 @@ def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor
             tracked.append(copy)
             handles[id(tensor)] = _handle(copy)
     return tracked, handles
+
+
+def _parts_of(holder: Any) -> list[Any]:
+    marks = ("signatures", "trainable_variables", "resource_handle", "asset_path")
+    if isinstance(holder, type | types.ModuleType | tf.types.experimental.ConcreteFunction):
+        return []
+    is_trackable = any(hasattr(holder, mark) for mark in marks)
+    return list(tf.train.TrackableView(holder).descendants()) if is_trackable else []
 
 
 def _handle(resource: Any) -> tf.Tensor:
@@ -112,15 +138,15 @@ def _copy_of(value: Value, tensor: tf.Tensor) -> Any:
 
 
 def _copy_of_table(handle: tf.Tensor, uses: list[Node]) -> Any:
-    typed = next((node for node in uses if {"Tin", "Tout"} <= node.attributes.keys()), None)
-    if typed is None:
+    if not (contents := table_contents(handle, uses)):
         return None
-    key_dtype, value_dtype = (tf.as_dtype(typed.attribute(name)) for name in ("Tin", "Tout"))
-    keys, values = tf.raw_ops.LookupTableExportV2(
-        table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
-    )
+    keys, values = contents
+    key_dtype, value_dtype = keys.dtype, values.dtype
     # Each lookup brings its own default.
     default = tf.zeros(values.shape[1:], value_dtype)
+    only_reads = all(node.type.startswith(("LookupTableFind", "LookupTableSize")) for node in uses)
+    if only_reads and values.shape.rank == 1 and len(keys):  # This kind takes more dtypes.
+        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
     table = tf.lookup.experimental.MutableHashTable(key_dtype, value_dtype, default)
     table.insert(keys, values)
     return table

@@ -41,7 +41,9 @@ class Captured:
         tensors = function.captured_inputs
         graph, values = read_function(function.graph, len(tensors), on_gpu)
         captured = cls(graph, dict(zip(values, tensors, strict=True)), {}, set())
-        names = {id(each.handle): each.name.removesuffix(":0") for each in function.variables}
+        names: dict[Hashable, str] = {
+            id(each.handle): each.name.removesuffix(":0") for each in function.variables
+        }
         keys: dict[Value, Hashable] = {value: id(x) for value, x in captured.outer.items()}
         keys |= variables.declared_in(graph)
         for node in graph.walk():  # A TensorFlow 1 graph makes its own handles.
@@ -49,7 +51,7 @@ class Captured:
                 captured._capture(node, keys)
         graph.refresh()
         for value, key in keys.items():
-            captured._classify(value, Source(key, lambda: None, names.get(key, "")))  # type: ignore[call-overload]
+            captured._classify(value, key, names.get(key, ""))
         return captured
 
     def _capture(self, node: Node, keys: dict[Value, Hashable]) -> None:
@@ -58,22 +60,28 @@ class Captured:
         keys[handle] = keys.pop(node.outputs[0], node.attribute("shared_name"))
         node.outputs[0].replace(handle)
 
-    def _classify(self, value: Value, source: Source) -> None:
-        tensor = self.outer.get(value)
+    def _classify(self, value: Value, key: Hashable, name: str) -> None:
+        tensor, node = self.outer.get(value), value.node
         if tensor is not None and tf.is_symbolic_tensor(tensor):  # of the caller's own trace
             return
-        if value.dtype != tf.resource and not variables.is_reference(value):
-            dtype, source.read = value.dtype, lambda: tensor
-        elif not variables.is_only_read(value) or (tensor is None and value.dtype == tf.resource):
-            self.written.add(source.key)
+        read: Callable[[], tf.Tensor]
+        if not is_variable(value):
+            dtype, read = value.dtype, lambda: tensor
+        elif not variables.is_only_read(value) or (node and value.dtype == tf.resource):
+            self.written.add(key)
             return
-        elif value.node:
-            dtype, source.name = value.dtype.base_dtype, value.node.name
-            source.read = functools.partial(_read_reference, value.node.type, value.node.attributes)
-        elif (dtype := variables.dtype_read(value)) is not None:
-            source.read = functools.partial(read_handle, tensor, dtype)
+        elif node:
+            dtype, name = value.dtype.base_dtype, node.name
+            read = functools.partial(_read_reference, node.type, node.attributes)
+        else:
+            dtype = variables.dtype_read(value)
+            read = functools.partial(read_handle, tensor, dtype)
         if dtype is not None and (dtype.is_numeric or dtype.is_bool):
-            self.readable[value] = source
+            self.readable[value] = Source(key, read, name)
+
+
+def is_variable(value: Value) -> bool:
+    return value.dtype == tf.resource or variables.is_reference(value)
 
 
 def read_handle(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -82,6 +90,16 @@ def read_handle(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         # Once gathered from, a variable is copied by every read.
         tf.raw_ops.DisableCopyOnRead(resource=handle)
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+
+
+def table_contents(handle: tf.Tensor, uses: list[Node]) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """A lookup table's keys and values, if one of the nodes that use it tells their dtypes."""
+    for node in uses:
+        if node.type.startswith("LookupTable") and {"Tin", "Tout"} <= node.attributes.keys():
+            dtypes = {"Tkeys": node.attribute("Tin"), "Tvalues": node.attribute("Tout")}
+            keys, values = tf.raw_ops.LookupTableExportV2(table_handle=handle, **dtypes)
+            return keys, values
+    return None
 
 
 def _read_reference(op: str, attributes: Any) -> tf.Tensor:
@@ -126,11 +144,8 @@ class Snapshots:
 
     def would_mix(self, captured: Captured, written: set[Hashable]) -> bool:
         """Whether it reads a weight for the first time, after others have changed."""
-        keys = {source.key for source in captured.readable.values()} - written
-        is_variable = {
-            s.key for x, s in captured.readable.items() if x.dtype == tf.resource or x.node
-        }
-        if not (keys & is_variable) - self._taken.keys():
+        keys = {source.key for x, source in captured.readable.items() if is_variable(x)}
+        if not keys - written - self._taken.keys():
             return False
         taken = (self._taken[key] for key in self._used - written)
         return any(as_array(s.read()).tobytes() != old.array().tobytes() for s, old in taken)
@@ -141,7 +156,7 @@ class Snapshots:
         for value, source in captured.readable.items():
             if source.key in written:
                 continue
-            if value.dtype == tf.resource or variables.is_reference(value):
+            if is_variable(value):
                 variables.freeze(value, self.take(source))
             else:
                 value.replace(Value.of(self.take(source)))

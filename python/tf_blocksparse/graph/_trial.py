@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,53 +13,54 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call
+from tf_blocksparse.graph._calls import Call, Declared
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
+from tf_blocksparse.graph._snapshots import table_contents
 from tf_blocksparse.graph._tolerance import within_tolerance
 from tf_blocksparse.graph._traces import Trace, Traces
+from tf_blocksparse.graph.ir import variables
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.lowering.switches import SWITCHES
+
+_TABLE_WRITES = ("LookupTableImport", "LookupTableInsert", "LookupTableRemove")
 
 
 def arguments_of(model: Any, examples: Any) -> list[tuple[Any, Any]]:
     """The positional and the keyword arguments of each call."""
-    is_model = hasattr(model, "layers")
-    if is_model or _batches.is_stream(examples):
-        batches = _batches.batches_of(model, examples)
+    if hasattr(model, "layers"):
+        calls = [((batch,), {}) for batch in _batches.batches_of(model, examples)]
     else:
-        batches = [examples]
-    if not batches or not any(np.size(x) for x in tf.nest.flatten(batches[0], True)):
+        batches = _batches.as_they_come(examples) if _batches.is_stream(examples) else [examples]
+        calls = [_for_function(model, batch) for batch in batches]
+    if not calls or not any(np.size(x) for x in tf.nest.flatten(calls[0], True)):
         raise ValueError("optimize: `examples` is empty")
-    return [((batch,), {}) if is_model else _for_function(model, batch) for batch in batches]
+    return calls
 
 
 def _for_function(function: Any, batch: Any) -> tuple[Any, Any]:
-    if signature := getattr(function, "structured_input_signature", None):
-        if isinstance(batch, Mapping) and signature[1]:
-            if missing := sorted(signature[1].keys() - batch.keys()):
-                raise ValueError(f"optimize: `examples` lacks the input {missing[0]!r}")
-            return (), {name: batch[name] for name in signature[1]}
-        count, names = len(signature[0]), []
-    else:
-        parameters = inspect.signature(function).parameters.values()
-        names = [each.name for each in parameters]
-        takes_any = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-        count = 2 if takes_any and not isinstance(function, keras.Layer) else len(names)
-    if isinstance(batch, Mapping) and set(batch) <= set(names):
-        return (), batch
-    is_several = isinstance(batch, tuple | list) and all(map(_is_argument, batch)) and count > 1
-    if is_several or (isinstance(batch, tuple) and len(batch) == 1):
+    """A dict holds keywords if it has the function's names, and a tuple holds its arguments."""
+    names, most = _parameters_of(function)
+    if isinstance(batch, Mapping) and batch.keys() & set(names):
+        declared = Declared.of(function)
+        if declared.is_signature and (missing := [name for name in names if name not in batch]):
+            raise ValueError(f"optimize: `examples` lacks the input {missing[0]!r}")
+        if declared.is_signature or batch.keys() <= set(names):
+            return (), {name: batch[name] for name in names if name in batch}
+    if isinstance(batch, tuple):  # What the function has no place for is a label.
+        return batch[:most], {}
+    if isinstance(batch, list) and most > 1 and all(hasattr(x, "shape") for x in batch):
         return batch, {}
-    return (np.asarray(batch, np.float32) if _is_numbers(batch) else batch,), {}
+    return (_batches.as_arrays(batch),), {}
 
 
-def _is_numbers(batch: Any) -> bool:
-    return isinstance(batch, list) and all(type(x) is float for x in tf.nest.flatten(batch))
-
-
-def _is_argument(value: Any) -> bool:
-    return not isinstance(value, list | float)
+def _parameters_of(function: Any) -> tuple[list[str], int]:
+    """Their names, and how many it takes by position."""
+    signature = getattr(function, "function_type", None) or inspect.signature(function)
+    parameters = signature.parameters.values()
+    names = [x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    takes_any = any(x.kind is x.VAR_POSITIONAL for x in parameters)
+    return names, sys.maxsize if takes_any else len(names)
 
 
 class _Attempt:
@@ -67,20 +70,21 @@ class _Attempt:
             traces.get(call)
         self._dtype = traces.get(calls[0]).context.least_precise
         self._expected = self._run(lambda trace: trace.original)
-        again = self._run(lambda trace: trace.original)
-        self.steady = _comparison.steady_outputs(self._expected, again, self._dtype)
+        self.steady = set(self._expected[0])
+        self.find_random_outputs(1)
+
+    def find_random_outputs(self, runs: int) -> None:
+        for _ in range(runs):
+            again = self._run(lambda trace: trace.original)
+            self.steady &= _comparison.steady_outputs(self._expected, again, self._dtype)
 
     def _run(self, function_of: Callable[[Trace], Any], most: int | None = None) -> list[Outputs]:
         """Each call starts from the variables as they were, and leaves them so."""
         results = []
         for call in self._calls[:most]:
             trace = self._traces.get(call)
-            state = [(each, each.read_value()) for each in trace.live_variables()]
-            try:
+            with _state_restored(trace):
                 results.append(_named(function_of(trace)(*(x.value for x in call.inputs))))
-            finally:
-                for variable, value in state:
-                    variable.assign(value)
         return results
 
     def differences(self) -> dict[str, Difference]:
@@ -101,6 +105,27 @@ class _Attempt:
             lambda: self._run(lambda trace: trace.original, 1),
             lambda: self._run(lambda trace: trace.function, 1),
         )
+
+
+@contextlib.contextmanager
+def _state_restored(trace: Trace) -> Iterator[None]:
+    """That of the variables and the tables that it writes."""
+    values = [(variable, variable.read_value()) for variable in trace.live_variables()]
+    tables = []
+    for value, handle in trace.outer.items():
+        uses = variables.uses_of(value)
+        if any(node.type.startswith(_TABLE_WRITES) for node in uses):
+            tables.append((handle, table_contents(handle, uses)))
+    try:
+        yield
+    finally:
+        for variable, old in values:
+            variable.assign(old)
+        for handle, contents in tables:
+            if contents:
+                tf.raw_ops.LookupTableImportV2(
+                    table_handle=handle, keys=contents[0], values=contents[1]
+                )
 
 
 def _named(results: Any) -> Outputs:
@@ -124,6 +149,8 @@ def run(traces: Traces, calls: list[Call], tolerance: float) -> str:
     attempt = within_tolerance(build, tolerance) if traces.int8 else _Attempt(traces, calls)
     differences = attempt.differences()
     has_int8 = traces.int8 and traces.int8.candidates.keys() - traces.int8.floats
+    if not has_int8 and any(differences[name].fault for name in attempt.steady):
+        attempt.find_random_outputs(_comparison.RUNS_BEFORE_REFUSING)
     lines = ["On the examples, against the original:"]
     for name, difference in differences.items():
         if name in attempt.steady and difference.fault and not has_int8:

@@ -90,7 +90,7 @@ class Variables:
 
     def stored(self, constant: Constant, readers: Iterable[Node]) -> Stored | str:
         """The variable that it is a view of, if only those nodes read it. Or else why not."""
-        views = []
+        views: list[View] = []
         while constant.view:
             views.insert(0, constant.view)
             constant = constant.operands[0]

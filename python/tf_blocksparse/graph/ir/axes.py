@@ -5,7 +5,7 @@ Narrowing and `prune` follow units through a graph with these.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
 
 import numpy as np
 
@@ -14,15 +14,19 @@ from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm
 
-_BATCH, _LENGTH, _HEADS, _FEATURES = range(4)  # of attention's queries, keys, values and result
+_HEADS, _FEATURES = 2, 3  # axes of attention's queries, keys, values and result
 
 
-class Place(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Place:
     """`count` units along an axis, each a run of `run` elements. They repeat to fill the axis."""
 
     axis: int
     count: int
     run: int = 1
+
+    def at(self, axis: int) -> Place:
+        return Place(axis, self.count, self.run)
 
     def unit_of_each(self, size: int) -> Array:
         return np.arange(size) // self.run % self.count
@@ -50,20 +54,20 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     if isinstance(node.operation, Norm):
         return [place] if place.axis < y.rank - 1 else None
     if order := build.permutation(node):
-        return [place._replace(axis=order[place.axis]), *others]
+        return [place.at(order[place.axis]), *others]
     if stock_ops.is_reshape(node):
         before = _across_reshape(y, x, place)
         return [before, *others] if before else None
     if node.op == "Pad" and (pads := node.inputs[1].integers()):
         return None if any(pads[2 * place.axis : 2 * place.axis + 2]) else [place, *others]
     if stock_ops.is_elementwise(node):
-        return [_broadcast(each, place._replace(axis=place.axis - y.rank)) for each in node.inputs]
+        return [_broadcast(each, place.at(place.axis - y.rank)) for each in node.inputs]
     return None
 
 
 def _broadcast(x: Value, from_end: Place) -> Place | None:
     axis = x.rank + from_end.axis
-    return None if axis < 0 or x.axes[axis] == 1 else from_end._replace(axis=axis)
+    return None if axis < 0 or x.axes[axis] == 1 else from_end.at(axis)
 
 
 def _across_reshape(value: Value, other: Value, place: Place) -> Place | None:
@@ -71,9 +75,10 @@ def _across_reshape(value: Value, other: Value, place: Place) -> Place | None:
     stride = sizes.product([place.run, *value.axes[place.axis + 1 :]])
     for axis, size in enumerate(other.axes):
         run = sizes.divide(stride, sizes.product(other.axes[axis + 1 :]))
-        if isinstance(run, int) and isinstance(size, int) and run and size:
-            if size % (run * place.count) == 0:
-                return Place(axis, place.count, run)
+        if not (isinstance(run, int) and isinstance(size, int) and run and size):
+            continue
+        if size % (run * place.count) == 0:
+            return Place(axis, place.count, run)
     return None
 
 
@@ -88,6 +93,6 @@ def _through_attention(node: Node, place: Place) -> list[Place | None] | None:
     run = sizes.divide(place.run, group or 0)
     if key.axes[_HEADS] != 1 and not isinstance(run, int):
         return None
-    of_keys = place._replace(run=run) if isinstance(run, int) else None
-    of_terms = [None if term.axes[1] == 1 else place._replace(axis=1) for term in terms]
+    of_keys = Place(_HEADS, place.count, run) if isinstance(run, int) else None
+    of_terms = [None if term.axes[1] == 1 else place.at(1) for term in terms]
     return [place, of_keys, of_keys, *of_terms]

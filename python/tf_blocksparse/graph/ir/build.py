@@ -65,7 +65,7 @@ def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1
     key = tuple(elements), dtype, rank
     if key not in graph.size_values:
         value = typed(graph, Sizes(tuple(elements), origins), inputs).add_output(dtype, shape)
-        value.elements = np.array(elements, object).reshape(shape)
+        value.elements = tuple(elements)
         graph.size_values[key] = value
     return graph.size_values[key].current()
 

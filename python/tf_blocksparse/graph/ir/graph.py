@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir import sizes
-from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.operations import Operation
 from tf_blocksparse.graph.ir.sizes import Shape, Size
 
@@ -31,7 +31,9 @@ class Value:
         self.dtype, self.graph, self.node, self.constant = dtype, graph, node, constant
         self.readers: list[Node] = []
         self.shape: Shape | None = None  # None if not even the rank is known
-        self.elements: Array | None = None  # of integers that hold sizes; None for an unknown one
+        # Of a few integers that hold sizes, with None for one that is not known. An array of
+        # objects would hide its cycles from the garbage collector.
+        self.elements: tuple[Size | None, ...] | None = None
         self._replacement: Value | None = None
         self.set_shape(shape)
 

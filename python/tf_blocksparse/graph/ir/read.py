@@ -65,7 +65,8 @@ def _is_reference(tensor: tf.Tensor) -> bool:
 
 def _in_order(roots: Sequence[tf.Operation]) -> Iterator[tf.Operation]:
     """Each op that these need, after its inputs. Only an old loop's back edge comes later."""
-    seen, back_edges = set(), []
+    seen: set[tf.Operation] = set()
+    back_edges: list[tf.Operation] = []
     stack = [(op, False) for op in reversed(roots)]
     while stack or back_edges:
         op, is_ready = stack.pop() if stack else (back_edges.pop(), False)

@@ -35,7 +35,7 @@ def infer(node: Node) -> None:
         is_short = output.rank in (0, 1) and (output.size or 0) in range(1, _MOST_ELEMENTS + 1)
         elements = _elements(node, index) if is_short and output.dtype in _INTEGERS else None
         fits = elements is not None and np.size(elements) == output.size
-        output.elements = np.array(elements, object).reshape(output.axes) if fits else None
+        output.elements = tuple(np.array(elements, object).flat) if fits else None
 
 
 def _merge(value: Value, inferred: Inferred) -> None:
@@ -49,12 +49,12 @@ def _merge(value: Value, inferred: Inferred) -> None:
 def elements_of(value: Value) -> Array | None:
     """Each is an integer, an unknown size, or None."""
     if value.elements is not None:
-        return value.elements
+        return np.array(value.elements, object).reshape([-1] * value.rank)
     if value.dtype not in _INTEGERS or value.size is None or value.size > _MOST_ELEMENTS:
         return None
     if value.constant:
         return value.constant.array().astype(object)
-    return np.full(value.axes, None, object)  # type: ignore[arg-type]
+    return np.full([value.size] * value.rank, None, object) if value.rank < 2 else None
 
 
 def _is_size(element: Any) -> bool:

@@ -105,7 +105,7 @@ def slice_index(node: Node) -> list[Any] | None:
 
 
 def _bounds(vector: Value, count: int) -> list[Any]:
-    known = vector.integers() or ([] if vector.elements is None else list(vector.elements.flat))
+    known = vector.integers() or vector.elements or ()
     if len(known) != count:
         return [Dynamic] * count
     return [each if isinstance(each, int) else Dynamic for each in known]

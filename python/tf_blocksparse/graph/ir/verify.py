@@ -13,7 +13,8 @@ class MalformedGraphError(AssertionError):
 
 def verify(graph: Graph, visible: frozenset[Value] = frozenset()) -> None:
     """`visible` has the values of the graphs round it."""
-    defined, done = {*visible, *graph.arguments}, set()
+    defined = {*visible, *graph.arguments}
+    done: set[Node] = set()
     for node in graph.nodes:
         for value in node.inputs:
             is_captured = value.node is None and value.graph is not None and not value.graph.parent

@@ -113,7 +113,9 @@ class Writer:
             results = tf.function(lambda: bodies[0](), autograph=False, jit_compile=True)()
         elif node.type == "Call":
             apart = {"_noinline": True}
-            results = tf.function(lambda: bodies[0](), autograph=False, experimental_attributes=apart)()
+            results = tf.function(
+                lambda: bodies[0](), autograph=False, experimental_attributes=apart
+            )()
         elif node.type == "If":
             results = tf.cond(inputs[0], *bodies)
         else:

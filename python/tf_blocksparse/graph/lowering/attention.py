@@ -65,7 +65,9 @@ def emit_fused(attention: Attention, read: ReadConstant, *inputs: tf.Tensor) -> 
     dtype = query.dtype if query.dtype == value.dtype else tf.float32
     biases = [bias if factor == 1 else bias * factor for bias, factor in folded.biases]
     outputs = attention_outputs(
-        *(tf.cast(x, dtype) for x in (query, key, value)),
+        tf.cast(query, dtype),
+        tf.cast(key, dtype),
+        tf.cast(value, dtype),
         mask=functools.reduce(operator.and_, folded.masks) if folded.masks else None,
         scale=folded.scale,
         soft_cap=folded.soft_cap,

@@ -11,6 +11,7 @@ from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Route
+from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import attention, linear, lookup
 from tf_blocksparse.ops._norms import fused_norm
@@ -37,6 +38,8 @@ def lower(graph: Graph, context: Context) -> None:
             node.emit = functools.partial(_emit_route, operation)
         elif node.op == "XlaDynamicUpdateSlice" and context.target == "cpu" and not is_portable():
             node.emit = _emit_update_in_place
+        elif node.op == "StridedSlice" and context.target == "stock" and is_reshape(node):
+            node.emit = functools.partial(_emit_new_axes, slice_index(node))
     if context.target == "cpu":
         _run_one_after_another([node for node, each in products.items() if each.kind == "product"])
 
@@ -63,6 +66,13 @@ def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:
     row_experts = tf.gather(tf.reshape(experts, [-1]), routing.order)
     chosen = tf.gather(shares, experts, batch_dims=1)
     return routing.order // route.top, row_experts, routing.sizes, routing.places, chosen
+
+
+def _emit_new_axes(index: Any, read: ReadConstant, x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
+    """LiteRT has no slice that adds axes to a mask of unknown shape."""
+    for axis in (axis for axis, each in enumerate(index) if each is None):
+        x = tf.expand_dims(x, axis)
+    return x
 
 
 def _emit_update_in_place(read: ReadConstant, x: tf.Tensor, update: tf.Tensor, start: Any) -> Any:

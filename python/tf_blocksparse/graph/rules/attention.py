@@ -79,7 +79,7 @@ def _first_product(scores: Value, labels: Labels) -> tuple[_Operand, _Operand, A
         raise NoMatch("the ranks of its inputs are not known")
     left, right = scores.inputs
     pairs = list(zip(letters.left + letters.right, left.axes + right.axes, strict=True))
-    named = {
+    named: dict[str, Group] = {
         letter: (labels.new(sizes.broadcast(size for a, size in pairs if a == letter)),)
         for letter in dict(pairs)
     }
@@ -129,9 +129,8 @@ def _roles(labels: Labels, axes: Axes, query: _Operand, key: _Operand, value: _O
     group = own[:-1] if is_known(own[:-1]) else ()
     depth = tuple(a for a in of_query if a in of_key and a not in rows + keys)
     value_depth = tuple(a for a in of_value if a not in rows + keys + of_query)
-    if not all(
-        is_known(each) and labels.size(each) <= MAX_HEAD_SIZE for each in (depth, value_depth)
-    ):  # type: ignore[operator]
+    widths = map(labels.size, (depth, value_depth))
+    if not all(isinstance(width, int) and 0 < width <= MAX_HEAD_SIZE for width in widths):
         raise NoMatch(f"its heads are not known to be at most {MAX_HEAD_SIZE} wide")
     batch = shared[: len(shared) - len(heads)]
     return _Roles(batch, heads, group, own[len(group) :], keys, depth, value_depth)

@@ -84,7 +84,9 @@ class _Bounds:
         start, result = self.loops[state]
 
         def after_step(before: float) -> float:
-            return _Bounds(self.context, self.loops, {**self.known, state: before}).of(result, steps)
+            return _Bounds(self.context, self.loops, {**self.known, state: before}).of(
+                result, steps
+            )
 
         bound = max(self.of(start, steps), after_step(0.0))
         return bound if after_step(bound) <= bound else math.inf

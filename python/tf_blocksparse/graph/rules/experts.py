@@ -42,8 +42,8 @@ def _most_chosen(shares: Value, axis: int) -> int | None:
         alike = [x for x in inputs if x.rank == shares.rank and x.axes[axis] == shares.axes[axis]]
         return next(filter(None, (_most_chosen(x, axis) for x in alike)), None)
     if node.op == "Sum" and not node.attribute("keep_dims") and inputs[0].rank == shares.rank + 1:
-        (summed,) = stock_ops.axes_of(inputs[1], inputs[0].rank) or [None]
-        if summed is not None and isinstance(count := inputs[0].axes[summed], int):
+        summed, *_ = stock_ops.axes_of(inputs[1], inputs[0].rank) or [-1]
+        if summed >= 0 and isinstance(count := inputs[0].axes[summed], int):
             return count * (_most_chosen(inputs[0], axis + (axis >= summed)) or 0) or None
     if stock_ops.is_reshape(node) and shares.shape == (*inputs[0].axes, 1):
         return _most_chosen(inputs[0], axis) if axis < inputs[0].rank else None

@@ -30,71 +30,71 @@ _CHOICES = ("ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "TopKV2", *sto
 # These turn noise on a small value, or on a large angle, into a large error.
 _MAGNIFYING = ("Cos", "Inv", "Log", "Log1p", "Reciprocal", "Sin")
 # After these, features have a scale that the model set.
-_BOUNDED = ("Attention", "Norm", "Sigmoid", "Softmax", "Tanh")
-_LAYERS = ("Linear", "Lookup", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "GatherV2")
+_BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
+_LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "GatherV2")
 
 
 def choose_precisions(graph: Graph, context: Context) -> None:
     if context.int8 is None:
         return
     nodes = list(graph.walk())
-    layers = {n: n.operation for n in nodes if isinstance(n.operation, Linear | Lookup)}
     products = {
-        n: each for n, each in layers.items() if isinstance(each, Linear) and not each.window
+        node: node.operation
+        for node in nodes
+        if isinstance(node.operation, Linear) and not node.operation.window
     }
     total = sum({each.weight.key: each.weight.size for each in products.values()}.values())
-    magnified, raw = _magnified_values(nodes), _raw_values(nodes)
+    magnified, raw = _magnified_values(nodes), _raw_values(graph, nodes)
     readers: dict[tuple[Graph, Value], list[Node]] = collections.defaultdict(list)
-    for node, layer in layers.items():
-        if isinstance(layer, Lookup):
-            weight, reason = layer.table, _why_table_stays(layer.table, context)
-        elif node in products:
-            weight = layer.weight
-            reason = _why_output_needs_float(node, layer, magnified)
+    for node in nodes:
+        if isinstance(node.operation, Lookup):
+            table = node.operation.table
+            _choose(node, table, "embedding", _why_table_stays(table, context), context)
+        elif linear := products.get(node):
+            reason = _why_output_needs_float(node, linear, magnified)
             if not reason and node.inputs[0] in raw:
-                reason = _why_raw_input_needs_float(layer, total, context)
-        else:
-            continue
-        precision = "float" if reason else context.int8.precision(weight, node.name)
-        node.operation = dataclasses.replace(layer, precision=precision)
-        if precision == "float":
-            kind = "embedding" if isinstance(layer, Lookup) else "product"
-            reason = reason or "the tolerance demands it"
-            context.notes.left(f"{kind}: stays float, as {reason}", node.name)
-        elif isinstance(layer, Linear) and layer.kind == "product":
-            readers[node.graph, node.inputs[0]].append(node)
+                reason = _why_raw_input_needs_float(linear, total, context)
+            is_int8 = _choose(node, linear.weight, "product", reason, context)
+            if is_int8 and linear.kind == "product":
+                readers[node.graph, node.inputs[0]].append(node)
     for (own, x), group in readers.items():
         _equalise(own, x, group, context)
 
 
+def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context: Context) -> bool:
+    """Sets its precision, and says whether that may be int8. `reason` speaks against it."""
+    assert context.int8 and isinstance(node.operation, Linear | Lookup)
+    precision = "float" if reason else context.int8.precision(weight, node.name)
+    node.operation = dataclasses.replace(node.operation, precision=precision)
+    if precision == "float":
+        reason = reason or "the tolerance demands it"
+        context.notes.left(f"{kind}: stays float, as {reason}", node.name)
+    return precision != "float"
+
+
 def _magnified_values(nodes: list[Node]) -> set[Value]:
-    """Those that reach a logarithm or the like, with nothing between that bounds them."""
+    """Those that reach a logarithm or the like, with nothing between that evens out the noise."""
     found: set[Value] = set()
     for node in reversed(nodes):
-        passes_on = node.type not in (*_BOUNDED, "Exp", "Sizes") and not found.isdisjoint(
-            node.outputs
-        )
-        if node.type in _MAGNIFYING or passes_on:
+        stops = node.type in (*_BOUNDED, *stock_ops.REDUCTIONS, "Exp", "Norm", "Sizes")
+        if node.type in _MAGNIFYING or (not stops and not found.isdisjoint(node.outputs)):
             found.update(x for x in node.inputs if x.dtype.is_floating)
     return found
 
 
-def _raw_values(nodes: list[Node]) -> set[Value]:
-    """Those that hold some of the model's inputs, in whatever units those have."""
-    found: set[Value] = set()
+def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """Those with features that come from outside, in whatever units, and through no layer."""
+    found = set(graph.arguments)
     for node in nodes:
-        found.update(
-            x for x in node.inputs if x.node is None and not x.constant and not x.graph.parent
-        )  # type: ignore[union-attr]
-        floats = [x for x in node.inputs if x.dtype.is_floating]
-        is_layer = node.type in _LAYERS and (node.operation or any(x.constant for x in floats))
-        if node.type == "Norm":  # A norm scales all features of a row alike.
-            found.update(node.outputs if not found.isdisjoint(floats) else ())
-        elif not is_layer and node.type not in _BOUNDED and node.type not in ("OneHot", "Fill"):
-            is_source = (
-                not floats and not node.bodies and not any(x.dtype.is_bool for x in node.inputs)
-            )
-            found.update(node.outputs if is_source or not found.isdisjoint(floats) else ())
+        data = [x for x in node.inputs if x.dtype.is_floating and not x.constant]
+        are_raw = [x in found for x in data]
+        has_weights = node.type in _LAYERS and any(x.constant for x in node.inputs[:2])
+        if node.type in (*_BOUNDED, "Linear", "Lookup", "OneHot") or has_weights:
+            continue
+        # A node with no float input, such as a parser or a cast, brings features from outside.
+        is_raw = any(are_raw) if node.type in ("ConcatV2", "Pack") else all(are_raw)
+        if is_raw or node.type in ("Log", "Log1p"):
+            found.update(node.outputs)
     return found
 
 
@@ -111,7 +111,7 @@ def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -
 
 def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
     for node in value.data_readers:
-        if node.type in _CHOICES or (is_narrow and node.type == "Softmax"):
+        if node.type in _CHOICES or (is_narrow and node.type in ("Sigmoid", "Softmax")):
             return True
         passes_on = depth and not node.operation and node.type not in stock_ops.CONTRACTIONS
         if passes_on and any(_decides(y, is_narrow, depth - 1) for y in node.outputs):
@@ -158,13 +158,13 @@ def _worst_column_error(table: Constant) -> float:
     if not np.isfinite(values).all():
         return np.inf
     sample = values[:: max(1, len(values) // _FEWEST_ROWS)].astype(np.float64)
-    peaks = abs(sample).max(1, keepdims=True)
-    columns = (
-        np.sqrt(np.mean((sample / np.where(peaks > 0, peaks, 1))[peaks[:, 0] > 0] ** 2, 0))
-        if peaks.any()
-        else np.zeros(1)
-    )
-    return float(1 / 127 / np.sqrt(12) / columns[columns > 0].min(initial=1))
+    sample = sample[sample.any(1)]
+    if not len(sample):
+        return 0.0
+    # Rounding to a step of a 127th of each row's peak leaves this much noise.
+    noise = 1 / 127 / np.sqrt(12)
+    columns = np.sqrt(np.mean((sample / abs(sample).max(1, keepdims=True)) ** 2, 0))
+    return float(noise / columns[columns > 0].min())
 
 
 def _equalise(graph: Graph, x: Value, nodes: list[Node], context: Context) -> None:

@@ -37,6 +37,10 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
     if node.type in (*stock_ops.CONTRACTIONS, *products.CONVOLUTIONS, products.SPARSE_PRODUCT):
         kind = "convolution" if node.type in products.CONVOLUTIONS else "product"
         sources = [_source(x) for x in node.inputs if (x.size or 0) >= _SIZEABLE]
+        if any(
+            x.node and x.node.controls and x.inputs and x.inputs[0].constant for x in node.inputs
+        ):
+            return kind, "it has a control dependency"
         if any(x.constant for x in sources):
             return kind, "its weights pass through an op that cannot be folded"
         if any(map(_is_variable, sources)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,14 +22,18 @@ _HIDING = -1e3  # a score from here down is meant to get no weight
 _MOST_STEPS = 16
 
 
-class Term:
+class Term(NamedTuple):
     """A mask or a bias, with the axes that it has where it meets the scores."""
 
-    def __init__(self, value: Value, axes: Axes, is_inverted: bool = False) -> None:
+    value: Value
+    axes: Axes
+    is_inverted: bool  # a mask that is true where a pair is hidden
+
+    @classmethod
+    def of(cls, value: Value, axes: Axes, is_inverted: bool = False) -> Term:
         if not 0 <= value.rank <= len(axes):
             raise NoMatch("a mask or a bias has an unknown rank")
-        self.value, self.axes = value, axes[len(axes) - value.rank :]
-        self.is_inverted = is_inverted  # a mask that is true where a pair is hidden
+        return cls(value, axes[len(axes) - value.rank :], is_inverted)
 
 
 def path_to(value: Value, budget: int = _MOST_STEPS) -> list[Value] | None:
@@ -80,7 +85,7 @@ class Scores:
                 raise NoMatch("its scale is not constant")
             else:
                 sign = -1.0 if node.op == "Sub" else 1.0
-                self._add(Step("bias", sign), Term(node.other_input(before), self.axes))
+                self._add(Step("bias", sign), Term.of(node.other_input(before), self.axes))
             self.labels.grow(self.axes, value.axes)
         _reader_of(path[-1])
         self.steps.append(Step("softmax"))
@@ -119,7 +124,7 @@ class Scores:
         if fill is None or not fill <= _HIDING:
             raise NoMatch("its mask does not hide keys")
         mask = _without_all_true(mask, scores)
-        self._add(Step("mask", fill), Term(mask, self.axes, is_inverted=second is scores))
+        self._add(Step("mask", fill), Term.of(mask, self.axes, is_inverted=second is scores))
 
     def _multiply_by_mask(self, product: Node, scores: Value, total: Value) -> Value:
         """`scores * b + fill * (1 - b)` is a mask, where `b` is all ones and zeros."""
@@ -130,7 +135,7 @@ class Scores:
         fill = -fill if total.op == "Sub" else fill
         if not -math.inf < fill <= _HIDING or total.rank != scores.rank:
             raise NoMatch("its mask does not hide keys")
-        self._add(Step("mask", fill), Term(ones, self.axes))
+        self._add(Step("mask", fill), Term.of(ones, self.axes))
         return total
 
     def _zero_hidden(self, node: Node, weights: Value) -> None:
@@ -138,14 +143,14 @@ class Scores:
         if node.op in SELECTS and stock_ops.is_elementwise(node):
             mask, first, second = node.inputs
             is_zeroing = (second if first is weights else first).scalar() == 0
-            term = Term(_without_all_true(mask, weights), self.axes, second is weights)
+            term = Term.of(_without_all_true(mask, weights), self.axes, second is weights)
         elif node.op == "Mul" and node.other_input(weights).op == "Cast":
             is_zeroing = all(math.isfinite(step.number) for step in self.steps)
-            term = Term(node.other_input(weights).inputs[0], self.axes)
+            term = Term.of(node.other_input(weights).inputs[0], self.axes)
         else:
             raise NoMatch("its weights are used for more than a product")
         masks = zip([step for step in self.steps if step.has_term], self.terms, strict=True)
-        if not is_zeroing or not any(s.kind == "mask" and vars(t) == vars(term) for s, t in masks):
+        if not is_zeroing or not any(s.kind == "mask" and t == term for s, t in masks):
             raise NoMatch("its weights are changed after the softmax")
         self._add(Step("mask", 0.0), term)
 
@@ -167,9 +172,9 @@ def _without_all_true(mask: Value, scores: Value) -> Value:
         return mask
     for ones, other in mask.inputs, mask.inputs[::-1]:
         source = ones.inputs[1] if ones.op == "Fill" else ones
-        if source.constant and source.constant.array().all() and ones.shape is not None:
-            if sizes.broadcast_shapes([ones.axes, scores.axes]) == scores.shape:
-                return other
+        is_all_true = source.constant and source.constant.array().all() and ones.rank >= 0
+        if is_all_true and sizes.broadcast_shapes([ones.axes, scores.axes]) == scores.shape:
+            return other
     return mask
 
 

@@ -90,9 +90,7 @@ def _simpler(node: Node) -> list[Value] | None:
         return list(node.inputs)
     if folded := folding.fold(node):
         return folded
-    if all(
-        y.elements is not None and None not in y.elements.ravel().tolist() for y in node.outputs
-    ):
+    if all(y.elements and None not in y.elements for y in node.outputs):
         return [_as_sizes(y) for y in node.outputs]
     if not node.inputs or min(node.inputs[0].rank, result.rank) < 0:
         return None
@@ -116,8 +114,8 @@ def _simpler(node: Node) -> list[Value] | None:
 
 
 def _as_sizes(value: Value) -> Value:
-    assert value.elements is not None
-    return build.of_sizes(value.elements.ravel().tolist(), value.dtype, value.rank)
+    elements = [size for size in value.elements or () if size is not None]
+    return build.of_sizes(elements, value.dtype, value.rank)
 
 
 def is_own_size(value: Value, size: sizes.Size) -> bool:

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_blocksparse.graph._context import Context
-from tf_blocksparse.graph.ir import build, sizes, stock_ops
+from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.axes import Place, places_in_inputs
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.graph.rules.simplify import is_own_size
 from tf_blocksparse.layouts._tiling import TILE
 
 
@@ -71,8 +72,10 @@ class Units:
             if self.places.get(value, place) != place:
                 return False
             is_producer = place.axis == value.rank - 1 and linear_of(value.node) is not None
-            before = [] if is_producer else value.node and places_in_inputs(value.node, place)
-            if value.node is None or before is None or value in shared or _has_own_size(value):
+            before = None
+            if value.node and value not in shared and not _has_own_size(value):
+                before = [] if is_producer else places_in_inputs(value.node, place)
+            if value.node is None or before is None:
                 self.ends.append(edge)
                 continue
             self.edges.append(edge)
@@ -115,8 +118,7 @@ class Units:
 
 def _has_own_size(value: Value) -> bool:
     """A narrower copy of a reshape needs its sizes, which may not depend on the old one."""
-    origins = [origin for size in value.axes for origin in sizes.origins(size)]
-    return stock_ops.is_reshape(value.node) and any(o.value.current() is value for o in origins)
+    return stock_ops.is_reshape(value.node) and any(is_own_size(value, n) for n in value.axes)
 
 
 def _taken(graph: Graph, value: Value, indices: Array, axis: int) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
@@ -43,11 +43,9 @@ class Reference:
                 self.batches[name] = serving.in_batches(examples[name], specs)
             else:
                 self._find_inputs(served, name)
-        runs = []
-        for _ in range(2):  # Outputs that differ between the two are random.
-            with contextlib.closing(Served(source, self.tags)) as fresh:
-                runs.append(self._run_source(fresh))
-        self.expected, self.again = runs
+        self._source = source
+        self.expected = self._run_source()
+        self.reruns = [self._run_source()]  # An output that differs in one is random.
 
     def _find_inputs(self, served: Served, name: str) -> None:
         if served.writes_files(name):
@@ -66,16 +64,26 @@ class Reference:
                 del self.untried[name]
                 return
 
-    def _run_source(self, served: Served) -> dict[str, list[Outputs]]:
+    def _run_source(self) -> dict[str, list[Outputs]]:
         results = {}
-        for name, batches in self.batches.items():
-            try:
-                results[name] = [served.run(name, batch) for batch in batches]
-            except REFUSALS as error:
-                raise ValueError(
-                    f"the source's {name!r} fails on its inputs: {first_line(error)}"
-                ) from None
+        with contextlib.closing(Served(self._source, self.tags)) as served:
+            for name, batches in self.batches.items():
+                try:
+                    results[name] = [served.run(name, batch) for batch in batches]
+                except REFUSALS as error:
+                    cause = first_line(error)
+                    raise ValueError(
+                        f"the source's {name!r} fails on its inputs: {cause}"
+                    ) from None
         return results
+
+    def run_again(self, times: int) -> None:
+        self.reruns += [self._run_source() for _ in range(times)]
+
+    def steady_outputs(self, name: str, dtype: tf.DType) -> set[str]:
+        expected = self.expected[name]
+        agreed = (_comparison.steady_outputs(expected, run[name], dtype) for run in self.reruns)
+        return set.intersection(*agreed)
 
 
 class Check:
@@ -96,7 +104,7 @@ class Check:
                 served.assign(self.edited.switches, self._switches)
             for name, batches in reference.batches.items():
                 actual, expected = [served.run(name, x) for x in batches], reference.expected[name]
-                steady = _comparison.steady_outputs(expected, reference.again[name], dtype)
+                steady = reference.steady_outputs(name, dtype)
                 pairs = _comparison.differences(actual, expected, dtype).items()
                 found[name] = {key: each if key in steady else None for key, each in pairs}
         return found
@@ -116,21 +124,29 @@ class Check:
 
     def lines(self, source: Path, has_int8: bool) -> list[str]:
         """The end of the report. Raises `ValueError` if the new model does not work."""
+
+        def faults(found: dict[str, dict[str, Difference | None]]) -> list[str]:
+            return [
+                f"in {name!r}, the output {each.name!r} {each.fault}"
+                for name, outputs in found.items()
+                for each in outputs.values()
+                if each and each.fault and (not has_int8 or math.isinf(each.error))
+            ]
+
         lines = []
         for reference in self._references:
-            for name, outputs in self._differences(reference).items():
-                is_given = name in reference.given
-                inputs = "the examples" if is_given else "made-up inputs"
+            if faults(found := self._differences(reference)):
+                reference.run_again(_comparison.RUNS_BEFORE_REFUSING)
+                if remaining := faults(found := self._differences(reference)):
+                    raise ValueError(remaining[0])
+            for name, outputs in found.items():
+                inputs = "the examples" if name in reference.given else "made-up inputs"
                 lines.append(f"{name!r} on {inputs}, against the source:")
-                for key, difference in outputs.items():
-                    if (
-                        difference
-                        and difference.fault
-                        and (not has_int8 or difference.error == float("inf"))
-                    ):
-                        raise ValueError(f"in {name!r}, the output {key!r} {difference.fault}")
-                    lines.append(f"  {difference or f'{key}: random, so not compared'}")
-                if is_given:
+                lines += [
+                    f"  {each or f'{key}: random, so not compared'}"
+                    for key, each in outputs.items()
+                ]
+                if name in reference.given:
                     lines.append(f"  speed-up: {self._speed_up(source, reference, name):.2f}x")
             lines += [
                 f"Could not try {name!r}, as {why}." for name, why in reference.untried.items()

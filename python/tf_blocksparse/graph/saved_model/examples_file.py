@@ -28,7 +28,7 @@ class _Base64(str):
 
 
 _UNNAMED = ""  # the name of the one input of a file that names none
-_KINDS = {
+_KINDS: dict[type, str] = {
     **dict.fromkeys((bool, int, float), "numbers"),
     **dict.fromkeys((str, bytes, _Base64), "text"),
     list: "rows",
@@ -74,7 +74,9 @@ class Examples:
             except ValueError as error:
                 errors.append(error)
         if must_fit and not names:
-            raise ValueError(f"it is for {self.signature!r}, and the model has {_listed(signatures)}")
+            raise ValueError(
+                f"it is for {self.signature!r}, and the model has {_listed(signatures)}"
+            )
         if must_fit and not found:
             raise errors[0]
         return found
@@ -98,7 +100,7 @@ def _read_npz(path: Path) -> dict[str, Any]:
         raise ValueError("it is empty")
     columns = {}
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             for name in file:
                 try:
                     columns[name] = file[name]

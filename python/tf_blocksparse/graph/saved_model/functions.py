@@ -53,9 +53,8 @@ class Functions:
         self._added: dict[str, int] = {}  # the objects of the new variables, by name
         self.remarks: list[str] = []
         root = objects.children(0)
-        for name, index in (
-            objects.children(root["signatures"]).items() if "signatures" in root else ()
-        ):
+        signatures = objects.children(root["signatures"]) if "signatures" in root else {}
+        for name, index in signatures.items():
             (trace,) = objects.traces(index)
             self._functions[trace] = self._read(repr(name), trace)
         self._check_calls()
@@ -155,23 +154,13 @@ class Functions:
         """An object that holds a frozen weight would keep its float copy in the file."""
         objects, kept, dropped = self._objects, [], []
         for name, index in objects.children(0).items():
-            if name in self._training and objects.kind(index) == "function":
+            is_training = name in self._training
+            if is_training and objects.kind(index) == "function":
                 objects.drop_traces(index, self._training[name])
-            is_empty = (
-                objects.kind(index) == "function"
-                and name in self._training
-                and not objects.traces(index)
-            )
-            is_training = name in self._training and objects.kind(index) != "function"
+                is_training = not objects.traces(index)
             reached = objects.reached_from([index])
             holds_weights = any(objects.kind(i) == "variable" for i in reached & self._frozen)
-            if (
-                is_empty
-                or is_training
-                or holds_weights
-                or name in _KERAS_BOOKKEEPING
-                or 0 in reached
-            ):
+            if is_training or holds_weights or name in _KERAS_BOOKKEEPING or 0 in reached:
                 dropped.append(name)
             else:
                 kept.append(name)

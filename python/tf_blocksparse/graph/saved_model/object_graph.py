@@ -124,8 +124,9 @@ class Objects:
         for trace in traces:
             self.bound_inputs(trace)[:] = [new_index[index] for index in self.bound_inputs(trace)]
         protos.keep_only(self.nodes, [self.nodes[index] for index in order])
-        for field in (field for node in self.nodes for field in _index_fields(node)):
-            setattr(*field, new_index[getattr(*field)])
+        for node in self.nodes:
+            for message, name in _index_fields(node):
+                setattr(message, name, new_index[getattr(message, name)])
         self._write_checkpoint([self._attributes.get(index, []) for index in order])
 
     def _adopt_orphans(self) -> None:

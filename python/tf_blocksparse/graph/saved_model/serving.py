@@ -39,7 +39,7 @@ class Served:
 
     def run(self, name: str, inputs: Inputs) -> Outputs:
         signature = self.signatures[name]
-        fetches = {}
+        fetches: dict[str, str] = {}
         for key, info in sorted(signature.outputs.items()):
             parts = protos.names_of([info])
             fetches |= {key if len(parts) == 1 else f"{key}/{n}": x for n, x in enumerate(parts)}

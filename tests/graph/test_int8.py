@@ -1,0 +1,91 @@
+"""With no examples, int8 keeps away from the products that it would harm."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from layers.checks import f64, normal, runs_natively
+
+from .checks import to_float64, weight
+
+
+def in_int8(function, x, *weights):
+    """Its error against float64, relative to the spread, and the report."""
+    lines = []
+    with runs_natively("PackedMatmul"):
+        y = bs.optimize(lambda x: function(x, *weights), quantize="int8", report=lines.append)(x)
+    exact = f64(function(*map(to_float64, (x, *weights))))
+    return np.linalg.norm(f64(y) - exact) / np.linalg.norm(exact - exact.mean(0)), lines[0]
+
+
+def mlp(x, first, bias, second, third):
+    return tf.nn.relu(tf.nn.relu(x @ first + bias) @ second) @ third
+
+
+@pytest.mark.parametrize("features", [16, 64, 512])
+@pytest.mark.parametrize(
+    ("scale", "mean"), [(100, 0), (1000, 0), (1e-3, 0), (1, 300), (1000, 5000)], ids=str
+)
+def test_inputs_in_any_units(features, scale, mean):
+    """The first layer holds their standardisation."""
+    scales = np.where(np.arange(features) % 16 == 3, scale, 1).astype(np.float32)
+    first = weight(features, 256) / scales[:, None]
+    weights = first, -mean * tf.reduce_sum(first, 0), weight(256, 256), weight(256, 32)
+    error, report = in_int8(mlp, normal(200, features) * scales + np.float32(mean), *weights)
+    assert error < 0.03 and "2  product: stays" not in report and "as int8" in report
+
+
+def test_hidden_units_of_any_scale():
+    scales = np.where(np.arange(256) % 16 == 3, 1000, 1).astype(np.float32)
+    weights = weight(16, 256) * scales, tf.zeros(256), weight(256, 256) / scales[:, None]
+    error, report = in_int8(mlp, normal(200, 16), *weights, weight(256, 32))
+    assert error < 0.03 and "evened out" in report
+
+
+def test_the_log_mel_of_a_pure_tone():
+    angles = np.outer(np.arange(256), np.arange(128)) * 2 * np.pi / 256
+    cosines, sines = (np.float32(f(angles) * np.hanning(256)[:, None]) for f in (np.cos, np.sin))
+    bands = np.kron(np.eye(64), np.ones((2, 1))).astype(np.float32)
+
+    def function(x, cosines, sines, bands, first, second):
+        power = tf.square(x @ cosines) + tf.square(x @ sines)
+        return tf.tanh(tf.math.log(power @ bands + 1e-3) @ first / 8) @ second
+
+    tones = np.sin(np.outer(np.linspace(0.2, 2.5, 50), np.arange(256))).astype(np.float32)
+    error, report = in_int8(
+        function, tones, cosines, sines, bands, weight(64, 256), weight(256, 64)
+    )
+    assert error < 0.03 and "3  product: stays float, as a logarithm" in report
+
+
+@pytest.mark.parametrize("score", [tf.identity, tf.sigmoid, tf.nn.softmax])
+def test_a_router_chooses_as_in_float32(score):
+    router, other, x = weight(256, 48), weight(256, 512, seed=2), normal(2000, 256)
+
+    def function(x):
+        x = x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True))
+        return tf.math.top_k(score(x @ router), 4).indices, x @ other
+
+    chosen, y = bs.optimize(function, quantize="int8", report=None)(x)
+    expected, exact = function(x)
+    assert np.mean(chosen != expected) < 1e-3
+    assert 1e-4 < np.linalg.norm(y - exact) / np.linalg.norm(exact) < 0.02
+
+
+def test_a_residual_stream_that_starts_at_the_input_is_quantised():
+    weights = [weight(64, 64, seed=seed) for seed in range(12)]
+
+    def function(x, *weights):
+        for each in weights:
+            x += tf.tanh(x @ each)
+        return x
+
+    error, report = in_int8(function, normal(50, 64), *weights)
+    assert error < 0.03 and "11  product: packed as int8" in report
+
+
+def test_a_table_whose_columns_differ_in_scale_stays_float():
+    table, ids = normal(4096, 32) * np.float32([1000] + [1] * 31), tf.range(99)
+    fast = bs.optimize(lambda ids: tf.gather(table, ids), quantize="int8", report=None)
+    np.testing.assert_array_equal(fast(ids), table[:99])
