@@ -125,6 +125,41 @@ def test_attention_is_fused_under_unknown_shapes(name, source, optimized):
         assert_same(from_session(folder, source(name).requests), source(name).outputs)
 
 
+def test_a_tensorflow_1_model_that_was_saved_again_inside_a_module(tmp_path):
+    x = np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        rows = tf.compat.v1.placeholder(tf.float32, [None, 64])
+        y = rows @ tf.compat.v1.get_variable("w", [64, 256])
+        session.run(tf.compat.v1.global_variables_initializer())
+        tf.compat.v1.saved_model.simple_save(session, str(tmp_path / "v1"), {"x": rows}, {"y": y})
+    module = tf.Module()
+    module.inner = tf.saved_model.load(tmp_path / "v1")
+    signature = module.inner.signatures["serving_default"]
+    module.serve = tf.function(lambda x: signature(x=x), [tf.TensorSpec([None, 64])])
+    tf.saved_model.save(module, tmp_path / "old", module.serve)
+    main(["optimize", str(tmp_path / "old"), str(tmp_path / "new")])
+    loaded = tf.saved_model.load(tmp_path / "new")
+    with runs_natively("PackedMatmul"):
+        np.testing.assert_allclose(loaded.serve(x)["y"], module.serve(x)["y"], atol=1e-5)
+    assert sum(file.stat().st_size for file in tmp_path.glob("new/variables/*")) < 1.1 * 64 * 1024
+
+
+@pytest.mark.parametrize("options", [[], ["--quantize", "int8"]])
+def test_outputs_that_rounding_changes_in_other_ways_are_not_refused(tmp_path, capsys, options):
+    module = tf.Module()
+    module.w = tf.Variable(np.random.default_rng(0).normal(size=(256, 512)), dtype=tf.float32)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 256])])
+    def serve(x):
+        y = x @ module.w
+        nothing = tf.reduce_sum(tf.nn.softmax(y), 1) - 1
+        return {"text": tf.strings.as_string(y), "some": y[y > 0], "nothing": nothing}
+
+    tf.saved_model.save(module, tmp_path / "old", serve)
+    main(["optimize", str(tmp_path / "old"), str(tmp_path / "new"), *options])
+    assert "text: " in capsys.readouterr().out and (tmp_path / "new").exists()
+
+
 def test_the_steps_of_a_small_lstm_are_left_as_they_are(source, optimized):
     def packed_products():
         return sum(counts["PackedMatmul"] for counts in _native.call_counts().values())

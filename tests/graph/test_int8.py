@@ -36,6 +36,29 @@ def test_inputs_in_any_units(features, scale, mean):
     assert error < 0.03 and "2  product: stays" not in report and "as int8" in report
 
 
+@pytest.mark.parametrize("features", [64, 256])
+def test_inputs_far_from_zero_that_only_a_later_batch_norm_removes(features):
+    x, first, second = normal(500, features), weight(features, 64), weight(64, 64, seed=2)
+    x[:, 3] += 2000
+    hidden = tf.nn.relu(x @ first) @ second
+
+    def function(x, first, second, mean, variance, last):
+        y = tf.nn.batch_normalization(
+            tf.nn.relu(x @ first) @ second, mean, variance, None, None, 1e-3
+        )
+        return tf.nn.relu(y) @ last
+
+    error, report = in_int8(function, x, first, second, *tf.nn.moments(hidden, 0), weight(64, 4096))
+    assert error < 0.03 and "about a large mean" in report and "as int8" in report
+
+
+@pytest.mark.parametrize("reader", [lambda y: 1 / y, lambda y: tf.cast(y * 9, tf.int32)])
+def test_denominators_and_truncated_results_stay_float(reader):
+    w, lines = weight(256, 64), []
+    bs.optimize(lambda x: reader(x @ w), quantize="int8", report=lines.append)(normal(9, 256))
+    assert "stays float" in lines[0]
+
+
 def test_hidden_units_of_any_scale():
     scales = np.where(np.arange(256) % 16 == 3, 1000, 1).astype(np.float32)
     weights = weight(16, 256) * scales, tf.zeros(256), weight(256, 256) / scales[:, None]

@@ -110,7 +110,22 @@ def test_a_model_that_declares_its_inputs_is_traced_once():
     shapes.clear()
     for x, y in zip(inputs, expected, strict=True):
         assert_close(fast(x), y)
-    assert shapes == [(None, None, 32)]
+    assert [shape for shape in shapes if shape[0] is None] == [(None, None, 32)]
+    assert len(shapes) == 2  # The other is the first call, which also runs the model itself.
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.TimeDistributed(layers.Dense(32)),
+        lambda: layers.Lambda(lambda x: x / (x.shape[1] or 1), output_shape=lambda shape: shape),
+    ],
+)
+def test_a_model_that_needs_to_know_its_sizes_is_traced_for_each(layer):
+    model = keras.Sequential([keras.Input([None, 32]), layer(), layers.Dense(48)])
+    fast = bs.optimize(model, report=None)
+    for x in X[:, :3], X, X[:2, :4]:
+        assert_close(fast(x), model(x))
 
 
 def test_a_living_original_serves_every_kind_of_call():

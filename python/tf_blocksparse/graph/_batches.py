@@ -39,7 +39,7 @@ def _read(data: Any, batch_size: int | None, most: float) -> list[Any]:
 
 
 def _count_of(batch: Any) -> int:
-    shape = getattr(tf.nest.flatten(batch)[0], "shape", ())
+    shape: Any = getattr(tf.nest.flatten(batch)[0], "shape", ())
     return int(shape[0] or 0) if len(shape) else 1
 
 

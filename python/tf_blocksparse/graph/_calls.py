@@ -6,8 +6,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
+
+from tf_blocksparse import _internals
+
+# The first then takes as many steps as there are examples, and the second never resizes.
+_NEED_SIZES = keras.layers.TimeDistributed, keras.layers.CenterCrop
 
 
 @dataclasses.dataclass
@@ -32,6 +38,8 @@ class Declared:
             return cls([dict(signature)], signature, is_own=owner is model)  # as transformers has
         if not (hasattr(owner, "layers") and getattr(owner, "inputs", None)):
             return cls()
+        if any(None in x.shape[1:] for x in owner.inputs) and _needs_sizes(owner):
+            return cls()
         is_sequential = hasattr(owner, "add")  # It takes its batch size from its first call.
 
         def spec(x: Any) -> tf.TensorSpec | None:
@@ -50,6 +58,12 @@ class Declared:
         is_whole = self.is_signature or (self.args and None not in tf.nest.flatten(self.args))
         kwargs = self.kwargs if self.is_signature else {}
         return Call.of(self, self.args, kwargs) if self.is_own and is_whole else None
+
+
+def _needs_sizes(layer: Any) -> bool:
+    """Whether it has one of the Keras 3 layers that give other results for unknown sizes."""
+    inner = _internals.sublayers(layer) if isinstance(layer, keras.Layer) else []
+    return isinstance(layer, _NEED_SIZES) or any(map(_needs_sizes, inner))
 
 
 def _parameters(function: Any) -> list[str]:

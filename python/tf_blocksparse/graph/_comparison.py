@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,8 @@ Outputs = Mapping[str, Array]  # of one batch, by name
 # How far rounding may move an element of a deep model's output, relative to the output's size.
 _ROUNDING = {tf.float32: 2e-3, tf.float16: 0.05, tf.bfloat16: 0.25}
 _TIES = {tf.float32: 0.01, tf.float16: 0.05, tf.bfloat16: 0.2}  # the share of choices that may flip
+_NEARLY_ZERO = 5e-7  # what is left when numbers of about one cancel
+NOT_FINITE = "has NaN or infinity where the original has a number"
 _MASKED = 1e4  # the size from which an element that did not change is taken for a mask's fill
 RUNS_BEFORE_REFUSING = 12  # of the original, since a random choice may repeat by chance
 _FEWEST_ROWS = 8  # for each column to have a mean of its own
@@ -59,20 +62,22 @@ class Difference:
             return cls(name, np.inf, is_float(old[0]), "has another shape")
         actual, expected = as_rows(new), as_rows(old)
         if not is_float(expected):
-            share = float(np.mean(actual != expected)) if expected.size else 0.0
-            return cls(
-                name, share, False, f"differs in {share:.1%}" if share > _TIES[dtype] else None
-            )
+            differs = actual != expected
+            share = float(np.mean(differs)) if expected.size else 0.0
+            is_fault = share > _TIES[dtype] and not _may_encode_floats(expected[differs])
+            return cls(name, share, False, f"differs in {share:.1%}" if is_fault else None)
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(expected)
         if not np.isfinite(actual[finite]).all():
-            return cls(name, np.inf, True, "has NaN or infinity where the original has a number")
+            return cls(name, np.inf, True, NOT_FINITE)
         # A masked logit would swamp the spread of the others, so their mean stands in for it.
         counts = finite & ~((actual == expected) & (abs(expected) >= _MASKED))
         means = np.where(counts, expected, 0).sum(0) / np.maximum(counts.sum(0), 1)
         actual, expected = np.where(counts, actual, means), np.where(counts, expected, means)
         typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
-        excess = abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical)
+        excess = (
+            abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical) - _NEARLY_ZERO
+        )
         fault = None
         if (excess > 0).any():
             worst = np.unravel_index(excess.argmax(), excess.shape)
@@ -83,6 +88,11 @@ class Difference:
         if self.is_float:
             return f"{self.name}: error {self.error:.2g} of its spread"
         return f"{self.name}: {self.error:.1%} of its elements differ"
+
+
+def _may_encode_floats(elements: Array) -> bool:
+    """Rounding changes printed numbers, images and serialised tensors, but not labels."""
+    return elements.dtype == object and all(re.search(rb"\d\.\d|[^ -~]", x) for x in elements)
 
 
 def differences(

@@ -89,6 +89,9 @@ class Optimized:
         self._declared = Declared.of(model)
         self._reporter = _Reporter(_title(self._owner), report)
         self._traces = Traces(model, target, int8, self._reporter.tell)
+        # A signature is traced for its declared shapes anyway, and keras-hub exports generation so.
+        is_generation = getattr(model, "__name__", "") == "generate_step"
+        self._trusts_declared = self._declared.is_signature or is_generation
         self._last: Call | None = None
         self._concrete: dict[Hashable, tuple[Trace, Any]] = {}
 
@@ -125,11 +128,19 @@ class Optimized:
         _export.save(self._traces.get(call), call, self._owner, os.fspath(path))
 
     def _as_call(self, args: Any, kwargs: Any) -> Call:
-        return Call.of(self._declared, args, kwargs)
+        call = Call.of(self._declared, args, kwargs)
+        if self._trusts_declared or all(x.general == x.given for x in call.inputs):
+            return call
+        if tf.executing_eagerly() and all(x.value is not None for x in call.inputs):
+            self._trusts_declared = True
+            if not _trial.agrees_with_model(self._traces.get(call), call, self._model):
+                self._declared = Declared()
+                return Call.of(self._declared, args, kwargs)
+        return call
 
     def _try_on(self, examples: Any, tolerance: float) -> None:
-        calls = [self._as_call(*each) for each in _trial.arguments_of(self._model, examples)]
         report, self._reporter.report = self._reporter.report, None
+        calls = [self._as_call(*each) for each in _trial.arguments_of(self._model, examples)]
         outcome = _trial.run(self._traces, calls, tolerance)
         self._reporter.report, self._last = report, calls[-1].without_values()
         contexts = [self._traces.get(call).context for call in calls]

@@ -28,6 +28,7 @@ _TABLE_WRITES = ("LookupTableImport", "LookupTableInsert", "LookupTableRemove")
 
 def arguments_of(model: Any, examples: Any) -> list[tuple[Any, Any]]:
     """The positional and the keyword arguments of each call."""
+    calls: list[tuple[Any, Any]]
     if hasattr(model, "layers"):
         calls = [((batch,), {}) for batch in _batches.batches_of(model, examples)]
     else:
@@ -135,8 +136,26 @@ def _named(results: Any) -> Outputs:
         name = name if path and isinstance(path[0], str) else f"output {name}".strip()
         parts = [x for x in tf.nest.flatten(value, expand_composites=True) if x is not None]
         for index, part in enumerate(parts):
-            outputs[f"{name}/{index}" if len(parts) > 1 else name] = np.asarray(part.numpy())
+            outputs[f"{name}/{index}" if len(parts) > 1 else name] = np.asarray(
+                tf.convert_to_tensor(part).numpy()
+            )
     return outputs
+
+
+def agrees_with_model(trace: Trace, call: Call, model: Any) -> bool:
+    """A layer's Python may do something else where a size is unknown, which no graph shows."""
+    values = [x.value for x in call.inputs]
+    args, kwargs = call.with_inputs(values)
+    with _state_restored(trace):
+        expected = _named(model(*args, **kwargs))
+    try:
+        with _state_restored(trace):
+            actual = _named(trace.original(*values))
+    except tf.errors.OpError:
+        return False
+    steady = _comparison.steady_outputs
+    is_whole = actual.keys() == expected.keys()
+    return is_whole and steady([expected], [actual], trace.context.least_precise) == set(expected)
 
 
 def run(traces: Traces, calls: list[Call], tolerance: float) -> str:

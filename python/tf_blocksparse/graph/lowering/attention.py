@@ -114,6 +114,8 @@ def emit_plain(attention: Attention, read: ReadConstant, *inputs: tf.Tensor) -> 
         elif step.kind == "tanh":
             scores = tf.tanh(scores)
         elif step.kind == "bias":
+            if scores.op.type in ("AddV2", "Sub"):  # or Grappler adds the two biases first
+                scores = tf.ensure_shape(scores, [None] * 4)
             scores = scores + next(terms) if step.number > 0 else scores - next(terms)
         elif step.kind == "mask":
             scores = tf.where(next(terms), scores, tf.constant(step.number, scores.dtype))

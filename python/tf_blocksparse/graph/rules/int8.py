@@ -17,18 +17,24 @@ from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Lookup, Norm
+from tf_blocksparse.graph.rules import algebra
+from tf_blocksparse.graph.rules.epilogues import through_reshapes
 from tf_blocksparse.layouts._tiling import TILE
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
+_FEWEST_RAW_INPUTS = 128  # fewer are likely a table's columns, each in units of its own
 _SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
 _UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
 _HUGE_GAIN, _OUTLYING_ROW = 4, 32  # times the median
 _MOST_CHOICES, _MOST_CLASSES = 1024, 256  # a vocabulary has more, and takes most of the time
 _FEWEST_ROWS, _MOST_TABLE_ERROR = 2048, 0.05  # of an embedding
 
-_CHOICES = ("ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "TopKV2", *stock_ops.COMPARISONS)
+_CHOICES = (
+    *("ArgMax", "ArgMin", "Bucketize", "Ceil", "Floor", "FloorDiv", "FloorMod", "Round", "Sign"),
+    *("TopKV2", *stock_ops.COMPARISONS),
+)
 # These turn noise on a small value, or on a large angle, into a large error.
-_MAGNIFYING = ("Cos", "Inv", "Log", "Log1p", "Reciprocal", "Sin")
+_MAGNIFYING = ("Cos", "Inv", "Log", "Log1p", "Reciprocal", "Rsqrt", "Sin", "Tan")
 # After these, features have a scale that the model set.
 _BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
 _LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "GatherV2")
@@ -53,7 +59,7 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         elif linear := products.get(node):
             reason = _why_output_needs_float(node, linear, magnified)
             if not reason and node.inputs[0] in raw:
-                reason = _why_raw_input_needs_float(linear, total, context)
+                reason = _why_raw_input_needs_float(node, linear, total, context)
             is_int8 = _choose(node, linear.weight, "product", reason, context)
             if is_int8 and linear.kind == "product":
                 readers[node.graph, node.inputs[0]].append(node)
@@ -79,6 +85,8 @@ def _magnified_values(nodes: list[Node]) -> set[Value]:
         stops = node.type in (*_BOUNDED, *stock_ops.REDUCTIONS, "Exp", "Norm", "Sizes")
         if node.type in _MAGNIFYING or (not stops and not found.isdisjoint(node.outputs)):
             found.update(x for x in node.inputs if x.dtype.is_floating)
+        elif node.type in stock_ops.DIVISIONS:
+            found.add(node.inputs[1])
     return found
 
 
@@ -106,12 +114,20 @@ def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -
         return "a logarithm, a reciprocal or an angle would magnify its errors"
     if outputs <= _MOST_CHOICES and _decides(node.outputs[0], outputs <= _MOST_CLASSES):
         return "a choice is made from it, as from a router's"
+    offsets = _standardisation_after(node)
+    if offsets is not None and np.sqrt(np.mean(offsets**2)) > _UNEVEN:
+        return "its results vary little about a large mean, which a batch norm removes"
     return None
 
 
 def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
     for node in value.data_readers:
-        if node.type in _CHOICES or (is_narrow and node.type in ("Sigmoid", "Softmax")):
+        truncates = node.type == "Cast" and not node.outputs[0].dtype.is_floating
+        if (
+            truncates
+            or node.type in _CHOICES
+            or (is_narrow and node.type in ("Sigmoid", "Softmax"))
+        ):
             return True
         passes_on = depth and not node.operation and node.type not in stock_ops.CONTRACTIONS
         if passes_on and any(_decides(y, is_narrow, depth - 1) for y in node.outputs):
@@ -119,9 +135,23 @@ def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
     return False
 
 
-def _why_raw_input_needs_float(linear: Linear, total: int, context: Context) -> str | None:
-    if linear.weight.size <= _SMALL_SHARE * total:
+def _standardisation_after(node: Node) -> Array | None:
+    """The offsets of a batch norm or the like: each output's mean, in units of its spread."""
+    (linear_term,) = algebra.X.terms
+    for _, form in algebra.Region(through_reshapes(node.outputs[0]), by_row=True).results():
+        if form.terms.keys() == {linear_term, algebra.ONE} and np.ndim(form.terms[algebra.ONE]):
+            return np.asarray(form.terms[algebra.ONE])
+    return None
+
+
+def _why_raw_input_needs_float(
+    node: Node, linear: Linear, total: int, context: Context
+) -> str | None:
+    is_tabular = linear.weight.shape[-2] < _FEWEST_RAW_INPUTS and linear.weight.size < total
+    if is_tabular or linear.weight.size <= _SMALL_SHARE * total:
         return "it is a small one on the model's own inputs, whose scales are not known"
+    if _standardisation_after(node) is not None:
+        return "a batch norm after it hides the scales of the model's own inputs"
     rows = _row_sizes(linear.weight, context)
     ratios = rows[rows > 0] / np.median(rows[rows > 0]) if rows.any() else np.ones(1)
     # A bias far larger than a unit input could make cancels inputs that are far from zero.

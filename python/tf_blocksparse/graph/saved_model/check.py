@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from pathlib import Path
 
 import tensorflow as tf
@@ -41,6 +40,10 @@ class Reference:
         for name, specs in served.specs.items():
             if name in examples:
                 self.batches[name] = serving.in_batches(examples[name], specs)
+                try:
+                    served.run(name, self.batches[name][0])
+                except REFUSALS:  # Its first axis may count a graph's nodes, and not examples.
+                    self.batches[name] = [examples[name]]
             else:
                 self._find_inputs(served, name)
         self._source = source
@@ -130,9 +133,10 @@ class Check:
                 f"in {name!r}, the output {each.name!r} {each.fault}"
                 for name, outputs in found.items()
                 for each in outputs.values()
-                if each and each.fault and (not has_int8 or math.isinf(each.error))
+                if each and each.fault and (not has_int8 or each.fault == _comparison.NOT_FINITE)
             ]
 
+        # Under int8 even a shape may differ, as that of a detector's boxes does.
         lines = []
         for reference in self._references:
             if faults(found := self._differences(reference)):

@@ -72,6 +72,8 @@ def edit(source: Path, folder: Path, target: str, int8: Int8Choices | None) -> E
         raise ValueError(
             f"it holds {op}, which has no stock form here; export it inside bs.portable()"
         )
+    if is_changed and (source / "keras_metadata.pb").exists():
+        edited.report.append("Keras's load_model cannot open the new folder, as it has no layers.")
     _copy(source, folder, _OUTDATED if is_changed else ())
     if is_changed:
         edited.switches = checkpoint.add(SWITCHES) if int8 and int8.is_trial else None

@@ -28,7 +28,7 @@ from tf_blocksparse.graph.saved_model.protos import Unsupported
 
 # Only Keras 2's own loader calls these, and it needs the layers too.
 _KERAS_BOOKKEEPING = ("call_and_return_all_conditional_losses", "_default_save_signature")
-_MOST_NAMES = 8  # in the report
+_MOST_NAMES = 16  # in the report
 
 
 @dataclasses.dataclass
@@ -61,10 +61,11 @@ class Functions:
         for name, index in root.items():
             if name not in _KERAS_BOOKKEEPING:
                 self._read_method(name, index)
-        self._frozen = self._freeze()
+        reported = list(self._functions.values())
+        self._frozen = self._freeze(live=self._read_resources())
         for function in self._functions.values():
             _pipeline.run(function.graph, function.context)
-        self.contexts = [(each.title, each.context) for each in self._functions.values()]
+        self.contexts = [(each.title, each.context) for each in reported]
 
     def _read(self, title: str, trace: str) -> _Function:
         traced, context = _internals.function_graph(self._source, trace), self._new_context()
@@ -94,6 +95,17 @@ class Functions:
             else:
                 self._training.setdefault(name, set()).add(trace)
 
+    def _read_resources(self) -> set[int]:
+        """Gives their parts. An initialiser may write a variable, or only be bound to it."""
+        objects = self._objects
+        resources = [i for i in range(len(objects.nodes)) if objects.kind(i) == "resource"]
+        parts = objects.reached_from(resources, through_traces=False)
+        for trace in (trace for index in sorted(parts) for trace in objects.traces(index)):
+            has_variables = any(objects.kind(i) == "variable" for i in objects.bound_inputs(trace))
+            if has_variables and trace not in self._functions:
+                self._functions[trace] = self._read("an initialiser", trace)
+        return parts
+
     def _is_trained(self, handle: Value, index: int) -> bool:
         """Whether it is a trainable matrix that an optimiser's kind of op updates."""
         variable = self._objects.nodes[index].variable
@@ -101,12 +113,9 @@ class Functions:
         is_updated = any(node.type.startswith(updates) for node in variables.uses_of(handle))
         return bool(variable.trainable and len(variable.shape.dim) > 1 and is_updated)
 
-    def _freeze(self) -> set[int]:
+    def _freeze(self, live: set[int]) -> set[int]:
         """Each variable that no function writes, and each captured constant."""
-        objects = self._objects
         bound = [pair for function in self._functions.values() for pair in function.bound]
-        resources = [i for i in range(len(objects.nodes)) if objects.kind(i) == "resource"]
-        live = objects.reached_from(resources)  # An initialiser may write a variable.
         live |= {i for x, i in bound if x.dtype == tf.resource and not variables.is_only_read(x)}
         constants = {i: self._constant(i) for i in {index for _, index in bound} - live}
         for function in self._functions.values():
@@ -160,11 +169,12 @@ class Functions:
                 is_training = not objects.traces(index)
             reached = objects.reached_from([index])
             holds_weights = any(objects.kind(i) == "variable" for i in reached & self._frozen)
-            if is_training or holds_weights or name in _KERAS_BOOKKEEPING or 0 in reached:
+            is_unwanted = is_training or holds_weights or name in _KERAS_BOOKKEEPING or 0 in reached
+            if is_unwanted and name != "signatures":
                 dropped.append(name)
             else:
                 kept.append(name)
-        dropped += [f"{name} in training" for name in self._training if name in kept]
+        dropped[:0] = [f"{name} in training" for name in self._training if name in kept]
         if dropped:
             names = ", ".join(dropped[:_MOST_NAMES]) + (", ..." if dropped[_MOST_NAMES:] else "")
             self.remarks.append(

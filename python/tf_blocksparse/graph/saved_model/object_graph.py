@@ -84,19 +84,15 @@ class Objects:
                 return self._checkpoint.constant(entry, variable.name)
         return None
 
-    def reached_from(self, roots: Iterable[int]) -> set[int]:
+    def reached_from(self, roots: Iterable[int], through_traces: bool = True) -> set[int]:
         reached, stack = set(), list(roots)
         while stack:
             if (index := stack.pop()) not in reached:
                 reached.add(index)
-                stack += self._references(index)
+                stack += [getattr(*field) for field in _index_fields(self.nodes[index])]
+                for trace in self.traces(index) if through_traces else ():
+                    stack += self.bound_inputs(trace)
         return reached
-
-    def _references(self, index: int) -> Iterator[int]:
-        node = self.nodes[index]
-        yield from (getattr(*field) for field in _index_fields(node))
-        for trace in self.traces(index):
-            yield from self.bound_inputs(trace)
 
     def add_variable(self, name: str, constant: Constant) -> int:
         variable = self.nodes.add().variable
