@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -166,6 +166,16 @@ def _input(declared: Any, given: Any) -> Input:
     else:
         fits = isinstance(declared, tf.TypeSpec) and spec.is_subtype_of(declared)
     return Input(value, spec, declared if fits else None)
+
+
+def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """Of any dicts, lists and tuples, transformers' outputs among them."""
+    if isinstance(structure, Mapping | list | tuple):
+        children = structure.items() if isinstance(structure, Mapping) else enumerate(structure)
+        for key, child in children:
+            yield from leaves_by_path(child, (*path, key))
+    else:
+        yield path, structure
 
 
 def _outline(structure: Any) -> Hashable:

@@ -8,10 +8,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from tf_blocksparse.graph._calls import Call, Declared, Input
+from tf_blocksparse.graph._calls import Call, Declared, Input, leaves_by_path
 from tf_blocksparse.graph._snapshots import read_handle, table_contents
 from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph.ir import variables
@@ -81,7 +80,7 @@ def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
 
 def _flat(outputs: Any) -> Any:
     """A signature gives a tensor, a list of them or a dict of them, and nothing deeper."""
-    leaves = [(path, y) for path, y in keras.tree.flatten_with_path(outputs) if y is not None]
+    leaves = [(path, y) for path, y in leaves_by_path(outputs) if y is not None]
     if len(leaves) == len(tf.nest.flatten(outputs)) and all(len(path) < 2 for path, _ in leaves):
         return outputs
     return {"_".join(map(str, path)): y for path, y in leaves}

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call, Declared
+from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._snapshots import table_contents
@@ -131,7 +130,7 @@ def _state_restored(trace: Trace) -> Iterator[None]:
 
 def _named(results: Any) -> Outputs:
     outputs = {}
-    for path, value in keras.tree.flatten_with_path(results):
+    for path, value in leaves_by_path(results):
         name = "/".join(map(str, path))
         name = name if path and isinstance(path[0], str) else f"output {name}".strip()
         parts = [x for x in tf.nest.flatten(value, expand_composites=True) if x is not None]

@@ -222,7 +222,7 @@ def _equalise(graph: Graph, x: Value, nodes: list[Node], context: Context) -> No
 
 
 def _factors_from_gains(x: Value, width: int) -> Array:
-    while x.op in ("Reshape", "Cast", "StridedSlice"):
+    while x.node and x.node.type in ("Cast", "Identity", "Reshape", "StridedSlice"):
         x = x.inputs[0]
     norm = x.node.operation if x.node and x is x.node.outputs[0] else None
     if not isinstance(norm, Norm) or norm.gain.size != width:
