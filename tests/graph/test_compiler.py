@@ -83,6 +83,27 @@ def test_heads_that_are_folded_into_the_batch_are_fused():
     assert "attention: fused" in report and "left" not in report
 
 
+def test_weights_that_are_summed_over_the_queries_are_no_attention():
+    def function(q, k, v):
+        return tf.matmul(tf.nn.softmax(tf.matmul(q, k, transpose_b=True)), v, transpose_a=True)
+
+    report = rewritten(function, [X[:, :1], X, X[:, 1:2]])
+    assert "does not sum over the keys" in report
+
+
+def test_sizes_that_are_equal_only_when_a_loop_starts():
+    @tf.function(input_signature=[tf.TensorSpec([None, 4])])
+    def function(x):
+        def step(same, growing, widths):
+            folded = tf.reshape(growing, [tf.shape(same)[0], -1])
+            return same * 2, tf.concat([growing, same], 0), widths + tf.shape(folded)[1]
+
+        shapes = tf.TensorShape([None, 4]), tf.TensorShape([None, 4]), tf.TensorShape([])
+        return tf.while_loop(lambda *state: state[2] < 20, step, (x, x, 0), shapes)
+
+    assert bs.optimize(function, report=None)(normal(3, 4))[2] == 4 + 8 + 12
+
+
 def after_a_check(x, w):
     with tf.control_dependencies([tf.debugging.assert_all_finite(x, "finite")]):
         return x @ w

@@ -58,6 +58,8 @@ def _match(softmax: Node, context: Context) -> _Found | None:
         raise NoMatch(f"it is in {result.value.dtype.name}")
     roles = _roles(labels, softmax_axes, query, key, value)
     batch, heads, group, queries, keys, depth, value_depth = roles
+    if set(keys) & set(labels.flat(result.axes)):
+        raise NoMatch("its second product does not sum over the keys")
 
     def arranged(operand: _Operand, *wanted: Group) -> tuple[Value, Arrangement]:
         return operand.value, labels.arrange(operand.value.axes, operand.axes, wanted, spread=True)
@@ -146,24 +148,20 @@ def _build(found: _Found, context: Context) -> None:
     plain_key, plain_value = _without_repeats(graph, key), _without_repeats(graph, value)
     if plain_key.axes[2] == plain_value.axes[2]:
         key, value = plain_key, plain_value
-    terms = [_arranged_term(graph, *each) for each in found.terms]
-    kinds = [step.kind for step in steps if step.has_term]
-    terms = [
-        build.cast(graph, x, tf.bool) if k == "mask" else x
-        for k, x in zip(kinds, terms, strict=True)
-    ]
-    node = build.typed(
-        graph, Attention(tuple(steps)), [query, key, value, *terms], found.softmax.name
-    )
+    with_terms = zip([step for step in steps if step.has_term], found.terms, strict=True)
+    terms = [_arranged_term(graph, step, *term) for step, term in with_terms]
+    inputs = [query, key, value, *terms]
+    node = build.typed(graph, Attention(tuple(steps)), inputs, found.softmax.name)
     y = node.add_output(found.result.dtype, (*query.axes[:3], value.axes[3]))
     found.result.replace(found.to_result.apply(graph, y))
     if context.target != "stock":
         context.notes.gained("attention: fused")
 
 
-def _arranged_term(graph: Graph, term: Term, arrangement: Arrangement) -> Value:
+def _arranged_term(graph: Graph, step: Step, term: Term, arrangement: Arrangement) -> Value:
     value = build.elementwise(graph, "LogicalNot", term.value) if term.is_inverted else term.value
-    return arrangement.apply(graph, value)
+    value = arrangement.apply(graph, value)
+    return build.cast(graph, value, tf.bool) if step.kind == "mask" else value
 
 
 def _without_repeats(graph: Graph, x: Value) -> Value:

@@ -101,10 +101,8 @@ def _simpler(node: Node) -> list[Value] | None:
         number = build.constant(node.op == "OnesLike", x.dtype)
         fill = build.stock_node(graph, "Fill", [build.of_sizes(x.axes), number])
         return [fill.add_output(x.dtype, x.shape)]
-    if node.op in ("BroadcastTo", "Cast", "Tile") and (x.dtype, x.shape) == (
-        result.dtype,
-        result.shape,
-    ):
+    is_unchanged = (x.dtype, x.shape) == (result.dtype, result.shape)
+    if node.op in ("BroadcastTo", "Cast", "Tile") and is_unchanged:
         return [x]
     if node.op == "Reshape" and not any(is_own_size(result, size) for size in result.axes):
         return [build.reshape(graph, x, result.axes)]
@@ -136,17 +134,13 @@ def _part_of_stack(node: Node) -> Value | None:
         return None
     axis, index = taken
     is_inside = -len(stack.inputs) <= index < len(stack.inputs)
-    return (
-        stack.inputs[index]
-        if is_inside and stack.node.attribute("axis") % stack.rank == axis
-        else None
-    )
+    is_along_stack = stack.node.attribute("axis") % stack.rank == axis
+    return stack.inputs[index] if is_inside and is_along_stack else None
 
 
 def _keep_sizes_round_loop(loop: Node, known: _Known) -> None:
     """Proves by induction which sizes of a loop's state are those that it starts with."""
     step = loop.bodies[1]
-    # Only symbols are tried, since a known size would outlive an assumption that fails.
     assumed = {
         (index, axis)
         for index, (start, state) in enumerate(zip(loop.inputs, step.arguments, strict=True))
@@ -159,20 +153,22 @@ def _keep_sizes_round_loop(loop: Node, known: _Known) -> None:
 
     def assume(state: list[Value]) -> None:
         for index, (value, shape) in enumerate(zip(state, declared, strict=True)):
-            value.set_shape(
-                shape
-                and [
-                    loop.inputs[index].axes[axis] if (index, axis) in assumed else size
+            if shape is not None:
+                start = loop.inputs[index]
+                value.set_shape(
+                    start.axes[axis] if (index, axis) in assumed else size
                     for axis, size in enumerate(shape)
-                ]
-            )
+                )
 
     def holds(index: int, axis: int) -> bool:
         start, result = loop.inputs[index], step.results.inputs[index]
         return result.rank == start.rank and result.axes[axis] == start.axes[axis]
 
     step.sort()
+    proved = [(y, y.shape) for node in step.nodes for y in node.outputs]
     while True:
+        for value, shape in proved:  # What followed from a failed assumption must not stay.
+            value.shape = shape
         assume(step.arguments)
         for node in step.nodes:
             shapes.infer(node)

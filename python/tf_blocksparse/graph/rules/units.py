@@ -190,11 +190,8 @@ def narrow_inputs(consumer: Node, units: Units, live: Array) -> None:
 
 def remove_dead_units(graph: Graph, context: Context) -> None:
     """Those to which the layer that reads them gives no weight."""
-    # From the last layer back, since a layer's dead outputs may leave its inputs dead.
     done: set[Node] = set()
-    while consumer := next(
-        (n for n in reversed([*graph.walk()]) if _is_due(n, done, context)), None
-    ):
+    while consumer := _last_with_dead_inputs(graph, done, context):
         done.add(consumer)
         linear, units = linear_of(consumer), units_before(consumer)
         if not (linear and units):
@@ -210,6 +207,9 @@ def remove_dead_units(graph: Graph, context: Context) -> None:
             )
 
 
-def _is_due(node: Node, done: set[Node], context: Context) -> bool:
-    linear = None if node in done else linear_of(node)
-    return linear is not None and not live_features(linear.weight, -2, context).all()
+def _last_with_dead_inputs(graph: Graph, done: set[Node], context: Context) -> Node | None:
+    """The last, since removing a layer's outputs may leave some of its inputs dead."""
+    for node in reversed([node for node in graph.walk() if node not in done]):
+        if (linear := linear_of(node)) and not live_features(linear.weight, -2, context).all():
+            return node
+    return None
