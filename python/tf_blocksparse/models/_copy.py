@@ -43,10 +43,10 @@ def _duplicate(variable: tf.Variable) -> tf.Variable:
     return copy
 
 
-def copy_model(model: Any, copy_variable: Callable[[tf.Variable], tf.Variable] = _duplicate) -> Any:
+def copy_model(model: Any) -> Any:
     """An uncompiled copy."""
     _refuse_ties_in_classes(model)
-    copier = _Copier(copy_variable)
+    copier = _Copier()
     copy = copier.copy(model)
     copier.fill(model, copy, **_internals.without_calls())
     copier.finish()
@@ -73,8 +73,7 @@ def _refuse_ties_in_classes(model: Any) -> None:
 class _Copier:
     """Copies containers and whatever leads to a layer or a variable. The rest is shared."""
 
-    def __init__(self, copy_variable: Callable[[tf.Variable], tf.Variable]) -> None:
-        self._copy_variable = copy_variable
+    def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, Any]] = {}  # holding the original keeps its id unique
         # Objects start empty and are filled later: a deep model would overflow the stack.
         self._unfilled: dict[int, Callable[[], None]] = {}
@@ -125,7 +124,7 @@ class _Copier:
         if isinstance(value, keras.Variable):
             return self.fill(value, object.__new__(kind))
         if isinstance(value, tf.Variable):
-            return self._copy_variable(value)
+            return _duplicate(value)
         if isinstance(value, keras.Optimizer):
             return None
         if isinstance(value, keras.layers.TFSMLayer):  # its graph reads these very variables
