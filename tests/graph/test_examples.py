@@ -61,7 +61,7 @@ def test_functions_and_signatures_take_theirs_as_they_are_called():
         for examples in (X, gain), {"x": X, "gain": gain}:
             lines = []
             bs.optimize(source, examples=examples, report=lines.append)
-            assert "label: 0.0% of its elements differ\n  y: error" in lines[0]
+            assert re.search(r"y: error .*\n  label: 0.0% of its elements differ", lines[0])
 
 
 def test_variables_are_left_as_they_were_and_random_outputs_are_named():
