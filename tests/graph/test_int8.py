@@ -108,6 +108,19 @@ def test_a_residual_stream_that_starts_at_the_input_is_quantised():
     assert error < 0.03 and "11  product: packed as int8" in report
 
 
+def test_a_constant_that_is_spread_over_the_batch_is_no_raw_input():
+    token, first, second = weight(1, 1, 64), weight(64, 64), weight(64, 64, seed=2)
+    lines = []
+
+    def function(x):
+        tokens = tf.broadcast_to(token, [tf.shape(x)[0], 1, 64])
+        return tf.concat([tokens, x @ first], 1) @ second
+
+    fast = bs.optimize(function, quantize="int8", report=lines.append)
+    fast.get_concrete_function(tf.TensorSpec([None, 5, 64]))
+    assert "1  product: packed as int8" in lines[0]
+
+
 def test_a_table_whose_columns_differ_in_scale_stays_float():
     table, ids = normal(4096, 32) * np.float32([1000] + [1] * 31), tf.range(99)
     fast = bs.optimize(lambda ids: tf.gather(table, ids), quantize="int8", report=None)

@@ -99,6 +99,8 @@ def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
         has_weights = node.type in _LAYERS and any(x.constant for x in node.inputs[:2])
         if node.type in (*_BOUNDED, "Linear", "Lookup", "OneHot") or has_weights:
             continue
+        if not data and any(x.dtype.is_floating for x in node.inputs):  # such as a class token
+            continue
         # A node with no float input, such as a parser or a cast, brings features from outside.
         is_raw = any(are_raw) if node.type in ("ConcatV2", "Pack") else all(are_raw)
         if is_raw or node.type in ("Log", "Log1p"):
