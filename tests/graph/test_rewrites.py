@@ -144,6 +144,8 @@ def test_dead_heads_go_with_their_whole_group(layer, dead, removed):
     specs = tf.TensorSpec([None, None, 32]), tf.TensorSpec([None, None, None], tf.bool)
     for each in fast, fast.get_concrete_function(*specs):
         assert_close(each(tf.constant(X), tf.constant(mask)), layer(X, X, attention_mask=mask))
+    if removed and isinstance(layer, keras.layers.MultiHeadAttention):
+        assert "GatherV2" not in ops_of(fast, *specs)  # The projections themselves are narrower.
     assert all((f"{removed}  heads whose" in line) == bool(removed) for line in lines)
 
 

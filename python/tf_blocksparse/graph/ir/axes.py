@@ -60,6 +60,8 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
         return [before, *others] if before else None
     if node.op == "Pad" and (pads := node.inputs[1].integers()):
         return None if any(pads[2 * place.axis : 2 * place.axis + 2]) else [place, *others]
+    if node.op == "BroadcastTo" and (before := _broadcast(x, place.at(place.axis - y.rank))):
+        return [before, *others]
     if stock_ops.is_elementwise(node):
         return [_broadcast(each, place.at(place.axis - y.rank)) for each in node.inputs]
     return None

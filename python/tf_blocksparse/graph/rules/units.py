@@ -111,6 +111,8 @@ class Units:
                     inputs[edge.input] = narrowed(edge)
             if stock_ops.is_reshape(node):
                 return build.reshape(node.graph, inputs[0], shape)
+            if node.op == "BroadcastTo":
+                return build.broadcast_to(node.graph, inputs[0], shape)
             return node.copy(inputs, [shape]).outputs[0]
 
         return [narrowed(edge) for edge in self.consumers]
@@ -118,7 +120,8 @@ class Units:
 
 def _has_own_size(value: Value) -> bool:
     """A narrower copy of a reshape needs its sizes, which may not depend on the old one."""
-    return stock_ops.is_reshape(value.node) and any(is_own_size(value, n) for n in value.axes)
+    takes_shape = stock_ops.is_reshape(value.node) or value.op == "BroadcastTo"
+    return takes_shape and any(is_own_size(value, n) for n in value.axes)
 
 
 def _taken(graph: Graph, value: Value, indices: Array, axis: int) -> Value:
