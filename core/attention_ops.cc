@@ -84,9 +84,15 @@ class AttentionBase : public Op {
     return {};
   }
 
-  // Padded examples have zero gradients. A padded length would change what dropout draws.
+  // Padded examples and queries have zero gradients, and the padding of key_mask hides padded keys.
+  // A padded length would change what dropout and random blocks draw.
   bool MayPad(const Tensors& in, int input, int axis) const override {
-    return axis == (input == keep_) && input != kSeed && (input != kBias || in[kBias].rank() == 4);
+    if (input == kSeed) return false;
+    if (axis == (input == keep_) && (input != kBias || in[kBias].rank() == 4)) return true;
+    if (!in[kKeyMask] || dropout_.threshold > 0 || mask_->draws_by_length()) return false;
+    if (input == kBias || input == keep_) return axis >= in[input].rank() - 2;
+    const std::string_view name = schema().inputs[input].name;
+    return axis == (name == "logsumexp" || name == "dlogsumexp" ? 2 : 1);
   }
 
   AttentionInputs Inputs(const Tensors& in) const {

@@ -24,6 +24,7 @@ Status MaskPlan::CheckLeaf(const MaskNode& node) {
     if (dynamic_terms_ > 0 && node.size != dynamic_block_) return Damaged("its block sizes differ");
     dynamic_block_ = node.size, dynamic_terms_ = std::max(dynamic_terms_, node.term() + 1);
   }
+  draws_by_length_ |= node.kind == MaskKind::kRandom;
   counts_padding_ |= node.kind == MaskKind::kRandomUnpadded;
   return IsBitmap(node.kind) ? CheckBitmap(node) : Status();
 }

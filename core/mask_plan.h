@@ -33,6 +33,7 @@ class MaskPlan : public Plan {
   Status CheckOffset(int64_t query_offset, int64_t query_length) const;
 
   bool counts_padding() const { return counts_padding_; }
+  bool draws_by_length() const { return draws_by_length_; }
   int32_t dynamic_terms() const { return dynamic_terms_; }
   int32_t dynamic_block() const { return dynamic_block_; }
 
@@ -54,7 +55,7 @@ class MaskPlan : public Plan {
 
   int32_t heads_ = 0, dynamic_terms_ = 0, dynamic_block_ = 1;
   Band band_;
-  bool only_band_ = true, counts_padding_ = false;
+  bool only_band_ = true, counts_padding_ = false, draws_by_length_ = false;
   int32_t max_lengths_[2] = {kMaxSize, kMaxSize};                     // what the bitmaps cover
   std::set<std::tuple<MaskKind, int32_t, int32_t>> checked_bitmaps_;  // many heads may share one
   std::set<int32_t> checked_regions_;

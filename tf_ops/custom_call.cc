@@ -52,15 +52,40 @@ class Call {
     TFBS_RETURN_IF_ERROR(LookUpPlan(typeid(CachedNode), digest, decode, cached_));
     inputs = node().blank_inputs();
     outputs = node().blank_outputs();
-    for (size_t i = 0; i < operands.size(); ++i) {
+    const size_t count = node().input_slots().size();
+    for (size_t i = 0; i < count; ++i) {
       Place(*operands.get<ffi::AnyBuffer>(i), inputs[node().input_slots()[i]]);
     }
     const size_t last = results.size() - 1;
     for (size_t i = 0; i < last; ++i) {
       Place(**results.get<ffi::AnyBuffer>(i), outputs[node().output_slots()[i]]);
     }
-    workspace = (*results.get<ffi::AnyBuffer>(last))->untyped_data();
+    const ffi::AnyBuffer scratch = **results.get<ffi::AnyBuffer>(last);
+    workspace = scratch.untyped_data(), workspace_bytes_ = scratch.size_bytes();
+    if (operands.size() > count) {
+      true_rows_ = static_cast<const int32_t*>(operands.get<ffi::AnyBuffer>(count)->untyped_data());
+    }
     return {};
+  }
+
+  // Leaves out the padded rows, if the smaller problem fits the buffers. The padding is zeros, so
+  // the results are right either way.
+  void SkipPadding(int threads) {
+    if (!true_rows_) return;
+    Tensors cut_inputs = inputs, cut_outputs;
+    for (size_t i = 0; i < node().input_slots().size(); ++i) {
+      Shape& shape = cut_inputs[node().input_slots()[i]].shape;
+      const size_t axis = RowAxis(shape);
+      if (axis < shape.size()) shape[axis] = std::clamp<int64_t>(true_rows_[i], 0, shape[axis]);
+    }
+    if (!node().Infer(cut_inputs, cut_outputs).ok()) return;
+    for (int slot : node().output_slots()) {
+      if (!IsFirstRows(cut_outputs[slot].shape, outputs[slot].shape)) return;
+      cut_outputs[slot].data = outputs[slot].data;
+    }
+    if (cpu::WorkspaceBytes(node().op(), cut_inputs, cut_outputs, threads) > workspace_bytes_)
+      return;
+    inputs = cut_inputs, outputs = cut_outputs;
   }
 
   const Node& node() const { return static_cast<const CachedNode&>(*cached_).node; }
@@ -74,12 +99,21 @@ class Call {
     tensor.data = buffer.untyped_data();
   }
 
+  static bool IsFirstRows(const Shape& part, Shape whole) {
+    const size_t axis = RowAxis(whole);
+    if (axis < whole.size()) whole[axis] = std::min(whole[axis], part[axis]);
+    return part == whole;
+  }
+
   std::shared_ptr<const Plan> cached_;
+  const int32_t* true_rows_ = nullptr;
+  int64_t workspace_bytes_ = 0;
 };
 
 // This may run on a thread of `pool`. It cannot deadlock, because cpu::Run never waits for work
 // that has not started.
-Status RunOn(ffi::ThreadPool& pool, const Call& call, int64_t threads) {
+Status RunOn(ffi::ThreadPool& pool, Call& call, int64_t threads) {
+  call.SkipPadding(threads);
   const int count = std::clamp<int64_t>(pool.num_threads(), 1, threads);
   return cpu::Run(call.node().op(), call.inputs, call.outputs, call.workspace,
                   {count, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }});
@@ -125,6 +159,11 @@ std::string Quote(std::string_view bytes) {
 }
 
 }  // namespace
+
+int RowAxis(const Shape& shape) {
+  return std::find_if(shape.begin(), shape.end(), [](int64_t size) { return size != 1; }) -
+         shape.begin();
+}
 
 std::string CustomCallConfig(const tf::NodeDef& definition, int threads) {
   // Without the node's name and annotations, equal calls share an entry of the cache.

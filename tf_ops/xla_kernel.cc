@@ -77,6 +77,24 @@ class XlaKernel final : public tf::XlaOpKernel {
     return absl::OkStatus();
   }
 
+  // The operand that lets the op leave out padded rows. A GPU would have to be waited for.
+  void AddTrueRows(xla::XlaBuilder* builder, Operands& operands) const {
+    std::vector<xla::XlaOp> rows;
+    bool is_padded = false;
+    for (int slot : node_.input_slots()) {
+      const Shape& shape = operands.dynamic[slot].shape;
+      const size_t axis = RowAxis(operands.bounded[slot].shape);
+      const int64_t size = axis < shape.size() ? shape[axis] : 1;
+      if (size > INT32_MAX) return;
+      is_padded |= size < 0;
+      rows.push_back(xla::Reshape(
+          size < 0 ? operands.sizes.Find(size) : xla::ConstantR0<int32_t>(builder, size), {1}));
+    }
+    if (on_gpu_ || !is_padded) return;
+    operands.arrays.push_back(xla::ConcatInDim(builder, rows, 0));
+    operands.shapes.push_back(RowMajor(xla::S32, {static_cast<int64_t>(rows.size())}));
+  }
+
   Status CheckPadding(const Tensors& inputs) const {
     const OpSchema& schema = node_.op().schema();
     for (int slot : node_.input_slots()) {
@@ -101,6 +119,8 @@ class XlaKernel final : public tf::XlaOpKernel {
     TF_RETURN_IF_ERROR(node_.Infer(operands.dynamic, dynamic));
     TF_RETURN_IF_ERROR(ToTensorFlow(CheckPadding(operands.dynamic)));
     TF_RETURN_IF_ERROR(node_.Infer(operands.bounded, bounded));
+
+    AddTrueRows(context.builder(), operands);
 
     const int threads = tf::port::MaxParallelism();
     const int64_t workspace =

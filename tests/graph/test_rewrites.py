@@ -313,7 +313,8 @@ def test_slices_are_updated_as_xla_does_and_the_operand_survives(seed):
         bs.optimize(keras.ops.slice_update, report=None),
         [*map(tf.constant, (x, start, update))],
     )
-    assert "TfBlocksparseUpdateSlice" in ops_of(fast, *inputs)
+    is_whole = (part == shape).all()  # Then the update is the result.
+    assert ("TfBlocksparseUpdateSlice" in ops_of(fast, *inputs)) != is_whole
     for each in fast, tf.function(fast, jit_compile=True):
         np.testing.assert_array_equal(each(*inputs), expected)
     np.testing.assert_array_equal(inputs[0], x)

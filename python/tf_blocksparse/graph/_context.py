@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir.constants import SMALL, Constant
+from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Precision
 
 _T = TypeVar("_T")
@@ -96,4 +97,6 @@ class Context:
     int8: Int8Choices | None = None  # None without `quantize`
     notes: Notes = dataclasses.field(default_factory=Notes)
     reasons: dict[Any, str] = dataclasses.field(default_factory=dict)  # why a rule left a node
+    # For each product that skips rows: the example of each row that it computes.
+    row_examples: dict[Node, Value] = dataclasses.field(default_factory=dict)
     least_precise: tf.DType = tf.float32  # of the graph's float types

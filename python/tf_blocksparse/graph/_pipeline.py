@@ -1,4 +1,4 @@
-"""The passes, in their order. `optimize` runs all three stages, and `prune` the first."""
+"""The passes, in their order. `optimize` runs all three stages, and `prune` the first and `ROWS`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from tf_blocksparse.graph.rules import (
     simplify,
     units,
 )
+from tf_blocksparse.graph.rules.masks.rule import split_masks
+from tf_blocksparse.graph.rules.rows.rule import skip_rows
 
 Pass = Callable[[Graph, Context], None]
 
@@ -43,10 +45,13 @@ TRANSFORM: dict[str, Pass] = {
     "epilogues": epilogues.RULE,
     "units": units.remove_dead_units,
     "heads": heads.remove_dead_features,
-    "bounds": bounds.bound_scores,  # before the next two, which come between norms and products
+    "masks": split_masks,
+    "bounds": bounds.bound_scores,  # before `int8` and `merging`, which hide the norms' products
     "int8": int8.choose_precisions,  # after narrowing, which may make a product too small for it
-    "merging": merging.merge_products,  # last, since only products of one precision merge
+    "rows": skip_rows,  # after all that follows features, since its gathers hide where they lead
+    "merging": merging.merge_products,  # last, since only products of one precision and rows merge
 }
+ROWS = {name: TRANSFORM[name] for name in ("masks", "bounds", "rows")}
 LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.lower}
 
 

@@ -16,7 +16,9 @@ class Routing:
         count = tf.size(flat, tf.int64)
         keys = tf.cast(flat, tf.int64) * count + tf.range(count)
         self.order = tf.math.top_k(-keys, tf.size(flat)).indices
-        self.places = tf.reshape(tf.math.invert_permutation(self.order), [-1, self._k])
+        # Not by invert_permutation, whose input XLA tries to compute while it compiles.
+        places = tf.scatter_nd(self.order[:, None], tf.range(tf.size(flat)), tf.shape(flat))
+        self.places = tf.reshape(places, [-1, self._k])
         self.sizes = tf.math.unsorted_segment_sum(tf.ones_like(flat, tf.int64), flat, num_experts)
 
     def dispatch(self, x: tf.Tensor) -> tf.Tensor:

@@ -85,6 +85,18 @@ def _read_by_unseen_layers(model: Any, graph: Graph, seen: set[Any]) -> list[Val
     return [x for x in inputs if x.node and x.axes[-1] in widths]
 
 
+def _compute_before(graph: Graph, value: Value | None, node: Node) -> None:
+    """Moves the ops that make the value in front of the node, unless a layer is among them."""
+    place = graph.nodes.index(node)
+    later, needed = graph.nodes[place:], {value.node if value else None}
+    for each in reversed(later):
+        if each in needed:
+            needed |= {x.node for x in each.inputs}
+    moved = [each for each in later if each in needed]
+    if not any(linear_of(each) or each.bodies for each in moved):
+        graph.nodes[place:] = moved + [each for each in later if each not in needed]
+
+
 class Network:
     def __init__(
         self,
@@ -114,13 +126,17 @@ class Network:
         if not (results := _floats_behind(graph.results.inputs)):
             raise ValueError(f"prune: '{model.name}' has no float output to preserve")
         graph.set_results(dict.fromkeys(results + _read_by_unseen_layers(model, graph, seen)))
-        graph.refresh()
-        lower(graph, Context(self._store, "stock"))
+        context = Context(self._store, "stock")
+        _pipeline.run(graph, context, _pipeline.ROWS)
+        lower(graph, context)
+        self._row_examples = context.row_examples
         self.variables = Variables(model, graph)
         self.matrices, self.left = find_matrices(
             model, graph, self.variables, block_size, may_change
         )
         self.matrix_of = {node: matrix for matrix in self.matrices for node in matrix.nodes}
+        for matrix in self.matrices:
+            _compute_before(graph, matrix.residual, matrix.nodes[0])
         self._tapped = tf.function(self._with_gradients, autograph=False, reduce_retracing=True)
 
     def _part(self, nodes: list[Node], arguments: list[Value], results: list[Value]) -> Any:
@@ -142,17 +158,28 @@ class Network:
             y.inputs[0] if y.op in ("Softmax", "Sigmoid") else y for y in graph.results.inputs
         ]
         taps = [value for node in nodes for value in (node.inputs[0], node.outputs[0])]
-        tensors = self._part(graph.nodes[:-1], graph.arguments, taps + results)(*batch)
-        ys, directions = tensors[len(taps) :], []
+        examples = [self._row_examples[node] for node in nodes if node in self._row_examples]
+        # The examples may be a column of the rows' index that nothing else reads.
+        written = dict.fromkeys([*graph.nodes[:-1], *(x.node for x in examples if x.node)])
+        tensors = self._part([*written], graph.arguments, taps + results + examples)(*batch)
+        ys, directions = tensors[len(taps) : len(taps) + len(results)], []
         for index, (value, y, mask) in enumerate(zip(results, ys, masks, strict=True)):
             direction = _direction(y, bool(last_layers(graph, [value])), tf.stack([seed, index]))
             directions.append(tf.cast(direction if mask is None else direction * mask, y.dtype))
         xs, made = tensors[: len(taps) : 2], tensors[1 : len(taps) : 2]
         gradients = tf.gradients(ys, made, directions, unconnected_gradients="zero")
-        return xs, [tf.cast(tf.convert_to_tensor(each), tf.float32) for each in gradients]
+        remaining = iter(tensors[len(taps) + len(results) :])
+        return (
+            xs,
+            [tf.cast(tf.convert_to_tensor(each), tf.float32) for each in gradients],
+            [next(remaining) if node in self._row_examples else None for node in nodes],
+        )
 
     def gradients(self, batch: Arrays, kernels: list[tf.Tensor], seed: int) -> Any:
-        """For each node of a matrix, its input and the gradient of its result."""
+        """For each node of a matrix: its input, the gradient of its result, and each row's example.
+
+        The last is None where the node has all rows.
+        """
         masks = []
         for y in self.graph.results.inputs:
             shape = sizes.static(y.shape) or []

@@ -121,7 +121,11 @@ def _check(model: Any, density: Any, block_size: Any, layer_filter: Any, report:
 
 
 def _batch_size(network: Network, singles: list[Arrays]) -> int:
-    largest = max(singles, key=lambda example: sum(x.size for x in example))
-    xs, gradients = network.gradients(largest, _statistics.kernels_of(network), 0)
+    def size(example: Arrays) -> tuple[int, int]:
+        """Of equal shapes, the one with the least padding computes the most rows."""
+        return sum(x.size for x in example), sum(map(np.count_nonzero, example))
+
+    largest = max(singles, key=size)
+    xs, gradients, _ = network.gradients(largest, _statistics.kernels_of(network), 0)
     elements = sum(int(np.prod(x.shape)) for x in (*xs, *gradients))
     return int(np.clip(_BATCH_ELEMENTS // (2 * elements + 1), 1, 64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -83,13 +84,24 @@ def kernels_of(network: Network) -> list[tf.Tensor]:
     return [tf.constant(matrix.kernel.read()) for matrix in network.matrices]
 
 
-def _evened(gradients: list[Array], count: int) -> Iterator[Array]:
+def _evened(gradients: list[Array], row_examples: list[Any], count: int) -> Iterator[Array]:
     """Each example's, over the root of their norm, or those near a decision would outweigh all."""
-    parts = [g.reshape(count, -1) for g in gradients if len(g) % count == 0]
-    squares = sum((np.einsum("ij,ij->i", g, g) for g in parts), np.full(count, 1e-30))
+    owners = [_owners(len(g), own, count) for g, own in zip(gradients, row_examples, strict=True)]
+    squares = np.full(count, 1e-30)
+    for g, own in zip(gradients, owners, strict=True):
+        if own is not None:
+            squares += np.bincount(own, np.einsum("ij,ij->i", g, g), count)
     scales = (squares**-0.25).astype(np.float32)[:, None]
-    for g in gradients:
-        yield g if len(g) % count else (g.reshape(count, -1) * scales).reshape(g.shape)
+    for g, own in zip(gradients, owners, strict=True):
+        yield g if own is None else g * scales[own]
+
+
+def _owners(rows: int, examples: Any, count: int) -> Array | None:
+    """The example of each row, unless the examples share the rows."""
+    examples = np.arange(count) if examples is None else np.asarray(examples)
+    if rows % max(len(examples), 1) or examples.max(initial=0) >= count:
+        return None
+    return np.repeat(examples, rows // max(len(examples), 1))
 
 
 def gather(
@@ -100,8 +112,8 @@ def gather(
     sums = {matrix: _Sums(matrix, most_rows, matrix in heads) for matrix in network.matrices}
     kernels = kernels_of(network)
     for index, batch in enumerate(batches):
-        xs, tensors = network.gradients(batch, kernels, index)
-        gradients = _evened([as_rows(each) for each in tensors], len(batch[0]))
+        xs, tensors, row_examples = network.gradients(batch, kernels, index)
+        gradients = _evened([as_rows(each) for each in tensors], row_examples, len(batch[0]))
         for (node, matrix), x, gradient in zip(
             network.matrix_of.items(), xs, gradients, strict=True
         ):

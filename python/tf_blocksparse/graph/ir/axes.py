@@ -60,6 +60,9 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
         return [before, *others] if before else None
     if node.op == "Pad" and (pads := node.inputs[1].integers()):
         return None if any(pads[2 * place.axis : 2 * place.axis + 2]) else [place, *others]
+    if node.op == "GatherV2" and y.rank == x.rank and not node.attribute("batch_dims"):
+        axes = stock_ops.axes_of(node.inputs[2], x.rank)
+        return [place, *others] if axes and axes[0] != place.axis else None
     if node.op == "BroadcastTo" and (before := _broadcast(x, place.at(place.axis - y.rank))):
         return [before, *others]
     if stock_ops.is_elementwise(node):
@@ -96,5 +99,5 @@ def _through_attention(node: Node, place: Place) -> list[Place | None] | None:
     if key.axes[_HEADS] != 1 and not isinstance(run, int):
         return None
     of_keys = Place(_HEADS, place.count, run) if isinstance(run, int) else None
-    of_terms = [None if term.axes[1] == 1 else place.at(1) for term in terms]
+    of_terms = [None if term.rank != 4 or term.axes[1] == 1 else place.at(1) for term in terms]
     return [place, of_keys, of_keys, *of_terms]

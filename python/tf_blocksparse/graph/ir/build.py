@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import sizes
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.ir.operations import Operation, Sizes
+from tf_blocksparse.graph.ir.operations import Indexing, Operation, Sizes
 from tf_blocksparse.graph.ir.sizes import Shape, Size
 
 
@@ -51,6 +51,12 @@ def stock(graph: Graph, op: str, inputs: Sequence[Value], shape: Any, **options:
 
 def typed(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str = "") -> Node:
     return Node(type(operation).__name__, list(inputs), graph, name, operation=operation)
+
+
+def indexing(
+    graph: Graph, function: Callable[..., Any], inputs: Sequence[Value], dtype: tf.DType, shape: Any
+) -> Value:
+    return typed(graph, Indexing(function), inputs).add_output(dtype, shape)
 
 
 def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1) -> Value:

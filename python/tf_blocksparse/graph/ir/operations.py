@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import tensorflow as tf
 
@@ -67,6 +68,21 @@ class Norm:
 
 
 @dataclasses.dataclass(frozen=True)
+class Positions:
+    """Keeps key `j` for query `i` if `i - left <= j <= i + right` and they lie in one chunk.
+
+    None sets no limit. A query always keeps the key at its own position.
+    """
+
+    left: int | None = None
+    right: int | None = None
+    chunk: int | None = None
+
+
+EVERYWHERE, CAUSAL = Positions(), Positions(right=0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Step:
     """Something that happens to attention's scores or weights.
 
@@ -75,30 +91,95 @@ class Step:
     | scale | `s * number` |
     | tanh | `tanh(s)` |
     | bias | `s + number * term` |
-    | mask | `where(term, s, number)` |
+    | mask | `where(kept, s, number)` |
+    | penalty | `s + where(kept, 0, number)` |
     | cast | `s` as `dtype` |
     | softmax | the weights |
+
+    A pair is kept if `positions` and each of the step's terms keep it.
     """
 
-    kind: Literal["scale", "tanh", "bias", "mask", "cast", "softmax"]
+    kind: Literal["scale", "tanh", "bias", "mask", "penalty", "cast", "softmax"]
     number: float = 0.0
     dtype: tf.DType | None = None
+    terms: int = 0  # how many inputs it takes
+    positions: Positions = EVERYWHERE
 
     @property
-    def has_term(self) -> bool:
-        return self.kind in ("bias", "mask")
+    def hides(self) -> bool:
+        return self.kind in ("mask", "penalty")
+
+
+class Operands(NamedTuple):
+    """The inputs of an `Attention`, as values or as tensors."""
+
+    query: Any
+    key: Any
+    value: Any
+    terms: tuple[tuple[Any, ...], ...]  # for each step
+    offset: Any = None  # the position of the first query: an integer, or one for each example
+    # If only some rows are there: booleans `[batch, length]`, and where those are true.
+    query_rows: tuple[Any, ...] = ()
+    key_rows: tuple[Any, ...] = ()
+
+    def flat(self) -> list[Any]:
+        terms = [term for of_step in self.terms for term in of_step]
+        offset = [] if self.offset is None else [self.offset]
+        return [self.query, self.key, self.value, *terms, *offset, *self.query_rows, *self.key_rows]
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Its inputs are the queries, keys and values, and then the term of each step that has one.
+    """Its inputs are the `Operands`, flattened.
 
-    The first three and the result are `[batch, length, heads, size]`. Terms have four axes, and
-    broadcast to `[batch, heads, query length, key length]`.
+    The queries, keys, values and result are `[batch, length, heads, size]`, or
+    `[1, rows, heads, size]` if only some rows are there. Terms have four axes, and broadcast to
+    `[batch, heads, query length, key length]`.
     """
 
     steps: tuple[Step, ...]
     largest_product: float = math.inf  # in size, of a query and a key, as far as that is proved
+    has_offset: bool = False
+    has_query_rows: bool = False
+    has_key_rows: bool = False
+
+    def operands(self, inputs: Sequence[Any]) -> Operands:
+        remaining = iter(inputs)
+
+        def take(count: int) -> tuple[Any, ...]:
+            return tuple(next(remaining) for _ in range(count))
+
+        query, key, value = take(3)
+        terms = tuple(take(step.terms) for step in self.steps)
+        offset = next(remaining) if self.has_offset else None
+        rows = take(2 * self.has_query_rows), take(2 * self.has_key_rows)
+        return Operands(query, key, value, terms, offset, *rows)
+
+    def taking(self, operands: Operands) -> Attention:
+        return dataclasses.replace(
+            self,
+            has_offset=operands.offset is not None,
+            has_query_rows=bool(operands.query_rows),
+            has_key_rows=bool(operands.key_rows),
+        )
+
+    @property
+    def score_steps(self) -> tuple[Step, ...]:
+        """Those before the softmax."""
+        return self.steps[: self.steps.index(Step("softmax"))]
+
+    @property
+    def gives_zeros_without_keys(self) -> bool:
+        """Whether its only mask also zeroes the weights. Else such a query weighs hidden keys."""
+        after = self.steps[len(self.score_steps) :]
+        return sum(step.hides for step in self.score_steps) == sum(s.hides for s in after) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexing:
+    """A few of TensorFlow's ops that work out masks or indices. No rule looks inside."""
+
+    function: Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,4 +201,4 @@ class Sizes:
     origins: tuple[AxisOf, ...]
 
 
-Operation = Linear | Lookup | Norm | Attention | Route | Sizes
+Operation = Linear | Lookup | Norm | Attention | Indexing | Route | Sizes

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
-from tf_blocksparse.graph.ir.operations import Sizes
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Sizes
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.ir.stock_ops import Contraction, axes_of
 
@@ -26,9 +26,13 @@ _INTEGERS = (tf.int32, tf.int64)
 def infer(node: Node) -> None:
     """Sets its outputs' shapes and elements. The sizes that TensorFlow knew stay."""
     if node.operation is None and not node.bodies:
-        is_known = node.op and node.inputs and all(x.rank >= 0 for x in node.inputs)
-        rule = _broadcast if stock_ops.is_elementwise(node) else _SHAPES.get(node.op)
+        is_known = not node.obstacle and node.inputs and all(x.rank >= 0 for x in node.inputs)
+        is_broadcast = stock_ops.is_elementwise(node) or node.type == "Identity"
+        rule = _broadcast if is_broadcast else _SHAPES.get(node.op)
         inferred = rule(node) if rule and is_known else None
+        for output in node.outputs:
+            _merge(output, inferred)
+    elif inferred := _of_operation(node):
         for output in node.outputs:
             _merge(output, inferred)
     for index, output in enumerate(node.outputs):
@@ -117,6 +121,19 @@ def _elements(node: Node, index: int) -> Any:
 # ---- Shapes. A rule runs only where the ranks of all inputs are known.
 
 
+def _of_operation(node: Node) -> Inferred:
+    """What is learnt about the inputs after a rule has made the node."""
+    operation = node.operation
+    if isinstance(operation, Norm):
+        return _broadcast(node)
+    if isinstance(operation, Linear) and not operation.window:
+        return [*node.inputs[0].axes[:-1], None]
+    if isinstance(operation, Attention):
+        return [*node.inputs[0].axes[:3], None]
+    is_known = isinstance(operation, Lookup) and node.inputs[0].rank >= 0
+    return [*node.inputs[0].axes, None] if is_known else None
+
+
 def _same(node: Node) -> Inferred:
     return node.inputs[0].shape
 
@@ -136,6 +153,11 @@ def _reshape(node: Node) -> Inferred:
     if shape and elements is not None and shape.count(None) == 1 and -1 in list(elements.flat):
         others = sizes.product(size for size in shape if size is not None)
         shape[shape.index(None)] = sizes.divide(sizes.product(x.axes), others)
+    if x.op == "Attention" and shape and shape[1:] == [None, sizes.product(x.axes[2:])]:
+        # transformers joins the heads by `[batch, -1, features]`, with the batch size from before
+        # the mask's was broadcast with it. The model needs the two to be equal.
+        is_batch = isinstance(shape[0], sizes.Unknown) and sizes.covers(x.axes[0], shape[0])
+        shape[1] = x.axes[1] if is_batch and elements is not None and elements[1] == -1 else None
     return shape
 
 
@@ -246,6 +268,8 @@ def _one_hot(node: Node) -> Inferred:
 
 def _range(node: Node) -> Inferred:
     start, limit, delta = node.inputs
+    if limit.op == "Cast" and limit.dtype in (tf.float32, tf.float64):  # Keras counts in floats.
+        limit = limit.inputs[0]
     return _as_sizes(limit) if start.scalar() == 0 and delta.scalar() == 1 else None
 
 
@@ -262,7 +286,7 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys((*stock_ops.REDUCTIONS, "ArgMax", "ArgMin"), _reduce),
     **dict.fromkeys(("CheckNumerics", "Cumsum", "EnsureShape", "LogSoftmax", "Softmax"), _same),
     **dict.fromkeys(("MatrixBandPart", "OnesLike", "ReverseV2", "Roll", "ZerosLike"), _same),
-    **dict.fromkeys(("TensorScatterUpdate", "XlaDynamicUpdateSlice"), _same),
+    **dict.fromkeys(("MatrixSetDiagV3", "TensorScatterUpdate", "XlaDynamicUpdateSlice"), _same),
     **dict.fromkeys(("AvgPool", "Conv2D", "Conv3D", "MaxPool"), _same_batch),
     "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
     "ConcatV2": _concat,

@@ -114,6 +114,11 @@ def _broadcast_parts(size: Unknown) -> frozenset[Size]:
     return frozenset({size})
 
 
+def covers(size: Size, other: Size) -> bool:
+    """Whether the other is proved to broadcast to it."""
+    return broadcast([size, other]) == size
+
+
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
     shapes = list(shapes)
     rank = max(map(len, shapes))

@@ -50,8 +50,10 @@ def _check_shapes(node: Node) -> None:
         widths = {value.axes[-1] for value in node.inputs + node.outputs}
         _require(widths == {operation.gain.size}, node, "has a gain of the wrong width")
     elif isinstance(operation, Attention):
-        terms = sum(step.has_term for step in operation.steps)
-        _require([x.rank for x in node.inputs] == [4] * (3 + terms), node, "has wrong inputs")
+        operands = operation.operands(node.inputs)
+        tensors = [*operands[:3], *(term for of_step in operands.terms for term in of_step)]
+        is_whole = operands.flat() == node.inputs and all(x.rank == 4 for x in tensors)
+        _require(is_whole, node, "has wrong inputs")
         query, key, value = (x.axes for x in node.inputs[:3])
         _require(query[3] == key[3] and key[2] == value[2], node, "has heads that do not fit")
     elif node.op == "Reshape" and None not in (node.inputs[0].size, node.outputs[0].size):

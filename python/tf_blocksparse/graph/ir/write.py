@@ -14,7 +14,7 @@ from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import old_control_flow, sizes
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value, is_back_edge
-from tf_blocksparse.graph.ir.operations import Sizes
+from tf_blocksparse.graph.ir.operations import Indexing, Sizes
 
 ReadConstant = Callable[[Constant], tf.Tensor]
 _NO_GRADIENT = "optimize could not carry over the custom gradient of this function"
@@ -72,6 +72,8 @@ class Writer:
                 scopes.enter_context(tf.control_dependencies([self.ops[c] for c in node.controls]))
             if node.emit:
                 results = tf.nest.flatten(node.emit(self._read, *inputs))
+            elif isinstance(node.operation, Indexing):
+                results = tf.nest.flatten(node.operation.function(*inputs))
             elif isinstance(node.operation, Sizes):
                 results = [_sizes(node.operation, node.outputs[0], inputs)]
             elif node.type == "NoGradient":

@@ -33,7 +33,8 @@ def lower(graph: Graph, context: Context) -> None:
             emit = attention.emit_plain if context.target == "stock" else attention.emit_fused
             node.emit = functools.partial(emit, operation)
         elif isinstance(operation, Norm):
-            node.emit = functools.partial(_emit_norm, operation)
+            emit_norm = _emit_plain_norm if context.target == "stock" else _emit_norm
+            node.emit = functools.partial(emit_norm, operation)
         elif isinstance(operation, Route):
             node.emit = functools.partial(_emit_route, operation)
         elif node.op == "XlaDynamicUpdateSlice" and context.target == "cpu" and not is_portable():
@@ -58,6 +59,17 @@ def _emit_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any = Non
     gain, offset = read(norm.gain), norm.offset and read(norm.offset)
     result = fused_norm(x, gain, offset, kind=norm.kind, epsilon=norm.epsilon, residual=residual)
     return result.y if residual is None else (result.y, result.total)
+
+
+def _emit_plain_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any = None) -> Any:
+    total = x if residual is None else x + residual
+    y = tf.cast(total, tf.float32)
+    if norm.kind == "layer":
+        y -= tf.reduce_mean(y, -1, keepdims=True)
+    y *= tf.math.rsqrt(tf.reduce_mean(tf.square(y), -1, keepdims=True) + norm.epsilon)
+    y *= tf.cast(read(norm.gain), tf.float32)
+    y = tf.cast(y + tf.cast(read(norm.offset), tf.float32) if norm.offset else y, x.dtype)
+    return y if residual is None else (y, total)
 
 
 def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:

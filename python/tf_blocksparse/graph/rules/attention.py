@@ -148,7 +148,7 @@ def _build(found: _Found, context: Context) -> None:
     plain_key, plain_value = _without_repeats(graph, key), _without_repeats(graph, value)
     if plain_key.axes[2] == plain_value.axes[2]:
         key, value = plain_key, plain_value
-    with_terms = zip([step for step in steps if step.has_term], found.terms, strict=True)
+    with_terms = zip([step for step in steps if step.terms], found.terms, strict=True)
     terms = [_arranged_term(graph, step, *term) for step, term in with_terms]
     inputs = [query, key, value, *terms]
     node = build.typed(graph, Attention(tuple(steps)), inputs, found.softmax.name)

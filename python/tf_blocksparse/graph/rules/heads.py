@@ -48,7 +48,7 @@ def projection(attention: Node, index: int) -> Projection | None:
         elif not (
             stock_ops.is_reshape(value.node)
             or stock_ops.scaled(value)
-            or value.op in ("BroadcastTo", "Cast", "Transpose")
+            or value.op in ("BroadcastTo", "Cast", "GatherV2", "Transpose")
         ):
             return None
     return Projection(product, biases)

@@ -29,8 +29,6 @@ class _Found(NamedTuple):
 
 
 def _match(node: Node, context: Context) -> _Found | None:
-    if context.target == "stock":  # TensorFlow has no op for it
-        return None
     if node.op in BATCH_NORMS:
         return _match_batch_norm(node)
     for x in candidates(node):
@@ -151,7 +149,8 @@ def _build(found: _Found, context: Context) -> None:
     if is_sum:
         x.replace(node.add_output(dtype, x.shape))
     name = "LayerNorm" if norm.kind == "layer" else "RMSNorm"
-    context.notes.gained(f"{name}{', with the sum before it' if is_sum else ''}: fused")
+    if context.target != "stock":  # There it becomes stock ops again.
+        context.notes.gained(f"{name}{', with the sum before it' if is_sum else ''}: fused")
 
 
 RULE = Rule((*ROOTS, *BATCH_NORMS), _match, _build)

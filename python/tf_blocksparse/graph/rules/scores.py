@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.graph import FLOATS, Node, Value
@@ -15,10 +15,10 @@ from tf_blocksparse.graph.ir.operations import Step
 from tf_blocksparse.graph.ir.stock_ops import Contraction
 from tf_blocksparse.graph.rules import algebra
 from tf_blocksparse.graph.rules.labels import Axes, Labels
+from tf_blocksparse.graph.rules.masks.terms import HIDING, is_ones_and_zeros
 from tf_blocksparse.graph.rules.rule import NoMatch
 
 SELECTS = ("Select", "SelectV2")
-_HIDING = -1e3  # a score from here down is meant to get no weight
 _MOST_STEPS = 16
 
 
@@ -99,7 +99,7 @@ class Scores:
         return node, weights
 
     def _add(self, step: Step, term: Term) -> None:
-        self.steps.append(step)
+        self.steps.append(dataclasses.replace(step, terms=1))
         self.terms.append(term)
 
     def _moves_or_casts(self, node: Node) -> bool:
@@ -121,7 +121,7 @@ class Scores:
     def _select(self, node: Node, scores: Value) -> None:
         mask, first, second = node.inputs
         fill = (second if first is scores else first).scalar()
-        if fill is None or not fill <= _HIDING:
+        if fill is None or not fill <= HIDING:
             raise NoMatch("its mask does not hide keys")
         mask = _without_all_true(mask, scores)
         self._add(Step("mask", fill), Term.of(mask, self.axes, is_inverted=second is scores))
@@ -129,11 +129,11 @@ class Scores:
     def _multiply_by_mask(self, product: Node, scores: Value, total: Value) -> Value:
         """`scores * b + fill * (1 - b)` is a mask, where `b` is all ones and zeros."""
         ones, masked = product.other_input(scores), product.outputs[0]
-        if not _is_ones_and_zeros(ones) or total.op not in ("Add", "AddV2", "Sub"):
+        if not is_ones_and_zeros(ones) or total.op not in ("Add", "AddV2", "Sub"):
             raise NoMatch("its scale is not constant")
         fill = _multiple_of_complement(_reader_of(masked).other_input(masked), ones)
         fill = -fill if total.op == "Sub" else fill
-        if not -math.inf < fill <= _HIDING or total.rank != scores.rank:
+        if not -math.inf < fill <= HIDING or total.rank != scores.rank:
             raise NoMatch("its mask does not hide keys")
         self._add(Step("mask", fill), Term.of(ones, self.axes))
         return total
@@ -149,7 +149,7 @@ class Scores:
             term = Term.of(node.other_input(weights).inputs[0], self.axes)
         else:
             raise NoMatch("its weights are used for more than a product")
-        masks = zip([step for step in self.steps if step.has_term], self.terms, strict=True)
+        masks = zip([step for step in self.steps if step.terms], self.terms, strict=True)
         if not is_zeroing or not any(s.kind == "mask" and t == term for s, t in masks):
             raise NoMatch("its weights are changed after the softmax")
         self._add(Step("mask", 0.0), term)
@@ -176,16 +176,6 @@ def _without_all_true(mask: Value, scores: Value) -> Value:
         if is_all_true and sizes.broadcast_shapes([ones.axes, scores.axes]) == scores.shape:
             return other
     return mask
-
-
-def _is_ones_and_zeros(value: Value) -> bool:
-    while stock_ops.is_reshape(value.node) or value.op in ("Cast", "Tile", "Transpose"):
-        value = value.inputs[0]
-    if value.constant:
-        return bool(np.isin(value.constant.array().astype(np.float64), (0, 1)).all())
-    if value.op == "MatrixBandPart" and value.inputs[0].op == "Fill":
-        return value.inputs[0].inputs[1].scalar() == 1
-    return bool(value.dtype == tf.bool)
 
 
 def _multiple_of_complement(term: Value, ones: Value) -> float:

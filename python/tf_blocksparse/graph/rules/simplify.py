@@ -104,6 +104,8 @@ def _simpler(node: Node) -> list[Value] | None:
     is_unchanged = (x.dtype, x.shape) == (result.dtype, result.shape)
     if node.op in ("BroadcastTo", "Cast", "Tile") and is_unchanged:
         return [x]
+    if node.op == "XlaDynamicUpdateSlice" and node.inputs[1].shape == x.shape:
+        return [node.inputs[1]]
     if node.op == "Reshape" and not any(is_own_size(result, size) for size in result.axes):
         return [build.reshape(graph, x, result.axes)]
     if part := _part_of_stack(node):

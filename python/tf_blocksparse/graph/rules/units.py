@@ -139,7 +139,7 @@ def with_outputs(linear: Linear | None, indices: Array) -> Linear:
 def attention_before(consumer: Node) -> tuple[Node, Place, Place] | None:
     """If a product reads all of an attention's heads: that, and its heads and their features."""
     x = source = consumer.inputs[0]
-    while stock_ops.is_reshape(source.node) or source.op in ("Cast", "Transpose"):
+    while stock_ops.is_reshape(source.node) or source.op in ("Cast", "GatherV2", "Transpose"):
         source = source.inputs[0]
     if source.node is None or source.op != "Attention":
         return None

@@ -1,0 +1,200 @@
+"""Finds the masks that follow from positions: causal ones, sliding windows and chunks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_blocksparse.graph.ir import sizes, stock_ops
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.graph import Node
+from tf_blocksparse.graph.ir.operations import Positions
+from tf_blocksparse.graph.ir.sizes import Size
+from tf_blocksparse.graph.ir.views import View
+from tf_blocksparse.graph.rules.masks.affine import (
+    KEY,
+    QUERY,
+    Affine,
+    Lengths,
+    affine,
+    of_element,
+    spans,
+)
+
+# For each comparison of `a` with `b`: whether it holds for a large `a`, and whether it is strict.
+_ORDERS = {
+    "Greater": (True, True),
+    "GreaterEqual": (True, False),
+    "Less": (False, True),
+    "LessEqual": (False, False),
+}
+
+
+class Limit(NamedTuple):
+    """With `i` a query's index and `j` a key's: `j - i <= bound`, or else `j - i >= bound`."""
+
+    is_upper: bool
+    bound: Affine
+
+
+class Chunks(NamedTuple):
+    """`i // size == j // size`."""
+
+    size: int
+
+
+Condition = Limit | Chunks
+
+
+def of_comparison(view: View, is_negated: bool, lengths: Lengths) -> list[Condition] | None:
+    op, operands = view.value.op, view.operands()
+    if not operands:
+        return None
+    if op == ("NotEqual" if is_negated else "Equal"):
+        return _of_equal_quotients(operands, lengths)
+    if op not in _ORDERS:
+        return None
+    is_first_larger, is_strict = (flag != is_negated for flag in _ORDERS[op])
+    larger, smaller = operands if is_first_larger else operands[::-1]
+    is_distance = smaller.value.op == "Abs" and bool(smaller.operands())
+    most = affine(larger, lengths)
+    least = affine(smaller.operands()[0] if is_distance else smaller, lengths)
+    if most is None or least is None:
+        return None
+    signs = (1, -1) if is_distance else (1,)
+    limits = [_limit(most - least * sign - Affine(int(is_strict)), lengths) for sign in signs]
+    return [*filter(None, limits)] if all(limits) else None
+
+
+def _limit(surplus: Affine, lengths: Lengths) -> Limit | None:
+    """From `surplus >= 0`."""
+    of_query, of_key = surplus.factor(QUERY), surplus.factor(KEY)
+    if abs(of_key) != 1 or (of_query != -of_key and lengths[QUERY] != 1):
+        return None
+    return Limit(of_key < 0, surplus.without(QUERY, KEY) * -of_key)
+
+
+def _of_equal_quotients(operands: list[View], lengths: Lengths) -> list[Condition] | None:
+    if not all(each.value.op == "FloorDiv" and each.operands() for each in operands):
+        return None
+    (i, size), (j, other) = ([affine(x, lengths) for x in each.operands()] for each in operands)
+    is_pair = {i, j} == {Affine.of_atom(QUERY), Affine.of_atom(KEY)}
+    if not is_pair or size is None or size != other or size.multiples or size.constant < 1:
+        return None
+    return [Chunks(size.constant)]
+
+
+def of_band_part(view: View, lengths: Lengths) -> list[Condition] | None:
+    """What a `MatrixBandPart` keeps."""
+    x, *counts = view.value.inputs
+    along = view.along[-2:]
+    if set(along) != {QUERY, KEY} or not all(
+        sizes.covers(view.size_along(axis), lengths[axis]) for axis in (QUERY, KEY)
+    ):
+        return None
+    limits: list[Condition] = []
+    for count, is_upper in zip(counts, (along[0] == KEY, along[0] == QUERY), strict=True):
+        # A count that is cut to the side of the matrix keeps the same pairs.
+        if count.op == "Minimum" and x.axes[-2] == x.axes[-1]:
+            others = [each for each in count.inputs if each.elements != x.axes[-1:]]
+            count = others[0] if len(others) == 1 else count
+        if (number := count.scalar()) is None:
+            return None
+        if number >= 0:
+            limits.append(Limit(is_upper, Affine(int(number if is_upper else -number))))
+    return limits
+
+
+def of_matrix(kept: Array) -> list[Condition] | None:
+    """Of constant booleans `[queries, keys]`."""
+    rows, columns = kept.shape
+    counts = kept.sum(1)
+    if not counts.all():
+        return None
+    i, firsts = np.arange(rows), kept.argmax(1)
+    lasts = columns - 1 - kept[:, ::-1].argmax(1)
+    if (lasts - firsts + 1 != counts).any():
+        return None
+    low, high = int((firsts - i).min()), int((lasts - i).max())
+    # The second chunk starts with the first query that does not see key 0.
+    for chunk in columns + rows, int(firsts.astype(bool).argmax()) or rows:
+        start = i // chunk * chunk
+        end = np.minimum(start + chunk, columns) - 1
+        if (firsts == np.maximum(i + low, start)).all() and (
+            lasts == np.minimum(i + high, end)
+        ).all():
+            found: list[Condition] = [Chunks(chunk)] * (chunk < columns)
+            found += [Limit(False, Affine(low))] * bool((i + low > start).any())
+            return found + [Limit(True, Affine(high))] * bool((i + high < end).any())
+    return None
+
+
+class Sliced(NamedTuple):
+    """A slice of a larger mask."""
+
+    whole: View
+    lengths: Lengths  # of the whole
+    shift: Affine  # the first query's index in it, less the first key's
+
+    @classmethod
+    def of(cls, view: View, lengths: Lengths) -> Sliced | None:
+        node = view.value.node
+        if node is None or node.op not in ("Slice", "StridedSlice"):
+            return None
+        x, begin = node.inputs[:2]
+        if x.rank != view.value.rank:
+            return None
+        # The one query of a decoding step picks a row.
+        along = [
+            QUERY if axis is None and size != 1 and lengths[QUERY] == 1 else axis
+            for axis, size in zip(view.along, x.axes, strict=True)
+        ]
+        axes = [axis for axis in along if axis is not None]
+        if sorted(axes) != [QUERY, KEY] or len(axes) != sum(size != 1 for size in x.axes):
+            return None
+        whole = View(x, tuple(along))
+        if node.op == "Slice":
+            i, j = (of_element(begin, along.index(axis)) for axis in (QUERY, KEY))
+            shift = i - j if i and j and spans(view, lengths) else None
+        else:
+            shift = (
+                Affine() if _is_corner(node, [lengths.get(a or 0) for a in along[-2:]]) else None
+            )
+        own = {axis: whole.size_along(axis) for axis in (QUERY, KEY)}
+        return cls(whole, own, shift) if shift else None
+
+    def moved(self, conditions: list[Condition]) -> list[Condition] | None:
+        """From the whole to the slice."""
+        limits = [each for each in conditions if isinstance(each, Limit)]
+        moved: list[Condition] = [Limit(each.is_upper, each.bound + self.shift) for each in limits]
+        return moved if len(limits) == len(conditions) else None
+
+
+def _is_corner(node: Node, lengths: list[Size | None]) -> bool:
+    """Whether it is `x[..., :rows, :columns]` of a matrix of known size, for these lengths."""
+    x, _, end, _ = node.inputs
+    index = stock_ops.slice_index(node) or []
+    is_plain = all(isinstance(each, slice) and each == slice(each.stop) for each in index)
+    if not is_plain or len(index) != x.rank or x.size is None:
+        return False
+    ends = end.integers() or end.elements or ()
+    return all(each.stop is not None for each in index[-2:]) and [*ends[-2:]] == lengths
+
+
+def as_positions(conditions: list[Condition]) -> tuple[Positions, Affine] | None:
+    """With the position of the first query."""
+    chunks = {each.size for each in conditions if isinstance(each, Chunks)}
+    limits = [each for each in conditions if isinstance(each, Limit)]
+    highs, lows = ([x.bound for x in limits if x.is_upper == side] for side in (True, False))
+    if len({each.bound.multiples for each in limits}) > 1 or len(chunks) > 1:
+        return None
+    high = min(highs, key=lambda bound: bound.constant, default=None)
+    low = max(lows, key=lambda bound: bound.constant, default=None)
+    anchor = high or low or Affine()
+    offset = anchor if anchor.multiples else Affine()
+    left = offset.constant - low.constant if low else None
+    right = high.constant - offset.constant if high else None
+    if min(left or 0, right or 0) < 0 or (chunks and offset.multiples):
+        return None
+    return Positions(left, right, min(chunks, default=None)), offset

@@ -1,0 +1,1 @@
+"""Proves which tokens the outputs need, and computes only their rows."""

@@ -1,0 +1,197 @@
+"""From a graph's results backwards, finds the nodes of which only some rows are needed."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir import sizes
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Attention
+from tf_blocksparse.graph.ir.tokens import Tokens, tokens_in_inputs
+from tf_blocksparse.graph.rules.rows.keys import Masking
+from tf_blocksparse.graph.rules.rows.needs import Demand, Need, size_sources
+from tf_blocksparse.graph.rules.rows.uses import Uses
+from tf_blocksparse.graph.rules.rule import NoMatch
+from tf_blocksparse.graph.rules.simplify import is_own_size
+
+
+class Plan(NamedTuple):
+    """What one node computes, and what it needs for that."""
+
+    result: Demand | None  # None for all rows
+    inputs: dict[int, Demand]  # by index; it reads all of any other input
+
+
+@dataclasses.dataclass
+class Analysis:
+    graph: Graph
+    uses: Uses
+    plans: dict[Node, Plan] = dataclasses.field(default_factory=dict)
+    reasons: dict[Node, str] = dataclasses.field(default_factory=dict)  # why it needs all rows
+    _demands: dict[Value, Demand | None] = dataclasses.field(default_factory=dict)
+    # The rows are worked out from these, so they are computed whole, with all that they depend on.
+    _whole: set[Node] = dataclasses.field(default_factory=set)
+
+    @classmethod
+    def of(cls, graph: Graph) -> Analysis:
+        analysis = cls(graph, Uses(graph))
+        awaited = {node for each in graph.nodes for node in each.controls}
+        for node in reversed(graph.nodes):
+            analysis._visit(node, node in awaited)
+        analysis._drop_idle_plans()
+        return analysis
+
+    def has_rows(self, value: Value) -> bool:
+        """Whether only some of its rows are computed."""
+        return value.node in self.plans and self.plans[value.node].result is not None
+
+    def _visit(self, node: Node, is_awaited: bool) -> None:
+        plan = None
+        if node not in self._whole:
+            try:
+                plan = self._plan(node)
+            except NoMatch as reason:
+                self.reasons[node] = str(reason)
+        # A control edge would keep the old node alive beside its copy.
+        if plan and not (is_awaited and plan.result) and self._keep_whole(node, plan):
+            self.plans[node] = plan
+        inputs = self.plans[node].inputs if node in self.plans else {}
+        for index, x in enumerate(node.inputs):
+            demand = inputs.get(index)
+            if x.op == "Route" and inputs and not demand:  # The groups' sizes follow the rows.
+                continue
+            self._add(x, demand if demand and _has_every_token(x, demand) else None)
+        for x in (x for body in node.bodies for x in body.outer):
+            self._add(x, None)
+
+    def _add(self, value: Value, demand: Demand | None) -> None:
+        before = self._demands.get(value, demand)
+        self._demands[value] = before and demand and before.union(demand)
+
+    def _plan(self, node: Node) -> Plan | None:
+        result = self._demand_on(node)
+        if node.op == "Attention":
+            return self._plan_attention(node, result)
+        if result and (found := tokens_in_inputs(node, result.tokens)):
+            inputs = {i: Demand(tokens, result.need) for i, tokens in enumerate(found) if tokens}
+            if all(each.tokens.has_known_rows(node.inputs[i]) for i, each in inputs.items()):
+                return Plan(result, inputs)
+        inputs = self.uses.of(node)
+        inputs = {i: x for i, x in inputs.items() if x.tokens.has_known_rows(node.inputs[i])}
+        return Plan(None, inputs) if inputs else None
+
+    def _demand_on(self, node: Node) -> Demand | None:
+        demands = [self._demands[y] for y in node.outputs if y in self._demands]
+        if not demands or any(y.rank < 0 for y in node.outputs):
+            return None
+        demand = functools.reduce(lambda a, b: a and b and a.union(b), demands)
+        for y in node.outputs if demand else ():
+            assert demand
+            if not demand.tokens.has_known_rows(y) or any(is_own_size(y, n) for n in y.axes):
+                return None
+        return demand
+
+    def _plan_attention(self, node: Node, result: Demand | None) -> Plan | None:
+        query, key, value = node.inputs[:3]
+        result = result if result and result.tokens.axes == (0, 1) else None
+        try:
+            keys = self._needed_keys(node, result.need if result else None)
+        except NoMatch as reason:
+            self.reasons[node], keys = str(reason), None
+        if result and keys and keys.maskings and not result.need.position:
+            # A few more queries cost less than to arrange them apart from the keys.
+            result = Demand(result.tokens, keys)
+        inputs = {0: Demand(Tokens.of(query), result.need)} if result else {}
+        if keys:
+            inputs |= {1: Demand(Tokens.of(key), keys), 2: Demand(Tokens.of(value), keys)}
+        return Plan(result, inputs) if inputs else None
+
+    def _needed_keys(self, node: Node, queries: Need | None) -> Need | None:
+        attention = node.operation
+        assert isinstance(attention, Attention)
+        query, key = node.inputs[:2]
+        is_self = bool(_projected(query) & _projected(key)) or not _projected(key)
+        if is_self and not queries:  # Its queries need all rows of the same layer anyway.
+            return None
+        masking = Masking.of(node)
+        is_aligned = query.axes[1] == key.axes[1] and not attention.has_offset
+        if queries and is_self and (is_aligned or not masking.has_positions):
+            is_inside = sizes.covers(query.axes[1], key.axes[1])
+            if is_inside and (masking.hides_keys or masking.is_causal):
+                return queries.attending(masking)
+        if not masking.hides_keys or (masking.has_positions and not masking.has_no_blind):
+            return None
+        function = functools.partial(masking.without_values().weighed, masking.has_no_blind)
+        marks = self.uses.computed(function, masking.flat_terms(), tf.bool, [None, None])
+        batch = queries.batch if queries else key.axes[0]
+        return Need(batch, key.axes[1], marks=frozenset({marks}))
+
+    def _keep_whole(self, node: Node, plan: Plan) -> bool:
+        """All that the plan's rows depend on. False if that is no longer possible."""
+        demands = [*plan.inputs.values(), *filter(None, [plan.result])]
+        stack = [x.node for need in {each.need for each in demands} for x in need.sources()]
+        for tokens in (each.tokens for each in demands):
+            stack += [x.node for x in size_sources(tokens.batch, tokens.length)]
+        found = set()
+        while stack:
+            before = stack.pop()
+            if before is node or before in self.plans:
+                return False
+            is_new = before not in found and before not in self._whole
+            if before and before.graph is self.graph and is_new:
+                found.add(before)
+                stack += [x.node for x in _reads(before)] + before.controls
+        self._whole |= found
+        return True
+
+    def _drop_idle_plans(self) -> None:
+        """Taking rows pays only where it leads to a product or an attention."""
+        neighbours = collections.defaultdict(list)
+        packed = [node for node, plan in self.plans.items() if plan.result]
+        for node in packed:
+            for before in (x.node for x in node.inputs if x.node and self.has_rows(x)):
+                neighbours[node].append(before)
+                neighbours[before].append(node)
+        stack = [node for node in packed if node.type in ("Attention", "Linear")]
+        useful = set(stack)
+        while stack:
+            new = {each for each in neighbours[stack.pop()] if each not in useful}
+            useful |= new
+            stack += new
+        for node in set(packed) - useful:
+            del self.plans[node]
+
+
+def _reads(node: Node) -> Iterable[Value]:
+    return (*node.inputs, *(x for body in node.bodies for x in body.outer))
+
+
+def _has_every_token(x: Value, demand: Demand) -> bool:
+    """Rather than being shared by the examples, or by the positions."""
+    tokens, need = demand
+    if min(tokens.axes) < 0:
+        return False
+    return (tokens.batch != 1 or need.batch == 1) and (tokens.length != 1 or need.length == 1)
+
+
+def _projected(value: Value) -> set[Value]:
+    """The inputs of the nearest products that it is computed from."""
+    found, stack, seen = set(), [value], {value}
+    while stack:
+        value = stack.pop()
+        if value.op == "Linear":
+            source = value.inputs[0]
+            while source.op in ("Cast", "Reshape"):
+                source = source.inputs[0]
+            found.add(source)
+        elif value.op not in ("Attention", "Norm"):
+            new = [x for x in value.inputs if x.dtype.is_floating and x not in seen]
+            seen.update(new)
+            stack += new
+    return found
