@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import keras
 import keras_hub
 import numpy as np
 import safetensors.numpy
@@ -40,6 +41,17 @@ def sentiment() -> Any:
     return model
 
 
+def sentence_embedding() -> Any:
+    """MiniLM with the pooling of sentence-transformers."""
+    x = {
+        name: keras.Input([None], dtype="int32", name=name)
+        for name in ("token_ids", "padding_mask")
+    }
+    states = backbone(MINILM)(x | {"segment_ids": x["token_ids"] * 0})
+    mask = keras.ops.cast(x["padding_mask"], "float32")[..., None]
+    return keras.Model(x, keras.ops.normalize(keras.ops.sum(states["sequence_output"] * mask, 1)))
+
+
 def language_model(name: str) -> Any:
     kind = keras_hub.models.GPT2CausalLM if name == GPT2 else keras_hub.models.Llama3CausalLM
     model = kind(backbone(name), preprocessor=None)
@@ -60,6 +72,18 @@ def padded(name: str, texts: list[str]) -> Inputs:
     tokenizer.enable_padding()
     ids = np.array([each.ids for each in tokenizer.encode_batch(texts)], np.int32)
     return {"token_ids": ids, "padding_mask": (ids != 0).astype(np.int32)}
+
+
+def padded_batch(name: str, sst2: Path | None, length: int | None) -> Inputs:
+    """32 sentences, padded to that length or to the longest. Without SST-2, random ones."""
+    if sst2:
+        x = padded(name, sentences(sst2, "dev")[0][:32])
+    else:
+        lengths = np.random.default_rng(0).integers(6, 40, (32, 1))
+        real = (np.arange(lengths.max()) < lengths).astype(np.int32)
+        x = {key: each * real for key, each in random_tokens(*real.shape).items()}
+    more = length - x["token_ids"].shape[1] if length else 0
+    return {key: np.pad(each, [(0, 0), (0, more)]) for key, each in x.items()}
 
 
 def running_text(name: str, texts: list[str], length: int) -> Inputs:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import keras
 import keras_hub
 import numpy as np
 import tensorflow as tf
@@ -96,10 +95,7 @@ def minilm(sst2: Path, rounds: int) -> Iterator[str]:
         presets.padded(presets.MINILM, presets.sentences(sst2, part)[0][:EXAMPLES])
         for part in ("train", "dev")
     )
-    x = {name: keras.Input([None], dtype="int32") for name in data}
-    states = presets.backbone(presets.MINILM)(x | {"segment_ids": x["token_ids"] * 0})
-    mask = keras.ops.cast(x["padding_mask"], "float32")[..., None]
-    model = keras.Model(x, keras.ops.normalize(keras.ops.sum(states["sequence_output"] * mask, 1)))
+    model = presets.sentence_embedding()
 
     def embed(model: Any) -> Any:
         return presets.predict(any_shape(bs.optimize(model, report=None)), inputs)

@@ -27,13 +27,30 @@ def _exported(name: str) -> Path:
             model = transformers.ViTModel.from_pretrained(name, add_pooling_layer=False)
             inputs, axes = {"pixel_values": torch.zeros(1, 3, 224, 224)}, {}
         else:
-            model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+            is_encoder = name == presets.MINILM
+            kind = "AutoModel" if is_encoder else "AutoModelForSequenceClassification"
+            model = getattr(transformers, kind).from_pretrained(name)
             mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
             inputs = {"input_ids": mask, "attention_mask": mask.clone()}
             axes = {key: {0: "batch", 1: "length"} for key in inputs}
         options = {"input_names": list(inputs), "dynamic_axes": axes, "dynamo": False}
-        torch.onnx.export(model.eval(), tuple(inputs.values()), path, **options)
+        torch.onnx.export(_by_name(model.eval(), [*inputs]), (*inputs.values(),), path, **options)
     return path
+
+
+def _by_name(model: Any, names: list[str]) -> Any:
+    """The exporter passes every default by position, which some of transformers' models refuse."""
+    import torch
+
+    class Called(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(**dict(zip(names, inputs, strict=True)))[0]
+
+    return Called().eval()
 
 
 def _feed(x: Any) -> dict[str, Any]:
@@ -43,7 +60,14 @@ def _feed(x: Any) -> dict[str, Any]:
     return {theirs: np.asarray(x[ours], np.int64) for theirs, ours in names.items()}
 
 
-def onnx_runtime(name: str, quantize: str | None = None) -> Peer:
+def _result(name: str, x: Any, y: Any) -> Any:
+    if name != presets.MINILM:
+        return y
+    total = (np.asarray(x["padding_mask"], np.float32)[:, None] @ y)[:, 0]
+    return total / np.linalg.norm(total, axis=1, keepdims=True)
+
+
+def _onnx_file(name: str, quantize: str | None) -> Path:
     path = _exported(name)
     if quantize:
         from onnxruntime.quantization import quantize_dynamic
@@ -51,18 +75,22 @@ def onnx_runtime(name: str, quantize: str | None = None) -> Peer:
         source, path = path, path.with_suffix(".int8.onnx")
         if not path.exists():
             quantize_dynamic(source, path, op_types_to_quantize=["MatMul", "Gemm"])
-    session = onnx_session(str(path))
-    return lambda x: session.run(None, _feed(x))[0]
+    return path
 
 
-def openvino(name: str) -> Peer:
+def onnx_runtime(name: str, quantize: str | None = None) -> Peer:
+    session = onnx_session(str(_onnx_file(name, quantize)))
+    return lambda x: _result(name, x, session.run(None, _feed(x))[0])
+
+
+def openvino(name: str, quantize: str | None = None) -> Peer:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
     model = openvino.Core().compile_model(
-        _exported(name), "CPU", settings | {"ENABLE_CPU_PINNING": False}
+        _onnx_file(name, quantize), "CPU", settings | {"ENABLE_CPU_PINNING": False}
     )
-    return lambda x: model(_feed(x))[0]
+    return lambda x: _result(name, x, model(_feed(x))[0])
 
 
 def ctranslate2(name: str, compute_type: str, prompt: Any, count: int) -> Callable[[], Any]:

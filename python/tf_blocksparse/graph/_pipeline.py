@@ -1,4 +1,4 @@
-"""The passes, in their order. `optimize` runs all three stages, and `prune` the first and `ROWS`."""
+"""The passes, in order. `optimize` runs all three stages, and `prune` the first and `ROWS`."""
 
 from __future__ import annotations
 

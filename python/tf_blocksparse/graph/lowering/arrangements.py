@@ -53,16 +53,20 @@ def for_kernel(attention: Attention, operands: Operands) -> Arranged:
 def _side_by_side(operands: Operands) -> Arranged:
     """The examples are the segments of one long sequence."""
     marks, index = operands.key_rows
+    shape = tf.shape(marks)
 
     def at_rows(term: tf.Tensor) -> tf.Tensor:
-        by_token = tf.transpose(term, [0, 2, 1, 3] if is_by_query(term) else [0, 3, 1, 2])
-        taken = tf.expand_dims(tf.gather_nd(_spread(by_token, tf.shape(marks)), index), 0)
-        return tf.transpose(taken, [0, 2, 1, 3] if is_by_query(term) else [0, 2, 3, 1])
+        order = [0, 2, 1, 3] if is_by_query(term) else [0, 3, 1, 2]
+        if term.shape[1] == 1:  # the usual case, in fewer ops
+            taken = tf.gather_nd(tf.broadcast_to(tf.squeeze(term, order[2:]), shape), index)
+            return tf.reshape(taken, [-1 if axis == order[1] else 1 for axis in range(4)])
+        taken = tf.gather_nd(_spread(tf.transpose(term, order), shape), index)
+        return tf.transpose(tf.expand_dims(taken, 0), [order.index(axis) for axis in range(4)])
 
     terms = tuple(tuple(map(at_rows, of_step)) for of_step in operands.terms)
-    # XLA pads the rows with zeros, which makes them a segment of their own whose keys are hidden.
-    segment_ids = tf.expand_dims(tf.cast(index[:, 0], tf.int64) + 1, 0)
-    return Arranged(operands._replace(terms=terms), segment_ids > 0, segment_ids)
+    segment_ids = tf.expand_dims(tf.cast(index[:, 0], tf.int64), 0)
+    # Under XLA the rows are padded, and so is this mask, with False.
+    return Arranged(operands._replace(terms=terms), tf.ones_like(segment_ids, tf.bool), segment_ids)
 
 
 def _spread(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:

@@ -90,6 +90,9 @@ def emit_fused(attention: Attention, read: ReadConstant, *inputs: tf.Tensor) -> 
     # In the kernel, a mask of queries would take a bit for each pair.
     of_queries = [x for x in folded.tensors if is_by_query(x)]
     others = [x for x in folded.tensors if not is_by_query(x)]
+    key_mask = arranged.key_mask
+    if arranged.segment_ids is not None and [x.shape[1] for x in others] == [1]:
+        key_mask = tf.reshape(others.pop(), [1, -1])  # which takes no pass of its own
     parts = folded.patterns + ([masks.Dynamic(all_of(others))] if others else [])
     outputs = attention_outputs(
         tf.cast(query, dtype),
@@ -97,7 +100,7 @@ def emit_fused(attention: Attention, read: ReadConstant, *inputs: tf.Tensor) -> 
         tf.cast(value, dtype),
         mask=all_of(parts) if parts else None,
         scale=folded.scale,
-        key_mask=arranged.key_mask,
+        key_mask=key_mask,
         segment_ids=arranged.segment_ids,
         query_offset=0 if operands.offset is None else operands.offset,
         soft_cap=folded.soft_cap,

@@ -141,8 +141,11 @@ def _roles(labels: Labels, axes: Axes, query: _Operand, key: _Operand, value: _O
 def _build(found: _Found, context: Context) -> None:
     graph, steps = found.softmax.graph, list(found.steps)
     (query, to_query), *others = found.operands
-    if (step := stock_ops.scaled(query)) and query.sole_reader and query.dtype == tf.float32:
-        query, steps = step[0], [Step("scale", step[1]), *steps]
+    order = build.permutation(query.node) if query.sole_reader else None
+    source = query.inputs[0] if order else query
+    if (step := stock_ops.scaled(source)) and source.sole_reader and query.dtype == tf.float32:
+        query = build.transpose(graph, step[0], order or range(source.rank))
+        steps.insert(0, Step("scale", step[1]))
     query = to_query.apply(graph, query)
     key, value = (arrangement.apply(graph, x) for x, arrangement in others)
     plain_key, plain_value = _without_repeats(graph, key), _without_repeats(graph, value)

@@ -38,14 +38,24 @@ class Analysis:
     # The rows are worked out from these, so they are computed whole, with all that they depend on.
     _whole: set[Node] = dataclasses.field(default_factory=set)
 
+    # Needs that are replaced by a little more, so that all layers can have the same rows.
+    _widened: dict[Need, Need] = dataclasses.field(default_factory=dict)
+
     @classmethod
     def of(cls, graph: Graph) -> Analysis:
-        analysis = cls(graph, Uses(graph))
-        awaited = {node for each in graph.nodes for node in each.controls}
-        for node in reversed(graph.nodes):
-            analysis._visit(node, node in awaited)
-        analysis._drop_idle_plans()
-        return analysis
+        first = cls(graph, Uses(graph))
+        first._run()
+        if not first._widened:
+            return first
+        second = cls(graph, first.uses, _widened=first._widened)
+        second._run()
+        return second
+
+    def _run(self) -> None:
+        awaited = {node for each in self.graph.nodes for node in each.controls}
+        for node in reversed(self.graph.nodes):
+            self._visit(node, node in awaited)
+        self._drop_idle_plans()
 
     def has_rows(self, value: Value) -> bool:
         """Whether only some of its rows are computed."""
@@ -82,8 +92,11 @@ class Analysis:
             inputs = {i: Demand(tokens, result.need) for i, tokens in enumerate(found) if tokens}
             if all(each.tokens.has_known_rows(node.inputs[i]) for i, each in inputs.items()):
                 return Plan(result, inputs)
-        inputs = self.uses.of(node)
-        inputs = {i: x for i, x in inputs.items() if x.tokens.has_known_rows(node.inputs[i])}
+        inputs = {
+            index: Demand(tokens, self._widened.get(need, need))
+            for index, (tokens, need) in self.uses.of(node).items()
+            if tokens.has_known_rows(node.inputs[index])
+        }
         return Plan(None, inputs) if inputs else None
 
     def _demand_on(self, node: Node) -> Demand | None:
@@ -106,6 +119,8 @@ class Analysis:
             self.reasons[node], keys = str(reason), None
         if result and keys and keys.maskings and not result.need.position:
             # A few more queries cost less than to arrange them apart from the keys.
+            if not result.need.maskings and _has_one_mask(keys):
+                self._widened[result.need] = keys
             result = Demand(result.tokens, keys)
         inputs = {0: Demand(Tokens.of(query), result.need)} if result else {}
         if keys:
@@ -178,6 +193,23 @@ def _has_every_token(x: Value, demand: Demand) -> bool:
     if min(tokens.axes) < 0:
         return False
     return (tokens.batch != 1 or need.batch == 1) and (tokens.length != 1 or need.length == 1)
+
+
+def _has_one_mask(need: Need) -> bool:
+    """Whether its marks and its keys come from the same inputs, as with pooling under the mask."""
+    terms = [term for masking in need.maskings for term in masking.flat_terms()]
+    return not need.positions and _inputs_behind(need.marks) == _inputs_behind(terms)
+
+
+def _inputs_behind(values: Iterable[Value]) -> set[Value]:
+    stack = list(values)
+    seen = set(stack)
+    while stack:
+        value = stack.pop()
+        new = [x for x in value.inputs if x not in seen and value.op != "Sizes"]
+        seen.update(new)
+        stack += new
+    return {x for x in seen if not x.inputs and not x.constant}
 
 
 def _projected(value: Value) -> set[Value]:
