@@ -22,7 +22,7 @@ import tensorflow as tf
 import tf_blocksparse as bs
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-BATCH, LENGTH, ROUNDS, FITTED, FEWEST = 8, 128, 7, 512, 32
+BATCH, LENGTH, ROUNDS, FITTED, FEWEST = 32, 128, 5, 512, 32
 KINDS: dict[str, Any] = {
     "stock ops": {"target": "stock"},  # which TensorFlow Serving runs
     "float32": {},
@@ -76,38 +76,49 @@ def download() -> tuple[Any, Any]:
     return model, kind.from_preset(preset, sequence_length=LENGTH)
 
 
+def trimmed(batch: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Padded only to its longest example."""
+    length = np.sum(batch["padding_mask"], 1).max()
+    return {name: x[:, :length] for name, x in batch.items()}
+
+
 def decisions(serve: Any, inputs: dict[str, tf.Tensor]) -> Any:
-    answers = []
-    for batch in tf.data.Dataset.from_tensor_slices(inputs).batch(32):
-        length = np.sum(batch["padding_mask"], 1).max()
-        answers += list(np.argmax(serve({name: x[:, :length] for name, x in batch.items()}), 1))
-    return np.array(answers)
+    batches = tf.data.Dataset.from_tensor_slices(inputs).batch(BATCH)
+    return np.concatenate([np.argmax(serve(trimmed(batch)), 1) for batch in batches])
 
 
-def compare(folders: dict[str, Path], inputs: dict[str, tf.Tensor], plot: Path) -> None:
-    """Of the exports, as a server would load them."""
-    loaded = {name: tf.saved_model.load(folder) for name, folder in folders.items()}
-    batch = {name: tf.ones([BATCH, LENGTH], x.dtype) for name, x in inputs.items()}
+def median_times(loaded: dict[str, Any], batch: dict[str, tf.Tensor]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in loaded}
     for _ in range(ROUNDS):
         for name, each in loaded.items():
             start = time.perf_counter()
             each.serve(batch)
             times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def compare(folders: dict[str, Path], inputs: dict[str, tf.Tensor], plot: Path) -> None:
+    """Of the exports, as a server would load them."""
+    loaded = {name: tf.saved_model.load(folder) for name, folder in folders.items()}
+    long = {name: x[:BATCH] for name, x in inputs.items()}
+    times, long_times = (median_times(loaded, batch) for batch in (trimmed(long), long))
     answers = {name: decisions(each.serve, inputs) for name, each in loaded.items()}
 
     axes = matplotlib.figure.Figure((6, 3.5), layout="constrained").subplots()
+    shares = [1 - np.mean(batch["padding_mask"]) for batch in (trimmed(long), long)]
     print(
-        f"\nTime of {BATCH} x {LENGTH} tokens; agreement on {len(answers['stock'])} other examples"
+        f"\nTime of {len(long['padding_mask'])} sentences padded to the longest ({shares[0]:.0%} "
+        f"padding), and to {LENGTH} ({shares[1]:.0%}).\n"
+        f"Agreement is on {len(answers['stock'])} examples that were not fitted."
     )
-    print(f"{'model':<20}{'time':>10}{'speed':>8}{'size':>10}{'agreement':>11}")
+    print(f"{'model':<20}{'time':>10}{'speed':>8}{f'at {LENGTH}':>8}{'size':>10}{'agreement':>11}")
     for name, folder in folders.items():
-        seconds = statistics.median(times[name])
-        speed = statistics.median(times["stock"]) / seconds
+        speed, long_speed = (each["stock"] / each[name] for each in (times, long_times))
         size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
         agreement = 100 * np.mean(answers[name] == answers["stock"])
         print(
-            f"{name:<20}{1000 * seconds:>7.0f} ms{speed:>7.1f}x{size:>7.0f} MB{agreement:>10.1f}%"
+            f"{name:<20}{1000 * times[name]:>7.0f} ms{speed:>7.1f}x{long_speed:>7.1f}x"
+            f"{size:>7.0f} MB{agreement:>10.1f}%"
         )
         axes.plot(speed, agreement, "o", label=name)
     axes.set(xlabel="speed over stock", ylabel="agreement with stock (%)")

@@ -52,6 +52,46 @@ def test_every_position_is_as_it_was(name):
         assert error(bs.optimize(narrow, report=None)(x), exact) <= 1.5 * error(narrow(x), exact)
 
 
+def with_mask(x, mask):
+    return {name: np.int32(mask) if "padding_mask" in name else each for name, each in x.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.BACKBONES if name != "whisper"])
+def test_only_real_tokens_are_computed(name):
+    model, lines = tiny.backbone(name), []
+
+    def first_and_mean(x):
+        y = model(x)
+        y = y.get("sequence_output", y.get("decoder_sequence_output")) if type(y) is dict else y
+        mask = tf.cast(x.get("padding_mask", x.get("decoder_padding_mask")), y.dtype)
+        return y[:, 0], tf.reduce_sum(y * mask[..., None], 1)
+
+    x = tiny.inputs_of(model, (7, 4, 0))
+    specs = {key: tf.TensorSpec([None, None], tf.int32) for key in x}
+    fast = bs.optimize(first_and_mean, report=lines.append).get_concrete_function(specs)
+    assert f"{6 if name == 't5' else 2}  rows: attention only for the tokens needed" in lines[0]
+    assert "padding is computed" not in lines[0]
+    left_and_holes = [[0, 0, 1, 1, 1, 1, 1], [1, 0, 1, 0, 0, 1, 0], [0, 0, 0, 0, 0, 0, 1]]
+    functions = [fast, tf.function(fast, jit_compile=True)] if name == "mixtral" else [fast]
+    for each in x, with_mask(x, left_and_holes):
+        each = tf.nest.map_structure(tf.constant, each)
+        for function in functions:
+            with runs_natively("PackedMatmul", "Attention"):
+                tf.nest.map_structure(assert_close, function(each), first_and_mean(each))
+
+
+def test_a_sliding_window_is_never_built():
+    model, lines = tiny.backbone("mistral", sliding_window=3), []
+    x = tiny.inputs_of(model, (40, 33))
+    fast = bs.optimize(model, report=lines.append)
+    assert_close(fast(x), model(x))
+    assert "2  mask: causal and a window" in lines[0]
+    assert "padding is computed, as the model returns its padded positions" in lines[0]
+    graph = fast.get_concrete_function().graph
+    shapes = [y.shape.as_list() for op in graph.get_operations() for y in op.outputs if y.shape]
+    assert max(shape.count(None) for shape in shapes) == 2  # the batch and one length
+
+
 def test_a_resnet_loses_its_dead_channels_and_skips_its_zero_blocks():
     (model, x), lines = make("resnet", "float32"), []
     kernel = next(w for w in model.weights if w.path.endswith("stack0_block0_2_conv/kernel"))
@@ -87,12 +127,15 @@ def test_a_concrete_function_holds_nothing_of_the_original(name):
 def test_greedy_generation_gives_the_same_tokens(name, kind):
     model, lines = kind(tiny.backbone(name), preprocessor=None), []
     model.compile(sampler="greedy")
-    x = tiny.inputs_of(model, (9, 2, 3))
+    x = tiny.inputs_of(model, (9, 4, 5))
     expected = model.generate(x, stop_token_ids=None)
     model.generate_function = bs.optimize(model.generate_step, report=lines.append)
     with runs_natively("PackedMatmul", "Attention"):
         np.testing.assert_equal(model.generate(x, stop_token_ids=None), expected)
     assert "carried in parts" in lines[0]
+    # The prompt's pass and the steps have their masks, and the former only the prompt's rows.
+    assert sum(map(int, re.findall(r"(\d+)  mask: causal", lines[0]))) == 3
+    assert "1  rows: attention only for the tokens needed" in lines[0]
     other = tiny.inputs_of(model, (5, 2))
     unoptimised = tf.function(model.generate_step)(other, None)["token_ids"]
     np.testing.assert_array_equal(

@@ -7,6 +7,7 @@ from keras_hub import models
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal
+from tf_blocksparse.pruning import _statistics
 
 from . import tiny
 from .test_optimize import error
@@ -38,3 +39,20 @@ def test_padding_counts_for_nothing():
     other = {name: np.pad(ids, [(0, 0), (0, 20)]) for name, ids in other.items()}
     first, second = (bs.prune(model, each, 0.5, block_size=8, report=None) for each in (x, other))
     assert error(first(x), second(x)) < 1e-3
+
+
+def test_only_real_tokens_reach_the_statistics(monkeypatch):
+    """Trimming the batches cannot remove padding that is on the left."""
+    model = models.DistilBertTextClassifier(tiny.backbone("distilbert"), 3, preprocessor=None)
+    x = {name: ids[:, ::-1] for name, ids in tiny.inputs_of(model, LENGTHS).items()}
+    x["padding_mask"][:, 0] = 1
+    counts, add = {}, _statistics._Sums.add
+
+    def counting(self, node, inputs, gradient):
+        counts[node] = counts.get(node, 0) + len(gradient)
+        add(self, node, inputs, gradient)
+
+    monkeypatch.setattr(_statistics._Sums, "add", counting)
+    bs.prune(model, x, 0.5, block_size=8, report=None)
+    assert max(counts.values()) < x["padding_mask"].sum() < 84 * 7
+    assert min(counts.values()) == 84  # one for each example that is fitted

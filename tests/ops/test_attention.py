@@ -119,6 +119,26 @@ def test_padding_leaves_the_valid_rows_alone(dtype, rng):
         assert_close(padded[row : row + 1, :length], exact)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_under_xla_a_length_may_depend_on_the_data_if_there_is_a_key_mask(batch, rng):
+    arrays = rng.normal(size=(3, batch, 50, 2, 16))
+    keep = rng.random(50) < 0.7
+
+    def attend(x, keep, has_key_mask=True):
+        x = tf.gather(x, tf.where(keep)[:, 0], axis=2)
+        key_mask = tf.ones_like(x[0, :, :, 0, 0], tf.bool) if has_key_mask else None
+        return tf.reduce_sum(bs.attention(x[0], x[1], x[2], key_mask=key_mask), 1)
+
+    query, key, value = arrays[:, :, keep]
+    weights = np.exp(np.einsum("bqhs,bkhs->bhqk", query, key) / 4)
+    exact = np.einsum("bhqk,bkhs->bhs", weights / weights.sum(-1, keepdims=True), value)
+    arrays[:, :, ~keep] = np.nan
+    compiled = tf.function(attend, jit_compile=True)
+    np.testing.assert_allclose(compiled(np.float32(arrays), keep), exact, atol=1e-4)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does not depend on the data"):
+        compiled(np.float32(arrays), keep, False)
+
+
 def test_a_batch_past_the_grid_limit(rng):
     check_eagerly(Attention(CAUSAL, lengths=(2, 2)), rng, "float32", batch=65536)
 

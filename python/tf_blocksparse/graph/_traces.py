@@ -42,6 +42,8 @@ class Trace:
             tf.compat.v1.get_default_graph().original = self.original
         tensors = tf.nest.flatten(list(inputs), expand_composites=True)
         results = iter(write_function(self.graph, self.context.store.read, outer, *tensors))
+        # A concrete function refers to its variables weakly, and may outlive the result.
+        tf.compat.v1.get_default_graph().packed = self.context.store.variables
         structure = self.original.structured_outputs
         leaves = tf.nest.flatten(structure, expand_composites=True)
         new = [None if leaf is None else next(results) for leaf in leaves]

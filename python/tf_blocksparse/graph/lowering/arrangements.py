@@ -18,7 +18,9 @@ class Arranged(NamedTuple):
     def result(self, y: tf.Tensor) -> tf.Tensor:
         if self.query_index is None:
             return y
-        return tf.expand_dims(tf.gather_nd(y, self.query_index), 0)
+        # Not by gather_nd, whose gradient XLA cannot compile for a length that depends on the data.
+        places = self.query_index[:, 0] * tf.shape(y)[1] + self.query_index[:, 1]
+        return tf.expand_dims(tf.gather(tf.reshape(y, [-1, *y.shape[2:]]), places), 0)
 
     def by_row(self, x: tf.Tensor, keeps_order: bool = True) -> tf.Tensor:
         """From `[batch, heads, queries, any]` to the result's rows, and to its order of axes."""

@@ -76,13 +76,26 @@ def _limit(surplus: Affine, lengths: Lengths) -> Limit | None:
 
 
 def _of_equal_quotients(operands: list[View], lengths: Lengths) -> list[Condition] | None:
-    if not all(each.value.op == "FloorDiv" and each.operands() for each in operands):
+    found = [_as_quotient(each, lengths) for each in operands]
+    size = found[0][1] if found[0] else 0
+    return [Chunks(size)] if set(found) == {(QUERY, size), (KEY, size)} else None
+
+
+def _as_quotient(view: View, lengths: Lengths) -> tuple[int, int] | None:
+    """The axis and the divisor, if it is that axis's positions divided by a positive constant."""
+    axes = [axis for axis in view.along if axis is not None]
+    if len(axes) != 1:
         return None
-    (i, size), (j, other) = ([affine(x, lengths) for x in each.operands()] for each in operands)
-    is_pair = {i, j} == {Affine.of_atom(QUERY), Affine.of_atom(KEY)}
-    if not is_pair or size is None or size != other or size.multiples or size.constant < 1:
+    if view.value.constant and spans(view, lengths):
+        values = view.value.constant.array().ravel()
+        size = max(int(np.sum(values == 0)), 1)
+        return (axes[0], size) if (values == np.arange(len(values)) // size).all() else None
+    if view.value.op != "FloorDiv" or not (operands := view.operands()):
         return None
-    return [Chunks(size.constant)]
+    positions, divisor = (affine(each, lengths) for each in operands)
+    if positions != Affine.of_atom(axes[0]) or not divisor or divisor.multiples:
+        return None
+    return (axes[0], divisor.constant) if divisor.constant > 0 else None
 
 
 def of_band_part(view: View, lengths: Lengths) -> list[Condition] | None:
@@ -172,14 +185,21 @@ class Sliced(NamedTuple):
 
 
 def _is_corner(node: Node, lengths: list[Size | None]) -> bool:
-    """Whether it is `x[..., :rows, :columns]` of a matrix of known size, for these lengths."""
+    """Whether it is `x[..., :rows, :columns]` of a matrix of known size, as large as the scores."""
     x, _, end, _ = node.inputs
     index = stock_ops.slice_index(node) or []
     is_plain = all(isinstance(each, slice) and each == slice(each.stop) for each in index)
     if not is_plain or len(index) != x.rank or x.size is None:
         return False
-    ends = end.integers() or end.elements or ()
-    return all(each.stop is not None for each in index[-2:]) and [*ends[-2:]] == lengths
+    ends = (end.integers() or end.elements or ())[-2:]
+    if len(ends) < 2 or any(each.stop is None for each in index[-2:]):
+        return False
+    # Its size is the smaller of its end and the matrix's, so it is 1 only if its end is.
+    triples = zip(ends, node.outputs[0].axes[-2:], lengths, strict=True)
+    return all(
+        end is not None and length is not None and sizes.covers(sizes.broadcast([end, own]), length)
+        for end, own, length in triples
+    )
 
 
 def as_positions(conditions: list[Condition]) -> tuple[Positions, Affine] | None:

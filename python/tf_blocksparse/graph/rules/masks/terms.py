@@ -88,6 +88,8 @@ def _split(view: View, test: Test, lengths: Lengths) -> list[Any] | None:
         return of_all(operands, "positive" if test == "positive" else "checked")
     if op == "Mul" and not is_negated and any(is_ones_and_zeros(x.value) for x in operands):
         return of_all(operands, test)
+    if op in ("Select", "SelectV2") and not is_negated and uniform(operands[2]) == 0:
+        return of_all(operands[:1], "nonzero") + of_all(operands[1:2], test)
     if op == "Sub" and uniform(operands[0]) == 1 and is_ones_and_zeros(operands[1].value):
         return of_all(operands[1:], "nonzero" if is_negated else "zero")
     if limits := bands.of_comparison(view, is_negated, lengths):

@@ -182,7 +182,7 @@ class Uses:
         x, reader = node.inputs[0], node
         if node.op == "BroadcastTo":
             reader = node.outputs[0].sole_reader or node
-        if x.rank != 3 or build.permutation(reader) != [0, 2, 1]:
+        if x.rank != 3 or x.op == "BroadcastTo" or build.permutation(reader) != [0, 2, 1]:
             return None
         merge = reader.outputs[0].sole_reader
         gather = merge.outputs[0].sole_reader if merge and merge.op == "Reshape" else None
