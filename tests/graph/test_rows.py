@@ -230,6 +230,29 @@ def test_tokens_that_a_reshape_regroups_are_all_computed():
     assert_same(optimized(regrouped)[0], lambda *x: regrouped(*x, tf.float64), masks)
 
 
+@pytest.mark.parametrize("passages", [1, 3])
+def test_keys_that_are_dealt_out_to_the_decoders_examples(passages, rows):
+    """With several passages for a question, as in fusion-in-decoder, the batches differ."""
+
+    def answer(ids, mask, questions, dtype=tf.float32):
+        encoder, count = Encoder("replaced", dtype), tf.shape(questions)[0]
+        memory, query = norm(encoder(ids, mask)), norm(encoder.embed(questions))
+        key, value = (
+            tf.reshape(memory @ encoder.weight(seed, WIDTH, WIDTH), [count, -1, 2, 16])
+            for seed in (30, 31)
+        )
+        query = tf.reshape(query @ encoder.weight(32, WIDTH, WIDTH), [count, 2, 2, 16])
+        scores = tf.einsum("bqhs,bkhs->bhqk", query, key)
+        weights = ATTENTIONS["replaced"](scores, tf.reshape(mask, [count, -1]))
+        return tf.einsum("bhqk,bkhs->bqhs", weights, value)
+
+    inputs = *batch("holes"), tf.fill([3 // passages, 2], 5)
+    specs = *SPECS, tf.TensorSpec([None, 2], tf.int32)
+    fast = bs.optimize(answer, report=None).get_concrete_function(*specs)
+    np.testing.assert_allclose(fast(*inputs), answer(*inputs, tf.float64), atol=2e-5)
+    assert max(rows) == 9
+
+
 class Block(keras.layers.Layer):
     def __init__(self, is_causal, dtype):
         super().__init__(dtype=dtype)

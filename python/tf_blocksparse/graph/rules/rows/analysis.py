@@ -14,6 +14,7 @@ from tf_blocksparse.graph.ir import sizes
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Attention
 from tf_blocksparse.graph.ir.tokens import Tokens, tokens_in_inputs
+from tf_blocksparse.graph.rules.rows import regrouping
 from tf_blocksparse.graph.rules.rows.keys import Masking
 from tf_blocksparse.graph.rules.rows.needs import Demand, Need, size_sources
 from tf_blocksparse.graph.rules.rows.uses import Uses
@@ -92,6 +93,8 @@ class Analysis:
             inputs = {i: Demand(tokens, result.need) for i, tokens in enumerate(found) if tokens}
             if all(each.tokens.has_known_rows(node.inputs[i]) for i, each in inputs.items()):
                 return Plan(result, inputs)
+        if result and (before := regrouping.demand_before(node, result, self.uses)):
+            return Plan(result, {0: before})
         inputs = {
             index: Demand(tokens, self._widened.get(need, need))
             for index, (tokens, need) in self.uses.of(node).items()

@@ -10,13 +10,18 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import EVERYWHERE, Attention, Operands, Route
-from tf_blocksparse.graph.rules.rows import report
+from tf_blocksparse.graph.rules import simplify
+from tf_blocksparse.graph.rules.rows import regrouping, report
 from tf_blocksparse.graph.rules.rows.analysis import Analysis, Plan
 from tf_blocksparse.graph.rules.rows.needs import Demand, Need
 from tf_blocksparse.graph.rules.rows.rows import Rows
 
 
 def skip_rows(graph: Graph, context: Context) -> None:
+    if regrouping.free_lengths(graph):
+        graph.refresh()
+        simplify.tidy(graph, context)
+        graph.refresh()
     graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
     # All are analysed first, since the proof about a loop's cache reads its body.
     for analysis in [Analysis.of(each) for each in graphs if _may_gain(each)]:
