@@ -1,0 +1,1 @@
+"""Random small transformers, with many spellings of their masks and of what they return."""
