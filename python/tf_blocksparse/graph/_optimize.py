@@ -95,6 +95,7 @@ class Optimized:
         self._last: Call | None = None
         self._concrete: dict[Hashable, tuple[Trace, Any]] = {}
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._as_call(args, kwargs)
         trace = self._traces.get(call, is_handed_out=not tf.executing_eagerly())

@@ -194,6 +194,15 @@ def _strided_slice(node: Node) -> Inferred:
     return shape
 
 
+def _slice(node: Node) -> Inferred:
+    x, begin, size = node.inputs
+    shape, starts, counts = _as_sizes(size), elements_of(begin), elements_of(size)
+    if shape is None or starts is None or counts is None or {len(shape), starts.size} != {x.rank}:
+        return shape
+    is_whole = [start == 0 and count == -1 for start, count in zip(starts, counts, strict=True)]
+    return [x.axes[axis] if is_whole[axis] else own for axis, own in enumerate(shape)]
+
+
 def _tile(node: Node) -> Inferred:
     x, multiples = node.inputs[0], _as_sizes(node.inputs[1])
     if multiples is None or len(multiples) != x.rank:
@@ -299,7 +308,7 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Slice": lambda node: _as_sizes(node.inputs[2]),
+    "Slice": _slice,
     "Split": _split,
     "SplitV": _split_unevenly,
     "Squeeze": _squeeze,

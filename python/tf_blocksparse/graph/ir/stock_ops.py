@@ -23,7 +23,7 @@ ELEMENTWISE = {
     *("Rsqrt", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Square", "Tanh"),
     *("AddN", "ClipByValue", "DivNoNan", "FloorDiv", "FloorMod", "LogicalAnd", "LogicalOr"),
     *("Maximum", "Minimum", "Mul", "MulNoNan", "Pow", "SelectV2", "SquaredDifference", "Sub"),
-    *("Identity", "PreventGradient", "StopGradient"),
+    *("Identity", "IsFinite", "IsNan", "PreventGradient", "StopGradient"),
 }
 
 

@@ -38,7 +38,18 @@ def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
             simpler = _simpler(node) or _equal_node(node, known).outputs
             for old, new in zip(node.outputs, simpler, strict=True):
                 old.replace(_merged(new, known))
+    if graph.parent:
+        _unwrap_results(graph.results)
     graph.results.controls = [node for node in graph.results.controls if _has_effect(node)]
+
+
+def _unwrap_results(results: Node) -> None:
+    """A function's results wait for its effects anyway. The `Identity` would hide a loop's state."""
+    for index, value in enumerate(results.inputs):
+        node = value.node
+        is_identity = node and node.type == "Identity" and not node.obstacle
+        if node and is_identity and set(node.controls) <= set(results.controls):
+            _set_input(results, index, node.inputs[0])
 
 
 def _set_input(node: Node, index: int, value: Value) -> None:

@@ -17,6 +17,7 @@ QUERY, KEY = 2, 3  # axes of the scores
 Lengths = Mapping[int, Size]  # by axis
 _EXACT = (tf.int32, tf.int64, tf.float32, tf.float64)  # for every position that a mask could have
 _LARGEST = 1 << 23  # of a constant, so that sums stay exact in float32
+_FARTHEST = 1 << 29
 _MOST_STEPS = 12
 
 
@@ -64,13 +65,20 @@ class Affine:
         for atom, factor in self.multiples:
             assert isinstance(atom, Value | sizes.Unknown)
             x = atom if isinstance(atom, Value) else build.of_sizes([atom], rank=0)
-            x = build.cast(graph, build.reshape(graph, x, ()), tf.int32)
+            x = build.reshape(graph, x, ())
+            if x.dtype != tf.int32:
+                x = build.indexing(graph, _as_int32, [x], tf.int32, ())
             times = build.constant(factor)
             parts.append(x if factor == 1 else build.elementwise(graph, "Mul", x, times))
         total, *others = parts
         for part in others:
             total = build.elementwise(graph, "AddV2", total, part)
         return total
+
+
+def _as_int32(x: tf.Tensor) -> tf.Tensor:
+    """Any position this far out is beyond every sequence."""
+    return tf.cast(tf.clip_by_value(tf.cast(x, tf.int64), -_FARTHEST, _FARTHEST), tf.int32)
 
 
 def of_scalar(value: Value) -> Affine | None:

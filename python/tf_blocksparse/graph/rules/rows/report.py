@@ -61,6 +61,8 @@ def _reason(attention: Node, analysis: Analysis) -> tuple[str, str]:
             continue
         if node in analysis.reasons:
             return analysis.reasons[node], node.name
+        if node.type == "While":
+            return "a loop may read every position", node.name
         if node.type == "Results":
             return _RETURNED, ""
         if any(_has_axis(size, length) for y in node.outputs for size in y.shape or ()):
@@ -69,7 +71,7 @@ def _reason(attention: Node, analysis: Analysis) -> tuple[str, str]:
             blocker = node
     if blocker is attention:
         return "an op before its last use mixes the positions", ""
-    return f"{blocker.type} reads every position, without the mask", blocker.name
+    return f"nothing proves that {blocker.type} ignores it", blocker.name
 
 
 def _has_axis(size: sizes.Size, length: sizes.Size) -> bool:

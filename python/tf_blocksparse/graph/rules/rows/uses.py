@@ -21,6 +21,13 @@ from tf_blocksparse.graph.rules.rows.origins import Origin, Origins
 from tf_blocksparse.graph.rules.rule import NoMatch
 from tf_blocksparse.graph.rules.simplify import is_own_size
 
+# For each way to use an op: the masked input, the mask, and whether the mask's zeros hide rows.
+_MASKINGS = {
+    "Mul": [(0, 1, True), (1, 0, True)],
+    "MulNoNan": [(0, 1, True)],
+    **dict.fromkeys(("Select", "SelectV2"), ((1, 0, True), (2, 0, False))),
+}
+
 
 class Uses:
     """Of one graph. Equal uses get the same tensors, so that their needs are equal too."""
@@ -38,7 +45,7 @@ class Uses:
             return {i: self._first_rows(node.inputs[i], count) for i, count in caches.items()}
         if not node.inputs or any(x.rank < 0 for x in node.inputs + node.outputs):
             return {}
-        if node.op in ("Mul", "Select", "SelectV2") and stock_ops.is_elementwise(node):
+        if node.op in _MASKINGS and stock_ops.is_elementwise(node):
             return self._masked(node)
         if letters := Contraction.of(node):
             return self._pooled(node, letters)
@@ -67,12 +74,14 @@ class Uses:
 
     def _masked(self, node: Node) -> dict[int, Demand]:
         rank = node.outputs[0].rank
-        is_product = node.op == "Mul"
-        cases = [(0, 1, True), (1, 0, True)] if is_product else [(1, 0, True), (2, 0, False)]
         found = {}
-        for index, of_mask, keeps_nonzero in cases:
+        for index, of_mask, keeps_nonzero in _MASKINGS[node.op]:
             x, view = node.inputs[index], View.of(node.inputs[of_mask], rank)
-            if x.rank == rank > 2 and self._is_mask_of(x, view, {0, 1}):
+            if (
+                x.rank == rank > 1
+                and view.varies_along() <= {0, 1}
+                and self._is_mask_of(x, view, 1)
+            ):
                 found[index] = self._under(x, view, (0, 1), keeps_nonzero)
         return found
 
@@ -81,26 +90,27 @@ class Uses:
             x, view = node.inputs[index], View.of(node.inputs[1 - index])
             if x.rank > 2 and set(own[:2]) <= set(of_mask):
                 axes = of_mask.index(own[0]), of_mask.index(own[1])
-                if self._is_mask_of(x, view, {*range(view.value.rank)}):
+                if self._is_mask_of(x, view, axes[1]):
                     return {index: self._under(x, view, axes, True)}
         return {}
 
-    def _is_mask_of(self, x: Value, view: View, axes: set[int]) -> bool:
+    def _is_mask_of(self, x: Value, view: View, length_axis: int) -> bool:
         """Any factor would do, but only one from the model's inputs is likely to have zeros."""
-        origin, varying = self.origins[view.value], view.varies_along()
+        origin = self.origins[view.value]
         if Origin.LAYERS not in self.origins[x] or Origin.LAYERS in origin or not origin:
             return False
-        if varying - axes or len(varying) < 1 + (x.axes[0] != 1):
+        if length_axis not in view.varies_along():
             return False
-        while stock_ops.is_reshape(x.node):
-            x = x.inputs[0]
-        if x.op == "Attention":  # Gemma zeroes its blind queries, which are too few to skip.
+        source = x
+        while stock_ops.is_reshape(source.node):
+            source = source.inputs[0]
+        if source.op == "Attention":  # Gemma zeroes its blind queries, which are too few to skip.
             return False
-        if Origin.FLOATS in origin:
+        if Origin.FLOATS in origin and x.rank > 2:  # Most matrices hold no tokens at all.
             raise NoMatch(
                 "a float mask has a gradient there too; give the mask as integers or booleans"
             )
-        return True
+        return Origin.FLOATS not in origin
 
     def _under(self, x: Value, view: View, axes: tuple[int, int], keeps_nonzero: bool) -> Demand:
         rank = max(view.value.rank, x.rank if axes == (0, 1) else 0)
@@ -132,7 +142,10 @@ class Uses:
             return None
         first = index[1]
         if isinstance(first, slice):
-            first = _only_position(first, node.inputs[0].axes[1])
+            ends, first = first, _only_position(first, node.inputs[0].axes[1])
+            if first is None and _is_few(ends):
+                bounds = ends.start, ends.stop, ends.step
+                return self._at_several(node.inputs[0], functools.partial(_by_slice, bounds))
         elif first is stock_ops.Dynamic and whole[0] is not None and whole[1] is not None:
             is_second = not node.attribute("ellipsis_mask") & 0b11  # of the slice's own entries
             first = self._second(node.inputs[1]) if is_second else None
@@ -196,8 +209,8 @@ class Uses:
             return None
         return self._at_several(x, functools.partial(_by_example, True), indices)
 
-    def _at_several(self, x: Value, function: Callable[..., Any], indices: Value) -> Demand:
-        inputs = [indices, build.of_sizes(x.axes[:2])]
+    def _at_several(self, x: Value, function: Callable[..., Any], *indices: Value) -> Demand:
+        inputs = [*indices, build.of_sizes(x.axes[:2])]
         return _marked(x, self.computed(function, inputs, tf.bool, x.axes[:2]))
 
 
@@ -222,6 +235,13 @@ def _only_position(index: slice, length: Size) -> int | None:
     if isinstance(length, int):
         return range(length)[index][0] if len(range(length)[index]) == 1 else None
     return 0 if index == slice(1) else -1 if index == slice(-1, None) else None
+
+
+def _is_few(index: slice) -> bool:
+    """Whether it takes no more positions from a longer sequence."""
+    if not stock_ops.is_static(index) or index.step is not None:
+        return False
+    return (index.start or 0) < 0 or (index.stop or 0) > 0
 
 
 # ---- Functions of tensors. Marks are booleans that broadcast to `[batch, length]`.
@@ -255,6 +275,10 @@ def _by_example(has_own: bool, positions: tf.Tensor, shape: tf.Tensor) -> tf.Ten
     """From positions that each example has for itself, or that all share."""
     positions = tf.reshape(tf.cast(positions, tf.int32), [shape[0] if has_own else 1, -1])
     return _by_token(tf.expand_dims(tf.range(shape[0]) * shape[1], 1) + positions, shape)
+
+
+def _by_slice(bounds: tuple[Any, ...], shape: tf.Tensor) -> tf.Tensor:
+    return _by_example(False, tf.range(shape[1])[slice(*bounds)], shape)
 
 
 def _by_pair(pairs: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
