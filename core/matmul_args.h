@@ -8,6 +8,21 @@
 
 namespace tfbs {
 
+// Some neighbouring outputs of a product, as a tensor of their own.
+struct ResultPart {
+  Output y;
+  int64_t first, width;
+  Activation activation;
+};
+
+// Packed weights may be those of several products, whose results then take the place of y.
+struct ResultParts {
+  static constexpr int kMost = 3;
+
+  int count;
+  ResultPart list[kMost];
+};
+
 // y = activation(x W + bias).
 struct MatmulArgs {
   Weights weights;
@@ -19,6 +34,14 @@ struct MatmulArgs {
   Output preactivation;  // optional
   Input steps = {};      // of each row, if x is int8 already
   RowGroups groups = {};
+  ResultParts parts = {};
+
+  TFBS_INLINE ResultPart PartWith(int64_t output, int64_t outputs) const {
+    for (int i = 0; i < parts.count; ++i) {
+      if (output < parts.list[i].first + parts.list[i].width) return parts.list[i];
+    }
+    return {y, 0, outputs, activation};
+  }
 };
 
 // The layout's blocks of a^T b, for each group.

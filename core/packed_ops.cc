@@ -52,12 +52,32 @@ class PackedMatmul : public Op {
     if (plan_->block_rows() % kTileSide || plan_->block_columns() % kTileSide) {
       return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
     }
+    TFBS_RETURN_IF_ERROR(ConfigureParts(attributes));
     tiles_ = Panels::CountTiles(*plan_);
     return CheckRange("the number of tiles", tiles_, 0, LayoutPlan::kMaxBlocks);
   }
 
+  // "parts" has the widths of the results, of which the last "plain_parts" skip the activation.
+  Status ConfigureParts(const Attributes& attributes) {
+    widths_ = attributes.Get<std::vector<int64_t>>("parts");
+    plain_parts_ = attributes.Get<int64_t>("plain_parts");
+    const int64_t count = widths_.size();
+    TFBS_RETURN_IF_ERROR(CheckRange("the number of parts", count, 0, ResultParts::kMost));
+    TFBS_RETURN_IF_ERROR(CheckRange("plain_parts", plain_parts_, 0, count));
+    int64_t left = plan_->outputs();
+    bool fit = true;
+    for (int64_t width : widths_) {
+      fit = fit && width > 0 && width <= left && width % kTileSide == 0;
+      left -= fit ? width : 0;
+    }
+    if (count == 0 || (fit && left == 0)) return {};
+    return InvalidArgument("parts must be multiples of ", kTileSide, " that sum to the ",
+                           plan_->outputs(), " outputs, got ", ToString(widths_));
+  }
+
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
     const Tensor &x = in[kX], &sizes = in[kGroupSizes];
+    if (sizes && !widths_.empty()) return InvalidArgument("a grouped product has no parts");
     TFBS_RETURN_IF_ERROR(CheckDType("x", x, in[kSteps] ? DType::kInt8 : result_));
     TFBS_RETURN_IF_ERROR(CheckFeatures("x", x, plan_->inputs(), "the weights' inputs"));
     TFBS_RETURN_IF_ERROR(CheckGroups(sizes, "x", x));
@@ -72,6 +92,10 @@ class PackedMatmul : public Op {
     TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], result_, outputs));
     out[0] = {result_, x.shape};
     out[0].shape.back() = plan_->outputs();
+    for (size_t i = 0; i < widths_.size(); ++i) {
+      out[i] = out[0];
+      out[i].shape.back() = widths_[i];
+    }
     return {};
   }
 
@@ -84,19 +108,27 @@ class PackedMatmul : public Op {
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
-    return MatmulArgs{{plan_.get(), Packing::kTiles, false, in[kTiles].in(), {}, in[kScales].in()},
-                      activation_,
-                      in[kX].rows(),
-                      in[kX].in(),
-                      in[kBias].in(),
-                      out[0].out(),
-                      {},
-                      in[kSteps].in(),
-                      Groups(in[kGroupSizes])};
+    MatmulArgs args{{plan_.get(), Packing::kTiles, false, in[kTiles].in(), {}, in[kScales].in()},
+                    activation_,
+                    in[kX].rows(),
+                    in[kX].in(),
+                    in[kBias].in(),
+                    out[0].out(),
+                    {},
+                    in[kSteps].in(),
+                    Groups(in[kGroupSizes])};
+    args.parts.count = widths_.size();
+    for (int64_t i = 0, first = 0; i < args.parts.count; first += widths_[i++]) {
+      const bool is_plain = i >= args.parts.count - plain_parts_;
+      args.parts.list[i] = {out[i].out(), first, widths_[i],
+                            is_plain ? Activation::kNone : activation_};
+    }
+    return args;
   }
 
   std::shared_ptr<const LayoutPlan> plan_;
-  int64_t tiles_;
+  std::vector<int64_t> widths_;
+  int64_t tiles_, plain_parts_;
   DType result_;
   Activation activation_;
 };
@@ -188,18 +220,21 @@ class GroupedMatmulGrad : public Op {
 }  // namespace
 
 OpSchema PackedMatmulSchema() {
-  return {
-      "PackedMatmul",
-      "matmul",
-      {{"x"},
-       {"tiles"},
-       {"scales", kOptional},
-       {"bias", kOptional},
-       {"steps", kOptional},
-       {"group_sizes", kOptional}},
-      {{"y"}},
-      {{"layout", kPlan}, {"activation", std::string("none")}, {"result", std::string("float32")}},
-      MakeOp<PackedMatmul>};
+  return {"PackedMatmul",
+          "matmul",
+          {{"x"},
+           {"tiles"},
+           {"scales", kOptional},
+           {"bias", kOptional},
+           {"steps", kOptional},
+           {"group_sizes", kOptional}},
+          {{"y"}, {"second", kOptional}, {"third", kOptional}},
+          {{"layout", kPlan},
+           {"activation", std::string("none")},
+           {"result", std::string("float32")},
+           {"parts", std::vector<int64_t>()},
+           {"plain_parts", int64_t{0}}},
+          MakeOp<PackedMatmul>};
 }
 
 OpSchema GroupedMatmulSchema() {

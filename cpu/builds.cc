@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -19,7 +21,9 @@ namespace tfbs::cpu {
   namespace isa {                       \
   extern const Build kBuild;            \
   extern const Int8Kernels kInt8Panels; \
+  extern const AmxKernels kAmxPanels;   \
   }
+TFBS_DECLARE_BUILD(amx)
 TFBS_DECLARE_BUILD(avx512_bf16)
 TFBS_DECLARE_BUILD(avx512_vnni)
 TFBS_DECLARE_BUILD(avx512)
@@ -28,6 +32,7 @@ TFBS_DECLARE_BUILD(avx2)
 TFBS_DECLARE_BUILD(neon_dot)
 TFBS_DECLARE_BUILD(neon)
 TFBS_DECLARE_BUILD(generic)
+TFBS_DECLARE_BUILD(plain_amx)
 TFBS_DECLARE_BUILD(plain_avx512_vnni)
 TFBS_DECLARE_BUILD(plain_avx512)
 TFBS_DECLARE_BUILD(plain_avx2_vnni)
@@ -42,7 +47,25 @@ namespace {
   return new Build(build);
 }
 
+#define TFBS_WITH_AMX(base, isa) WithAmx(base::kBuild, #isa, isa::kAmxPanels)
+[[maybe_unused]] const Build* WithAmx(Build build, const char* name, const AmxKernels& amx) {
+  build.name = name;
+  build.amx = &amx;
+  return new Build(build);
+}
+
 #if defined(__x86_64__)
+// Linux kills a process that uses the matrix registers without asking. It refuses before version
+// 5.16, and where a thread's signal stack could not hold them.
+bool MayUseAmx() {
+  constexpr unsigned kBFloat16 = 1 << 22, kTiles = 1 << 24, kInt8 = 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         !(~edx & (kBFloat16 | kTiles | kInt8)) &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
 // Older compilers have no name for this feature.
 bool HasAvxVnni() {
   unsigned eax, ebx, ecx, edx;
@@ -58,7 +81,10 @@ std::vector<const Build*> DetectBuilds() {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       if (__builtin_cpu_supports("avx512vnni")) {
-        if (__builtin_cpu_supports("avx512bf16")) builds.push_back(&avx512_bf16::kBuild);
+        if (__builtin_cpu_supports("avx512bf16")) {
+          if (MayUseAmx()) builds.push_back(TFBS_WITH_AMX(avx512_bf16, amx));
+          builds.push_back(&avx512_bf16::kBuild);
+        }
         builds.push_back(TFBS_WITH_INT8(avx512, avx512_vnni));
       }
       builds.push_back(&avx512::kBuild);
@@ -75,20 +101,22 @@ std::vector<const Build*> DetectBuilds() {
   builds.push_back(TFBS_WITH_INT8(generic, plain_avx512_vnni));
   if (builds.size() > 2) builds.push_back(TFBS_WITH_INT8(generic, plain_avx512));  // with AVX2
   builds.push_back(TFBS_WITH_INT8(generic, plain_avx2_vnni));
+  builds.push_back(TFBS_WITH_AMX(generic, plain_amx));
 #endif
   return builds;
 }
 
 // A cap that names another architecture's instruction set counts as one of the same width.
+// The default cap leaves out AMX, whose kernel has not yet run on hardware.
 Status CappedBuild(const Build*& build) {
-  const std::map<std::string, int> ranks = {{"generic", 0},     {"neon", 1},       {"neon_dot", 1},
-                                            {"avx2", 2},        {"avx2_vnni", 2},  {"avx512", 3},
-                                            {"avx512_vnni", 3}, {"avx512_bf16", 3}};
+  const std::map<std::string, int> ranks = {{"generic", 0},     {"neon", 1},        {"neon_dot", 1},
+                                            {"avx2", 2},        {"avx2_vnni", 2},   {"avx512", 3},
+                                            {"avx512_vnni", 3}, {"avx512_bf16", 3}, {"amx", 4}};
   const char* cap = std::getenv("TF_BLOCKSPARSE_ISA");
   const auto limit = ranks.find(cap && *cap ? cap : "avx512");
   if (limit == ranks.end()) {
-    return InvalidArgument("TF_BLOCKSPARSE_ISA must be avx512, avx2, neon or generic, got '", cap,
-                           "'");
+    return InvalidArgument("TF_BLOCKSPARSE_ISA must be amx, avx512, avx2, neon or generic, got '",
+                           cap, "'");
   }
   build = *std::find_if(SupportedBuilds().begin(), SupportedBuilds().end(),
                         [&](const Build* b) { return ranks.at(b->name) <= limit->second; });

@@ -72,9 +72,9 @@ def _onnx_file(name: str, quantize: str | None) -> Path:
     if quantize:
         from onnxruntime.quantization import quantize_dynamic
 
-        source, path = path, path.with_suffix(".int8.onnx")
+        source, path = path, path.with_suffix(".int8-by-output.onnx")
         if not path.exists():
-            quantize_dynamic(source, path, op_types_to_quantize=["MatMul", "Gemm"])
+            quantize_dynamic(source, path, ["MatMul", "Gemm"], per_channel=True)
     return path
 
 

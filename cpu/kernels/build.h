@@ -35,12 +35,18 @@ using Kernel = void(const Job& job, int64_t task, int worker);
 // One row of a build's table of weight formats.
 struct PanelKernel {
   Kernel<PanelJob>* run;
-  int mr;       // the most rows of a microkernel
-  int x_words;  // of a row of packed x, for one tile
+  int mr;          // the most rows of a microkernel
+  int x_words;     // of a row of packed x, for one tile
+  int x_tiles;     // packed x is filled out to a multiple of this many
+  int block_rows;  // the most in a row block
 };
 
 struct Int8Kernels {
   PanelKernel float_rows, int8_rows;
+};
+
+struct AmxKernels {
+  PanelKernel int8, bfloat16;
 };
 
 struct Build {
@@ -54,6 +60,8 @@ struct Build {
 #define TFBS_MEMBER(name, Job) Kernel<Job>* name;
   TFBS_CPU_KERNELS(TFBS_MEMBER)
 #undef TFBS_MEMBER
+
+  const AmxKernels* amx = nullptr;
 };
 
 #ifdef TFBS_ISA

@@ -9,27 +9,27 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-// One worker's product of one panel. The panel is [tiles, inputs, tile_rows], and the sums of a
+// One worker's product of one row block. Packed x is [tiles, inputs, tile_rows], and the sums of a
 // span are [tiles, span, tile_rows]. In a gemv job they are [rows, inputs] and [rows, span].
-class PanelProduct {
+class BlockProduct {
  public:
-  PanelProduct(const MatmulJob& job, int64_t panel, int worker)
+  BlockProduct(const MatmulJob& job, int64_t block, int worker)
       : job_(job),
         args_(job.args),
-        first_row_(panel * job.panel_rows),
-        rows_(Min(job.panel_rows, job.args.rows - first_row_)),
+        first_row_(block * job.block_rows),
+        rows_(Min(job.block_rows, job.args.rows - first_row_)),
         words_(job.lines.inputs >> job.pairs),
-        panel_(job.panel.of(worker)),
+        x_(job.x.of(worker)),
         sums_(job.sums.of(worker)),
         weights_(job.weights.of(worker)) {}
 
   void Pack() const {
     const int64_t inputs = job_.lines.inputs;
-    if (job_.is_gemv) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, panel_, inputs);
+    if (job_.is_gemv) return PackRows({args_.x, 0, inputs, rows_, inputs}, 1, x_, inputs);
     if (job_.by_feature) return PackFeatures();
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
       const Window tile{args_.x, (first_row_ + row) * inputs, inputs, TileRows(row), inputs};
-      (job_.pairs ? PackColumnPairs : PackColumns)(tile, panel_ + row * words_, job_.tile_rows);
+      (job_.pairs ? PackColumnPairs : PackColumns)(tile, x_ + row * words_, job_.tile_rows);
     }
   }
 
@@ -42,7 +42,7 @@ class PanelProduct {
       const Chunk &chunk = chunks[now], &next = chunks[now ^ 1];
       more = walk.Next(chunks[now ^ 1]);
       if (job_.is_gemv) {
-        MultiplyGemv(job_, chunk, next, panel_, sums_);
+        MultiplyGemv(job_, chunk, next, x_, sums_);
       } else {
         Multiply(chunk, next, walk.max_depth());
       }
@@ -71,10 +71,9 @@ class PanelProduct {
   }
 
   TFBS_LOOP void PackFeatures() const {
-    ForFeatures(args_.x, 0, words_, words_,
-                [x = args_.x, to = panel_](int64_t i, int64_t at, auto n) {
-                  Store(to + at, Load(x, i, n));
-                });
+    ForFeatures(args_.x, 0, words_, words_, [x = args_.x, to = x_](int64_t i, int64_t at, auto n) {
+      Store(to + at, Load(x, i, n));
+    });
   }
 
   TFBS_LOOP void WriteFeatures(int64_t begin, int64_t end) const {
@@ -105,7 +104,7 @@ class PanelProduct {
         }
         scalars = staged;
       }
-      terms[i] = {panel_ + (piece.input >> job_.pairs) * job_.tile_rows,
+      terms[i] = {x_ + (piece.input >> job_.pairs) * job_.tile_rows,
                   static_cast<const float*>(scalars), piece.depth >> job_.pairs,
                   WeightsAhead(job_, next, i)};
     }
@@ -144,25 +143,18 @@ class PanelProduct {
   const MatmulJob& job_;
   const MatmulArgs& args_;
   const int64_t first_row_, rows_, words_;
-  float *const panel_, *const sums_, *const weights_;
+  float *const x_, *const sums_, *const weights_;
 };
 
 }  // namespace
 
 void Matmul(const MatmulJob& job, int64_t task, int worker) {
-  const int64_t outputs = job.lines.outputs, spans = CeilDiv(outputs, job.span);
-  int64_t panel = task, begin = 0, end = outputs;
-  if (task >= job.whole_panels) {
-    const int64_t part = (task - job.whole_panels) % job.parts;
-    panel = job.whole_panels + (task - job.whole_panels) / job.parts;
-    begin = spans * part / job.parts * job.span;
-    end = Min(spans * (part + 1) / job.parts * job.span, outputs);
-  }
-  const PanelProduct product(job, panel, worker);
-  int64_t& packed = *job.packed.of(worker);
-  if (packed != panel) product.Pack();
-  packed = panel;
-  product.Run(begin, end);
+  const auto [block, begin, end] = job.tasks[task];
+  const BlockProduct product(job, block, worker);
+  int64_t& held = *job.held.of(worker);
+  if (held != block) product.Pack();
+  held = block;
+  product.Run(begin * job.span, Min(end * job.span, job.lines.outputs));
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -3,6 +3,7 @@
 #define TFBS_CPU_KERNELS_MATMUL_JOBS_H_
 
 #include "core/matmul_args.h"
+#include "cpu/kernels/row_tasks.h"
 #include "cpu/kernels/strips.h"
 
 namespace tfbs::cpu {
@@ -27,9 +28,8 @@ struct Lines {
   const Entry* entries;
 };
 
-// A panel is some rows of x, packed once and then multiplied by every line. A span is some outputs,
-// whose sums are finished and written together. The first `whole_panels` tasks take a panel each,
-// and the other panels are cut into `parts` runs of spans, which evens out the end of the call.
+// The product on blocks. Each row block is multiplied by every line. A span is some outputs, whose
+// sums are finished and written together; the spans are the columns of the tasks.
 struct MatmulJob {
   // The most inputs and outputs in one call of the tile routine: its operands then stay near L1.
   static constexpr int64_t kMaxDepth = 128, kMaxSpan = 128;
@@ -40,11 +40,11 @@ struct MatmulJob {
   bool is_gemv;     // too few rows to fill a vector, so the lanes run along the weights instead
   bool pairs;       // bfloat16 is multiplied as it is, two inputs to a lane
   bool staged;      // the weights are converted, gated or paired on their way to the tile routine
-  int64_t tile_rows, panel_rows;
+  int64_t tile_rows, block_rows;
   int64_t span;
-  int64_t whole_panels, parts;
-  Scratch<float> panel, sums, weights;
-  Scratch<int64_t> packed;  // which panel the worker holds
+  RowTasks tasks;
+  Scratch<float> x, sums, weights;
+  Scratch<int64_t> held;  // which row block the worker has packed
 };
 
 // One pass over `rows` rows. All workers first pack `a`, in pieces of up to kPiece rows of a block.

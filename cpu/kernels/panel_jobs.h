@@ -13,8 +13,7 @@ struct RowBlock {
   int64_t x, weights, bias;  // offsets in elements; that of the bias is also that of the scales
 };
 
-// The first `whole_blocks` tasks take a row block each. The other blocks are cut into `parts` runs
-// of panels, which evens out the end of the call.
+// The panels are the columns of the tasks.
 struct PanelJob {
   // A chunk is some tiles of one panel, which stay in L1 while all of a block's rows meet them.
   static constexpr int kChunkBytes = 16 << 10;
@@ -27,12 +26,12 @@ struct PanelJob {
   int64_t x_stride, weights_stride;
   bool x_transposed;
   const RowBlock* blocks;
-  int64_t whole_blocks, parts;
+  RowTasks tasks;
   Scratch<uint32_t> x;
   Scratch<float> row;     // one or two of x, as float32 on their way to int8
   Scratch<float> steps;   // of the rows of the block
   Scratch<float> sums;    // [kSpan, rows, kTileSide]
-  Scratch<int64_t> held;  // which block the worker has packed
+  Scratch<int64_t> held;  // which row block the worker has packed
 };
 
 }  // namespace tfbs::cpu

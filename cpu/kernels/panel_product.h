@@ -196,9 +196,13 @@ class PanelEpilogue {
  public:
   void Start(const PanelJob& job, const RowBlock& block, int64_t panel, const float* steps) {
     args_ = &job.args;
-    stride_ = job.outputs;
-    start_ = block.first_row * stride_ + panel * kTileSide;
-    columns_ = Min<int64_t>(kTileSide, stride_ - panel * kTileSide);
+    const ResultPart part = job.args.PartWith(panel * kTileSide, job.outputs);
+    const int64_t column = panel * kTileSide - part.first;
+    y_ = part.y;
+    activation_ = part.activation;
+    stride_ = part.width;
+    start_ = block.first_row * stride_ + column;
+    columns_ = Min<int64_t>(kTileSide, stride_ - column);
     steps_ = steps;
     for (int v = 0; v < kPanelVectors; ++v) {
       const int64_t at = block.bias + panel * kTileSide + v * kLanes;
@@ -209,9 +213,9 @@ class PanelEpilogue {
 
   // Overwrites the sums.
   TFBS_LOOP void Finish(int64_t first, int rows, float* sums) const {
-    const bool is_plain = args_->activation == Activation::kNone && !args_->preactivation &&
-                          args_->y.dtype == DType::kFloat32 && columns_ == kTileSide;
-    float* to = is_plain ? args_->y.as<float>() + start_ + first * stride_ : sums;
+    const bool is_plain = activation_ == Activation::kNone && !args_->preactivation &&
+                          y_.dtype == DType::kFloat32 && columns_ == kTileSide;
+    float* to = is_plain ? y_.as<float>() + start_ + first * stride_ : sums;
     const int64_t step = is_plain ? stride_ : kTileSide;
     const float* const steps = steps_;
     for (int row = 0; row < rows; ++row, to += step) {
@@ -224,11 +228,11 @@ class PanelEpilogue {
     }
     if (is_plain) return;
     if (args_->preactivation) Write(args_->preactivation, first, rows, sums);
-    const Activation activation = args_->activation;
+    const Activation activation = activation_;
     for (int i = 0; activation != Activation::kNone && i < rows * kTileSide; i += kLanes) {
       Store(sums + i, Activate(activation, Load(sums + i)));
     }
-    Write(args_->y, first, rows, sums);
+    Write(y_, first, rows, sums);
   }
 
  private:
@@ -242,6 +246,8 @@ class PanelEpilogue {
   }
 
   const MatmulArgs* args_;
+  Output y_;
+  Activation activation_;
   int64_t stride_, start_;
   int columns_;
   const float* steps_;
@@ -249,12 +255,12 @@ class PanelEpilogue {
 };
 
 template <class Format>
-class BlockProduct {
+class PanelProduct {
   static constexpr int kMr = Format::kMr;
   static constexpr int kHeights[] = {1, kMr / 3, 2 * kMr / 3, kMr};
 
  public:
-  BlockProduct(const PanelJob& job, const RowBlock& block, int worker)
+  PanelProduct(const PanelJob& job, const RowBlock& block, int worker)
       : job_(job),
         block_(block),
         worker_(worker),
@@ -372,26 +378,19 @@ class BlockProduct {
   const int64_t row_words_;
 };
 
-template <class Format>
-void RunPanels(const PanelJob& job, int64_t task, int worker) {
-  const int64_t panels = CeilDiv(job.outputs, kTileSide);
-  int64_t index = task, begin = 0, end = panels;
-  if (task >= job.whole_blocks) {
-    const int64_t part = (task - job.whole_blocks) % job.parts;
-    index = job.whole_blocks + (task - job.whole_blocks) / job.parts;
-    begin = panels * part / job.parts;
-    end = panels * (part + 1) / job.parts;
-  }
-  const BlockProduct<Format> product(job, job.blocks[index], worker);
+template <class Product>
+void RunRowBlock(const PanelJob& job, int64_t task, int worker) {
+  const auto [block, begin, end] = job.tasks[task];
+  const Product product(job, job.blocks[block], worker);
   int64_t& held = *job.held.of(worker);
-  if (held != index) product.Pack();
-  held = index;
+  if (held != block) product.Pack();
+  held = block;
   product.Run(begin, end);
 }
 
 template <class Format>
 constexpr PanelKernel KernelOf() {
-  return {RunPanels<Format>, Format::kMr, Format::kWords};
+  return {RunRowBlock<PanelProduct<Format>>, Format::kMr, Format::kWords, 1, 144};
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

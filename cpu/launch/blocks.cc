@@ -60,36 +60,31 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
                                   : std::min(lines.out_block, MatmulJob::kMaxSpan);
   job.span = std::min(job.span, lines.outputs);
   const int64_t words = lines.inputs >> pairs;
-  job.tile_rows = job.panel_rows = args.rows;
+  job.tile_rows = job.block_rows = args.rows;
   if (!job.is_gemv) {
-    // A panel of several tiles reads and stages each weight once for all of them.
+    // A row block of several tiles reads and stages each weight once for all of them.
     job.tile_rows = std::min<int64_t>(build.tile_lanes, RoundUp(args.rows, build.lanes));
     const int64_t wanted = std::min({kCachedFloats / (words + 1), args.rows / 4, int64_t{128}});
-    job.panel_rows = std::max<int64_t>(1, (wanted + 1) / job.tile_rows) * job.tile_rows;
+    job.block_rows = std::max<int64_t>(1, (wanted + 1) / job.tile_rows) * job.tile_rows;
   }
 
-  const int64_t panel = job.panel_rows * words;
-  const int64_t sums = job.panel_rows * job.span + build.lanes;
+  const int64_t packed = job.block_rows * words;
+  const int64_t sums = job.block_rows * job.span + build.lanes;
   const int64_t staged =
       job.staged ? std::min(MatmulJob::kMaxDepth, RoundUp(lines.inputs, lines.in_block)) *
                        std::min(job.span, lines.out_block)
                  : 0;
   const int workers =
-      ProductWorkers(context, *args.weights.index, args.rows, panel + sums + staged,
+      ProductWorkers(context, *args.weights.index, args.rows, packed + sums + staged,
                      NumElements(*args.weights.index, args.rows) * SizeOf(args.x.dtype));
-  job.panel = context.TakeScratch<float>(workers, panel);
+  job.x = context.TakeScratch<float>(workers, packed);
   job.sums = context.TakeScratch<float>(workers, sums);
   job.weights = context.TakeScratch<float>(workers, staged);
-  job.packed = context.TakeScratch<int64_t>(workers, 1);
+  job.held = context.TakeHeldBlocks(workers);
   if (context.sizing()) return;
-  for (int worker = 0; worker < workers; ++worker) *job.packed.of(worker) = -1;
-
-  const int64_t panels = CeilDiv(args.rows, job.panel_rows);
-  const int64_t split = workers == 1 ? 0 : panels < workers ? panels : workers - 1;
-  job.whole_panels = panels - split;
-  job.parts = std::min(CeilDiv(lines.outputs, job.span),
-                       CeilDiv(kTasksPerWorker * workers, std::max<int64_t>(split, 1)));
-  context.Run(build.Matmul, job, job.whole_panels + split * job.parts, workers);
+  job.tasks =
+      CutRowBlocks(CeilDiv(args.rows, job.block_rows), CeilDiv(lines.outputs, job.span), workers);
+  context.Run(build.Matmul, job, job.tasks.size(), workers);
 }
 
 void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {

@@ -13,6 +13,12 @@ namespace tfbs::cpu {
 // With this many tasks each, workers end close together whatever the tasks' lengths.
 inline constexpr int64_t kTasksPerWorker = 8;
 
+inline RowTasks CutRowBlocks(int64_t blocks, int64_t columns, int workers) {
+  const int64_t cut = workers == 1 ? 0 : blocks < workers ? blocks : workers - 1;
+  const int64_t parts = CeilDiv(kTasksPerWorker * workers, std::max<int64_t>(cut, 1));
+  return {blocks, columns, blocks - cut, std::min(columns, parts)};
+}
+
 // What a launcher works with. It is called once without a team, to size the workspace, so the
 // workspace that it takes must not shrink as `threads` grows.
 struct Context {
@@ -29,6 +35,13 @@ struct Context {
   Scratch<T> TakeScratch(int workers, int64_t count) {
     const int64_t stride = RoundUp(count, Workspace::kAlignment / sizeof(T));
     return {workspace.Take<T>(workers * stride), stride};
+  }
+
+  // For each worker, the row block that it has packed: none so far.
+  Scratch<int64_t> TakeHeldBlocks(int workers) {
+    const Scratch<int64_t> held = TakeScratch<int64_t>(workers, 1);
+    for (int worker = 0; team && worker < workers; ++worker) *held.of(worker) = -1;
+    return held;
   }
 
   void Clear(Output array, int64_t count) const {

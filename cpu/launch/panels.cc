@@ -8,13 +8,18 @@ namespace {
 
 // The part of packed x that a span of panels reads stays in this much, half of a common L2 cache.
 constexpr int64_t kCachedBytes = 256 << 10;
-constexpr int64_t kMostRows = 144;
 // With fewer rows than this to a worker, it pays to share the rows and not to stage weights twice.
 constexpr int64_t kFewRows = 48;
 // The widest vector, by which a kernel may round up its scratch.
 constexpr int64_t kMostLanes = 16;
 
 const PanelKernel& KernelFor(const MatmulArgs& args, const Build& build) {
+  // Fewer rows leave most of a register idle. With more inputs, its int32 sums could overflow.
+  const bool suits_amx = args.weights.packing == Packing::kTiles &&
+                         args.rows >= 8 * args.groups.count &&
+                         args.weights.index->inputs() < 1 << 17;
+  if (build.amx && suits_amx && args.weights.scales) return build.amx->int8;
+  if (build.amx && suits_amx && args.x.dtype == DType::kBFloat16) return build.amx->bfloat16;
   if (!args.weights.scales) return *build.floats;
   return args.steps ? build.int8->int8_rows : build.int8->float_rows;
 }
@@ -26,7 +31,8 @@ class PanelLaunch {
   PanelLaunch(const PanelJob& job, Context& context, int64_t rows, int64_t groups, int64_t inputs,
               int64_t weights)
       : job_(job), context_(context), kernel_(KernelFor(job.args, context.build)) {
-    const int64_t tiles = CeilDiv(inputs, kTileSide), words = tiles * kernel_.x_words;
+    const int64_t tiles = CeilDiv(inputs, kTileSide);
+    const int64_t words = RoundUp(tiles, kernel_.x_tiles) * kernel_.x_words;
     const double read = std::min(rows, groups) * 8.0;
     workers_ = context.Workers(((rows + read) * weights + 8.0 * rows * (inputs + job.outputs)) /
                                context.build.lanes);
@@ -36,7 +42,8 @@ class PanelLaunch {
     const int64_t reach = std::min<double>(tiles, chunk / density) * 4 * kernel_.x_words;
     // Very long rows would take a multiple of x's size.
     const int64_t fitting = std::min(kCachedBytes / (reach + 1), (1 << 20) / (words + 1));
-    most_rows_ = RoundUp(std::clamp<int64_t>(fitting, 1, std::min(rows, kMostRows)), kernel_.mr);
+    most_rows_ = RoundUp(
+        std::clamp<int64_t>(fitting, 1, std::min<int64_t>(rows, kernel_.block_rows)), kernel_.mr);
 
     const bool quantizes = static_cast<bool>(job.args.weights.scales);
     job_.x = context.TakeScratch<uint32_t>(workers_, most_rows_ * words + kMostLanes);
@@ -44,7 +51,7 @@ class PanelLaunch {
         context.TakeScratch<float>(workers_, quantizes * (2 * kTileSide * tiles + 4 * kMostLanes));
     job_.steps = context.TakeScratch<float>(workers_, quantizes * most_rows_);
     job_.sums = context.TakeScratch<float>(workers_, PanelJob::kSpan * most_rows_ * kTileSide);
-    job_.held = context.TakeScratch<int64_t>(workers_, 1);
+    job_.held = context.TakeHeldBlocks(workers_);
     job_.blocks = blocks_ = context.workspace.Take<RowBlock>(rows / most_rows_ + groups + workers_);
     alone_ = groups == 1;
   }
@@ -66,12 +73,8 @@ class PanelLaunch {
   }
 
   void Run() {
-    for (int worker = 0; worker < workers_; ++worker) *job_.held.of(worker) = -1;
-    const int64_t split = workers_ == 1 ? 0 : count_ < workers_ ? count_ : workers_ - 1;
-    job_.whole_blocks = count_ - split;
-    job_.parts = std::min(CeilDiv(job_.outputs, kTileSide),
-                          CeilDiv(kTasksPerWorker * workers_, std::max<int64_t>(split, 1)));
-    context_.Run(kernel_.run, job_, job_.whole_blocks + split * job_.parts, workers_);
+    job_.tasks = CutRowBlocks(count_, CeilDiv(job_.outputs, kTileSide), workers_);
+    context_.Run(kernel_.run, job_, job_.tasks.size(), workers_);
   }
 
  private:
@@ -128,13 +131,13 @@ void LaunchPanels(const SampledMatmulArgs& args, Context& context) {
   const int64_t groups = args.groups.count;
   if (groups == 0) return;
   PanelJob job{};
-  job.args = {{args.plan, Packing::kBlocks, false, args.b},
-              Activation::kNone,
-              groups * inputs,
-              args.a,
-              {},
-              args.blocks,
-              {}};
+  job.args = MatmulArgs{{args.plan, Packing::kBlocks, false, args.b},
+                        Activation::kNone,
+                        groups * inputs,
+                        args.a,
+                        {},
+                        args.blocks,
+                        {}};
   job.outputs = job.weights_stride = outputs;
   job.x_stride = inputs;
   job.x_transposed = true;

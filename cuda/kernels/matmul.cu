@@ -17,6 +17,15 @@ TFBS_DEVICE void JoinSegments(const JoinParameters& p) {
   Finish<T>(p.epilogue, element / p.out_block * p.outputs + output, bias, sum);
 }
 
+template <class T>
+TFBS_DEVICE void TakePart(const PartParameters& p) {
+  const int64_t id = int64_t{blockIdx.x} * kHelperThreads + threadIdx.x;
+  if (id >= p.rows * p.width) return;
+  const float bias[1] = {};
+  float value[1] = {LoadOne<T>(p.whole, id / p.width * p.outputs + p.first + id % p.width)};
+  Finish<T>(p.epilogue, id, bias, value);
+}
+
 // Each warp compacts a segment, if there is one left, and then scales its share of the weights.
 template <class T>
 TFBS_DEVICE void ApplyGate(const GateParameters& p) {

@@ -98,6 +98,13 @@ struct JoinParameters {
   Epilogue epilogue;
 };
 
+// Copies a part of a product's result into its own tensor, with its activation.
+struct PartParameters {
+  Input whole;
+  int64_t rows, outputs, first, width;
+  Epilogue epilogue;
+};
+
 // Scales the blocks by their gates, and takes those gated to zero out of the segments.
 struct GateParameters {
   const Segment* segments;
@@ -177,6 +184,7 @@ inline constexpr int kGateRun = 256;  // weights that a warp scales at a time
     GatherSampled<T, cores, shapes::shape>)
 #define TFBS_MATMUL_HELPERS_FOR(X, suffix, T)                          \
   X(join_##suffix, JoinParameters, kHelperThreads, 1, JoinSegments<T>) \
+  X(part_##suffix, PartParameters, kHelperThreads, 1, TakePart<T>)     \
   X(gate_##suffix, GateParameters, kHelperThreads, 1, ApplyGate<T>)
 
 #define TFBS_MATMUL_KERNELS(X)                \

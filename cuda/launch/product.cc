@@ -64,6 +64,33 @@ struct MatmulWorkspace {
   }
 };
 
+// A product with parts first writes its whole result, without the activation, to the workspace.
+MatmulArgs WithoutParts(MatmulArgs args, Workspace& workspace) {
+  args.y.data =
+      workspace.Take<char>(args.rows * args.weights.index->outputs() * SizeOf(args.y.dtype));
+  args.activation = Activation::kNone;
+  args.parts.count = 0;
+  return args;
+}
+
+Status LaunchParts(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
+  const MatmulArgs whole = WithoutParts(args, workspace);
+  TFBS_RETURN_IF_ERROR(Launch(whole, workspace, queue));
+  for (int i = 0; i < args.parts.count; ++i) {
+    const ResultPart& part = args.parts.list[i];
+    TFBS_RETURN_IF_ERROR(
+        queue.Launch({std::string("part_") + Suffix(part.y.dtype),
+                      CeilDiv(args.rows * part.width, kHelperThreads), kHelperThreads},
+                     PartParameters{{whole.y.data, whole.y.dtype},
+                                    args.rows,
+                                    args.weights.index->outputs(),
+                                    part.first,
+                                    part.width,
+                                    {part.activation, {}, part.y, {}}}));
+  }
+  return {};
+}
+
 struct MovedConv {
   ChannelsLast x, y, preactivation;
 
@@ -76,12 +103,14 @@ struct MovedConv {
 }  // namespace
 
 void Reserve(const MatmulArgs& args, Workspace& workspace) {
+  if (args.parts.count) return Reserve(WithoutParts(args, workspace), workspace);
   if (args.weights.scales) return ReserveInt8(args, workspace);
   MatmulWorkspace(args, workspace);
 }
 
 Status Launch(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
   if (args.rows == 0) return {};
+  if (args.parts.count) return LaunchParts(args, workspace, queue);
   if (args.groups.sizes) {  // for the rows past the last group
     const int64_t size = args.rows * args.weights.index->lines(args.weights.transpose).outputs;
     TFBS_RETURN_IF_ERROR(queue.Clear(args.y, size));

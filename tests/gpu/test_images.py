@@ -18,7 +18,9 @@ each_tuned_image = pytest.mark.parametrize(
 )
 
 # Kernels for any size and alignment, and small helpers. All others are tuned.
-GENERAL = re.compile(r"ragged|strided|gather|chunked|^(sum_partials|l2_normalize|join|gate|index)_")
+GENERAL = re.compile(
+    r"ragged|strided|gather|chunked|^(sum_partials|l2_normalize|join|part|gate|index)_"
+)
 PRODUCTS = r"^(matmul|conv|sampled|product)_"
 # (kernels, an instruction that each of them holds)
 INSTRUCTIONS = [

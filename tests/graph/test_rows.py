@@ -1,5 +1,7 @@
 """`optimize` computes only the rows that the outputs need, and gives the same results."""
 
+import functools
+
 import keras
 import numpy as np
 import onnxruntime
@@ -39,6 +41,10 @@ HEADS = {
         y, last_real(mask)[:, None, None], 1
     ),
     "several": lambda y, mask: tf.gather(y, [2, 0], axis=1),
+    "first two": lambda y, mask: y[:, :2],
+    "first, by tf.slice": lambda y, mask: tf.slice(y, [0, 0, 0], [-1, 1, -1]),
+    "spans": lambda y, mask: tf.where(kept(mask), y[..., 0], -100),
+    "without NaN": lambda y, m: tf.math.multiply_no_nan(y, tf.cast(m, y.dtype)[..., None]),
     "mean": mean_under,
     "mean, as a product": lambda y, m: tf.einsum("bl,bld->bd", tf.cast(m, y.dtype), y),
     "maximum": lambda y, m: tf.reduce_max(tf.where(kept(m)[..., None], y, -100), 1),
@@ -70,14 +76,15 @@ def optimized(function, **options):
 @pytest.fixture
 def rows(monkeypatch):
     """How many rows each packed product has been given."""
-    counts, product = [], linear.packed_product
+    counts = []
 
-    def counting(arguments, x, *others):
-        note = tf.numpy_function(lambda n: counts.append(n) or n, [tf.size(x[..., 0])], tf.int32)
-        with tf.control_dependencies([note]):
-            return product(arguments, x, *others)
+    def counting(product, place, *arguments):
+        size = tf.size(arguments[place][..., 0])
+        with tf.control_dependencies([tf.numpy_function(counts.append, [size], [])]):
+            return product(*arguments)
 
-    monkeypatch.setattr(linear, "packed_product", counting)
+    for name, place in ("packed_product", 1), ("packed_products", 0):
+        monkeypatch.setattr(linear, name, functools.partial(counting, getattr(linear, name), place))
     return counts
 
 
@@ -110,10 +117,14 @@ def test_each_kind_of_mask(attention, head, target):
 
 @pytest.mark.parametrize("attention", ["replaced", "window"])
 @pytest.mark.parametrize("target", ["cpu", "gpu", "stock"])
-def test_under_xla(attention, target):
-    fast, _ = optimized(model_of("first and mean", attention), target=target)
-    exact = model_of("first and mean", attention, tf.float64)
-    assert_same(tf.function(fast, jit_compile=True), exact, ["right", "left", "no real token"])
+@pytest.mark.parametrize("head", ["first and mean", "last real"])
+def test_under_xla(attention, target, head):
+    fast, _ = optimized(model_of(head, attention), target=target)
+    exact = model_of(head, attention, tf.float64)
+    compiled = tf.function(fast, jit_compile=True)
+    assert_same(compiled, exact, ["right", "left", "no real token"])
+    # XLA compiles from shapes alone only if it would not compile again for each mask.
+    assert compiled.experimental_get_compiler_ir(*[tf.TensorSpec([3, 7], tf.int32)] * 2)("hlo")
 
 
 def test_a_mask_that_the_examples_share():
@@ -180,7 +191,7 @@ def test_a_nan_stays_in_its_example(target, attention):
 
 WHOLE = {
     "the model returns its padded positions; to skip them": lambda y, mask: y,
-    "Mean reads every position, without the mask": lambda y, mask: tf.reduce_mean(y, 1),
+    "nothing proves that Mean ignores it": lambda y, mask: tf.reduce_mean(y, 1),
     "an op before its last use mixes the positions": lambda y, mask: tf.cumsum(y, 1)[:, -1],
 }
 

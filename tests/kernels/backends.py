@@ -20,8 +20,8 @@ STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
 # GPU 0 as it is, and as small as an emulated one, so that small inputs reach every kernel.
 GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}}
-# The int8 kernels of other processors, with plain code for their intrinsics.
-PLAIN_BUILDS = ["plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
+# The int8 and AMX kernels of other processors, with plain code for their intrinsics.
+PLAIN_BUILDS = ["plain_amx", "plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
 POISON = 0xFF  # NaN in every float format
 GUARD = 256
 

@@ -121,6 +121,67 @@ def test_neighbours_with_the_same_tiles(backend, rng, rows, int8):
     check_packed(backend, rng, layout, x, int8, "same", "relu")
 
 
+@pytest.mark.every_dot
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("sizes", [None, [40, 0, 33]])
+def test_long_panels_with_and_without_gaps(backend, rng, int8, sizes):
+    """AMX takes several tiles at once, from where they lie or from a copy, and in chunks."""
+    mask = np.repeat(rng.random((111, 4)) < [1, 0.9, 0.3, 0], [3, 2, 1, 1], 1)
+    layout = Layout.of(mask, 16, (3, 5))
+    x = normal(rng, (73, layout.shape[0]), "bfloat16")
+    check_packed(backend, rng, layout, x, int8, "same", sizes=sizes and np.int64(sizes))
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        parts=[(48, 16, 32), (16, 80), (96,)],
+        plain=[0, 1],
+        rows=[1, 21],
+        dtype=DTYPES,
+        int8=[False, True],
+    ),
+    ids=case_id,
+)
+def test_parts(backend, rng, case):
+    layout, dtype, parts = Layout.random(rng, (3, 6), 16, 0.7), case["dtype"], case["parts"]
+    x = np.sign(normal(rng, (case["rows"], 48), dtype))  # which int8 takes exactly
+    codes = rng.integers(-128, 128, layout.shape, np.int8)
+    tiles, matrix = tiles_of(layout, codes if case["int8"] else (codes / 512).astype(dtype))
+    inputs = {"x": x, "tiles": tiles, "bias": normal(rng, (96,), "float32")}
+    if case["int8"]:
+        inputs["scales"], matrix = np.full(96, 1 / 512, np.float32), matrix / 512
+    attributes = {"layout": layout.encode(), "activation": "relu", "result": dtype}
+    attributes |= {"parts": [*parts], "plain_parts": case["plain"]}
+    results = backend.run("PackedMatmul", inputs, attributes)
+    names = ["y", "second", "third"][: len(parts)]
+    assert set(results) == set(names)
+    exact = np.split(
+        dense.wide(x) @ dense.wide(matrix) + inputs["bias"], np.cumsum(parts[:-1], dtype=int), 1
+    )
+    for index, (name, z) in enumerate(zip(names, exact, strict=True)):
+        assert_close(results[name], z.clip(0) if index < len(parts) - case["plain"] else z)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"parts": [16, 16]}, "sum to the 48 outputs"),
+        ({"parts": [8, 40]}, "multiples of 16"),
+        ({"parts": [64, -16]}, "multiples of 16"),
+        ({"parts": [16, 16, 16, 0]}, "number of parts"),
+        ({"parts": [16, 32], "plain_parts": 3}, "plain_parts"),
+    ],
+)
+def test_bad_parts_are_refused(native, attributes, message):
+    specs = {"x": ("float32", (2, 16)), "tiles": ("float32", (3, 16, 16))}
+    with pytest.raises(ValueError, match=message):
+        native.Call(
+            "PackedMatmul", {"layout": Layout.of([[1]], (16, 48)).encode(), **attributes}, specs
+        )
+
+
 @pytest.mark.every_chip
 @pytest.mark.parametrize("int8", [False, True])
 def test_many_rows_are_shared_out(backend, rng, int8):
@@ -129,7 +190,7 @@ def test_many_rows_are_shared_out(backend, rng, int8):
 
 
 @pytest.mark.every_dot
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 7, 9])
 @pytest.mark.parametrize(("value", "weight"), [(1, 127), (-1, -128), (1, -128)])
 def test_nothing_saturates_or_overflows(backend, rng, rows, value, weight):
     layout = Layout.of([[1]], (16 * 600, 16))

@@ -46,6 +46,12 @@ def test_the_optimised_export(folder):
     assert_close(loaded.serve(x), write_fixtures.decode(tf.cast(x, tf.float64)))
 
 
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda folder: folder.name)
+def test_the_merged_product(folder):
+    x, loaded = np.load(folder / "values.npz")["x"], tf.saved_model.load(folder / "merged")
+    assert_close(loaded.serve(x), write_fixtures.gated(tf.cast(x, tf.float64)))
+
+
 @pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 def test_the_masks(folder):
     model = keras.saving.load_model(folder / "masked.keras")

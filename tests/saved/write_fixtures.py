@@ -115,6 +115,12 @@ def decode(x):
     return tf.while_loop(lambda index, _: index < 4, step, (1, x))[1]
 
 
+def gated(x):
+    """For `optimize`, which merges these into a product with three results."""
+    first, second, third = (x @ normal(8, 16, seed=seed).astype(x.dtype.name) for seed in range(3))
+    return tf.nn.relu(first) * second + third
+
+
 def main(folder):
     folder.mkdir()
     x, saved, ops = normal(2, 6, 8), model(), Ops()
@@ -124,6 +130,7 @@ def main(folder):
     saved.export(folder / "exported", verbose=False)
     tf.saved_model.save(ops, folder / "ops")
     bs.optimize(decode).export(folder / "optimized", [tf.TensorSpec(x.shape)])
+    bs.optimize(gated).export(folder / "merged", [tf.TensorSpec(x.shape)])
     np.savez(folder / "values.npz", x=x, model=saved(x), **ops.serve(x))
     configs = {"layout": LAYOUT, "groups": GROUPS, "mask": MASK}
     configs = {name: value.get_config() for name, value in configs.items()}

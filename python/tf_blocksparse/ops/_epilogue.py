@@ -40,15 +40,15 @@ def epilogue_backward(
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         saved = None if activation == "none" else recompute() if kept is None else kept
         if "preactivation" not in gradients:
-            return _run(gradients["y"], saved, bias, activation, axis)
+            return activation_backward(gradients["y"], saved, bias, activation, axis)
         # Only a second derivative reaches the preactivation.
-        dz, _ = _run(gradients["y"], saved, None, activation, axis)
-        return _run(dz + gradients["preactivation"], None, bias, "none", axis)
+        dz, _ = activation_backward(gradients["y"], saved, None, activation, axis)
+        return activation_backward(dz + gradients["preactivation"], None, bias, "none", axis)
 
     return backward
 
 
-def _run(
+def activation_backward(
     dy: tf.Tensor, saved: tf.Tensor | None, bias: tf.Tensor | None, activation: str, axis: int
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
     dtypes = {name: tensor.dtype for name, tensor in present(dz=saved, dbias=bias).items()}

@@ -1,5 +1,6 @@
 """The product on packed weights. Its gradient goes through the weights as floats."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -7,12 +8,14 @@ import tensorflow as tf
 from tf_blocksparse.layouts._tiling import Tiling, tiling_of
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._autodiff import Backward, Call
-from tf_blocksparse.ops._epilogue import epilogue_backward
+from tf_blocksparse.ops._epilogue import activation_backward, epilogue_backward
 from tf_blocksparse.ops._norms import NormResult
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.ops._products import block_product, grouped_backward, grouped_product
 from tf_blocksparse.reference import _packed as reference
 from tf_blocksparse.reference._common import Tensors, present
+
+MOST_PARTS = len(reference.PARTS)
 
 
 def packed_product(
@@ -25,6 +28,31 @@ def packed_product(
     activation: str,
     group_sizes: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    inputs, dtype = _inputs(arguments, x, tiles, scales, bias)
+    inputs |= present(group_sizes=group_sizes)
+    return _run(inputs, dtype, tiling.index._encoded, activation)["y"]
+
+
+def packed_products(
+    x: tf.Tensor,
+    tiling: Tiling,
+    tiles: Any,
+    scales: Any,
+    bias: Any,
+    activation: str,
+    widths: Sequence[int],
+    plain_parts: int,
+) -> list[tf.Tensor]:
+    """Of weights that lie side by side. The last `plain_parts` results skip the activation."""
+    inputs, dtype = _inputs(Arguments("matmul"), x, tiles, scales, bias)
+    parts = {"parts": list(widths), "plain_parts": plain_parts}
+    return list(_run(inputs, dtype, tiling.index._encoded, activation, **parts).values())
+
+
+def _inputs(
+    arguments: Arguments, x: Any, tiles: Any, scales: Any, bias: Any
+) -> tuple[Tensors, tf.DType]:
+    """With the result's dtype."""
     if isinstance(x, NormResult):
         inputs, like = _of_norm(arguments, x, scales is not None)
     else:
@@ -36,8 +64,7 @@ def packed_product(
     elif tiles.dtype != like.dtype and (tiles.dtype, like.dtype) != (tf.float32, tf.float64):
         expected = f"{tiles.dtype.name}, as the packed weights are"
         raise TypeError(arguments.message("x", expected, like.dtype.name))
-    inputs |= arguments.parameters(like, bias=bias) | present(group_sizes=group_sizes)
-    return _run(inputs, like.dtype, tiling.index._encoded, activation)
+    return inputs | arguments.parameters(like, bias=bias), like.dtype
 
 
 def _of_norm(arguments: Arguments, norm: NormResult, is_int8: bool) -> tuple[Tensors, tf.Tensor]:
@@ -53,12 +80,30 @@ def _of_norm(arguments: Arguments, norm: NormResult, is_int8: bool) -> tuple[Ten
     return {"x": norm.quantized, "steps": tf.cast(norm.scale, tf.float32)}, like
 
 
-def _run(inputs: Tensors, dtype: tf.DType, index: bytes, activation: str) -> tf.Tensor:
+def _run(inputs: Tensors, dtype: tf.DType, index: bytes, activation: str, **parts: Any) -> Tensors:
     result = "float32" if dtype == tf.float64 else dtype.name
     if dtype == tf.float64 and "steps" in inputs:
         raise TypeError("matmul: a NormResult must be of float32, float16 or bfloat16, got float64")
     attributes = {"layout": index, "activation": activation, "result": result}
-    return _PACKED_MATMUL(inputs, {"y": dtype}, attributes)["y"]
+    names = reference.PARTS[: len(parts["parts"]) if parts else 1]
+    return _PACKED_MATMUL(inputs, dict.fromkeys(names, dtype), attributes | parts)
+
+
+def _parts_backward(call: Call, recompute: Callable[[], tf.Tensor]) -> Any:
+    """As `epilogue_backward`, for the parts side by side."""
+    widths, activation = call.attributes["parts"], call.attributes["activation"]
+    activated = len(widths) - call.attributes["plain_parts"] if activation != "none" else 0
+
+    def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
+        parts = [gradients.get(name, tf.zeros_like(y)) for name, y in call.outputs.items()]
+        for index, z in enumerate(
+            tf.split(recompute(), widths, -1)[:activated] if activated else ()
+        ):
+            parts[index] = activation_backward(parts[index], z, None, activation, -1)[0]
+        bias = call.inputs["bias"] if "bias" in call.wanted else None
+        return activation_backward(tf.concat(parts, -1), None, bias, "none", -1)
+
+    return backward
 
 
 def _gradient(call: Call) -> Backward:
@@ -66,9 +111,12 @@ def _gradient(call: Call) -> Backward:
     sizes = inputs.get("group_sizes")
 
     def recompute() -> tf.Tensor:
-        return _run(inputs, dtype, index, "none")
+        return _run(inputs, dtype, index, "none")["y"]
 
-    epilogue = (epilogue_backward if sizes is None else grouped_backward)(call, -1, recompute)
+    if call.attributes["parts"]:
+        epilogue = _parts_backward(call, recompute)
+    else:
+        epilogue = (epilogue_backward if sizes is None else grouped_backward)(call, -1, recompute)
 
     def backward(gradients: Tensors) -> Tensors:
         dz, dbias = epilogue(gradients)

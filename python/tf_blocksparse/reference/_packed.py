@@ -1,5 +1,7 @@
 """The products on packed weights and on groups of rows."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from tf_blocksparse.layouts._tiling import tiling_of
@@ -7,6 +9,8 @@ from tf_blocksparse.reference import _matmul
 from tf_blocksparse.reference._common import Tensors, widen
 from tf_blocksparse.reference._conv_geometry import sizes_of
 from tf_blocksparse.reference._epilogue import activate
+
+PARTS = ("y", "second", "third")  # the results of a packed product
 
 
 def packed_matmul(
@@ -19,6 +23,8 @@ def packed_matmul(
     *,
     layout: bytes,
     activation: str,
+    parts: Sequence[int],
+    plain_parts: int,
     **_: object,
 ) -> Tensors:
     """Floats in `x` are multiplied as they are: stock ops would gain nothing by quantising them."""
@@ -30,7 +36,17 @@ def packed_matmul(
         weights = tiling.unpack(tiles)
         return grouped_matmul(x, weights, group_sizes, bias, transpose=False, activation=activation)
     blocks = tiling.as_layout()._encoded
-    return _matmul.matmul(x, tiles, bias, layout=blocks, transpose=False, activation=activation)
+    whole = "none" if parts else activation
+    results = _matmul.matmul(x, tiles, bias, layout=blocks, transpose=False, activation=whole)
+    if not parts:
+        return results
+    return dict(zip(PARTS, in_parts(results["y"], activation, parts, plain_parts), strict=False))
+
+
+def in_parts(z: tf.Tensor, activation: str, widths: Sequence[int], plain: int) -> list[tf.Tensor]:
+    """The last `plain` parts skip the activation."""
+    parts, activated = tf.split(z, list(widths), -1), len(widths) - plain
+    return [activate(part, activation) for part in parts[:activated]] + parts[activated:]
 
 
 class _Batches:

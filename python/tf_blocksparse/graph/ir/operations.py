@@ -34,6 +34,8 @@ class Linear:
 
     A product's weight is `[inputs, outputs]`, and a convolution's has its taps in front. That of
     experts has an axis of groups in front, and a second input gives each group's number of rows.
+    A merged product has a result for each of its `parts`, and the last `plain_parts` of them skip
+    the activation.
     """
 
     weight: Constant
@@ -41,6 +43,8 @@ class Linear:
     activation: str | None = None
     window: Window | None = None
     precision: Precision = "float"
+    parts: tuple[int, ...] = ()  # their widths
+    plain_parts: int = 0
 
     @property
     def kind(self) -> str:

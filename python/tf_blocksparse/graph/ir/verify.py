@@ -44,7 +44,8 @@ def _check_shapes(node: Node) -> None:
     if isinstance(operation, Linear):
         *_, inputs, outputs = operation.weight.shape
         _require(_may_equal(node.inputs[0].axes[-1], inputs), node, "has the wrong input width")
-        _require(node.outputs[0].axes[-1] == outputs, node, "has the wrong output width")
+        total = sizes.total(y.axes[-1] for y in node.outputs)
+        _require(total == outputs, node, "has the wrong output width")
         _require(not operation.bias or operation.bias.shape == (outputs,), node, "has a wrong bias")
     elif isinstance(operation, Norm):
         widths = {value.axes[-1] for value in node.inputs + node.outputs}

@@ -16,8 +16,9 @@ from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._conv import conv
 from tf_blocksparse.ops._matmul import grouped_matmul, matmul
-from tf_blocksparse.ops._packed_matmul import packed_product
+from tf_blocksparse.ops._packed_matmul import packed_product, packed_products
 from tf_blocksparse.reference._epilogue import activate
+from tf_blocksparse.reference._packed import in_parts
 
 
 def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
@@ -28,17 +29,28 @@ def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
         )
         return switches.either(linear.weight, as_int8, as_float, context)
     if context.target == "stock":
-        return functools.partial(emit_stock, linear)
+        return _split_afterwards(emit_stock, linear)
     extras = ["its bias"] * bool(linear.bias) + [linear.activation or ""] * bool(linear.activation)
     kind = f"{linear.kind} with {' and '.join(extras)}" if extras else linear.kind
     packed = pack(linear, context)
     if isinstance(packed, str):
         context.notes.left(f"{kind}: left, as {packed}", name)
-        return functools.partial(emit_stock, linear)
+        return _split_afterwards(emit_stock, linear)
     context.notes.gained(f"{kind}: {packed.words}")
     if isinstance(packed, Tiles):
         return functools.partial(_emit_tiles, linear, packed)
-    return functools.partial(_emit_blocks, linear, packed)
+    return _split_afterwards(functools.partial(_emit_blocks, packed), linear)
+
+
+def _split_afterwards(emit: switches.Emit, linear: Linear) -> switches.Emit:
+    """For an op that has one result. It takes the activation if all the parts have that."""
+    if not linear.parts:
+        return functools.partial(emit, linear)
+    whole = dataclasses.replace(linear, activation=None) if linear.plain_parts else linear
+    later = linear.activation if linear.plain_parts else None
+    return lambda read, x: in_parts(
+        emit(whole, read, x), later or "none", linear.parts, linear.plain_parts
+    )
 
 
 def _emit_tiles(linear: Linear, tiles: Tiles, read: ReadConstant, x: Any, sizes: Any = None) -> Any:
@@ -46,12 +58,15 @@ def _emit_tiles(linear: Linear, tiles: Tiles, read: ReadConstant, x: Any, sizes:
         each and read(each) for each in (tiles.values, tiles.scales, linear.bias)
     )
     activation = linear.activation or "none"
+    if linear.parts:
+        parts = linear.parts, linear.plain_parts
+        return packed_products(x, tiles.tiling, values, scales, bias, activation, *parts)
     return packed_product(
         Arguments("matmul"), x, tiles.tiling, values, scales, bias, activation, sizes
     )
 
 
-def _emit_blocks(linear: Linear, blocks: Blocks, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+def _emit_blocks(blocks: Blocks, linear: Linear, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     values, bias = read(blocks.values), linear.bias and read(linear.bias)
     if window := linear.window:
         options: Any = {"strides": window.strides, "dilations": window.dilations}

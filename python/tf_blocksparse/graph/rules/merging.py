@@ -13,8 +13,8 @@ from tf_blocksparse.graph.ir import build
 from tf_blocksparse.graph.ir.constants import Constant, side_by_side
 from tf_blocksparse.graph.ir.graph import Graph, Node
 from tf_blocksparse.graph.ir.operations import Linear
-from tf_blocksparse.graph.rules.products import add_linear
 from tf_blocksparse.layouts._tiling import TILE
+from tf_blocksparse.ops._packed_matmul import MOST_PARTS
 
 
 def merge_products(graph: Graph, context: Context) -> None:
@@ -25,12 +25,25 @@ def merge_products(graph: Graph, context: Context) -> None:
             continue
         # Whole tiles keep each part's zero blocks aligned.
         if linear.weight.shape[1] % TILE == 0 and linear.precision != "either":
-            key = node.graph, node.inputs[0], linear.activation, linear.precision
-            alike[key][node] = linear
-    for parts in alike.values():
-        if len(parts) > 1:
-            _merge(list(parts), list(parts.values()))
-            context.notes.gained(f"{len(parts)} products of one input: merged")
+            # Grappler fuses an activation into a stock product only if it takes all outputs.
+            activation = None if context.target == "cpu" else linear.activation
+            alike[node.graph, node.inputs[0], linear.precision, activation][node] = linear
+    for products in alike.values():
+        for parts in _in_groups(products):
+            if len(parts) > 1:
+                _merge(parts, [products[node] for node in parts])
+                context.notes.gained(f"{len(parts)} products of one input: merged")
+
+
+def _in_groups(products: dict[Node, Linear]) -> list[list[Node]]:
+    """As many as one op has results, with one activation. Those that have none come last."""
+    groups: list[list[Node]] = []
+    for node in sorted(products, key=lambda node: products[node].activation or "", reverse=True):
+        fits = groups and products[node].activation in (products[groups[-1][0]].activation, None)
+        if not fits or len(groups[-1]) == MOST_PARTS:
+            groups.append([])
+        groups[-1].append(node)
+    return groups
 
 
 def _merge(nodes: list[Node], parts: list[Linear]) -> None:
@@ -40,8 +53,8 @@ def _merge(nodes: list[Node], parts: list[Linear]) -> None:
         pairs = zip(parts, widths, strict=True)
         biases = [part.bias or Constant.of(np.zeros(width, np.float32)) for part, width in pairs]
         merged = dataclasses.replace(merged, bias=side_by_side(biases))
-    y = add_linear(graph, merged, nodes[0].inputs[0], nodes[0].name)
-    inputs = [y, build.constant(widths), build.constant(y.rank - 1)]
-    split = build.stock_node(graph, "SplitV", inputs, num_split=len(nodes))
-    for node in nodes:
-        node.outputs[0].replace(split.add_output(y.dtype, node.outputs[0].shape))
+    plain = sum(part.activation != merged.activation for part in parts)
+    merged = dataclasses.replace(merged, parts=tuple(widths), plain_parts=plain)
+    product = build.typed(graph, merged, nodes[0].inputs, nodes[0].name)
+    for (y,) in (node.outputs for node in nodes):
+        y.replace(product.add_output(y.dtype, y.shape))
