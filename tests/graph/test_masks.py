@@ -128,10 +128,11 @@ def test_a_constant_mask_is_read_by_its_values(name):
     assert f"mask: {words}, so it" in reports(attention(lambda n: constant), QKV)[0]
 
 
-@pytest.mark.parametrize("offset", [0, 7, -3, 200])
+@pytest.mark.parametrize("offset", [0, 7, -3, 200, 2**32])
 def test_an_offset_that_is_a_tensor(offset):
     def window(n, offset):
-        return (j(n) <= i(n) + offset) & (j(n) > i(n) + offset - 9)
+        query, key = (tf.cast(each(n), offset.dtype) for each in (i, j))
+        return (key <= query + offset) & (key > query + offset - 9)
 
     lines = reports(attention(window), [*QKV, offset])
     assert all("mask: causal and a window" in each for each in lines)

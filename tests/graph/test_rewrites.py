@@ -347,10 +347,30 @@ def test_int8_is_near_and_float64_is_left():
     assert_close(bs.optimize(lambda x: x @ wide, report=None)(f64(x)), exact, "float64")
 
 
-def test_a_gate_and_its_partner_take_turns():
+@pytest.mark.parametrize("target", ["cpu", "stock"])
+def test_a_gate_and_its_partner_become_one_product(target):
+    def gated(x, a, b, c):
+        return (x @ a) * tf.nn.silu(x @ b) + tf.nn.silu(x @ c)[..., :1]
+
+    def with_gradient(function, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return y, tape.gradient(y, x)
+
+    weights = weight(32, 48), weight(32, 48, seed=2), weight(32, 16, seed=3)
+    fast = bs.optimize(lambda x: gated(x, *weights), target=target, report=None)
+    exact = with_gradient(lambda x: gated(x, *map(f64, weights)), tf.constant(f64(X)))
+    tf.nest.map_structure(assert_close, with_gradient(fast, tf.constant(X)), exact)
+    ops = ops_of(fast, X)
+    if target == "cpu":
+        assert ops.count("TfBlocksparsePackedMatmul") == 1 and "SplitV" not in ops
+
+
+def test_products_that_cannot_merge_take_turns():
     a, b = weight(32, 48), weight(32, 48, seed=2)
-    rewritten(lambda x, a, b: tf.nn.silu(x @ a) * (x @ b), [X], [a, b])
-    fast = bs.optimize(lambda x: tf.nn.silu(x @ a) * (x @ b), report=None)
+    rewritten(lambda x, a, b: tf.nn.silu(x @ a) * tf.nn.relu(x @ b), [X], [a, b])
+    fast = bs.optimize(lambda x: tf.nn.silu(x @ a) * tf.nn.relu(x @ b), report=None)
     ops = fast.get_concrete_function(X).graph.get_operations()
     first, second = (op for op in ops if op.type == "TfBlocksparsePackedMatmul")
     before = {second}

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras_hub import models
+from keras_hub import models, samplers
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, f64, normal, runs_natively
@@ -90,6 +90,16 @@ def test_a_sliding_window_is_never_built():
     graph = fast.get_concrete_function().graph
     shapes = [y.shape.as_list() for op in graph.get_operations() for y in op.outputs if y.shape]
     assert max(shape.count(None) for shape in shapes) == 2  # the batch and one length
+
+
+def test_a_random_sampler_keeps_the_cache_in_place():
+    model, lines = models.GPT2CausalLM(tiny.backbone("gpt2"), preprocessor=None), []
+    model.compile(sampler=samplers.TopKSampler(k=1))
+    x = tiny.inputs_of(model, (9, 4, 5))
+    expected = model.generate(x, stop_token_ids=None)
+    model.generate_function = bs.optimize(model.generate_step, report=lines.append)
+    np.testing.assert_equal(model.generate(x, stop_token_ids=None), expected)
+    assert "carried in parts" in lines[0] and "rows: attention only for the tokens" in lines[0]
 
 
 def test_a_resnet_loses_its_dead_channels_and_skips_its_zero_blocks():

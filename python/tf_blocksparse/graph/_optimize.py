@@ -81,6 +81,12 @@ def check_options(quantize: str | None, target: str | None, tolerance: float) ->
     return target or ("gpu" if has_gpu() else "cpu"), tolerance
 
 
+# Inside a user's `tf.function`, AutoGraph would try to convert this package too, and warn.
+_not_converted: Callable[[Callable[..., Any]], Callable[..., Any]] = (
+    tf.autograph.experimental.do_not_convert
+)
+
+
 class Optimized:
     """What `optimize` gives."""
 
@@ -95,7 +101,7 @@ class Optimized:
         self._last: Call | None = None
         self._concrete: dict[Hashable, tuple[Trace, Any]] = {}
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @_not_converted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._as_call(args, kwargs)
         trace = self._traces.get(call, is_handed_out=not tf.executing_eagerly())

@@ -46,7 +46,7 @@ def packed_matmul(
 def in_parts(z: tf.Tensor, activation: str, widths: Sequence[int], plain: int) -> list[tf.Tensor]:
     """The last `plain` parts skip the activation."""
     parts, activated = tf.split(z, list(widths), -1), len(widths) - plain
-    return [activate(part, activation) for part in parts[:activated]] + parts[activated:]
+    return [*(activate(part, activation) for part in parts[:activated]), *parts[activated:]]
 
 
 class _Batches:

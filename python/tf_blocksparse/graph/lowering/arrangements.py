@@ -111,7 +111,7 @@ def row_numbers(marks: tf.Tensor) -> tf.Tensor:
 
 
 def _places(marks: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    # The length is a size, and not a value: XLA would compile again for each value of a slice's end.
+    # The length is a tensor's size, since XLA compiles again for each value that ends a slice.
     is_before_last = tf.range(tf.shape(marks)[1]) <= tf.reduce_max(index[:, 1])
     length = tf.shape(tf.where(is_before_last))[0]
     return marks[:, :length], row_numbers(marks)[:, :length]

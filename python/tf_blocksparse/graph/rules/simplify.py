@@ -44,7 +44,7 @@ def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
 
 
 def _unwrap_results(results: Node) -> None:
-    """A function's results wait for its effects anyway. The `Identity` would hide a loop's state."""
+    """Results wait for the effects anyway. An `Identity` for that would hide a loop's state."""
     for index, value in enumerate(results.inputs):
         node = value.node
         is_identity = node and node.type == "Identity" and not node.obstacle
