@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import tf_blocksparse as bs
 from benchmarks.machine import THREADS
 from benchmarks.peers import onnx_session
 from benchmarks.pretrained import presets
@@ -72,9 +73,13 @@ def _onnx_file(name: str, quantize: str | None) -> Path:
     if quantize:
         from onnxruntime.quantization import quantize_dynamic
 
-        source, path = path, path.with_suffix(".int8-by-output.onnx")
+        # Its best: a scale for each output, and weights of 7 bits where x86 lacks VNNI, since its
+        # sums saturate there.
+        saturates = bs.info()["cpu_isa"] in ("avx2", "avx512")
+        source, path = path, path.with_suffix(f".int{7 if saturates else 8}-by-output.onnx")
         if not path.exists():
-            quantize_dynamic(source, path, ["MatMul", "Gemm"], per_channel=True)
+            options = {"per_channel": True, "reduce_range": saturates}
+            quantize_dynamic(source, path, ["MatMul", "Gemm"], **options)
     return path
 
 
