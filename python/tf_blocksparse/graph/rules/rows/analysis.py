@@ -38,7 +38,6 @@ class Analysis:
     _demands: dict[Value, Demand | None] = dataclasses.field(default_factory=dict)
     # The rows are worked out from these, so they are computed whole, with all that they depend on.
     _whole: set[Node] = dataclasses.field(default_factory=set)
-
     # Needs that are replaced by a little more, so that all layers can have the same rows.
     _widened: dict[Need, Need] = dataclasses.field(default_factory=dict)
 
