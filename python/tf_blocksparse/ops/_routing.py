@@ -16,8 +16,9 @@ class Routing:
         count = tf.size(flat, tf.int64)
         keys = tf.cast(flat, tf.int64) * count + tf.range(count)
         self.order = tf.math.top_k(-keys, tf.size(flat)).indices
-        # Not by invert_permutation, whose input XLA tries to compute while it compiles.
-        places = tf.scatter_nd(self.order[:, None], tf.range(tf.size(flat)), tf.shape(flat))
+        # XLA tries to compute the input of invert_permutation while it compiles, and its scatter_nd
+        # takes no size that depends on the data.
+        places = tf.math.unsorted_segment_sum(tf.range(tf.size(flat)), self.order, tf.size(flat))
         self.places = tf.reshape(places, [-1, self._k])
         self.sizes = tf.math.unsorted_segment_sum(tf.ones_like(flat, tf.int64), flat, num_experts)
 
