@@ -127,6 +127,18 @@ def test_under_xla(attention, target, head):
     assert compiled.experimental_get_compiler_ir(*[tf.TensorSpec([3, 7], tf.int32)] * 2)("hlo")
 
 
+def test_some_queries_on_all_keys_under_xla():
+    def pooled(ids, mask, dtype=tf.float32):
+        encoder = Encoder("replaced", dtype)
+        x = norm(encoder.embed(ids))
+        return mean_under(encoder.attend(x, x, tf.ones_like(mask), 10), mask)
+
+    fast, report = optimized(pooled)
+    assert "1  rows: attention only for the tokens needed" in report
+    compiled = tf.function(fast, jit_compile=True)
+    assert_same(compiled, lambda *x: pooled(*x, tf.float64), ["right", "holes"])
+
+
 def test_a_mask_that_the_examples_share():
     fast, _ = optimized(model_of("first and mean"))
     ids, mask = batch("no padding")[0], batch("one example")[1]

@@ -97,6 +97,8 @@ def padded(operands: Operands, zeroes_gaps: bool = False) -> Arranged:
             key, value = (tf.pad(x, [[1, 0], [0, 0], [0, 0]]) for x in (key, value))
             places = tf.where(key_mask, places + 1, 0)
         key, value = tf.gather(key, places), tf.gather(value, places)
+    elif operands.query_rows:  # Under XLA, the op takes a length from the data only with this.
+        key_mask = tf.ones(tf.shape(key)[:2], tf.bool)
     return Arranged(Operands(query, key, value, terms, operands.offset), key_mask, None, index)
 
 
