@@ -96,10 +96,10 @@ def _parts_backward(call: Call, recompute: Callable[[], tf.Tensor]) -> Any:
 
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         parts = [gradients.get(name, tf.zeros_like(y)) for name, y in call.outputs.items()]
-        for index, z in enumerate(
-            tf.split(recompute(), widths, -1)[:activated] if activated else ()
-        ):
-            parts[index] = activation_backward(parts[index], z, None, activation, -1)[0]
+        if activated:
+            preactivations = tf.split(recompute(), widths, -1)
+            for index, z in enumerate(preactivations[:activated]):
+                parts[index] = activation_backward(parts[index], z, None, activation, -1)[0]
         bias = call.inputs["bias"] if "bias" in call.wanted else None
         return activation_backward(tf.concat(parts, -1), None, bias, "none", -1)
 

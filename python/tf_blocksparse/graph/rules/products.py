@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, stock_ops
-from tf_blocksparse.graph.ir.graph import FLOATS, Graph, Node, Value
+from tf_blocksparse.graph.ir.graph import FLOATS, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Window
 from tf_blocksparse.graph.ir.stock_ops import Contraction
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
@@ -124,12 +124,6 @@ def _sparse_product(node: Node) -> Linear:
     )
 
 
-def add_linear(graph: Graph, linear: Linear, x: Value, name: str) -> Value:
-    """A product, not a convolution."""
-    node = build.typed(graph, linear, [x], name)
-    return node.add_output(x.dtype, (*x.axes[:-1], linear.weight.shape[-1]))
-
-
 def _build(found: _Found, context: Context) -> None:
     node, x, linear, input_order, row_axes, output_order = found
     graph, result = node.graph, node.outputs[0]
@@ -143,7 +137,8 @@ def _build(found: _Found, context: Context) -> None:
     # Rows that were flattened for `MatMul` get their axes back.
     if x.op == "Reshape" and x.inputs[0].shape and x.inputs[0].axes[-1] == x.axes[-1]:
         x = x.inputs[0]
-    y = add_linear(graph, linear, x, name)
+    product = build.typed(graph, linear, [x], name)
+    y = product.add_output(x.dtype, (*x.axes[:-1], linear.weight.shape[-1]))
     y = build.reshape(graph, y, (*rows, *(result.axes[axis] for axis in output_order[row_axes:])))
     result.replace(build.transpose(graph, y, np.argsort(output_order).tolist()))
 

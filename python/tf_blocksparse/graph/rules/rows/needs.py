@@ -30,7 +30,7 @@ class Need:
 
     def sources(self) -> list[Value]:
         """What it is computed from."""
-        terms = [term for each in self.maskings for of_step in each.terms for term in of_step]
+        terms = [term for masking in self.maskings for term in masking.flat_terms()]
         return [*self.marks, *self.positions, *terms, *size_sources(self.batch, self.length)]
 
     def attending(self, masking: Masking) -> Need:
