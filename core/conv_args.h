@@ -56,6 +56,22 @@ struct ConvFilterGradArgs {
   Output dfilters;
 };
 
+// What becomes of the values in a window. That of kImageMean is the whole image.
+enum class Reduction : int32_t { kMax, kMean, kImageMean, kWeightedSum };
+
+// Depthwise convolution and pooling, which keep the channels apart. Those are last.
+struct ChannelwiseArgs {
+  ConvGeometry geometry;
+  int64_t channels;
+  Reduction reduction;
+  bool skips_padding;  // or else it counts as zeros
+  Activation activation;
+  Input x;
+  Input filters;  // [taps, channels], for kWeightedSum
+  Input bias;     // optional
+  Output y;
+};
+
 // One axis of a phase: a set of result positions that all use the same taps. A convolution is one
 // phase, and its adjoint has one for each position modulo the strides.
 // Position i is result position first + i * step. With its tap t, which is filter tap

@@ -44,6 +44,25 @@ struct MatmulArgs {
   }
 };
 
+// y = activation(conv(x * gains) + bias + residual), with the channels last. It is a product that
+// has a row for each output position, whose inputs are the channels of each tap in turn.
+struct PackedConvArgs {
+  MatmulArgs product;  // whose x is the images
+  ConvGeometry geometry;
+  int64_t channels;
+  Input residual;  // optional
+  Input gains;     // optional; [batch, channels]
+
+  // Whether the images are those rows as they lie.
+  TFBS_INLINE bool IsProduct() const {
+    bool is_product = !gains;
+    for (const ConvAxis& axis : geometry.axes) {
+      is_product &= axis.taps == 1 && axis.stride == 1 && axis.input == axis.output;
+    }
+    return is_product;
+  }
+};
+
 // The layout's blocks of a^T b, for each group.
 struct SampledMatmulArgs {
   const LayoutPlan* plan;

@@ -36,7 +36,9 @@ Status Attributes::FindChoice(std::string_view name, std::initializer_list<const
 }
 
 Status Attributes::GetActivation(Activation& activation) const {
-  return GetChoice("activation", {"none", "relu", "gelu", "silu", "gelu_tanh"}, activation);
+  return GetChoice("activation",
+                   {"none", "relu", "gelu", "silu", "gelu_tanh", "relu6", "hard_swish"},
+                   activation);
 }
 
 Status Attributes::GetDropout(Dropout& dropout) const {
@@ -54,13 +56,23 @@ Status CheckSeed(const Dropout& dropout, const Tensor& seed) {
 
 const std::vector<OpSchema>& OpSchemas() {
   static const auto* schemas = new std::vector<OpSchema>{
-      MatmulSchema(),          SampledMatmulSchema(),
-      EpilogueGradSchema(),    L2NormalizeSchema(),
-      L2NormalizeGradSchema(), NormSchema(),
-      NormGradSchema(),        ConvSchema(),
-      ConvFilterGradSchema(),  AttentionSchema(),
-      AttentionGradSchema(),   PackedMatmulSchema(),
-      GroupedMatmulSchema(),   GroupedMatmulGradSchema(),
+      MatmulSchema(),
+      SampledMatmulSchema(),
+      EpilogueGradSchema(),
+      L2NormalizeSchema(),
+      L2NormalizeGradSchema(),
+      NormSchema(),
+      NormGradSchema(),
+      ConvSchema(),
+      ConvFilterGradSchema(),
+      AttentionSchema(),
+      AttentionGradSchema(),
+      PackedMatmulSchema(),
+      GroupedMatmulSchema(),
+      GroupedMatmulGradSchema(),
+      PackedConvSchema(),
+      DepthwiseConvSchema(),
+      PoolSchema(),
   };
   return *schemas;
 }

@@ -1,6 +1,8 @@
-// The products on packed weights, and on groups of rows that each have their own.
+// The products and convolutions on packed weights, and the products on groups of rows that each
+// have their own.
 #include "core/panels.h"
 #include "core/schemas.h"
+#include "core/window_op.h"
 
 namespace tfbs {
 namespace {
@@ -39,6 +41,16 @@ Status GetMatrixPlan(const Attributes& attributes, std::shared_ptr<const LayoutP
   return InvalidArgument("the layout must be one block, of the whole matrix");
 }
 
+Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,
+                    int64_t& tiles) {
+  TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan));
+  if (plan->block_rows() % kTileSide || plan->block_columns() % kTileSide) {
+    return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
+  }
+  tiles = Panels::CountTiles(*plan);
+  return CheckRange("the number of tiles", tiles, 0, LayoutPlan::kMaxBlocks);
+}
+
 class PackedMatmul : public Op {
   enum { kX, kTiles, kScales, kBias, kSteps, kGroupSizes };
 
@@ -48,13 +60,8 @@ class PackedMatmul : public Op {
     TFBS_RETURN_IF_ERROR(
         attributes.GetChoice("result", {"float32", "float16", "bfloat16"}, choice));
     result_ = DTypeFromName(attributes.Get<std::string>("result"));
-    TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan_));
-    if (plan_->block_rows() % kTileSide || plan_->block_columns() % kTileSide) {
-      return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
-    }
-    TFBS_RETURN_IF_ERROR(ConfigureParts(attributes));
-    tiles_ = Panels::CountTiles(*plan_);
-    return CheckRange("the number of tiles", tiles_, 0, LayoutPlan::kMaxBlocks);
+    TFBS_RETURN_IF_ERROR(GetTiledPlan(attributes, plan_, tiles_));
+    return ConfigureParts(attributes);
   }
 
   // "parts" has the widths of the results, of which the last "plain_parts" skip the activation.
@@ -130,6 +137,57 @@ class PackedMatmul : public Op {
   std::vector<int64_t> widths_;
   int64_t tiles_, plain_parts_;
   DType result_;
+  Activation activation_;
+};
+
+// The weights are those of the matrix [taps * channels, outputs].
+class PackedConv : public WindowOp {
+  enum { kX, kTiles, kScales, kBias, kResidual, kGains };
+
+  Status Configure(const Attributes& attributes) override {
+    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    TFBS_RETURN_IF_ERROR(ConfigureWindow(attributes));
+    TFBS_RETURN_IF_ERROR(GetTaps(attributes, taps_));
+    TFBS_RETURN_IF_ERROR(GetTiledPlan(attributes, plan_, tiles_));
+    const int64_t taps = Product(taps_, 0, rank());
+    channels_ = plan_->inputs() / taps;
+    if (channels_ * taps == plan_->inputs()) return {};
+    return InvalidArgument("the weights' ", plan_->inputs(), " inputs must be a multiple of the ",
+                           taps, " taps");
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    const Tensor& x = in[kX];
+    const int64_t outputs = plan_->outputs();
+    TFBS_RETURN_IF_ERROR(CheckImages("x", x, channels_, "the weights' inputs"));
+    TFBS_RETURN_IF_ERROR(CheckLike("the packed weights", in[kTiles],
+                                   in[kScales] ? DType::kInt8 : x.dtype,
+                                   {tiles_, kTileSide, kTileSide}));
+    TFBS_RETURN_IF_ERROR(CheckLike("scales", in[kScales], DType::kFloat32, {outputs}));
+    TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], x.dtype, {outputs}));
+    TFBS_RETURN_IF_ERROR(CheckLike("gains", in[kGains], x.dtype, {x.shape[0], channels_}));
+    TFBS_RETURN_IF_ERROR(InferResult(x, taps_, outputs, out[0]));
+    return CheckLike("residual", in[kResidual], x.dtype, out[0].shape);
+  }
+
+  bool MayPad(const Tensors&, int input, int axis) const override {
+    return (input == kX || input == kResidual || input == kGains) && axis == 0;
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in(),
+                          {},          in[kScales].in()};
+    return PackedConvArgs{
+        {weights, activation_, out[0].rows(), in[kX].in(), in[kBias].in(), out[0].out(), {}},
+        Geometry(in[kX], taps_),
+        channels_,
+        in[kResidual].in(),
+        in[kGains].in()};
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+  Shape taps_;
+  int64_t tiles_, channels_;
   Activation activation_;
 };
 
@@ -235,6 +293,21 @@ OpSchema PackedMatmulSchema() {
            {"parts", std::vector<int64_t>()},
            {"plain_parts", int64_t{0}}},
           MakeOp<PackedMatmul>};
+}
+
+OpSchema PackedConvSchema() {
+  return {"PackedConv",
+          "conv",
+          {{"x"},
+           {"tiles"},
+           {"scales", kOptional},
+           {"bias", kOptional},
+           {"residual", kOptional},
+           {"gains", kOptional}},
+          {{"y"}},
+          WindowOp::WithDefaults(
+              {{"layout", kPlan}, {"taps", Shape{}}, {"activation", std::string("none")}}),
+          MakeOp<PackedConv>};
 }
 
 OpSchema GroupedMatmulSchema() {

@@ -18,6 +18,9 @@ OpSchema NormSchema();
 OpSchema NormGradSchema();
 OpSchema ConvSchema();
 OpSchema ConvFilterGradSchema();
+OpSchema PackedConvSchema();
+OpSchema DepthwiseConvSchema();
+OpSchema PoolSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();
 

@@ -61,7 +61,7 @@ struct Array {
 using Input = Array<const void>;
 using Output = Array<void>;
 
-enum class Activation : int32_t { kNone, kRelu, kGelu, kSilu, kGeluTanh };
+enum class Activation : int32_t { kNone, kRelu, kGelu, kSilu, kGeluTanh, kRelu6, kHardSwish };
 // (1 + tanh(u)) / 2 is the sigmoid of 2 u, which for kGeluTanh is a cubic with these coefficients.
 inline constexpr float kGeluLinear = 1.5957691216f, kGeluCubic = 0.044715f * kGeluLinear;
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.pretrained import optimized, pruned
+from benchmarks.pretrained import images, optimized, pruned
 
-PARTS: dict[str, Any] = optimized.PARTS | pruned.PARTS
+PARTS: dict[str, Any] = optimized.PARTS | images.PARTS | pruned.PARTS
 
 
 def main() -> None:

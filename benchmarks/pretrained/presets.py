@@ -16,7 +16,8 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VIT = "google/vit-base-patch16-224"
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RESNET = "timm/resnet18.a1_in1k"
+RESNET18 = "timm/resnet18.a1_in1k"
+RESNET50 = "timm/resnet50.a1_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 Inputs = dict[str, Any]
@@ -24,6 +25,10 @@ Inputs = dict[str, Any]
 
 def backbone(name: str) -> Any:
     return keras_hub.models.Backbone.from_preset(f"hf://{name}", dtype="float32")
+
+
+def image_classifier(name: str) -> Any:
+    return keras_hub.models.ImageClassifier.from_preset(f"hf://{name}", preprocessor=None)
 
 
 def sentiment() -> Any:

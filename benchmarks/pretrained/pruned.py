@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import importlib.resources
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import keras_hub
 import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from benchmarks.pretrained import presets, runtimes
+from benchmarks.pretrained import photographs, presets, runtimes
 from benchmarks.pretrained.optimized import any_shape, error, race
 from tf_blocksparse.pruning import _prune
 
@@ -104,27 +102,9 @@ def minilm(sst2: Path, rounds: int) -> Iterator[str]:
     return _rivals(model, data, lambda each: f"cosine {(embed(each) * exact).sum(1).mean():.3f}")
 
 
-def _crops(count: int, seed: int) -> Any:
-    """Of the photographs that scikit-image ships, normalised as for ImageNet."""
-    import PIL.Image
-
-    folder, rng = importlib.resources.files("skimage") / "data", np.random.default_rng(seed)
-    names = "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png"
-    photographs = [PIL.Image.open(str(folder / name)).convert("RGB") for name in names]
-    crops = []
-    for index in range(count):
-        photograph = photographs[index % len(names)]
-        side = rng.uniform(0.5, 1) * min(photograph.size)
-        left, top = rng.uniform(0, np.subtract(photograph.size, side))
-        crops.append(photograph.resize((224, 224), box=(left, top, left + side, top + side)))
-    return np.float32((np.array(crops) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
-
-
 def resnet(sst2: Path | None, rounds: int) -> Iterator[str]:
-    model = keras_hub.models.ImageClassifier.from_preset(
-        f"hf://{presets.RESNET}", preprocessor=None
-    )
-    images = _crops(200, 1)
+    model = presets.image_classifier(presets.RESNET18)
+    images = photographs.crops(200, 1)
     exact = model.predict(images, verbose=0)
 
     def score(each: Any) -> str:
@@ -132,7 +112,7 @@ def resnet(sst2: Path | None, rounds: int) -> Iterator[str]:
         agreement = np.mean(logits.argmax(1) == exact.argmax(1))
         return f"agreement {agreement:.1%}, error {error(logits, exact):.3f}"
 
-    return _rivals(model, _crops(128, 0), score)
+    return _rivals(model, photographs.crops(128, 0), score)
 
 
 PARTS: dict[str, Part] = {

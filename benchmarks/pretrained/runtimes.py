@@ -88,13 +88,15 @@ def onnx_runtime(name: str, quantize: str | None = None) -> Peer:
     return lambda x: _result(name, x, session.run(None, _feed(x))[0])
 
 
-def openvino(name: str, quantize: str | None = None) -> Peer:
+def compiled_by_openvino(path: Path) -> Any:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
-    model = openvino.Core().compile_model(
-        _onnx_file(name, quantize), "CPU", settings | {"ENABLE_CPU_PINNING": False}
-    )
+    return openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_CPU_PINNING": False})
+
+
+def openvino(name: str, quantize: str | None = None) -> Peer:
+    model = compiled_by_openvino(_onnx_file(name, quantize))
     return lambda x: _result(name, x, model(_feed(x))[0])
 
 

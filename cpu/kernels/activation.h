@@ -55,17 +55,40 @@ TFBS_INLINE Vec GeluLogit(Vec z) { return z * Fma(z * z, Splat(kGeluCubic), Spla
 
 // NaN passes.
 TFBS_INLINE Vec Relu(Vec x) { return x < 0.0f ? Vec{} : x; }
+TFBS_INLINE Vec Relu6(Vec x) { return Relu(x > 6.0f ? Splat(6) : x); }
+
+// Calls `loop` with a function from a vector to its activation, so that the loop has no branch.
+template <class Loop>
+TFBS_INLINE auto WithActivation(Activation activation, Loop loop) {
+  switch (activation) {
+    case Activation::kNone:
+      return loop([](Vec z) { return z; });
+    case Activation::kRelu:
+      return loop([](Vec z) { return Relu(z); });
+    case Activation::kRelu6:
+      return loop([](Vec z) { return Relu6(z); });
+    case Activation::kHardSwish:
+      return loop([](Vec z) { return z * (Relu6(z + 3.0f) * (1.0f / 6)); });
+    case Activation::kGelu:
+      return loop([](Vec z) { return z * NormalCdf(z, Bell(z)); });
+    case Activation::kSilu:
+      return loop([](Vec z) { return z * Sigmoid(z); });
+    default:
+      return loop([](Vec z) { return z * Sigmoid(GeluLogit(z)); });
+  }
+}
 
 TFBS_INLINE Vec Activate(Activation activation, Vec z) {
-  if (activation == Activation::kNone) return z;
-  if (activation == Activation::kRelu) return Relu(z);
-  if (activation == Activation::kGelu) return z * NormalCdf(z, Bell(z));
-  return z * Sigmoid(activation == Activation::kSilu ? z : GeluLogit(z));
+  return WithActivation(activation, [z](auto activate) { return activate(z); });
 }
 
 // dy times the slope at z, for any activation but kNone.
 TFBS_INLINE Vec ActivationGrad(Activation activation, Vec z, Vec dy) {
   if (activation == Activation::kRelu) return z > 0.0f ? dy : Vec{};
+  if (activation == Activation::kRelu6) return z > 0.0f && z < 6.0f ? dy : Vec{};
+  if (activation == Activation::kHardSwish) {
+    return z >= 3.0f ? dy : z > -3.0f ? dy * Fma(z, Splat(1.0f / 3), Splat(0.5f)) : Vec{};
+  }
   if (activation == Activation::kGelu) {
     const Vec bell = Bell(z);
     return dy * Fma(z * bell, Splat(0.398942280f), NormalCdf(z, bell));

@@ -15,6 +15,9 @@
   X(SampledMatmul, SampledMatmulJob)        \
   X(Conv, ConvJob)                          \
   X(ConvFilterGrad, ConvFilterGradJob)      \
+  X(ImagePeaks, PanelJob)                   \
+  X(Channelwise, ChannelwiseJob)            \
+  X(ImageMean, ChannelwiseJob)              \
   X(L2Normalize, L2NormalizeJob)            \
   X(EpilogueGrad, EpilogueGradJob)          \
   X(StageParameter, StageParameterJob)      \
@@ -35,10 +38,11 @@ using Kernel = void(const Job& job, int64_t task, int worker);
 // One row of a build's table of weight formats.
 struct PanelKernel {
   Kernel<PanelJob>* run;
-  int mr;          // the most rows of a microkernel
-  int x_words;     // of a row of packed x, for one tile
-  int x_tiles;     // packed x is filled out to a multiple of this many
-  int block_rows;  // the most in a row block
+  Kernel<PanelJob>* pack_image;  // null if it takes no convolutions
+  int mr;                        // the most rows of a microkernel
+  int x_words;                   // of a row of packed x, for one tile
+  int x_tiles;                   // packed x is filled out to a multiple of this many
+  int block_rows;                // the most in a row block
 };
 
 struct Int8Kernels {

@@ -24,16 +24,14 @@ struct Quads {
   static constexpr int kLevels = 120, kMaxMultiplier = 480;
   static_assert(int64_t{kChunkTiles} * 4 * 256 * 128 * kMaxMultiplier <= 0x7FFFFFFF);
 
-  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
-                              int rows, int height, uint32_t* to) {
-    WithType(job.args.x.dtype, [&](auto type) {
-      const auto* x = job.args.x.as<const decltype(type)>() + block.x + first * job.x_stride;
-      float* const steps = job.steps.of(worker) + first;
+  TFBS_LOOP static void PackX(const XRows& rows, int height, uint32_t* to) {
+    WithType(rows.x.dtype, [&](auto type) {
+      const auto* x = rows.x.as<const decltype(type)>() + rows.start;
       // A row that only fills the microkernel repeats the last.
       for (int row = 0; row < height; row += 2) {
-        const int a = Min(row, rows - 1), b = Min(row + 1, rows - 1);
-        PackPair(x + a * job.x_stride, x + b * job.x_stride, block.inputs, steps[a], steps[b],
-                 job.row.of(worker), height, to + row * kWords);
+        const int a = Min(row, rows.count - 1), b = Min(row + 1, rows.count - 1);
+        PackPair(rows, x + a * rows.stride, x + b * rows.stride, rows.steps[a], rows.steps[b],
+                 height, to + row * kWords);
       }
     });
   }
@@ -75,31 +73,31 @@ struct Quads {
   }
 
  private:
-  // Copies a row as float32, with zeros to the end of its last tile. As integers, NaN is the
-  // largest.
+  // Copies a row as float32, with zeros to the end of its last tile.
   template <class T>
-  static float Peak(const T* x, int64_t inputs, float* copy) {
-    const auto larger = [](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
-    Vec peaks[kPanelVectors] = {};
+  static float Peak(const T* x, int64_t inputs, float least, float* copy) {
+    Vec peaks[kPanelVectors] = {Splat(least)};
     for (int64_t i = 0; i < inputs; i += kTileSide) {
       Prefetch(x + i, 2 * inputs * sizeof(T));
       CopyTileRow(x + i, inputs - i, copy + i);
 #pragma GCC unroll 2
       for (int v = 0; v < kPanelVectors; ++v) {
-        peaks[v] = larger(peaks[v], Abs(Load(copy + i + v * kLanes)));
+        peaks[v] = LargerMagnitude(peaks[v], Abs(Load(copy + i + v * kLanes)));
       }
     }
-    const float peak = Fold(larger(peaks[0], peaks[kPanelVectors - 1]), larger);
+    const float peak = Fold(LargerMagnitude(peaks[0], peaks[kPanelVectors - 1]), LargerMagnitude);
     return peak < 1e-30f ? 1e-30f : peak;
   }
 
   // Each half of a vector has one row's tile.
   template <class T>
-  static void PackPair(const T* first, const T* second, int64_t inputs, float& first_step,
-                       float& second_step, float* scratch, int height, uint32_t* to) {
+  static void PackPair(const XRows& rows, const T* first, const T* second, float& first_step,
+                       float& second_step, int height, uint32_t* to) {
     using Eight = float __attribute__((vector_size(32)));
-    float *const a = scratch, *const b = scratch + RoundUp(inputs, kTileSide);
-    const float peaks[2] = {Peak(first, inputs, a), Peak(second, inputs, b)};
+    const int64_t inputs = rows.inputs;
+    float *const a = rows.scratch, *const b = a + RoundUp(inputs, kTileSide);
+    const float peaks[2] = {Peak(first, inputs, rows.least_peak, a),
+                            Peak(second, inputs, rows.least_peak, b)};
     constexpr float kSteps = kLevels * kMaxMultiplier / 4;   // in a row's peak
     first_step = peaks[0] / kSteps + (peaks[0] - peaks[0]);  // NaN unless the row is finite
     second_step = peaks[1] / kSteps + (peaks[1] - peaks[1]);

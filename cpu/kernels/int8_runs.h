@@ -13,23 +13,20 @@ static_assert(kInt8ChunkTiles < Quantization::kExactTiles && kRun == 2 * kTileSi
 // Adding this rounds to an integer, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-TFBS_INLINE Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
-
 // One row of x, with what quantises each of its runs.
 class QuantizedRow {
  public:
-  TFBS_INLINE QuantizedRow(const PanelJob& job, const RowBlock& block, int worker)
-      : job_(job),
-        block_(block),
-        runs_(CeilDiv(block.inputs, kRun)),
-        values_(job.row.of(worker)),
+  TFBS_INLINE explicit QuantizedRow(const XRows& rows)
+      : rows_(rows),
+        runs_(CeilDiv(rows.inputs, kRun)),
+        values_(rows.scratch),
         multipliers_(values_ + runs_ * kRun),
         factors_(multipliers_ + RoundUp(runs_, kLanes)) {}
 
   // Gives the row's step.
   TFBS_INLINE float Read(int64_t row) const {
-    const int64_t start = block_.x + row * job_.x_stride, inputs = block_.inputs;
-    const Input x = job_.args.x;
+    const int64_t start = rows_.start + row * rows_.stride, inputs = rows_.inputs;
+    const Input x = rows_.x;
     if (x.dtype == DType::kInt8) {
       const int8_t* from = x.as<const int8_t>() + start;
       for (int64_t i = 0; i + kTileSide <= inputs; i += kTileSide) {
@@ -39,7 +36,7 @@ class QuantizedRow {
         values_[i] = i < inputs ? from[i] : 0;
       }
       for (int64_t run = 0; run < runs_; ++run) multipliers_[run] = factors_[run] = 1;
-      return job_.args.steps.as<const float>()[block_.first_row + row];
+      return rows_.given_steps[row];
     }
     const float peak = WithType(
         x.dtype, [&](auto type) { return FindPeaks(x.as<const decltype(type)>() + start); });
@@ -67,13 +64,12 @@ class QuantizedRow {
   }
 
  private:
-  // Leaves each run's peak in its multiplier's place. As integers, NaN is the largest magnitude.
+  // Leaves each run's peak in its multiplier's place.
   template <class T>
   TFBS_INLINE float FindPeaks(const T* x) const {
-    const auto larger = [](Vec a, Vec b) { return Vec(Larger(Ints(a), Ints(b))); };
-    const int64_t inputs = block_.inputs, runs = runs_, next_row = job_.x_stride * sizeof(T);
+    const int64_t inputs = rows_.inputs, runs = runs_, next_row = rows_.stride * sizeof(T);
     float* const values = values_;
-    Vec peak = {};
+    Vec peak = Splat(rows_.least_peak);
     for (int64_t first = 0; first < runs; first += kLanes) {
       Vec peaks[kLanes];
       for (int i = 0; i < kLanes; ++i) {
@@ -85,26 +81,25 @@ class QuantizedRow {
             if (j * sizeof(T) % kCacheLineBytes == 0) Prefetch(x + start + j, next_row);
             const Vec v = Load(x + start + j);
             Store(values + start + j, v);
-            run = larger(run, Abs(v));
+            run = LargerMagnitude(run, Abs(v));
           }
         } else {
           for (int64_t at = start; start < inputs && at < start + kRun; at += kLanes) {
             const Vec v = at < inputs ? Load(x + at, Lanes(inputs - at)) : Vec{};
             Store(values + at, v);
-            run = larger(run, Abs(v));
+            run = LargerMagnitude(run, Abs(v));
           }
         }
         peaks[i] = run;
       }
-      const Vec each = FoldEach(peaks, larger);
+      const Vec each = FoldEach(peaks, LargerMagnitude);
       Store(multipliers_ + first, each);
-      peak = larger(peak, each);
+      peak = LargerMagnitude(peak, each);
     }
-    return Fold(peak, larger);
+    return Fold(peak, LargerMagnitude);
   }
 
-  const PanelJob& job_;
-  const RowBlock& block_;
+  const XRows& rows_;
   const int64_t runs_;
   float *const values_, *const multipliers_, *const factors_;
 };
@@ -274,13 +269,12 @@ struct Words {
 struct Runs8 : Words {
   static constexpr int kChunkTiles = kInt8ChunkTiles;
 
-  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
-                              int rows, int height, uint32_t* to) {
-    const QuantizedRow quantized(job, block, worker);
-    const int64_t tiles = CeilDiv(block.inputs, kTileSide);
+  TFBS_LOOP static void PackX(const XRows& rows, int height, uint32_t* to) {
+    const QuantizedRow quantized(rows);
+    const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
     for (int row = 0; row < height; ++row) {
       // A row that only fills the microkernel repeats the last.
-      if (row < rows) job.steps.of(worker)[first + row] = quantized.Read(first + row);
+      if (row < rows.count) rows.steps[row] = quantized.Read(row);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         PackTile(quantized, tile, to + (tile * height + row) * kWords);
       }

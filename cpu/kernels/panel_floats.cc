@@ -21,19 +21,19 @@ struct Floats {
   static constexpr int kMr = kBroadcastRows, kWords = kTileSide;
   static constexpr int kChunkTiles = PanelJob::kChunkBytes / (4 * kTileSize);
 
-  TFBS_LOOP static void PackX(const PanelJob& job, const RowBlock& block, int, int64_t first,
-                              int rows, int height, uint32_t* words) {
+  TFBS_LOOP static void PackX(const XRows& given, int height, uint32_t* words) {
     float* to = reinterpret_cast<float*>(words);
-    const int64_t inputs = block.inputs, stride = job.x_stride;
-    WithType(job.args.x.dtype, [&](auto type) {
-      const auto* x = job.args.x.as<const decltype(type)>() + block.x;
+    const int64_t inputs = given.inputs, stride = given.stride;
+    const int rows = given.count;
+    WithType(given.x.dtype, [&](auto type) {
+      const auto* x = given.x.as<const decltype(type)>() + given.start;
       for (int64_t input = 0; input < inputs; input += kTileSide, to += height * kTileSide) {
-        if (job.x_transposed) {
-          Transposed(x + input * stride + first, stride, inputs - input, rows, height, to);
+        if (given.transposed) {
+          Transposed(x + input * stride, stride, inputs - input, rows, height, to);
           continue;
         }
         for (int row = 0; row < height; ++row) {
-          const auto* from = x + (first + Min(row, rows - 1)) * stride + input;
+          const auto* from = x + Min(row, rows - 1) * stride + input;
           CopyTileRow(from, row < rows ? inputs - input : 0, to + row * kTileSide);
         }
       }

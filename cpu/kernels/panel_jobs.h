@@ -2,7 +2,7 @@
 #ifndef TFBS_CPU_KERNELS_PANEL_JOBS_H_
 #define TFBS_CPU_KERNELS_PANEL_JOBS_H_
 
-#include "cpu/kernels/matmul_jobs.h"
+#include "cpu/kernels/window_jobs.h"
 
 namespace tfbs::cpu {
 
@@ -11,6 +11,39 @@ struct RowBlock {
   int64_t first_row, rows;
   int64_t inputs;
   int64_t x, weights, bias;  // offsets in elements; that of the bias is also that of the scales
+};
+
+// Some rows of x that a weight format packs, for one call of its microkernel.
+struct XRows {
+  Input x;
+  int64_t start, stride;  // in elements
+  int64_t inputs;
+  int count;
+  bool transposed;
+  // The rest is for int8.
+  const float* given_steps;  // if x is int8 already
+  float least_peak;          // a row is quantised as if it held this too
+  float* steps;
+  float* scratch;  // for one or two rows, as float32
+};
+
+// Where the rows of a convolution come from.
+struct Patches {
+  enum class Gather {
+    kNothing,   // the rows are x
+    kElements,  // each row is put together as float32, and then packed
+    kTiles,     // each position is packed once, and each row copies its taps' tiles
+  };
+
+  Gather gather;
+  ImageWindow window;
+  Input gains;
+  Scratch<float> rows;  // for kElements
+  // For kTiles, unless x and the weights are float32. Each image is packed by `parts` tasks.
+  int64_t parts;
+  uint32_t* words;  // [images, pairs of positions, tiles, 2, words]
+  float* peaks;     // for int8, [images, parts]
+  float* steps;     // for int8, [images]
 };
 
 // The panels are the columns of the tasks.
@@ -25,6 +58,8 @@ struct PanelJob {
   const int32_t *starts, *sources;  // as in Panels; null for dense matrices, which are not packed
   int64_t x_stride, weights_stride;
   bool x_transposed;
+  Input residual;  // optional; is added before the activation
+  Patches patches;
   const RowBlock* blocks;
   RowTasks tasks;
   Scratch<uint32_t> x;

@@ -13,6 +13,7 @@
 
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
+#include "cpu/kernels/patch_rows.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
@@ -142,6 +143,22 @@ TFBS_LOOP void MultiplyWords(const Micro& given) {
   }
 }
 
+// `count` rows of a block, from its row `first` on, where x is a matrix.
+TFBS_INLINE XRows RowsOf(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
+                         int count) {
+  const Input steps = job.args.steps;
+  return {job.args.x,
+          block.x + first * (job.x_transposed ? 1 : job.x_stride),
+          job.x_stride,
+          block.inputs,
+          count,
+          job.x_transposed,
+          steps ? steps.as<const float>() + block.first_row + first : nullptr,
+          0,
+          job.args.weights.scales ? job.steps.of(worker) + first : nullptr,
+          job.row.of(worker)};
+}
+
 // The chunks of a run of panels, a span at a time.
 class PanelWalk {
  public:
@@ -204,6 +221,8 @@ class PanelEpilogue {
     start_ = block.first_row * stride_ + column;
     columns_ = Min<int64_t>(kTileSide, stride_ - column);
     steps_ = steps;
+    residual_ = job.residual;
+    is_direct_ = !args_->preactivation && y_.dtype == DType::kFloat32 && columns_ % kLanes == 0;
     for (int v = 0; v < kPanelVectors; ++v) {
       const int64_t at = block.bias + panel * kTileSide + v * kLanes;
       bias_[v] = args_->bias && Count(v) ? Load(args_->bias, at, Count(v)) : Vec{};
@@ -213,30 +232,46 @@ class PanelEpilogue {
 
   // Overwrites the sums.
   TFBS_LOOP void Finish(int64_t first, int rows, float* sums) const {
-    const bool is_plain = activation_ == Activation::kNone && !args_->preactivation &&
-                          y_.dtype == DType::kFloat32 && columns_ == kTileSide;
-    float* to = is_plain ? y_.as<float>() + start_ + first * stride_ : sums;
-    const int64_t step = is_plain ? stride_ : kTileSide;
-    const float* const steps = steps_;
-    for (int row = 0; row < rows; ++row, to += step) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kPanelVectors; ++v) {
-        Vec z = Load(sums + row * kTileSide + v * kLanes);
-        if (steps) z = z * scales_[v] * steps[first + row];
-        Store(to + v * kLanes, z + bias_[v]);
+    if (TFBS_RARELY(!is_direct_)) return FinishAnyhow(first, rows, sums);
+    const int64_t start = start_ + first * stride_, stride = stride_;
+    float* const y = y_.as<float>() + start;
+    const float* const residual = residual_ ? residual_.as<const float>() + start : nullptr;
+    const float* const steps = steps_ ? steps_ + first : nullptr;
+    WithActivation(activation_, [&](auto activate) {
+      for (int v = 0; v * kLanes < columns_; ++v) {
+        const Vec bias = bias_[v], scale = scales_[v];
+        for (int64_t row = 0, at = v * kLanes; row < rows; ++row, at += stride) {
+          Vec z = Load(sums + row * kTileSide + v * kLanes);
+          if (steps) z = z * scale * steps[row];
+          z += bias;
+          if (residual) z += Load(residual + at);
+          Store(y + at, activate(z));
+        }
       }
-    }
-    if (is_plain) return;
-    if (args_->preactivation) Write(args_->preactivation, first, rows, sums);
-    const Activation activation = activation_;
-    for (int i = 0; activation != Activation::kNone && i < rows * kTileSide; i += kLanes) {
-      Store(sums + i, Activate(activation, Load(sums + i)));
-    }
-    Write(y_, first, rows, sums);
+    });
   }
 
  private:
   int Count(int v) const { return Max(0, Lanes(columns_ - v * kLanes)); }
+
+  // Any dtype and width, a step at a time.
+  __attribute__((noinline)) void FinishAnyhow(int64_t first, int rows, float* sums) const {
+    for (int row = 0; row < rows; ++row) {
+      for (int v = 0; v < kPanelVectors; ++v) {
+        float* const own = sums + row * kTileSide + v * kLanes;
+        Vec z = Load(own);
+        if (steps_) z = z * scales_[v] * steps_[first + row];
+        z += bias_[v];
+        const int64_t at = start_ + (first + row) * stride_ + v * kLanes;
+        Store(own, residual_ && Count(v) ? z + Load(residual_, at, Count(v)) : z);
+      }
+    }
+    if (args_->preactivation) Write(args_->preactivation, first, rows, sums);
+    WithActivation(activation_, [&](auto activate) {
+      for (int i = 0; i < rows * kTileSide; i += kLanes) Store(sums + i, activate(Load(sums + i)));
+    });
+    Write(y_, first, rows, sums);
+  }
 
   void Write(Output to, int64_t first, int rows, const float* values) const {
     for (int row = 0; row < rows; ++row, values += kTileSide) {
@@ -247,6 +282,8 @@ class PanelEpilogue {
 
   const MatmulArgs* args_;
   Output y_;
+  Input residual_;
+  bool is_direct_;  // whole vectors of float32 go straight to y
   Activation activation_;
   int64_t stride_, start_;
   int columns_;
@@ -267,8 +304,9 @@ class PanelProduct {
         row_words_(CeilDiv(block.inputs, kTileSide) * Format::kWords) {}
 
   void Pack() const {
+    if (job_.patches.gather != Patches::Gather::kNothing) return PackPatches();
     for (int64_t row = 0; row < block_.rows; row += kMr) {
-      Format::PackX(job_, block_, worker_, row, Rows(row), Height(row), X(row));
+      Format::PackX(RowsOf(job_, block_, worker_, row, Rows(row)), Height(row), X(row));
     }
   }
 
@@ -297,6 +335,24 @@ class PanelProduct {
  private:
   int Rows(int64_t row) const { return Min<int64_t>(kMr, block_.rows - row); }
   uint32_t* X(int64_t row) const { return job_.x.of(worker_) + row * row_words_; }
+
+  void PackPatches() const {
+    WindowWalk walk(job_.patches.window, block_.first_row);
+    for (int64_t row = 0; row < block_.rows; row += kMr) {
+      XRows rows = RowsOf(job_, block_, worker_, row, Rows(row));
+      if (job_.patches.gather == Patches::Gather::kTiles) {
+        GatherTiles<Format::kWords>(job_, walk, rows.count, Height(row), rows.steps, X(row));
+        continue;
+      }
+      float* const gathered = job_.patches.rows.of(worker_);
+      WithType(rows.x.dtype, [&](auto type) {
+        GatherElements<decltype(type)>(job_, walk, rows.count, gathered);
+      });
+      rows.x = {gathered, DType::kFloat32};
+      rows.start = 0;
+      Format::PackX(rows, Height(row), X(row));
+    }
+  }
 
   // Of the microkernel for the rows from this one on, which may have a few too many.
   int Height(int64_t row) const {
@@ -390,7 +446,8 @@ void RunRowBlock(const PanelJob& job, int64_t task, int worker) {
 
 template <class Format>
 constexpr PanelKernel KernelOf() {
-  return {RunRowBlock<PanelProduct<Format>>, Format::kMr, Format::kWords, 1, 144};
+  return {
+      RunRowBlock<PanelProduct<Format>>, PackImage<Format>, Format::kMr, Format::kWords, 1, 144};
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -1,7 +1,8 @@
-// The products on packed weights and on groups of rows.
+// The products and convolutions on packed weights, and the products on groups of rows.
 #include "core/panels.h"
 
 #include "cpu/launch/launchers.h"
+#include "cpu/launch/window.h"
 
 namespace tfbs::cpu {
 namespace {
@@ -13,11 +14,12 @@ constexpr int64_t kFewRows = 48;
 // The widest vector, by which a kernel may round up its scratch.
 constexpr int64_t kMostLanes = 16;
 
-const PanelKernel& KernelFor(const MatmulArgs& args, const Build& build) {
+const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
+  const MatmulArgs& args = job.args;
   // Fewer rows leave most of a register idle. With more inputs, its int32 sums could overflow.
-  const bool suits_amx = args.weights.packing == Packing::kTiles &&
-                         args.rows >= 8 * args.groups.count &&
-                         args.weights.index->inputs() < 1 << 17;
+  const bool suits_amx =
+      job.patches.gather == Patches::Gather::kNothing && args.weights.packing == Packing::kTiles &&
+      args.rows >= 8 * args.groups.count && args.weights.index->inputs() < 1 << 17;
   if (build.amx && suits_amx && args.weights.scales) return build.amx->int8;
   if (build.amx && suits_amx && args.x.dtype == DType::kBFloat16) return build.amx->bfloat16;
   if (!args.weights.scales) return *build.floats;
@@ -30,7 +32,7 @@ class PanelLaunch {
   // `rows` is the number in all `groups`, each of which has up to `inputs` and `weights`.
   PanelLaunch(const PanelJob& job, Context& context, int64_t rows, int64_t groups, int64_t inputs,
               int64_t weights)
-      : job_(job), context_(context), kernel_(KernelFor(job.args, context.build)) {
+      : job_(job), context_(context), kernel_(KernelFor(job, context.build)) {
     const int64_t tiles = CeilDiv(inputs, kTileSide);
     const int64_t words = RoundUp(tiles, kernel_.x_tiles) * kernel_.x_words;
     const double read = std::min(rows, groups) * 8.0;
@@ -54,6 +56,7 @@ class PanelLaunch {
     job_.held = context.TakeHeldBlocks(workers_);
     job_.blocks = blocks_ = context.workspace.Take<RowBlock>(rows / most_rows_ + groups + workers_);
     alone_ = groups == 1;
+    TakeRoomForPatches();
   }
 
   // Cuts a group's rows into blocks of nearly equal size.
@@ -73,11 +76,34 @@ class PanelLaunch {
   }
 
   void Run() {
+    const Patches& patches = job_.patches;
+    const int64_t parts = patches.window.geometry.batch * patches.parts;
+    if (patches.peaks) context_.Run(context_.build.ImagePeaks, job_, parts, workers_);
+    if (patches.words) context_.Run(kernel_.pack_image, job_, parts, workers_);
     job_.tasks = CutRowBlocks(count_, CeilDiv(job_.outputs, kTileSide), workers_);
     context_.Run(kernel_.run, job_, job_.tasks.size(), workers_);
   }
 
  private:
+  void TakeRoomForPatches() {
+    Patches& patches = job_.patches;
+    if (patches.gather == Patches::Gather::kElements) {
+      patches.rows = context_.TakeScratch<float>(workers_, kernel_.mr * job_.x_stride + kMostLanes);
+    }
+    const bool quantizes = static_cast<bool>(job_.args.weights.scales);
+    if (patches.gather != Patches::Gather::kTiles) return;
+    if (!quantizes && job_.args.x.dtype == DType::kFloat32) return;
+    const ConvGeometry& geometry = patches.window.geometry;
+    const int64_t pairs = CeilDiv(geometry.Volume(&ConvAxis::input), 2);
+    const int64_t tiles = patches.window.channels / kTileSide;
+    patches.parts = std::min(pairs, CeilDiv(2 * workers_, geometry.batch));
+    Workspace& workspace = context_.workspace;
+    patches.words = workspace.Take<uint32_t>(geometry.batch * pairs * tiles * 2 * kernel_.x_words);
+    if (!quantizes) return;
+    patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
+    patches.steps = workspace.Take<float>(geometry.batch);
+  }
+
   PanelJob job_;
   Context& context_;
   const PanelKernel& kernel_;
@@ -91,13 +117,21 @@ int64_t SizeOfGroup(const RowGroups& groups, int64_t group, int64_t all_rows) {
   return groups.sizes ? groups.sizes.as<const int64_t>()[group] : all_rows;
 }
 
-}  // namespace
+Patches::Gather GatherFor(const PackedConvArgs& args) {
+  if (args.IsProduct()) return Patches::Gather::kNothing;
+  // No tile may span two taps, and in int8 no run. With one tap, nothing would be packed twice.
+  const bool quantizes = static_cast<bool>(args.product.weights.scales);
+  const bool by_tiles = args.channels % (quantizes ? Quantization::kRun : kTileSide) == 0 &&
+                        args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
+                        (args.geometry.taps() > 1 || !quantizes) && !args.gains;
+  return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
+}
 
-void LaunchPanels(const MatmulArgs& args, Context& context) {
+// `job` has only what a convolution adds to the product.
+void LaunchProduct(const MatmulArgs& args, PanelJob job, Context& context) {
   const LayoutPlan& plan = *args.weights.index;
   const BlockLines& lines = plan.lines(args.weights.transpose);
   if (args.rows == 0 || lines.outputs == 0) return;
-  PanelJob job{};
   job.args = args;
   job.outputs = lines.outputs;
   job.x_stride = lines.inputs;
@@ -123,6 +157,19 @@ void LaunchPanels(const MatmulArgs& args, Context& context) {
                   (args.rows - row) * job.outputs);
   }
   launch.Run();
+}
+
+}  // namespace
+
+void LaunchPanels(const MatmulArgs& args, Context& context) { LaunchProduct(args, {}, context); }
+
+void Launch(const PackedConvArgs& args, Context& context) {
+  PanelJob job{};
+  job.residual = args.residual;
+  job.patches.gather = GatherFor(args);
+  job.patches.window = TakeWindow(args.geometry, args.channels, context);
+  job.patches.gains = args.gains;
+  LaunchProduct(args.product, job, context);
 }
 
 // For each group this is a product too: of its rows of a, transposed, and its rows of b.

@@ -9,6 +9,7 @@ inline constexpr float kLog2E = 1.4426950409f;
 
 // Passes a NaN on.
 TFBS_DEVICE float Relu(float z) { return z < 0 ? 0 : z; }
+TFBS_DEVICE float Relu6(float z) { return z > 6 ? 6 : Relu(z); }
 TFBS_DEVICE float Sigmoid(float z) { return __fdividef(1, 1 + Exp2(-kLog2E * z)); }
 // erfc keeps the precision of the left tail, where 1 + erf cancels.
 TFBS_DEVICE float NormalCdf(float z) { return 0.5f * erfcf(-0.7071067812f * z); }
@@ -31,6 +32,12 @@ TFBS_DEVICE void Activate(Activation activation, float (&z)[N]) {
   if (activation == Activation::kRelu) {
 #pragma unroll
     for (float& value : z) value = Relu(value);
+  } else if (activation == Activation::kRelu6) {
+#pragma unroll
+    for (float& value : z) value = Relu6(value);
+  } else if (activation == Activation::kHardSwish) {
+#pragma unroll
+    for (float& value : z) value *= Relu6(value + 3) * (1.0f / 6);
   } else if (activation == Activation::kGelu) {
 #pragma unroll
     for (float& value : z) value *= NormalCdf(value);
@@ -43,6 +50,10 @@ TFBS_DEVICE void Activate(Activation activation, float (&z)[N]) {
 
 TFBS_DEVICE float ActivationGrad(Activation activation, float z, float dy) {
   if (activation == Activation::kRelu) return z > 0 ? dy : 0;
+  if (activation == Activation::kRelu6) return z > 0 && z < 6 ? dy : 0;
+  if (activation == Activation::kHardSwish) {
+    return z >= 3 ? dy : z > -3 ? dy * (z * (1.0f / 3) + 0.5f) : 0;
+  }
   if (activation == Activation::kGelu) {
     return dy * (NormalCdf(z) + 0.3989422804f * z * Exp2(-0.5f * kLog2E * z * z));
   }

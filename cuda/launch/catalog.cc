@@ -7,6 +7,7 @@
 #include "cuda/kernels/int8.h"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/product.h"
+#include "cuda/kernels/windows.h"
 
 namespace tfbs::cuda {
 
@@ -29,6 +30,7 @@ const std::deque<Kernel>& Catalog() {
     TFBS_ADD_MODULE(norm_backward, TFBS_NORM_BACKWARD_KERNELS)
     TFBS_ADD_MODULE(norm_forward, TFBS_NORM_FORWARD_KERNELS)
     TFBS_ADD_MODULE(sampled, TFBS_SAMPLED_KERNELS)
+    TFBS_ADD_MODULE(windows, TFBS_WINDOWS_KERNELS)
     return kernels;
   }();
   return *catalog;

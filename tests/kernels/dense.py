@@ -49,6 +49,11 @@ def activate(z, activation):
         return z, np.ones_like(z)
     if activation == "relu":
         return np.maximum(z, 0), (z > 0).astype(np.float64)
+    if activation == "relu6":
+        return np.clip(z, 0, 6), ((z > 0) & (z < 6)).astype(np.float64)
+    if activation == "hard_swish":
+        share = np.clip(z / 6 + 0.5, 0, 1)
+        return z * share, share + np.where(abs(z) < 3, z / 6, 0)
     if activation == "gelu":
         share = _erfc(-z / math.sqrt(2)) / 2
         return z * share, share + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)

@@ -43,7 +43,7 @@ def test_l2_normalize(rng, epsilon):
     assert_gradients(rng, loss, inputs, gradients)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu", "relu6", "hard_swish"])
 def test_activations(rng, activation):
     z = rng.standard_normal(50)
     slopes = {"dz": dense.activate(z, activation)[1]}

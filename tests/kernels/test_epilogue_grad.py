@@ -22,7 +22,7 @@ OPTIONS = pairwise(
     lambda case: case["bias"] or case["activation"] != "none",
     dtype=DTYPES,
     shape=SHAPES,
-    activation=["none", "relu", "gelu", "gelu_tanh", "silu"],
+    activation=["none", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hard_swish"],
     bias=[None, "same", "float32"],
     offset=[False, True],
 )
@@ -46,7 +46,7 @@ def test_options(backend, rng, case):
     check(backend, normal(rng, shape, dtype), saved, bias, activation, axis, case["offset"])
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu", "relu6", "hard_swish"])
 def test_extreme_preactivations(backend, activation):
     saved = np.float32([[-1e30, -1e4, -100, -20, -0.0, 0, 1e-30, 20, 100, 1e4, 1e30]])
     check(backend, np.ones_like(saved), saved, None, activation)

@@ -105,7 +105,7 @@ OPTIONS = pairwise(
     transpose=[False, True],
     bias=[None, "same", "float32"],
     gate=[None, "same", "float32"],
-    activation=["none", "relu", "gelu", "gelu_tanh", "silu"],
+    activation=["none", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hard_swish"],
     keep_preactivation=[False, True],
     offset=[False, True],
 )

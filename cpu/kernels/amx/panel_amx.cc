@@ -44,15 +44,14 @@ struct AmxInt8 {
     static constexpr int From(int i) { return i / 4 + i % 4 * 4; }
   };
 
-  TFBS_LOOP static void PackRows(const PanelJob& job, const RowBlock& block, int worker,
-                                 int64_t first, int rows, int64_t steps, Square* to) {
-    const QuantizedRow quantized(job, block, worker);
-    const int64_t tiles = CeilDiv(block.inputs, kTileSide);
+  TFBS_LOOP static void PackRows(const XRows& rows, int64_t steps, Square* to) {
+    const QuantizedRow quantized(rows);
+    const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
     for (int row = 0; row < kRows; ++row) {
-      if (row < rows) job.steps.of(worker)[first + row] = quantized.Read(first + row);
+      if (row < rows.count) rows.steps[row] = quantized.Read(row);
       for (int64_t tile = 0; tile < 4 * steps; ++tile) {
         Ints values = {};
-        if (row < rows && tile < tiles) {
+        if (row < rows.count && tile < tiles) {
           Vec rounded;
           quantized.Round(tile, 0, rounded);
           const Vec whole = (rounded - kRounder) * quantized.multiplier(tile) + kRounder;
@@ -90,14 +89,13 @@ struct AmxInt8 {
 struct AmxBFloat16 {
   static constexpr int kRows = 32, kWords = 8, kTileBytes = 2 * kTileSize;
 
-  TFBS_LOOP static void PackRows(const PanelJob& job, const RowBlock& block, int, int64_t first,
-                                 int rows, int64_t steps, Square* to) {
-    const BFloat16* x = job.args.x.as<const BFloat16>() + block.x + first * job.x_stride;
+  TFBS_LOOP static void PackRows(const XRows& rows, int64_t steps, Square* to) {
+    const BFloat16* x = rows.x.as<const BFloat16>() + rows.start;
     for (int row = 0; row < kRows; ++row) {
       for (int64_t tile = 0; tile < 2 * steps; ++tile) {
-        const int64_t left = row < rows ? block.inputs - tile * kTileSide : 0;
+        const int64_t left = row < rows.count ? rows.inputs - tile * kTileSide : 0;
         const Shorts values =
-            left > 0 ? LoadRaw<Shorts>(x + row * job.x_stride + tile * kTileSide, Lanes(left))
+            left > 0 ? LoadRaw<Shorts>(x + row * rows.stride + tile * kTileSide, Lanes(left))
                      : Shorts{};
         Write(&to[row / 16 * steps + tile / 2].words[row % 16][tile % 2 * 8], Full{}, values);
       }
@@ -135,7 +133,7 @@ class AmxProduct {
   void Pack() const {
     for (int64_t row = 0; row < block_.rows; row += Format::kRows) {
       Square* const planes = X(row);
-      Format::PackRows(job_, block_, worker_, row, Rows(row), steps_, planes);
+      Format::PackRows(RowsOf(job_, block_, worker_, row, Rows(row)), steps_, planes);
       for (Square* each = planes; each != planes + 2 * steps_; ++each) {
         StoreTransposed(Row(*each, 0), [each](int i) { return Load(Row(*each, i)); });
       }
@@ -271,8 +269,8 @@ class AmxProduct {
 
 // Each row block stages all the weights, which takes as long as multiplying 32 rows by them.
 template <class Format>
-constexpr PanelKernel kAmxKernel = {RunRowBlock<AmxProduct<Format>>, Format::kRows, 8,
-                                    AmxProduct<Format>::kStepTiles, 512};
+constexpr PanelKernel kAmxKernel = {RunRowBlock<AmxProduct<Format>>, nullptr, Format::kRows, 8,
+                                    AmxProduct<Format>::kStepTiles,  512};
 
 }  // namespace
 

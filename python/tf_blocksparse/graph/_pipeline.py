@@ -25,6 +25,14 @@ from tf_blocksparse.graph.rules import (
     simplify,
     units,
 )
+from tf_blocksparse.graph.rules.images import (
+    convolutions,
+    fusions,
+    layouts,
+    padding,
+    pools,
+    strides,
+)
 from tf_blocksparse.graph.rules.masks.rule import split_masks
 from tf_blocksparse.graph.rules.rows.rule import skip_rows
 
@@ -38,16 +46,25 @@ RECOGNISE: dict[str, Pass] = {
     "attention": attention.RULE,
     "experts": experts.RULE,  # before `products`, which would take their first for a plain one
     "products": products.RULE,
+    "convolutions": convolutions.RULE,
     "embeddings": embeddings.RULE,
     "tidy": simplify.tidy,  # so that products of one input are seen to be such
 }
 TRANSFORM: dict[str, Pass] = {
-    "epilogues": epilogues.RULE,
+    "compiled": convolutions.unwrap_compiled,
+    "pools": pools.RULE,
+    "layouts": layouts.move_channels_last,  # before all that looks at a window's neighbours
+    "dilations": padding.DILATIONS,
+    "pads": padding.PADS,
+    "epilogues": epilogues.take_epilogues,
     "units": units.remove_dead_units,
     "heads": heads.remove_dead_features,
     "masks": split_masks,
     "bounds": bounds.bound_scores,  # before `int8` and `merging`, which hide the norms' products
     "int8": int8.choose_precisions,  # after narrowing, which may make a product too small for it
+    "means": pools.take_image_means,
+    "strides": strides.move_strides_up,
+    "fusions": fusions.fuse,  # after all that takes a convolution to have one input
     "rows": skip_rows,  # after all that follows features, since its gathers hide where they lead
     "merging": merging.merge_products,  # last, since only products of one precision and rows merge
 }

@@ -115,8 +115,8 @@ class Tiling:
         return BlockLayout._of(self.grid, cells[places]).unpack(ordered)
 
 
-def tile_matrix(matrix: NDArray[Any]) -> tuple[Tiling, NDArray[Any]]:
-    """Of `[..., inputs, outputs]`, without the tiles that are all zeros."""
+def tile_matrix(matrix: NDArray[Any], like: Tiling | None = None) -> tuple[Tiling, NDArray[Any]]:
+    """Of `[..., inputs, outputs]`. It keeps the tiles of `like`, or else the non-zero ones."""
     *leading, inputs, outputs = matrix.shape
     grid = Grid.of((inputs, outputs), TILE)
     if grid.padded_shape != grid.shape:
@@ -124,7 +124,10 @@ def tile_matrix(matrix: NDArray[Any]) -> tuple[Tiling, NDArray[Any]]:
         padded[..., :inputs, :outputs] = matrix
         matrix = padded
     split = matrix.reshape(math.prod(leading), grid.rows, TILE, grid.columns, TILE)
-    kept = (split != 0).any((0, 2)).any(-1).T
+    if like is None:
+        kept = (split != 0).any((0, 2)).any(-1).T
+    else:
+        kept = np.isin(np.arange(grid.size), like.keys).reshape(grid.columns, grid.rows)
     tiles = split.transpose(0, 3, 1, 2, 4)[:, kept]
     tiling = Tiling((inputs, outputs), np.flatnonzero(kept))
     return tiling, tiles.reshape(*leading, tiling.count, TILE, TILE)

@@ -12,10 +12,13 @@ from tf_blocksparse.ops._arguments import Arguments, public_op
 from tf_blocksparse.ops._autodiff import Backward, Call
 from tf_blocksparse.ops._epilogue import ACTIVATIONS, epilogue_backward, keeps_preactivation
 from tf_blocksparse.ops._op import Op
+from tf_blocksparse.ops._packed import PackedWeights
 from tf_blocksparse.ops._signature import Attributes
+from tf_blocksparse.ops._windows import packed_conv
 from tf_blocksparse.reference import _conv as reference
 from tf_blocksparse.reference._common import Tensors, present
 from tf_blocksparse.reference._conv_geometry import Size, spatial_sizes
+from tf_blocksparse.reference._windows import Window
 
 PerAxis = int | Sequence[int]
 Padding = str | Sequence[Sequence[int]]
@@ -27,7 +30,7 @@ _SHARED = ("layout", "strides", "dilations", "padding", "pads", "data_format")
 def conv(
     x: Any,
     filters: Any,
-    layout: BlockLayout | ChannelGroups,
+    layout: BlockLayout | ChannelGroups | None = None,
     *,
     strides: PerAxis = 1,
     padding: Padding = "valid",
@@ -40,20 +43,30 @@ def conv(
 
     Args:
         x: `[batch, *sizes, inputs]` or `[batch, inputs, *sizes]`, with one to three sizes.
-        filters: `[*taps, *layout.weight_shape]`, in the dtype of `x`.
+        filters: `[*taps, *layout.weight_shape]`, in the dtype of `x`; or what `prepack` gave, which
+            takes no `layout`.
         layout: which input channels feed which output channels.
         strides: an int, or one for each spatial axis.
         padding: "valid", "same", "causal" in 1-D, or `(before, after)` for each spatial axis.
         dilations: an int, or one for each spatial axis.
         data_format: "channels_last" or "channels_first".
         bias: one value for each channel of the result.
-        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh", "silu", "relu6" or
+            "hard_swish".
     """
     arguments = Arguments("conv")
+    activation = arguments.choice("activation", activation, ACTIVATIONS)
+    x = arguments.data("x", x)
+    if isinstance(filters, PackedWeights):
+        _check_packed(arguments, x, filters, layout)
+        if filters._taps and filters._tiling:
+            options = strides, padding, dilations, data_format
+            return _convolve_packed(arguments, x, filters, *options, bias, activation)
+        filters, layout = _as_filters(filters, x.dtype)
     inputs, attributes, _ = _prepare(
         arguments, x, filters, layout, strides, padding, dilations, data_format, bias
     )
-    return _convolve(inputs, attributes, arguments.choice("activation", activation, ACTIVATIONS))
+    return _convolve(inputs, attributes, activation)
 
 
 @public_op
@@ -77,6 +90,8 @@ def conv_transpose(
     default they are those of Keras's transposed convolutions, less any explicit padding.
     """
     arguments = Arguments("conv_transpose")
+    if isinstance(filters, PackedWeights):
+        raise TypeError("conv_transpose: it takes filters with their layout, and no packed weights")
     inputs, attributes, pads = _prepare(
         arguments, x, filters, layout, strides, padding, dilations, data_format, bias
     )
@@ -89,11 +104,72 @@ def conv_transpose(
     return _convolve(inputs, attributes, arguments.choice("activation", activation, ACTIVATIONS))
 
 
+def _check_packed(arguments: Arguments, x: tf.Tensor, packed: PackedWeights, layout: Any) -> None:
+    if layout is not None:
+        raise ValueError("conv: packed weights take no layout")
+    if len(packed.shape) < 3:
+        expected, got = "[*taps, inputs, outputs]", f"a matrix of shape {packed.shape}"
+        raise ValueError(arguments.message("the packed weights", expected, got))
+    if packed.dtype not in (tf.int8, x.dtype) and (packed.dtype, x.dtype) != (
+        tf.float32,
+        tf.float64,
+    ):
+        expected = f"{packed.dtype.name}, as the packed weights are"
+        raise TypeError(arguments.message("x", expected, x.dtype.name))
+
+
+def _as_filters(packed: PackedWeights, dtype: tf.DType) -> tuple[tf.Tensor, Any]:
+    """With their layout, for weights that were kept as they were or packed as groups."""
+    if packed._tiling is None:
+        filters, layout = packed.values, packed.layout
+    else:
+        filters, layout = packed.unpack()[:, None], BlockLayout([[1]], packed.shape[1:])
+    return tf.stop_gradient(tf.cast(filters, dtype)), layout
+
+
+def _convolve_packed(
+    arguments: Arguments,
+    x: tf.Tensor,
+    packed: PackedWeights,
+    strides: PerAxis,
+    padding: Padding,
+    dilations: PerAxis,
+    data_format: str,
+    bias: Any,
+    activation: str,
+) -> tf.Tensor:
+    assert packed._tiling
+    taps, rank = tuple(packed._taps), len(packed._taps)
+    spacings = keywords.each_axis(arguments, "dilations", dilations, rank)
+    pads = keywords.padding_of(arguments, padding, rank)
+    window = Window.of_attributes(
+        taps,
+        keywords.each_axis(arguments, "strides", strides, rank),
+        spacings,
+        **keywords.padding_attributes(arguments, pads, tf.TensorShape(taps), spacings[0]),
+    )
+    if x.shape.rank not in (None, rank + 2):
+        expected = f"of rank {rank + 2}, as the packed weights have {rank} axes of taps"
+        raise ValueError(arguments.message("x", expected, f"shape {x.shape.as_list()}"))
+    is_first = (
+        arguments.choice("data_format", data_format, keywords.DATA_FORMATS) != "channels_last"
+    )
+    inputs = {
+        "x": tf.transpose(x, [0, *range(2, rank + 2), 1]) if is_first else x,
+        "tiles": arguments.tensor("filters", packed.values),
+        **arguments.parameters(x, bias=bias),
+    }
+    if packed.scales is not None:
+        inputs["scales"] = arguments.tensor("scales", packed.scales)
+    y = packed_conv(inputs, packed._tiling, window, activation)
+    return tf.transpose(y, [0, rank + 1, *range(1, rank + 1)]) if is_first else y
+
+
 def _prepare(
     arguments: Arguments,
     x: Any,
     filters: Any,
-    layout: BlockLayout | ChannelGroups,
+    layout: BlockLayout | ChannelGroups | None,
     strides: PerAxis,
     padding: Padding,
     dilations: PerAxis,
@@ -111,7 +187,7 @@ def _prepare(
         "strides": keywords.each_axis(arguments, "strides", strides, rank),
         "dilations": spacings,
         "data_format": arguments.choice("data_format", data_format, keywords.DATA_FORMATS),
-        **keywords.padding_attributes(arguments, pads, filters, spacings[0]),
+        **keywords.padding_attributes(arguments, pads, filters.shape, spacings[0]),
     }
     return {"x": x, "filters": filters, **arguments.parameters(x, bias=bias)}, attributes, pads
 

@@ -74,13 +74,14 @@ def padding_of(arguments: Arguments, value: Any, rank: int) -> str | list[tuple[
 
 
 def padding_attributes(
-    arguments: Arguments, padding: str | list[tuple[int, int]], filters: tf.Tensor, dilation: int
+    arguments: Arguments, padding: str | list[tuple[int, int]], shape: tf.TensorShape, dilation: int
 ) -> Attributes:
+    """`shape` is that of the filters."""
     if padding == "causal":
-        if filters.shape.rank == 0 or filters.shape[0] is None:
+        if shape.rank == 0 or shape[0] is None:
             expected = "of a known number of taps for causal padding"
-            raise ValueError(arguments.message("filters", expected, f"shape {filters.shape}"))
-        padding = [(max(filters.shape[0] - 1, 0) * dilation, 0)]
+            raise ValueError(arguments.message("filters", expected, f"shape {shape}"))
+        padding = [(max(shape[0] - 1, 0) * dilation, 0)]
     if isinstance(padding, str):
         return {"padding": "same" if padding == "same" else "explicit", "pads": []}
     return {"padding": "explicit", "pads": [pad for pair in padding for pad in pair]}

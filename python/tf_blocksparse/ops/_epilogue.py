@@ -10,8 +10,7 @@ from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _epilogue as reference
 from tf_blocksparse.reference._common import Tensors, present
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
-_SMOOTH = ACTIVATIONS[2:]
+ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu", "relu6", "hard_swish")
 
 _EPILOGUE_GRAD = Op(
     "EpilogueGrad",
@@ -22,7 +21,7 @@ _EPILOGUE_GRAD = Op(
 
 def keeps_preactivation(activation: str) -> bool:
     """Whether the forward op should also write the activation's input, for its gradient."""
-    return activation in _SMOOTH and tape_may_record()
+    return activation not in ("none", "relu") and tape_may_record()
 
 
 def epilogue_backward(

@@ -32,7 +32,8 @@ def matmul(
             gave, which takes no `layout`, `gate` or `transpose`.
         layout: which blocks exist.
         bias: one value for each feature of the result.
-        activation: None, "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        activation: None, "relu", "gelu" (the erf form), "gelu_tanh", "silu", "relu6" or
+            "hard_swish".
         gate: `[num_blocks]`; scales each block. A block gated to zero is skipped.
         transpose: multiplies by the transposed matrix.
     """
@@ -41,6 +42,7 @@ def matmul(
     if isinstance(blocks, PackedWeights):
         if layout is not None or gate is not None or transpose:
             raise ValueError("matmul: packed weights take no layout, gate or transpose")
+        _refuse_kernel(arguments, blocks)
         if len(blocks.shape) > 2:
             raise ValueError(
                 f"matmul: these weights were packed as groups, of shape {blocks.shape}. Give them "
@@ -76,6 +78,7 @@ def grouped_matmul(
     activation = arguments.choice("activation", activation, ACTIVATIONS)
     sizes = arguments.integers("group_sizes", group_sizes)
     if isinstance(weights, PackedWeights):
+        _refuse_kernel(arguments, weights)
         _check_matrices(arguments, tf.TensorShape(weights.shape))
         assert weights._tiling is not None
         packed = weights._tiling, weights.values, weights.scales
@@ -84,6 +87,12 @@ def grouped_matmul(
     inputs = {"x": x, "weights": arguments.like(x, "weights", weights), "group_sizes": sizes}
     _check_matrices(arguments, inputs["weights"].shape)
     return grouped_product(inputs | arguments.parameters(x, bias=bias), False, activation)
+
+
+def _refuse_kernel(arguments: Arguments, weights: PackedWeights) -> None:
+    if weights._taps:
+        got = f"a convolution's, of shape {weights.shape}. Give them to conv"
+        raise ValueError(arguments.message("the packed weights", "those of a product", got))
 
 
 def _check_matrices(arguments: Arguments, shape: tf.TensorShape) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
-from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._arguments import Arguments, public_op
 
@@ -22,7 +22,7 @@ _MOST_FILL = 1.2
 class _Record(_internals.CheckedText):
     """Two layouts with as many tiles have weights of one shape, so a checkpoint names its own."""
 
-    def __init__(self, index: BlockLayout) -> None:
+    def __init__(self, index: BlockLayout | ChannelGroups) -> None:
         self._digest = hashlib.sha256(index._encoded).hexdigest()
 
     def text(self) -> str:
@@ -41,14 +41,18 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
 
     def __init__(
         self,
-        layout: BlockLayout | None,
+        layout: BlockLayout | ChannelGroups | None,
         tiling: Tiling | None,
         values: NDArray[Any],
         scales: NDArray[np.float32] | None = None,
+        taps: tuple[int, ...] = (),
     ) -> None:
-        """`values` are tiles or, without a tiling, the layout's own blocks."""
+        """`values` are tiles or, without a tiling, the layout's own weights.
+
+        A convolution has `taps`, and its tiles are those of `[taps * inputs, outputs]`.
+        """
         super().__init__("packed_weights")
-        self._layout, self._tiling = layout, tiling
+        self._layout, self._tiling, self._taps = layout, tiling, taps
         self.values = tf.Variable(values, trainable=False, name="packed")
         self.scales = (
             None if scales is None else tf.Variable(scales, trainable=False, name="scales")
@@ -56,18 +60,22 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
         self.record = _Record(tiling.index if tiling else self.layout)
 
     @property
-    def layout(self) -> BlockLayout:
-        """The one that was given, or that of a matrix's non-zero blocks of 16."""
-        if self._layout is None:
+    def layout(self) -> BlockLayout | ChannelGroups:
+        """The one that was given, or that of the blocks of 16 that are not all zeros."""
+        if self._layout is None and self._taps:
+            self._layout = BlockLayout.from_dense(self.unpack().numpy(), TILE)
+        elif self._layout is None:
             assert self._tiling is not None
             self._layout = BlockLayout._of(self._tiling.grid, self._tiling.as_layout()._cells)
         return self._layout
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the dense matrix, or of one for each group."""
-        matrix = self._tiling.grid.shape if self._tiling else self.layout.shape
-        return (*self.values.shape[:-3], *matrix)
+        """Of the dense matrix or kernel, or of a matrix for each group."""
+        if self._tiling is None:
+            return (*self._taps, *self.layout.shape)
+        rows, outputs = self._tiling.grid.shape
+        return (*self.values.shape[:-3], *self._taps, rows // math.prod(self._taps), outputs)
 
     @property
     def dtype(self) -> tf.DType:
@@ -79,12 +87,13 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
         return sum(math.prod(array.shape) * array.dtype.size for array in arrays)
 
     def unpack(self) -> tf.Tensor:
-        """The dense matrix that it stands for, which for int8 is float32."""
+        """The dense matrix or kernel that it stands for, which for int8 is float32."""
         if self._tiling is None:
             return self.layout.unpack(self.values)
-        if self.scales is None:
-            return self._tiling.unpack(self.values)
-        return self._tiling.unpack(self._tiling.dequantize(self.values, self.scales))
+        tiles = self.values
+        if self.scales is not None:
+            tiles = self._tiling.dequantize(tiles, self.scales)
+        return tf.reshape(self._tiling.unpack(tiles), self.shape)
 
     def __repr__(self) -> str:
         return f"PackedWeights(shape={self.shape}, dtype={self.dtype.name}, nbytes={self.nbytes})"
@@ -92,16 +101,23 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
 
 @public_op
 def prepack(
-    weights: Any, layout: BlockLayout | None = None, *, quantize: str | None = None
+    weights: Any,
+    layout: BlockLayout | ChannelGroups | None = None,
+    *,
+    quantize: str | None = None,
+    convolution: bool = False,
 ) -> PackedWeights:
-    """Copies weights into the form that `matmul` and `grouped_matmul` are fastest on.
+    """Copies weights into the form that `matmul`, `grouped_matmul` and `conv` are fastest on.
 
     Args:
-        weights: the blocks of `layout`. Without one, a dense `[inputs, outputs]` matrix or
-            `[groups, inputs, outputs]`, whose zero blocks are dropped. float64 becomes float32.
+        weights: the blocks or the filters of `layout`. Without one, a dense `[inputs, outputs]`
+            matrix, `[groups, inputs, outputs]` or a kernel `[*taps, inputs, outputs]`, whose zero
+            blocks are dropped. float64 becomes float32.
         layout: which blocks exist.
         quantize: None, or "int8" for symmetric int8 weights with a scale for each output. The
             product then quantises `x` as it comes.
+        convolution: says that three axes without a layout are `[taps, inputs, outputs]`. `conv`
+            also takes them packed as groups, but then unpacks them in each call.
     """
     arguments = Arguments("prepack")
     quantize = arguments.choice("quantize", quantize, (None, "int8"))
@@ -111,27 +127,67 @@ def prepack(
             "change go to matmul as they are."
         )
     values = _values(arguments, weights)
+    is_int8 = quantize == "int8"
+    taps = _taps(arguments, values, layout, arguments.flag("convolution", convolution))
     if layout is None:
-        if values.ndim not in (2, 3):
-            expected = "[inputs, outputs] or [groups, inputs, outputs], or come with a layout"
-            raise ValueError(arguments.message("weights", expected, f"shape {values.shape}"))
-        tiling, tiles = tile_matrix(values)
+        rows = math.prod(values.shape[:-1])
+        tiling, tiles = tile_matrix(values.reshape(rows, values.shape[-1]) if taps else values)
     else:
-        arguments.layout(layout)
-        if values.shape != layout.weight_shape:
-            expected = f"of the layout's weight_shape, {layout.weight_shape}"
-            raise ValueError(arguments.message("weights", expected, values.shape))
-        tiling = Tiling.of(layout)
-        if quantize == "none" and tiling.count * TILE * TILE > _MOST_FILL * values.size:
-            return PackedWeights(layout, None, values)
-        tiles = tiling.pack(layout, values)
-    if quantize == "none":
-        return PackedWeights(layout, tiling, tiles)
+        tiling = _tiling_of(layout, taps)
+        if not is_int8 and tiling.count * TILE * TILE > _MOST_FILL * values.size:
+            return PackedWeights(layout, None, values, None, taps)
+        if isinstance(layout, BlockLayout) and not taps:
+            tiles = tiling.pack(layout, values)
+        else:
+            tiles = tile_matrix(_matrix_of(layout, values, tiling.grid.shape), tiling)[1]
+    if not is_int8:
+        return PackedWeights(layout, tiling, tiles, None, taps)
     try:
         codes, scales = tiling.quantize(tiles)
     except ValueError as error:
         raise ValueError(f"prepack: {error}") from None
-    return PackedWeights(layout, tiling, codes, scales)
+    return PackedWeights(layout, tiling, codes, scales, taps)
+
+
+def _taps(
+    arguments: Arguments, values: NDArray[Any], layout: Any, is_convolution: bool
+) -> tuple[int, ...]:
+    """Checks the shape of the weights. A product's have no taps."""
+    shape = values.shape
+    if layout is None:
+        is_convolution = is_convolution or len(shape) > 3
+        taps, fits = shape[:-2] if is_convolution else (), len(shape) >= 2
+        expected = (
+            "[inputs, outputs], [groups, inputs, outputs] or [*taps, inputs, outputs] with one to "
+            "three axes of taps, or come with a layout"
+        )
+    else:
+        arguments.connections(layout)
+        is_convolution = is_convolution or isinstance(layout, ChannelGroups)
+        count = len(layout.weight_shape)
+        taps, fits = shape[:-count], shape[-count:] == layout.weight_shape
+        expected = (
+            f"of the layout's weight_shape, {layout.weight_shape}, which for a convolution follows "
+            "one to three axes of taps"
+        )
+    if not fits or len(taps) > 3 or 0 in taps or (is_convolution and not taps):
+        raise ValueError(arguments.message("weights", expected, f"shape {shape}"))
+    return taps
+
+
+def _tiling_of(layout: BlockLayout | ChannelGroups, taps: tuple[int, ...]) -> Tiling:
+    """From the layout alone, so that a checkpoint's weights fit whatever was packed before."""
+    if isinstance(layout, BlockLayout) and not taps:
+        return Tiling.of(layout)
+    inputs, outputs = layout.shape
+    ones = np.ones((*taps, *layout.weight_shape), np.float32)
+    return tile_matrix(_matrix_of(layout, ones, (math.prod(taps) * inputs, outputs)))[0]
+
+
+def _matrix_of(
+    layout: BlockLayout | ChannelGroups, filters: NDArray[Any], shape: tuple[int, int]
+) -> NDArray[Any]:
+    return np.asarray(layout.unpack(filters)).reshape(shape)
 
 
 def _values(arguments: Arguments, weights: Any) -> NDArray[Any]:

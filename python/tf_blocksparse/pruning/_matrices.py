@@ -16,8 +16,8 @@ from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.constants import Constant, View
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.ir.operations import Linear, Lookup
-from tf_blocksparse.graph.rules.epilogues import added_to, as_bias, through_reshapes
+from tf_blocksparse.graph.rules.affine import by_feature
+from tf_blocksparse.graph.rules.epilogues import added_to, through_reshapes
 from tf_blocksparse.graph.rules.units import linear_of
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.ops._payoff import why_too_narrow
@@ -85,7 +85,7 @@ class Variables:
         }
         self.readers: dict[Hashable, set[Node]] = collections.defaultdict(set)
         for node in graph.walk():
-            for part in (part for constant in _constants_of(node) for part in constant.parts()):
+            for part in (part for constant in node.constants() for part in constant.parts()):
                 self.readers[part.variable].add(node)
 
     def stored(self, constant: Constant, readers: Iterable[Node]) -> Stored | str:
@@ -118,15 +118,6 @@ class Variables:
             elif not part.view and part.op not in stock_ops.ELEMENTWISE:
                 return None
         return found
-
-
-def _constants_of(node: Node) -> list[Constant]:
-    constants = [value.constant for value in node.inputs]
-    if isinstance(node.operation, Linear):
-        constants += [node.operation.weight, node.operation.bias]
-    if isinstance(node.operation, Lookup):
-        constants.append(node.operation.table)
-    return [constant for constant in constants if constant]
 
 
 def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
@@ -207,7 +198,7 @@ def _find_sums(matrix: Matrix, variables: Variables) -> None:
         if not term.constant:
             matrix.residual = term
             return
-        if term.size == outputs and total.node and as_bias(y, term, outputs):
+        if term.size == outputs and total.node and by_feature(y, term, outputs) is not None:
             stored = variables.stored(term.constant, [total.node])
             matrix.bias = matrix.bias if isinstance(stored, str) else stored
         y = total

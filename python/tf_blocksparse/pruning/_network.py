@@ -34,10 +34,11 @@ def apply(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
 def inputs_as_rows(matrix: Matrix, node: Node, x: tf.Tensor, chosen: Any) -> Any:
     if (linear := linear_of(node)) and (window := linear.window):
-        taps, strides, dilations = (
-            [1, *each, 1] for each in (matrix.shape[:2], window.strides, window.dilations)
-        )
-        x = tf.image.extract_patches(x, taps, strides, dilations, window.padding)
+        x, padding = window.padded(x)
+        # A convolution along one axis is one on an image of one line.
+        front = [1] * (3 - window.rank)
+        sizes = ([*front, *each, 1] for each in (window.taps, window.strides, window.dilations))
+        x = tf.image.extract_patches(x[:, None] if window.rank == 1 else x, *sizes, padding)
     return as_rows(x)[chosen]
 
 

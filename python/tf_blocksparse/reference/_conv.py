@@ -52,7 +52,7 @@ def conv(
 
     def dense() -> tf.Tensor:
         read, written = plan.used()[:: -1 if transpose else 1]
-        z = _dense(clear_unused(x, read), plan.dense(), axes, options["padding"], transpose)
+        z = dense_conv(clear_unused(x, read), plan.dense(), axes, options["padding"], transpose)
         return clear_unused(tf.reshape(z, [*rows, made]), written)
 
     z = plan.cost(1 if tf.is_tensor(taps) else taps).cheaper(rows, gathered, dense)
@@ -68,7 +68,7 @@ def conv_filter_grad(x: tf.Tensor, dy: tf.Tensor, filters: tf.Tensor, **options:
     return {"dfilters": gradients["filters"]}
 
 
-def _dense(
+def dense_conv(
     x: tf.Tensor, kernel: tf.Tensor, axes: Sequence[Axis], padding: str, transpose: bool
 ) -> tf.Tensor:
     """`kernel` is `[taps, inputs, outputs]`. The result may have its leading axes joined."""

@@ -10,6 +10,10 @@ from tf_blocksparse.reference._common import Tensors, pull_back, widen
 def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
     if activation == "relu":
         return tf.nn.relu(z)
+    if activation == "relu6":
+        return tf.nn.relu6(z)
+    if activation == "hard_swish":
+        return z * (tf.nn.relu6(z + 3) * (1 / 6))
     if activation == "gelu":
         if z.dtype == tf.float64:
             return 0.5 * z * tf.math.erfc(z * -math.sqrt(0.5))

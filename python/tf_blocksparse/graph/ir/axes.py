@@ -12,7 +12,7 @@ import numpy as np
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
-from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm, Pool
 
 _HEADS, _FEATURES = 2, 3  # axes of attention's queries, keys, values and result
 
@@ -51,6 +51,8 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     if isinstance(node.operation, Linear):
         rows = range(1) if node.operation.window else range(y.rank - 1)
         return [place] if place.axis in rows and not others else None
+    if isinstance(node.operation, Pool):
+        return [place] if place.axis in (0, y.rank - 1) else None
     if isinstance(node.operation, Norm):
         return [place] if place.axis < y.rank - 1 else None
     if order := build.permutation(node):

@@ -147,6 +147,12 @@ class Node:
             return list(message.list.i)
         return message.s.decode() if kind == "s" else getattr(message, kind)
 
+    def constants(self) -> list[Constant]:
+        """Its constant inputs, and the weights that its operation holds."""
+        held = vars(self.operation).values() if self.operation else ()
+        given = [value.constant for value in self.inputs]
+        return [each for each in (*given, *held) if isinstance(each, Constant)]
+
     def other_input(self, value: Value) -> Value:
         """Of a node with two."""
         return self.inputs[1] if self.inputs[0] is value else self.inputs[0]

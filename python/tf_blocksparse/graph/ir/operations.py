@@ -14,18 +14,10 @@ import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.sizes import AxisOf, Size
+from tf_blocksparse.reference._windows import Window as Window
 
 # With "either", a switch chooses when the graph runs. That is how `tolerance` finds what harms.
 Precision = Literal["float", "int8", "either"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """How a convolution moves over the axes between the batch and the channels."""
-
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: str  # "SAME" or "VALID"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +28,9 @@ class Linear:
     experts has an axis of groups in front, and a second input gives each group's number of rows.
     A merged product has a result for each of its `parts`, and the last `plain_parts` of them skip
     the activation.
+
+    A convolution's weight has the inputs of one of its `groups`. Its further inputs are, if it has
+    them, gains `[batch, channels]` for `x`, and then a residual to add before the activation.
     """
 
     weight: Constant
@@ -45,12 +40,43 @@ class Linear:
     precision: Precision = "float"
     parts: tuple[int, ...] = ()  # their widths
     plain_parts: int = 0
+    groups: int = 1
+    has_gains: bool = False
+    has_residual: bool = False
+    # The part of the bias that came with a folded scale, as a batch norm's does.
+    standardising_offset: Constant | None = None
 
     @property
     def kind(self) -> str:
         if self.window:
             return "convolution"
         return "experts" if len(self.weight.shape) == 3 else "product"
+
+    @property
+    def description(self) -> str:
+        """For the report."""
+        kind = "depthwise convolution" if self.is_depthwise else self.kind
+        extras = {
+            "gains": self.has_gains,
+            "its bias": self.bias,
+            "a residual": self.has_residual,
+            self.activation or "": self.activation,
+        }
+        *others, last = [name for name, is_there in extras.items() if is_there] or [""]
+        listed = f"{', '.join(others)} and {last}" if others else last
+        return f"{kind} with {listed}" if listed else kind
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weight.shape[-2] == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Explicit pads count as zeros, and those of "same" do not count."""
+
+    kind: str  # "max", "mean", or "image_mean", which is over all positions
+    window: Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,4 +231,4 @@ class Sizes:
     origins: tuple[AxisOf, ...]
 
 
-Operation = Linear | Lookup | Norm | Attention | Indexing | Route | Sizes
+Operation = Linear | Pool | Lookup | Norm | Attention | Indexing | Route | Sizes

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
-from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Sizes
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Pool, Sizes
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.ir.stock_ops import Contraction, axes_of
 
@@ -126,7 +126,12 @@ def _of_operation(node: Node) -> Inferred:
     operation = node.operation
     if isinstance(operation, Norm):
         return _broadcast(node)
-    if isinstance(operation, Linear) and not operation.window:
+    if isinstance(operation, Linear | Pool) and (window := operation.window):
+        batch, *given, channels = node.inputs[0].axes
+        pairs = zip(given, window.size_terms(), strict=True)
+        kept = [size if terms == (0, 1) else None for size, terms in pairs]
+        return [batch, *kept, channels]
+    if isinstance(operation, Linear):
         return [*node.inputs[0].axes[:-1], None]
     if isinstance(operation, Attention):
         return [*node.inputs[0].axes[:3], None]
@@ -296,7 +301,9 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys(("CheckNumerics", "Cumsum", "EnsureShape", "LogSoftmax", "Softmax"), _same),
     **dict.fromkeys(("MatrixBandPart", "OnesLike", "ReverseV2", "Roll", "ZerosLike"), _same),
     **dict.fromkeys(("MatrixSetDiagV3", "TensorScatterUpdate", "XlaDynamicUpdateSlice"), _same),
-    **dict.fromkeys(("AvgPool", "Conv2D", "Conv3D", "MaxPool"), _same_batch),
+    **dict.fromkeys(("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"), _same_batch),
+    **dict.fromkeys(("Conv2D", "Conv3D"), _same_batch),
+    **dict.fromkeys(("BiasAdd", *stock_ops.BATCH_NORMS), _same),
     "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
     "ConcatV2": _concat,
     "DepthwiseConv2dNative": _same_batch,

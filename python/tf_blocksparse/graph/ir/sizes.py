@@ -57,6 +57,12 @@ def of_symbol(symbol: Symbol) -> Unknown:
     return Unknown(1, frozenset({(symbol, 1)}))
 
 
+def lone_symbol(size: Size) -> Symbol | None:
+    """The symbol that it is, if it is no more than one."""
+    symbol = None if isinstance(size, int) else next(iter(size.powers))[0]
+    return symbol if symbol and size == of_symbol(symbol) else None
+
+
 def _factorise(size: Size) -> tuple[int, collections.Counter[Symbol]]:
     if isinstance(size, int):
         return size, collections.Counter()
@@ -108,10 +114,8 @@ def broadcast(sizes: Iterable[Size]) -> Size:
 
 
 def _broadcast_parts(size: Unknown) -> frozenset[Size]:
-    (symbol, _), *_ = size.powers
-    if isinstance(symbol, Broadcast) and size == of_symbol(symbol):
-        return symbol.parts
-    return frozenset({size})
+    symbol = lone_symbol(size)
+    return symbol.parts if isinstance(symbol, Broadcast) else frozenset({size})
 
 
 def covers(size: Size, other: Size) -> bool:

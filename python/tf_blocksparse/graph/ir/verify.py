@@ -43,7 +43,8 @@ def _check_shapes(node: Node) -> None:
     operation = node.operation
     if isinstance(operation, Linear):
         *_, inputs, outputs = operation.weight.shape
-        _require(_may_equal(node.inputs[0].axes[-1], inputs), node, "has the wrong input width")
+        fits = _may_equal(node.inputs[0].axes[-1], inputs * operation.groups)
+        _require(fits, node, "has the wrong input width")
         total = sizes.total(y.axes[-1] for y in node.outputs)
         _require(total == outputs, node, "has the wrong output width")
         _require(not operation.bias or operation.bias.shape == (outputs,), node, "has a wrong bias")

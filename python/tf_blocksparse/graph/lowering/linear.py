@@ -1,4 +1,4 @@
-"""Writes a product or a convolution: packed, in blocks, or in stock ops."""
+"""Writes a product: packed, in blocks, or in stock ops."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import tensorflow as tf
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.graph.ir.write import ReadConstant
-from tf_blocksparse.graph.lowering import switches
+from tf_blocksparse.graph.lowering import convolution, switches
 from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
 from tf_blocksparse.ops._arguments import Arguments
-from tf_blocksparse.ops._conv import conv
 from tf_blocksparse.ops._matmul import grouped_matmul, matmul
 from tf_blocksparse.ops._packed_matmul import packed_product, packed_products
 from tf_blocksparse.reference._epilogue import activate
@@ -28,10 +27,11 @@ def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
             for each in ("int8", "float")
         )
         return switches.either(linear.weight, as_int8, as_float, context)
+    if linear.window:
+        return convolution.lower_convolution(linear, name, context)
     if context.target == "stock":
         return _split_afterwards(emit_stock, linear)
-    extras = ["its bias"] * bool(linear.bias) + [linear.activation or ""] * bool(linear.activation)
-    kind = f"{linear.kind} with {' and '.join(extras)}" if extras else linear.kind
+    kind = linear.description
     packed = pack(linear, context)
     if isinstance(packed, str):
         context.notes.left(f"{kind}: left, as {packed}", name)
@@ -68,9 +68,6 @@ def _emit_tiles(linear: Linear, tiles: Tiles, read: ReadConstant, x: Any, sizes:
 
 def _emit_blocks(blocks: Blocks, linear: Linear, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     values, bias = read(blocks.values), linear.bias and read(linear.bias)
-    if window := linear.window:
-        options: Any = {"strides": window.strides, "dilations": window.dilations}
-        return conv(x, values, blocks.layout, padding=window.padding.lower(), **options)
     return matmul(x, values, blocks.layout, bias=bias, activation=linear.activation)
 
 
@@ -83,12 +80,8 @@ def emit_stock(linear: Linear, read: ReadConstant, x: tf.Tensor, sizes: Any = No
 
 def apply_weight(linear: Linear, x: tf.Tensor, weight: tf.Tensor, bias: Any = None) -> tf.Tensor:
     """In the stock ops that Grappler fuses, and that LiteRT and tf2onnx convert."""
-    if window := linear.window:
-        op = tf.raw_ops.Conv2D if len(window.strides) == 2 else tf.raw_ops.Conv3D
-        strides, dilations = ([1, *each, 1] for each in (window.strides, window.dilations))
-        return op(
-            input=x, filter=weight, strides=strides, padding=window.padding, dilations=dilations
-        )
+    if linear.window:
+        return convolution.apply_kernel(linear, x, weight, bias)
     inputs, outputs = weight.shape
     y = tf.matmul(x if x.shape.rank == 2 else tf.reshape(x, [-1, inputs]), weight)
     if bias is not None:

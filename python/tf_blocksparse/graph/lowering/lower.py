@@ -10,10 +10,10 @@ import tensorflow as tf
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Route
+from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Pool, Route
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
-from tf_blocksparse.graph.lowering import attention, linear, lookup
+from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._routing import Routing
@@ -35,6 +35,8 @@ def lower(graph: Graph, context: Context) -> None:
         elif isinstance(operation, Norm):
             emit_norm = _emit_plain_norm if context.target == "stock" else _emit_norm
             node.emit = functools.partial(emit_norm, operation)
+        elif isinstance(operation, Pool):
+            node.emit = convolution.lower_pool(operation, context)
         elif isinstance(operation, Route):
             node.emit = functools.partial(_emit_route, operation)
         elif node.op == "XlaDynamicUpdateSlice" and context.target == "cpu" and not is_portable():

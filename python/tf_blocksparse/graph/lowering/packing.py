@@ -16,7 +16,7 @@ from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._payoff import why_dense_is_faster
 
-# By a block's side, the density up to which `conv` beats the stock convolution, which fuses more.
+# By a block's side, the density up to which `conv` may beat cuDNN, which fuses more.
 _CONVOLUTION_BREAK_EVEN = {32: 0.6, 16: 0.5}
 
 
@@ -52,15 +52,18 @@ def held(key: Hashable, values: Any) -> Constant:
 
 def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
     """The packed weight, or why it is left as it is."""
-    key = "packed", linear.weight.key, linear.kind, linear.precision
+    key = "packed", linear.weight.key, linear.kind, linear.precision, linear.groups
 
     def make() -> Tiles | Blocks | str:
         values, on_gpu = linear.weight.array(), context.target == "gpu"
         if not np.isfinite(values).all():
             return "its weights are not finite"
         with _internals.eagerly():
+            if linear.kind == "convolution" and on_gpu:
+                return _pack_convolution_for_gpu(key, values, linear.groups)
             if linear.kind == "convolution":
-                return _pack_convolution(key, values, on_gpu)
+                tiling, tiles = tile_matrix(_matrix_of_kernel(values, linear.groups))
+                return _tiles(key, tiling, tiles, linear.precision == "int8")
             if on_gpu and linear.kind == "product":
                 return _pack_for_gpu(key, values, linear.precision == "int8")
             return _pack_matrix(key, values, linear.precision == "int8")
@@ -103,9 +106,21 @@ def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks
     return "cuBLAS is estimated to be faster at its density"
 
 
-def _pack_convolution(key: Hashable, values: Array, on_gpu: bool) -> Blocks | str:
-    for side, most in _CONVOLUTION_BREAK_EVEN.items():
+def _matrix_of_kernel(kernel: Array, groups: int) -> Array:
+    """`[taps * channels, outputs]`. Groups lie on the diagonal, between zeros."""
+    *_, inputs, outputs = kernel.shape
+    if groups == 1:
+        return kernel.reshape(-1, outputs)
+    by_group = kernel.reshape(-1, inputs, groups, outputs // groups)
+    matrix = np.zeros((len(by_group), groups, *by_group.shape[1:]), kernel.dtype)
+    for group in range(groups):
+        matrix[:, group, :, group] = by_group[:, :, group]
+    return matrix.reshape(-1, outputs)
+
+
+def _pack_convolution_for_gpu(key: Hashable, values: Array, groups: int) -> Blocks | str:
+    for side, most in _CONVOLUTION_BREAK_EVEN.items() if groups == 1 else ():
         layout = BlockLayout.from_dense(values, side)
-        if layout.density <= most and why_dense_is_faster(layout, on_gpu) is None:
+        if layout.density <= most and why_dense_is_faster(layout, on_gpu=True) is None:
             return _blocks(key, layout, values, "made sparse")
-    return "it has too few zero blocks"
+    return "cuDNN is estimated to be faster at its density"

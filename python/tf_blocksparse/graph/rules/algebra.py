@@ -193,7 +193,29 @@ VARIANCES = mean((X - mean(X)) ** 2), mean((X - _STOPPED_MEAN) ** 2)
 def relu(argument: Polynomial) -> Polynomial:
     if any(argument.matches(variance, 0) for variance in VARIANCES):
         return argument
+    if inner := _argument_of("at most 6", argument):
+        return relu6(inner)
     return Polynomial.of(Atom("relu", argument))
+
+
+def relu6(argument: Polynomial) -> Polynomial:
+    return Polynomial.of(Atom("relu6", argument))
+
+
+def _argument_of(function: str, form: Polynomial) -> Polynomial | None:
+    """`p`, if the form is that function of `p` and no more."""
+    for atom in (atom for term in form.terms for atom, _ in term):
+        if atom.function == function and form.matches(Polynomial.of(atom), 0):
+            return atom.argument
+    return None
+
+
+def _minimum(first: Polynomial, second: Polynomial) -> Polynomial:
+    for form, limit in (first, second), (second, first):
+        if limit.matches(Polynomial.of(6), 0):
+            inner = _argument_of("relu", form)
+            return relu6(inner) if inner else Polynomial.of(Atom("at most 6", form))
+    raise NotUnderstood
 
 
 def _maximum(first: Polynomial, second: Polynomial) -> Polynomial:
@@ -219,14 +241,17 @@ _OPS: dict[str, Callable[..., Polynomial]] = {
     **dict.fromkeys(stock_ops.DIVISIONS, lambda a, b: a * b**-1),
     **dict.fromkeys(("Inv", "Reciprocal"), lambda a: a**-1),
     "Cast": lambda a: a,
+    "ClipByValue": lambda a, low, high: _maximum(_minimum(a, high), low),
     "Erf": lambda a: odd("erf", a),
     "Erfc": lambda a: odd("erf", a) * -1 + 1,
     "Exp": lambda a: Polynomial.of(Atom("exp", a)),
     "Maximum": _maximum,
+    "Minimum": _minimum,
     "Mul": operator.mul,
     "Neg": lambda a: a * -1,
     "Pow": _power,
     "Relu": relu,
+    "Relu6": relu6,
     "Rsqrt": lambda a: a**-0.5,
     "Sigmoid": sigmoid,
     "Sqrt": lambda a: a**0.5,

@@ -1,21 +1,28 @@
-"""A product takes in the bias and the activation that follow it."""
+"""A product or a convolution takes in the scales, the bias and the activation that follow it."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
-from tf_blocksparse.graph.ir import sizes, stock_ops
-from tf_blocksparse.graph.ir.constants import Constant
-from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
-from tf_blocksparse.graph.rules import algebra
+from tf_blocksparse.graph.rules import affine, algebra
 from tf_blocksparse.graph.rules.algebra import X
 from tf_blocksparse.graph.rules.rule import Rule
+
+_MOST_COPIED = 1 << 20  # elements of a weight with several uses, of which each may get its own
+_SMALLEST_HALF_SCALE = 2.0**-6  # under that, float16 weights would lose digits
 
 _ACTIVATIONS = {
     "relu": algebra.relu(X),
@@ -24,6 +31,8 @@ _ACTIVATIONS = {
     * (algebra.odd("tanh", (X + X**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
     * 0.5,
     "silu": X * algebra.sigmoid(X),
+    "relu6": algebra.relu6(X),
+    "hard_swish": X * algebra.relu6(X + 3) * (1 / 6),
 }
 
 
@@ -47,22 +56,7 @@ def added_to(y: Value) -> tuple[Value, Value] | None:
     return None
 
 
-def as_bias(y: Value, term: Value, outputs: int) -> Constant | None:
-    """The term as one value for each of a product's outputs, or None if it varies by row."""
-    if not term.constant or not 0 <= term.rank <= y.rank:
-        return None
-    tails = (y.axes[-count:] for count in range(1, y.rank + 1))
-    tail: Any = next((each for each in tails if sizes.product(each) == outputs), None)
-    own = term.constant.shape[-len(tail) :] if tail else ()
-    if not tail or math.prod(own) != term.size or sizes.broadcast_shapes([own, tail]) != tail:
-        return None
-    bias = term.constant.as_float32().reshaped(own)
-    if bias.size != outputs:
-        bias = bias.derive("Broadcast", tail, tail, lambda array: np.broadcast_to(array, tail))
-    return bias.reshaped([outputs])
-
-
-def _activation_of(x: Value) -> tuple[str, Value] | None:
+def activation_of(x: Value) -> tuple[str, Value] | None:
     """Its name and its result, if nothing else reads `x`."""
     region = algebra.Region(x)
     for y, form in region.results():
@@ -73,30 +67,59 @@ def _activation_of(x: Value) -> tuple[str, Value] | None:
     return None
 
 
-def _match(node: Node, context: Context) -> _Found | None:
-    linear = node.operation
+def _match(uses: collections.Counter[Hashable], node: Node, context: Context) -> _Found | None:
+    linear, result = node.operation, node.outputs[0]
     assert isinstance(linear, Linear)
-    if linear.window or linear.activation:
+    if linear.activation:
         return None
-    result = node.outputs[0]
-    y = through_reshapes(result)
-    while linear.kind == "product" and (addition := added_to(y)):
-        term, total = addition
-        if not (bias := as_bias(y, term, linear.weight.shape[-1])):
-            break
-        if linear.bias:
-            bias = bias.derive("Add", None, bias.shape, np.add, [linear.bias])
-        linear, result = dataclasses.replace(linear, bias=bias), total
-        y = through_reshapes(result)
-    if found := _activation_of(y):
-        linear, result = dataclasses.replace(linear, activation=found[0]), found[1]
+    if linear.kind != "experts":
+        outputs = linear.weight.shape[-1]
+        found = affine.after(result, outputs, result.sole_reader)
+        if found.scale is not None and not _may_scale(linear.weight, found.scale, uses):
+            found = affine.after(result, outputs, result.sole_reader, may_scale=False)
+        linear, result = _folded(linear, found), found.result
+    if activation := activation_of(through_reshapes(result)):
+        linear, result = dataclasses.replace(linear, activation=activation[0]), activation[1]
     is_local = result.graph is node.graph
     return _Found(node, linear, result) if result is not node.outputs[0] and is_local else None
+
+
+def _may_scale(weight: Constant, scale: Array, uses: collections.Counter[Hashable]) -> bool:
+    """A scaled weight is another one, which a tied embedding could not share."""
+    if weight.size > _MOST_COPIED and any(uses[key] > 1 for key in _sources(weight)):
+        return False
+    if weight.dtype != tf.float16:
+        return True
+    peaks = abs(weight.array()).reshape(-1, len(scale)).max(0, initial=0) * abs(scale)
+    return bool(peaks.max() < tf.float16.max and np.median(abs(scale)) >= _SMALLEST_HALF_SCALE)
+
+
+def _sources(constant: Constant) -> set[Hashable]:
+    return {part.key for part in constant.parts() if not part.operands and part.size > _MOST_COPIED}
+
+
+def _folded(linear: Linear, found: affine.Affine) -> Linear:
+    bias = linear.bias.array().astype(np.float64) if linear.bias else None
+    if found.scale is not None:
+        weight, scale = linear.weight, Constant.of(found.scale, tf.float32)
+        scaled = weight.derive("Scale", None, weight.shape, _scaled, [scale])
+        offset = None if found.last_offset is None else Constant.of(found.last_offset, tf.float32)
+        linear = dataclasses.replace(linear, weight=scaled, standardising_offset=offset)
+        bias = None if bias is None else bias * found.scale
+    terms = [term for term in (bias, found.offset) if term is not None]
+    return dataclasses.replace(linear, bias=Constant.of(sum(terms), tf.float32) if terms else None)
+
+
+def _scaled(weight: Array, scale: Array) -> Array:
+    return np.asarray(weight * scale, weight.dtype)
 
 
 def _build(found: _Found, context: Context) -> None:
     node, linear, result = found
     (y,) = node.copy(node.inputs, [node.outputs[0].shape], operation=linear).outputs
+    assert isinstance(node.operation, Linear)
+    if linear.weight is not node.operation.weight:
+        context.notes.gained("batch norm or other fixed scale: folded into the weights")
     # The reshapes on the way may have sizes that only they can tell, so they are made again.
     steps = []
     value = result
@@ -110,4 +133,10 @@ def _build(found: _Found, context: Context) -> None:
     result.replace(y)
 
 
-RULE = Rule(["Linear"], _match, _build)
+def take_epilogues(graph: Graph, context: Context) -> None:
+    uses = collections.Counter(
+        key
+        for node in graph.walk()
+        for key in {key for constant in node.constants() for key in _sources(constant)}
+    )
+    Rule(["Linear"], functools.partial(_match, uses), _build)(graph, context)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -45,9 +46,11 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         return
     nodes = list(graph.walk())
     products = {
-        node: node.operation
+        node: linear
         for node in nodes
-        if isinstance(node.operation, Linear) and not node.operation.window
+        if isinstance(linear := node.operation, Linear)
+        and not linear.is_depthwise
+        and not (linear.window and context.target == "gpu")
     }
     total = sum({each.weight.key: each.weight.size for each in products.values()}.values())
     magnified, raw = _magnified_values(nodes), _raw_values(graph, nodes)
@@ -60,7 +63,8 @@ def choose_precisions(graph: Graph, context: Context) -> None:
             reason = _why_output_needs_float(node, linear, magnified)
             if not reason and node.inputs[0] in raw:
                 reason = _why_raw_input_needs_float(node, linear, total, context)
-            is_int8 = _choose(node, linear.weight, "product", reason, context)
+            kind = "convolution" if linear.window else "product"
+            is_int8 = _choose(node, linear.weight, kind, reason, context)
             if is_int8 and linear.kind == "product":
                 readers[node.graph, node.inputs[0]].append(node)
     for (own, x), group in readers.items():
@@ -110,6 +114,8 @@ def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
 
 def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -> str | None:
     *_, inputs, outputs = linear.weight.shape
+    if linear.window:
+        inputs *= math.prod(linear.window.taps)
     if outputs < TILE or inputs < _FEWEST_INPUTS:
         return "it is too small to gain"
     if node.outputs[0] in magnified:
@@ -139,6 +145,8 @@ def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
 
 def _standardisation_after(node: Node) -> Array | None:
     """The offsets of a batch norm or the like: each output's mean, in units of its spread."""
+    if isinstance(node.operation, Linear) and node.operation.standardising_offset:
+        return node.operation.standardising_offset.array()
     (linear_term,) = algebra.X.terms
     for _, form in algebra.Region(through_reshapes(node.outputs[0]), by_row=True).results():
         if form.terms.keys() == {linear_term, algebra.ONE} and np.ndim(form.terms[algebra.ONE]):

@@ -8,14 +8,10 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import stock_ops, variables
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.rules import norms, products
+from tf_blocksparse.graph.rules.images.convolutions import CONVOLUTIONS
 
 _SIZEABLE = 256  # weights
-_OTHER_CONVOLUTIONS = (
-    "Conv",
-    "Conv2DBackpropInput",
-    "Conv3DBackpropInputV2",
-    "DepthwiseConv2dNative",
-)
+_OTHER_CONVOLUTIONS = ("Conv", "Conv2DBackpropInput", "Conv3DBackpropInputV2")
 _FUSED_BY_GRAPPLER = {"_FusedConv2D": "convolution", "_FusedMatMul": "product"}
 _MOVES = ("Cast", "Enter", "Identity", "RefEnter", "RefSwitch", "Reshape", "Switch", "Transpose")
 
@@ -34,8 +30,8 @@ def note_leftovers(graph: Graph, context: Context) -> None:
 
 def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
     """What it is, and why such a node is left if no rule has said."""
-    if node.type in (*stock_ops.CONTRACTIONS, *products.CONVOLUTIONS, products.SPARSE_PRODUCT):
-        kind = "convolution" if node.type in products.CONVOLUTIONS else "product"
+    if node.type in (*stock_ops.CONTRACTIONS, *CONVOLUTIONS, products.SPARSE_PRODUCT):
+        kind = "convolution" if node.type in CONVOLUTIONS else "product"
         sources = [_source(x) for x in node.inputs if (x.size or 0) >= _SIZEABLE]
         if any(
             x.node and x.node.controls and x.inputs and x.inputs[0].constant for x in node.inputs
@@ -46,7 +42,7 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
         if any(map(_is_variable, sources)):
             return kind, "its weights are a variable that the model writes or passes on"
     if node.type in _OTHER_CONVOLUTIONS:
-        return "convolution", "it is depthwise, transposed or of the general kind"
+        return "convolution", "it is transposed or of the general kind"
     if node.type in _FUSED_BY_GRAPPLER:
         return _FUSED_BY_GRAPPLER[node.type], "Grappler has fused it already"
     if node.type == "Sum" and node in context.reasons:

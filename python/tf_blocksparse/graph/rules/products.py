@@ -1,4 +1,4 @@
-"""A product or a convolution with constant weights becomes a `Linear`."""
+"""A product with constant weights becomes a `Linear`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import tensorflow as tf
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.graph import FLOATS, Node, Value
-from tf_blocksparse.graph.ir.operations import Linear, Window
+from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.graph.ir.stock_ops import Contraction
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 from tf_blocksparse.reference._blocks import sides, unpack
 
-CONVOLUTIONS = ("Conv2D", "Conv3D")
 SPARSE_PRODUCT = "TfBlocksparseMatmul"
 _SMALL_STEP = 1 << 14  # weights: those of an LSTM of 64 units
 _MOST_UNPACKED = 1 << 28  # elements of a sparse layer's matrix, which packing builds whole
@@ -44,7 +43,7 @@ def _match(node: Node, context: Context) -> _Found | None:
         raise NoMatch("it is a small step inside a loop, which is faster as it is")
     if node.op in stock_ops.CONTRACTIONS:
         return _match_contraction(node)
-    linear = _convolution(node) if node.op in CONVOLUTIONS else _sparse_product(node)
+    linear = _sparse_product(node)
     x = node.inputs[0]
     return _Found(node, x, linear, [*range(x.rank)], x.rank - 1, [*range(x.rank)])
 
@@ -89,17 +88,6 @@ def _match_contraction(node: Node) -> _Found:
     )
 
 
-def _convolution(node: Node) -> Linear:
-    x, kernel = node.inputs
-    is_plain = node.attribute("data_format")[-1] == "C" and node.attribute("padding") != "EXPLICIT"
-    if not (
-        is_plain and kernel.constant and x.rank == kernel.rank and x.axes[-1] == kernel.axes[-2]
-    ):
-        raise NoMatch("it has groups, explicit padding or channels first")
-    strides, dilations = (tuple(node.attribute(name)[1:-1]) for name in ("strides", "dilations"))
-    return Linear(kernel.constant, window=Window(strides, dilations, node.attribute("padding")))
-
-
 def _sparse_product(node: Node) -> Linear:
     """This package's own `matmul`."""
     x, blocks, *bias = node.inputs
@@ -128,9 +116,6 @@ def _build(found: _Found, context: Context) -> None:
     node, x, linear, input_order, row_axes, output_order = found
     graph, result = node.graph, node.outputs[0]
     name = linear.weight.name or node.name
-    if linear.window:
-        result.replace(build.typed(graph, linear, [x], name).add_output(x.dtype, result.shape))
-        return
     x = build.transpose(graph, x, input_order)
     rows = x.axes[:row_axes]
     x = build.reshape(graph, x, (*rows, linear.weight.shape[0]))
@@ -143,4 +128,4 @@ def _build(found: _Found, context: Context) -> None:
     result.replace(build.transpose(graph, y, np.argsort(output_order).tolist()))
 
 
-RULE = Rule((*stock_ops.CONTRACTIONS, *CONVOLUTIONS, SPARSE_PRODUCT), _match, _build)
+RULE = Rule((*stock_ops.CONTRACTIONS, SPARSE_PRODUCT), _match, _build)

@@ -34,9 +34,11 @@ class Edge(NamedTuple):
 
 
 def linear_of(node: Node | None) -> Linear | None:
-    """Of a product or a convolution. Its weight's last axes are the inputs and the outputs."""
+    """Of a product or an ungrouped convolution, whose weight ends in its inputs and outputs."""
     operation = node.operation if node else None
-    return operation if isinstance(operation, Linear) and operation.kind != "experts" else None
+    if isinstance(operation, Linear) and operation.kind != "experts" and operation.groups == 1:
+        return operation
+    return None
 
 
 @dataclasses.dataclass
@@ -133,7 +135,9 @@ def _taken(graph: Graph, value: Value, indices: Array, axis: int) -> Value:
 def with_outputs(linear: Linear | None, indices: Array) -> Linear:
     assert linear
     bias = linear.bias and linear.bias.taken(indices, 0)
-    return dataclasses.replace(linear, weight=linear.weight.taken(indices, -1), bias=bias)
+    offset = linear.standardising_offset and linear.standardising_offset.taken(indices, 0)
+    weight = linear.weight.taken(indices, -1)
+    return dataclasses.replace(linear, weight=weight, bias=bias, standardising_offset=offset)
 
 
 def attention_before(consumer: Node) -> tuple[Node, Place, Place] | None:

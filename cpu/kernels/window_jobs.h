@@ -1,0 +1,29 @@
+// What the launchers tell the kernels that read an image tap by tap, with its channels last.
+#ifndef TFBS_CPU_KERNELS_WINDOW_JOBS_H_
+#define TFBS_CPU_KERNELS_WINDOW_JOBS_H_
+
+#include "cpu/kernels/matmul_jobs.h"
+
+namespace tfbs::cpu {
+
+struct ImageWindow {
+  ConvGeometry geometry;
+  int64_t channels;
+  const int64_t* shifts;  // for each tap, how many input positions it lies after the first
+};
+
+// A task is some neighbouring output positions, or for the mean of an image some of its channels.
+struct ChannelwiseJob {
+  static constexpr int kPositions = 6;  // that the microkernel takes at once
+  static constexpr int kMeanChannels = 32;
+
+  ChannelwiseArgs args;
+  ImageWindow window;
+  int64_t task_positions;
+  const void* zeros;             // one for each channel
+  Scratch<const void*> sources;  // [taps, kPositions]
+};
+
+}  // namespace tfbs::cpu
+
+#endif  // TFBS_CPU_KERNELS_WINDOW_JOBS_H_

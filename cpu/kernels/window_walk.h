@@ -1,0 +1,86 @@
+#ifndef TFBS_CPU_KERNELS_WINDOW_WALK_H_
+#define TFBS_CPU_KERNELS_WINDOW_WALK_H_
+
+#include "cpu/kernels/window_jobs.h"
+#include "cpu/simd/simd.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+// Goes through the output positions of all images in order, and tells what their taps read.
+class WindowWalk {
+ public:
+  static constexpr int64_t kOutside = -1;
+
+  TFBS_INLINE WindowWalk(const ImageWindow& window, int64_t first)
+      : axes_(window.geometry.axes), shifts_(window.shifts), taps_(window.geometry.taps()) {
+    for (int d = 2; d >= 0; --d) {
+      at_[d] = first % axes_[d].output;
+      first /= axes_[d].output;
+      room_[d] = Max<int64_t>(axes_[d].input - (axes_[d].taps - int64_t{1}) * axes_[d].dilation, 0);
+    }
+    image_ = first;
+    StartLine();
+  }
+
+  TFBS_INLINE int64_t image() const { return image_; }
+
+  TFBS_INLINE void Next() {
+    start_ += axes_[2].stride;
+    if (TFBS_MOSTLY(++at_[2] < axes_[2].output)) return;
+    int d = 2;
+    while (d >= 0 && at_[d] == axes_[d].output) {
+      at_[d--] = 0;
+      d >= 0 ? ++at_[d] : ++image_;
+    }
+    StartLine();
+  }
+
+  // Whether every tap lies in the image.
+  TFBS_INLINE bool IsInside() const { return is_line_inside_ && start_ >= 0 && start_ < room_[2]; }
+  // What a tap reads, if the window is inside.
+  TFBS_INLINE int64_t Position(int64_t tap) const { return line_ + start_ + shifts_[tap]; }
+
+  // Calls visit(tap, position in the image or kOutside) for each tap.
+  template <class Visit>
+  TFBS_INLINE void ForTaps(Visit visit) const {
+    if (IsInside()) {
+      for (int64_t tap = 0; tap < taps_; ++tap) visit(tap, Position(tap));
+      return;
+    }
+    int64_t tap = 0;
+    for (int i = 0; i < axes_[0].taps; ++i) {
+      for (int j = 0; j < axes_[1].taps; ++j) {
+        const bool has_line = Has(0, i) && Has(1, j);
+        for (int k = 0; k < axes_[2].taps; ++k, ++tap) {
+          visit(tap, has_line && Has(2, k) ? Position(tap) : kOutside);
+        }
+      }
+    }
+  }
+
+ private:
+  TFBS_INLINE int64_t Start(int d) const { return at_[d] * axes_[d].stride - axes_[d].pad; }
+
+  TFBS_INLINE bool Has(int d, int64_t tap) const {
+    const int64_t place = Start(d) + tap * axes_[d].dilation;
+    return place >= 0 && place < axes_[d].input;
+  }
+
+  // A line is the positions that differ only on the last axis.
+  TFBS_INLINE void StartLine() {
+    line_ = (Start(0) * axes_[1].input + Start(1)) * axes_[2].input;
+    start_ = Start(2);
+    is_line_inside_ = Start(0) >= 0 && Start(0) < room_[0] && Start(1) >= 0 && Start(1) < room_[1];
+  }
+
+  const ConvAxis* axes_;
+  const int64_t* shifts_;
+  int64_t taps_, image_, at_[3];
+  int64_t room_[3];  // the number of places where a window fits
+  int64_t line_, start_;
+  bool is_line_inside_;
+};
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_WINDOW_WALK_H_

@@ -1,0 +1,103 @@
+// Neighbouring threads take neighbouring channels, so that reads and writes are coalesced.
+#include "cuda/kernels/activation.cuh"
+#include "cuda/kernels/vector.cuh"
+#include "cuda/kernels/windows.h"
+
+namespace tfbs::cuda {
+
+// The window of one output position.
+struct WindowAt {
+  static constexpr int64_t kOutside = -1;
+
+  const ConvGeometry& geometry;
+  int64_t image;
+  int starts[3];
+
+  TFBS_DEVICE WindowAt(const ConvGeometry& geometry, int64_t row) : geometry(geometry) {
+    const int64_t positions = geometry.Volume(&ConvAxis::output);
+    int position = row % positions;
+    image = row / positions;
+#pragma unroll
+    for (int d = 2; d >= 0; --d) {
+      const ConvAxis& axis = geometry.axes[d];
+      starts[d] = position % axis.output * axis.stride - axis.pad;
+      position /= axis.output;
+    }
+  }
+
+  // The input position that a tap reads, counted over all images.
+  TFBS_DEVICE int64_t Read(int tap) const {
+    int64_t position = 0, volume = 1;
+    bool is_inside = true;
+#pragma unroll
+    for (int d = 2; d >= 0; --d) {
+      const ConvAxis& axis = geometry.axes[d];
+      const int place = starts[d] + tap % axis.taps * axis.dilation;
+      is_inside &= place >= 0 && place < axis.input;
+      position += place * volume;
+      volume *= axis.input;
+      tap /= axis.taps;
+    }
+    return is_inside ? image * volume + position : kOutside;
+  }
+};
+
+TFBS_DEVICE int64_t OwnElement() { return int64_t{blockIdx.x} * kHelperThreads + threadIdx.x; }
+
+template <class T>
+TFBS_DEVICE void TakePatches(const PatchesParameters& p) {
+  const int64_t id = OwnElement(), taps = p.geometry.taps();
+  if (id >= p.rows * taps * p.channels) return;
+  const int64_t channel = id % p.channels, row = id / p.channels / taps;
+  const WindowAt window(p.geometry, p.first_row + row);
+  const int64_t position = window.Read(id / p.channels % taps);
+  float value = 0;
+  if (position != WindowAt::kOutside) {
+    value = LoadOne<T>(p.x, position * p.channels + channel);
+    if (p.gains) value *= LoadOne<T>(p.gains, window.image * p.channels + channel);
+  }
+  StoreOne<T>(p.patches, id, value);
+}
+
+template <class T>
+TFBS_DEVICE void AddResidual(const ResidualParameters& p) {
+  const int64_t id = OwnElement();
+  if (id >= p.size) return;
+  float value[1] = {LoadOne<T>({p.y.data, p.y.dtype}, id) + LoadOne<T>(p.residual, id)};
+  Activate(p.activation, value);
+  StoreOne<T>(p.y, id, value[0]);
+}
+
+template <class T>
+TFBS_DEVICE void Channelwise(const ChannelwiseArgs& p) {
+  constexpr int kRunTaps = 256;  // are summed first, since one long sum would lose digits
+  const int64_t id = OwnElement(), channel = id % p.channels;
+  if (id >= p.geometry.batch * p.geometry.Volume(&ConvAxis::output) * p.channels) return;
+  const WindowAt window(p.geometry, id / p.channels);
+  const int taps = p.geometry.taps();
+  float total = 0, sum = 0, largest = __uint_as_float(0xFF800000);
+  int count = 0;
+  TFBS_ROLLED
+  for (int tap = 0; tap < taps; ++tap) {
+    const int64_t position = window.Read(tap);
+    const bool is_inside = position != WindowAt::kOutside;
+    if (!is_inside && p.skips_padding) continue;
+    const float x = is_inside ? LoadOne<T>(p.x, position * p.channels + channel) : 0;
+    sum += p.filters ? x * LoadOne<T>(p.filters, tap * p.channels + channel) : x;
+    largest = x > largest || x != x ? x : largest;
+    if (++count % kRunTaps == 0) total += sum, sum = 0;
+  }
+  float value[1] = {total + sum};
+  if (p.reduction == Reduction::kMax) {
+    value[0] = largest;
+  } else if (p.reduction != Reduction::kWeightedSum) {
+    value[0] /= count;
+  }
+  if (p.bias) value[0] += LoadOne<T>(p.bias, channel);
+  Activate(p.activation, value);
+  StoreOne<T>(p.y, id, value[0]);
+}
+
+TFBS_WINDOWS_KERNELS(TFBS_DEFINE_KERNEL)
+
+}  // namespace tfbs::cuda

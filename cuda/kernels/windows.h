@@ -1,0 +1,34 @@
+// Parameters and catalog of windows.cu: what packed convolutions need round their product, and
+// depthwise convolution and pooling. A thread makes one element.
+#ifndef TFBS_CUDA_KERNELS_WINDOWS_H_
+#define TFBS_CUDA_KERNELS_WINDOWS_H_
+
+#include "cuda/kernels/product.h"
+
+namespace tfbs::cuda {
+
+// Writes [rows, taps, channels] for the output positions from `first_row` on.
+struct PatchesParameters {
+  ConvGeometry geometry;
+  int64_t channels, first_row, rows;
+  Input x, gains;
+  Output patches;
+};
+
+// y = activation(y + residual)
+struct ResidualParameters {
+  int64_t size;
+  Activation activation;
+  Input residual;
+  Output y;
+};
+
+}  // namespace tfbs::cuda
+
+#define TFBS_WINDOWS_FOR(X, suffix, T)                                        \
+  X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)   \
+  X(residual_##suffix, ResidualParameters, kHelperThreads, 1, AddResidual<T>) \
+  X(channelwise_##suffix, ChannelwiseArgs, kHelperThreads, 1, Channelwise<T>)
+#define TFBS_WINDOWS_KERNELS(X) TFBS_FOR_DTYPES(TFBS_WINDOWS_FOR, X)
+
+#endif  // TFBS_CUDA_KERNELS_WINDOWS_H_

@@ -1,0 +1,89 @@
+// Packed convolution, as a packed product on copies of its rows; depthwise convolution; pooling.
+#include "cuda/kernels/windows.h"
+
+#include <algorithm>
+
+#include "core/layout_plan.h"
+#include "cuda/launch/launchers.h"
+
+namespace tfbs::cuda {
+namespace {
+
+LaunchConfig ForEachElement(const char* kernel, DType dtype, int64_t elements) {
+  return {std::string(kernel) + Suffix(dtype), CeilDiv(elements, kHelperThreads), kHelperThreads};
+}
+
+// The rows are copied in batches, which take about as much memory as the images.
+struct PatchBatches {
+  static constexpr int64_t kFewestRows = 256;
+
+  const PackedConvArgs& args;
+  int64_t inputs, outputs, size;
+  Output patches;
+
+  PatchBatches(const PackedConvArgs& args, Workspace& workspace)
+      : args(args),
+        inputs(args.product.weights.index->inputs()),
+        outputs(args.product.weights.index->outputs()),
+        size(args.product.rows) {
+    if (args.IsProduct()) return;
+    const ConvGeometry& geometry = args.geometry;
+    const int64_t images =
+        geometry.batch * geometry.Volume(&ConvAxis::input) * args.channels + size * outputs;
+    size = std::min(size, std::max(kFewestRows, images / (inputs + 1)));
+    const DType dtype = args.product.x.dtype;
+    patches = {workspace.Take<char>(size * inputs * SizeOf(dtype)), dtype};
+  }
+
+  // Of the batch that starts at this row. A residual comes between it and the activation.
+  MatmulArgs Product(int64_t first) const {
+    MatmulArgs product = args.product;
+    product.rows = std::min(size, product.rows - first);
+    if (patches) product.x.data = patches.data;
+    if (product.y.data)
+      product.y.data = product.y.as<char>() + first * outputs * SizeOf(product.y.dtype);
+    if (args.residual) product.activation = Activation::kNone;
+    return product;
+  }
+};
+
+}  // namespace
+
+void Reserve(const PackedConvArgs& args, Workspace& workspace) {
+  if (args.product.rows == 0) return;
+  const PatchBatches batches(args, workspace);
+  // The last batch is smaller, and so may be cut into more segments.
+  Workspace for_last = workspace;
+  Reserve(batches.Product((args.product.rows - 1) / batches.size * batches.size), for_last);
+  Reserve(batches.Product(0), workspace);
+  if (for_last.bytes() > workspace.bytes()) workspace = for_last;
+}
+
+Status Launch(const PackedConvArgs& args, Workspace workspace, const Queue& queue) {
+  const PatchBatches batches(args, workspace);
+  const MatmulArgs& whole = args.product;
+  for (int64_t first = 0; first < whole.rows; first += batches.size) {
+    const MatmulArgs product = batches.Product(first);
+    if (batches.patches) {
+      TFBS_RETURN_IF_ERROR(
+          queue.Launch(ForEachElement("patches_", whole.x.dtype, product.rows * batches.inputs),
+                       PatchesParameters{args.geometry, args.channels, first, product.rows, whole.x,
+                                         args.gains, batches.patches}));
+    }
+    TFBS_RETURN_IF_ERROR(Launch(product, workspace, queue));
+  }
+  if (!args.residual) return {};
+  const int64_t size = whole.rows * batches.outputs;
+  return queue.Launch(ForEachElement("residual_", whole.y.dtype, size),
+                      ResidualParameters{size, whole.activation, args.residual, whole.y});
+}
+
+void Reserve(const ChannelwiseArgs&, Workspace&) {}
+
+Status Launch(const ChannelwiseArgs& args, Workspace, const Queue& queue) {
+  const int64_t size =
+      args.geometry.batch * args.geometry.Volume(&ConvAxis::output) * args.channels;
+  return queue.Launch(ForEachElement("channelwise_", args.x.dtype, size), args);
+}
+
+}  // namespace tfbs::cuda

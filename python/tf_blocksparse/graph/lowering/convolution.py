@@ -1,0 +1,110 @@
+"""Writes a convolution or a pooling: in our ops, or in stock ones."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.operations import Linear, Pool
+from tf_blocksparse.graph.ir.write import ReadConstant
+from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
+from tf_blocksparse.graph.lowering.switches import Emit
+from tf_blocksparse.ops import _windows as ops
+from tf_blocksparse.ops._conv import conv
+from tf_blocksparse.reference import _windows as reference
+from tf_blocksparse.reference._common import present
+from tf_blocksparse.reference._epilogue import activate
+
+
+def lower_convolution(linear: Linear, name: str, context: Context) -> Emit:
+    stock = functools.partial(_emit_stock, linear, context.target == "gpu")
+    if context.target == "stock":
+        return stock
+    packed: Tiles | Blocks | str
+    if not linear.is_depthwise:
+        packed = pack(linear, context)
+    elif context.target == "gpu":
+        packed = "it is on a GPU"
+    elif linear.weight.shape[-1] != linear.groups:
+        packed = "it has a depth multiplier"
+    else:
+        context.notes.gained(f"{linear.description}: fused")
+        return functools.partial(_emit_depthwise, linear)
+    if isinstance(packed, str):
+        context.notes.left(f"{linear.description}: left, as {packed}", name)
+        return stock
+    context.notes.gained(f"{linear.description}: {packed.words}")
+    return functools.partial(
+        _emit_tiles if isinstance(packed, Tiles) else _emit_blocks, linear, packed
+    )
+
+
+def _operands(linear: Linear, others: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
+    names = ["gains"] * linear.has_gains + ["residual"] * linear.has_residual
+    return dict(zip(names, others, strict=True))
+
+
+def _emit_tiles(linear: Linear, tiles: Any, read: ReadConstant, x: tf.Tensor, *others: Any) -> Any:
+    assert linear.window
+    scales, bias = (each and read(each) for each in (tiles.scales, linear.bias))
+    inputs = present(x=x, tiles=read(tiles.values), scales=scales, bias=bias)
+    inputs |= _operands(linear, others)
+    return ops.packed_conv(inputs, tiles.tiling, linear.window, linear.activation or "none")
+
+
+def _emit_depthwise(linear: Linear, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+    assert linear.window
+    filters = read(linear.weight.reshaped([*linear.window.taps, linear.groups]))
+    bias = linear.bias and read(linear.bias)
+    return ops.depthwise_conv(x, filters, bias, linear.window, linear.activation or "none")
+
+
+def _emit_blocks(linear: Linear, blocks: Any, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+    window = linear.window
+    assert window
+    return conv(
+        x,
+        read(blocks.values),
+        blocks.layout,
+        strides=window.strides,
+        padding=window.pads or "same",
+        dilations=window.dilations,
+        bias=linear.bias and read(linear.bias),
+        activation=linear.activation,
+    )
+
+
+def _emit_stock(linear: Linear, on_gpu: bool, read: ReadConstant, x: Any, *others: Any) -> Any:
+    bias = linear.bias and read(linear.bias)
+    return apply_kernel(linear, x, read(linear.weight), bias, on_gpu, **_operands(linear, others))
+
+
+def apply_kernel(
+    linear: Linear,
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    bias: tf.Tensor | None,
+    on_gpu: bool = False,
+    gains: tf.Tensor | None = None,
+    residual: tf.Tensor | None = None,
+) -> tf.Tensor:
+    """In stock ops."""
+    assert linear.window
+    if gains is not None:
+        x *= gains[:, *[None] * linear.window.rank]
+    y = reference.stock_conv(x, kernel, linear.window, linear.groups, pads_inside=on_gpu)
+    if bias is not None:
+        y = tf.nn.bias_add(y, tf.cast(bias, y.dtype))
+    return activate(y if residual is None else y + residual, linear.activation or "none")
+
+
+def lower_pool(pool: Pool, context: Context) -> Emit:
+    if context.target == "cpu":
+        context.notes.gained("pooling: threaded")
+        return lambda read, x: ops.pool(x, pool.kind, pool.window)
+    # For other targets, only `strides` makes one.
+    every = [slice(None, None, stride) for stride in pool.window.strides]
+    return lambda read, x: x[:, *every]

@@ -1,0 +1,125 @@
+"""Finds the fixed scales and offsets that follow a value: biases, batch norms and layer scales."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir import sizes, stock_ops
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.graph import Node, Value
+
+_LARGEST_SCALE = 1e15  # so that no sane weight overflows with it
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    """`result` is `y * scale + offset`, with one of each for a feature. None changes nothing."""
+
+    result: Value
+    nodes: list[Node]  # that compute it
+    scale: Array | None = None
+    offset: Array | None = None
+    largest_mean: float = 0.0  # of the offsets that came before a scale, in the units of `y`
+    last_offset: Array | None = None  # the part of `offset` that is no bias of `y`
+
+    def then(self, node: Node) -> Affine:
+        return dataclasses.replace(self, result=node.outputs[0], nodes=[*self.nodes, node])
+
+    def scaled(self, factor: Array) -> Affine:
+        scale = np.ones_like(factor) if self.scale is None else self.scale
+        offset, last = (None if x is None else x * factor for x in (self.offset, self.last_offset))
+        means = 0 if self.offset is None else self.offset / np.where(scale, scale, np.inf)
+        largest = max(self.largest_mean, float(np.max(np.abs(means))))
+        return Affine(self.result, self.nodes, scale * factor, offset, largest, last)
+
+    def shifted(self, term: Array, may_be_bias: bool = False) -> Affine:
+        offset = term if self.offset is None else self.offset + term
+        if may_be_bias and self.scale is None and self.offset is None:
+            return dataclasses.replace(self, offset=offset)
+        last = term if self.last_offset is None else self.last_offset + term
+        return dataclasses.replace(self, offset=offset, last_offset=last)
+
+
+def by_feature(y: Value, term: Value, features: int) -> Array | None:
+    """A constant that broadcasts to `y` as one number for each feature, which may span axes."""
+    if not term.constant or not 0 <= term.rank <= y.rank:
+        return None
+    tails = (y.axes[-count:] for count in range(1, y.rank + 1))
+    tail: Any = next((each for each in tails if sizes.product(each) == features), None)
+    own = term.constant.shape[-len(tail) :] if tail else ()
+    if not tail or math.prod(own) != term.size or sizes.broadcast_shapes([own, tail]) != tail:
+        return None
+    numbers = term.constant.array().astype(np.float64).reshape(own)
+    return np.broadcast_to(numbers, tail).reshape(features)
+
+
+def after(
+    y: Value,
+    features: int,
+    first: Node | None,
+    *,
+    through_reshapes: bool = True,
+    may_scale: bool = True,
+) -> Affine:
+    """As far as each step is the only reader of the one before. `first` is one that reads `y`."""
+    best = found = Affine(y, [])
+    node = first
+    while node and node.op and node.outputs:
+        x = found.result
+        if node.op == "Cast" and node.outputs[0].dtype in (y.dtype, tf.float32):
+            found = found.then(node)  # Under mixed precision, a batch norm is in float32.
+        elif stock_ops.is_reshape(node) and node.inputs[0] is x:
+            if not through_reshapes or x.dtype != y.dtype:
+                break
+            found = found.then(node)
+        else:
+            with np.errstate(all="ignore"):
+                step = _step(found, node, features)
+            if step is None or not _has_usable_scale(step, may_scale):
+                break
+            found = step
+        if found.result.dtype == y.dtype and not stock_ops.is_reshape(node):
+            best = found
+        node = found.result.sole_reader
+    return best
+
+
+def _has_usable_scale(found: Affine, may_scale: bool) -> bool:
+    return found.scale is None or (may_scale and bool((abs(found.scale) < _LARGEST_SCALE).all()))
+
+
+def _step(found: Affine, node: Node, features: int) -> Affine | None:
+    x = found.result
+    if node.op in stock_ops.BATCH_NORMS:
+        return _batch_norm(found, node, features)
+    if len(node.inputs) != 2 or not stock_ops.is_elementwise(node):
+        return None
+    if (numbers := by_feature(x, node.other_input(x), features)) is None:
+        return None
+    if node.op in stock_ops.ADDITIONS:
+        return found.then(node).shifted(numbers, may_be_bias=True)
+    if node.op == "Mul":
+        return found.then(node).scaled(numbers)
+    if node.op == "Sub" and node.inputs[0] is x:
+        return found.then(node).shifted(-numbers)
+    if node.op in stock_ops.DIVISIONS and node.inputs[0] is x:
+        return found.then(node).scaled(1 / numbers)
+    return None
+
+
+def _batch_norm(found: Affine, node: Node, features: int) -> Affine | None:
+    x, *parameters = node.inputs
+    is_fixed = not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
+    if x is not found.result or not is_fixed or node.attribute("data_format")[-1] != "C":
+        return None
+    arrays = [p.constant.array() for p in parameters if p.constant and p.shape == (features,)]
+    if len(arrays) != 4 or x.rank < 1 or x.axes[-1] != features:
+        return None
+    gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
+    scale = gain / np.sqrt(variance + node.attribute("epsilon"))
+    return found.then(node).shifted(-mean).scaled(scale).shifted(offset)

@@ -1,0 +1,1 @@
+"""The rules for convolutional networks. An image is `[batch, *sizes, channels]`."""

@@ -1,0 +1,112 @@
+"""Saves passes over an image, by giving elementwise work to our convolutions on the CPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build
+from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.operations import Linear, Window
+from tf_blocksparse.graph.rules import affine, simplify
+from tf_blocksparse.graph.rules.epilogues import activation_of
+from tf_blocksparse.graph.rules.images import windows
+from tf_blocksparse.layouts._tiling import TILE
+
+# `(x - mean) * scale` is exact near the mean, and `x * scale + offset` is not. Pixels are fine.
+_LARGEST_MEAN = 256
+
+
+def fuse(graph: Graph, context: Context) -> None:
+    if context.target != "cpu" or not any(map(windows.window_of, graph.walk())):
+        return
+    simplify.tidy(graph, context)  # for the sizes that the rules before this have proved equal
+    graph.refresh()
+    images, taken = windows.images_in(graph), set[Node]()
+    for node in list(graph.walk()):
+        if node not in taken and (x := next((x for x in node.inputs if x in images), None)):
+            taken.update(_scale_in_one_pass(x, node, images))
+    graph.refresh()
+    for node in list(graph.walk()):
+        if node.op in ("Add", "AddV2"):
+            _take_residual(node)
+        elif windows.convolution_of(node):
+            _take_gains(node)
+
+
+def _takes_operands(linear: Linear | None) -> bool:
+    return linear is not None and not linear.is_depthwise
+
+
+def _take_residual(addition: Node) -> None:
+    """The convolution that is added to another image takes that in, and the activation after it."""
+    for y, other in addition.inputs, addition.inputs[::-1]:
+        linear, node = windows.convolution_of(y.node), y.node
+        if not (node and linear and _takes_operands(linear)) or node.graph is not addition.graph:
+            continue
+        is_free = not linear.activation and not linear.has_residual and y.readers == [addition]
+        if not (is_free and windows.have_one_shape(y, other)):
+            continue
+        activation, result = activation_of(addition.outputs[0]) or (None, addition.outputs[0])
+        if result.graph is not node.graph:
+            activation, result = None, addition.outputs[0]
+        fused = dataclasses.replace(linear, has_residual=True, activation=activation)
+        result.replace(windows.apply(node.graph, fused, [*node.inputs, other], node.name))
+        return
+
+
+def _take_gains(node: Node) -> None:
+    """Squeeze-and-excitation multiplies each channel of each image by a gain."""
+    linear, product = windows.convolution_of(node), node.inputs[0]
+    if not (linear and _takes_operands(linear)) or product.op != "Mul":
+        return
+    for x, gains in product.inputs, product.inputs[::-1]:
+        if x.rank != product.rank or gains.constant or set(product.readers) != {node}:
+            continue
+        batch, *sizes, channels = x.axes
+        if gains.shape == (batch, *[1] * len(sizes), channels):
+            inputs = [x, build.reshape(node.graph, gains, (batch, channels))]
+            fused = dataclasses.replace(linear, has_gains=True)
+            node.outputs[0].replace(windows.apply(node.graph, fused, inputs, node.name))
+            return
+
+
+def _scale_in_one_pass(x: Value, first: Node, images: set[Value]) -> list[Node]:
+    """A batch norm that follows no convolution becomes a depthwise one. Gives its old nodes."""
+    channels = x.axes[-1]
+    # 16-bit filters would round the scale, and the offset would no longer cancel the mean.
+    if x.dtype != tf.float32 or not isinstance(channels, int) or not channels:
+        return []
+    found = affine.after(x, channels, first, through_reshapes=False)
+    if found.scale is None or found.offset is None or found.largest_mean > _LARGEST_MEAN:
+        return []
+    activation, result = activation_of(found.result) or (None, found.result)
+    if result.graph is not first.graph:
+        return []
+    y = _scaled(first.graph, x, found, activation, first.name)
+    result.replace(y)
+    images.add(y)
+    return found.nodes
+
+
+def _scaled(
+    graph: Graph, x: Value, found: affine.Affine, activation: str | None, name: str
+) -> Value:
+    assert found.scale is not None and found.offset is not None
+    shape, scale, offset = x.axes, found.scale, found.offset
+    batch, *sizes, _ = shape
+    positions = math.prod(size if isinstance(size, int) else 0 for size in sizes)
+    # Few channels would leave most of a vector idle, so several positions count as one.
+    if len(scale) < TILE and positions and positions % TILE == 0:
+        x = build.reshape(graph, x, (batch, positions // TILE, TILE * len(scale)))
+        scale, offset = np.tile(scale, TILE), np.tile(offset, TILE)
+    window = Window.of_one_tap([1] * (x.rank - 2))
+    weight = Constant.of(scale.reshape(*window.taps, 1, -1), x.dtype)
+    bias = Constant.of(offset.astype(np.float32))
+    linear = Linear(weight, bias, activation, window, groups=len(scale))
+    return build.reshape(graph, windows.apply(graph, linear, [x], name), shape)

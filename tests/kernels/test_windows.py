@@ -1,0 +1,257 @@
+"""Packed and depthwise convolution, and pooling."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from . import dense
+from .checks import DTYPES, assert_close, case_id, normal, pairwise, parameter, present
+from .dense_conv import Geometry, geometries
+from .layouts import Layout
+from .test_packed import QUANTIZED, tiles_of
+
+seeded = settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+ACTIVATIONS = ["none", "relu", "relu6", "hard_swish", "silu", "gelu"]
+GEOMETRIES = {
+    "3x3": Geometry((5, 7), (3, 3), (1, 1), (1, 1), "same"),
+    "stem": Geometry((11, 9), (5, 5), (2, 2), (1, 1), ((2, 2), (3, 1))),
+    "1x1": Geometry((3, 5), (1, 1), (1, 1), (1, 1), "same"),
+    "strided 1x1": Geometry((5, 6), (1, 1), (2, 2), (1, 1), "same"),
+    "padded 1x1": Geometry((2, 3), (1, 1), (1, 1), (1, 1), ((1, 0), (0, 2))),
+    "causal": Geometry((23,), (3,), (1,), (4,), ((8, 0),)),
+    "3-D": Geometry((3, 4, 5), (2, 3, 2), (1, 2, 1), (2, 1, 2), "same"),
+}
+
+
+def attributes_of(geometry, **more):
+    same = geometry.padding == "same"
+    return {
+        "strides": list(geometry.strides),
+        "dilations": list(geometry.dilations),
+        "padding": "same" if same else "explicit",
+        "pads": [] if same else np.ravel(geometry.padding).tolist(),
+        **more,
+    }
+
+
+def packed_kernel(rng, geometry, channels, outputs, dtype, int8, density=1.0):
+    """The op's inputs and attributes for random weights, and the kernel that they stand for."""
+    rows = math.prod(geometry.taps) * channels
+    grid = -(-rows // 16), -(-outputs // 16)
+    layout = Layout.of(rng.random(grid) < density, 16, (-rows % 16, -outputs % 16))
+    if int8:
+        tiles, matrix = tiles_of(layout, rng.integers(-128, 128, layout.shape, np.int8))
+        scales = (rng.random(outputs, np.float32) + 0.5) / np.float32(35 * rows**0.5)
+        inputs, matrix = {"tiles": tiles, "scales": scales}, matrix * dense.wide(scales)
+    else:
+        tiles, matrix = tiles_of(layout, normal(rng, layout.shape, dtype, 0, 3 * rows**-0.5))
+        inputs = {"tiles": tiles}
+    attributes = attributes_of(geometry, layout=layout.encode(), taps=list(geometry.taps))
+    return inputs, attributes, dense.wide(matrix).reshape(*geometry.taps, channels, outputs)
+
+
+def check_packed(backend, rng, geometry, x, outputs, int8, activation="none", **options):
+    dtype, (batch, *_, channels) = x.dtype.name, x.shape
+    density = options.get("density", 1.0)
+    inputs, attributes, kernel = packed_kernel(
+        rng, geometry, channels, outputs, dtype, int8, density
+    )
+    inputs |= present(x=x, bias=parameter(rng, (outputs,), dtype, options.get("bias")))
+    source = dense.wide(x)
+    if options.get("gains"):
+        inputs["gains"] = normal(rng, (batch, channels), dtype)
+        source = source * dense.wide(inputs["gains"])[:, *[None] * len(geometry.taps)]
+    z = geometry.conv(source, kernel) + dense.wide(inputs.get("bias", np.zeros(())))
+    if options.get("residual"):
+        inputs["residual"] = normal(rng, z.shape, dtype)
+        z = z + dense.wide(inputs["residual"])
+    y = backend.run("PackedConv", inputs, attributes | {"activation": activation})["y"]
+    assert_close(y, dense.activate(z, activation)[0], tolerance=QUANTIZED if int8 else None)
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        geometry=list(GEOMETRIES),
+        channels=[3, 24, 32, 48],
+        outputs=[8, 21, 64],
+        dtype=DTYPES,
+        int8=[False, True],
+        activation=ACTIVATIONS,
+        bias=[None, "same", "float32"],
+        residual=[False, True],
+        gains=[False, False, True],
+    ),
+    ids=case_id,
+)
+def test_packed_options(backend, rng, case):
+    case = dict(case)
+    geometry = GEOMETRIES[case.pop("geometry")]
+    x = normal(rng, (2, *geometry.sizes, case.pop("channels")), case.pop("dtype"))
+    check_packed(backend, rng, geometry, x, **case)
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_sparse_kernels_on_whole_tiles(backend, rng, name, dtype, int8):
+    x = normal(rng, (3, *GEOMETRIES[name].sizes, 64), dtype)
+    check_packed(backend, rng, GEOMETRIES[name], x, 32, int8, "relu", density=0.5, residual=True)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("channels", [5, 32])
+def test_many_row_blocks(backend, rng, channels, int8):
+    geometry = Geometry((13, 15), (3, 3), (1, 1), (1, 1), "same")
+    x = normal(rng, (3, *geometry.sizes, channels), "float32")
+    check_packed(backend, rng, geometry, x, 16, int8, residual=True)
+
+
+@seeded
+@given(geometries(), st.sampled_from([1, 7, 16, 32]), st.booleans(), st.integers(0, 2**31))
+def test_packed_on_any_geometry(backend, geometry, channels, int8, seed):
+    rng = np.random.default_rng(seed)
+    x = np.sign(normal(rng, (2, *geometry.sizes, channels), "float32"))
+    check_packed(backend, rng, geometry, x, 17, int8, bias="same")
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize("channels", [24, 32])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "stem"])
+def test_int8_keeps_the_images_of_a_batch_apart(backend, rng, name, channels):
+    geometry = GEOMETRIES[name]
+    inputs, attributes, _ = packed_kernel(rng, geometry, channels, 16, "float32", int8=True)
+    x = normal(rng, (4, *geometry.sizes, channels), "float32")
+    x[0] *= 1e6
+    x[2, 1, 1, 1], x[3] = np.nan, 0
+    alone, together = (
+        backend.run("PackedConv", inputs | {"x": images}, attributes)["y"] for images in (x[1:2], x)
+    )
+    np.testing.assert_array_equal(together[1:2], alone)
+    assert np.isfinite(together[0]).all()
+    assert np.isnan(together[2]).any()
+    assert not together[3].any()
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "pads", "made"),
+    [((0, 5), (0, 0), (0, 3)), ((2, 2), (0, 0), (2, 0)), ((2, 0), (2, 2), (2, 2))],
+    ids=["no images", "no outputs", "only padding"],
+)
+def test_empty_axes(backend, rng, shape, pads, made, int8):
+    geometry = Geometry(shape[1:], (3,), (1,), (1,), (pads,))
+    inputs, attributes, _ = packed_kernel(rng, geometry, 32, 32, "float32", int8)
+    x, bias = np.ones((*shape, 32), np.float32), normal(rng, (32,), "float32")
+    exact = np.broadcast_to(bias, (*made, 32))
+    y = backend.run("PackedConv", inputs | {"x": x, "bias": bias}, attributes)["y"]
+    np.testing.assert_array_equal(y, exact)
+    inputs = {"x": x, "filters": np.ones((3, 32), np.float32), "bias": bias}
+    y = backend.run("DepthwiseConv", inputs, attributes_of(geometry))["y"]
+    np.testing.assert_array_equal(y, exact)
+
+
+def check_depthwise(backend, rng, geometry, channels, dtype, activation="none", bias=None):
+    x = normal(rng, (2, *geometry.sizes, channels), dtype)
+    filters = normal(rng, (*geometry.taps, channels), dtype)
+    inputs = present(x=x, filters=filters, bias=parameter(rng, (channels,), dtype, bias))
+    z = geometry.conv(dense.wide(x), dense.wide(filters)[..., None] * np.eye(channels))
+    z = z + dense.wide(inputs.get("bias", np.zeros(())))
+    y = backend.run("DepthwiseConv", inputs, attributes_of(geometry, activation=activation))["y"]
+    assert_close(y, dense.activate(z, activation)[0])
+
+
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        geometry=list(GEOMETRIES),
+        channels=[3, 24, 32, 77],
+        dtype=DTYPES,
+        activation=ACTIVATIONS,
+        bias=[None, "same", "float32"],
+    ),
+    ids=case_id,
+)
+def test_depthwise_options(backend, rng, case):
+    check_depthwise(backend, rng, **case | {"geometry": GEOMETRIES[case["geometry"]]})
+
+
+@seeded
+@given(geometries(), st.integers(1, 40), st.integers(0, 2**31))
+def test_depthwise_on_any_geometry(backend, geometry, channels, seed):
+    check_depthwise(
+        backend, np.random.default_rng(seed), geometry, channels, "float32", bias="same"
+    )
+
+
+def pooled(geometry, x, kind):
+    """Explicit padding is zeros, and that of "same" does not count."""
+    fill = np.nan if geometry.padding == "same" else 0
+    padded = np.pad(dense.wide(x), [(0, 0), *geometry.pads(), (0, 0)], constant_values=fill)
+    taps = [padded[window] for _, window in geometry._windows()]
+    return (np.nanmax if kind == "max" else np.nanmean)(taps, 0)
+
+
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        geometry=["3x3", "stem", "strided 1x1", "padded 1x1"],
+        channels=[3, 32, 77],
+        dtype=DTYPES,
+        kind=["max", "mean"],
+    ),
+    ids=case_id,
+)
+def test_pooling(backend, rng, case):
+    geometry, kind = GEOMETRIES[case["geometry"]], case["kind"]
+    x = normal(rng, (2, *geometry.sizes, case["channels"]), case["dtype"], -1)
+    attributes = attributes_of(geometry, kind=kind, taps=list(geometry.taps))
+    assert_close(backend.run("Pool", {"x": x}, attributes)["y"], pooled(geometry, x, kind))
+
+
+def test_max_pooling_passes_nan_and_infinities(backend):
+    x = np.float32([[[1], [np.nan], [np.nan], [2], [-np.inf], [-np.inf], [np.inf]]])
+    attributes = attributes_of(Geometry((7,), (2,), (2,), (1,), "same"), taps=[2])
+    y = backend.run("Pool", {"x": x}, attributes)["y"]
+    np.testing.assert_array_equal(y.ravel(), [np.nan, np.nan, -np.inf, np.inf])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 19, 31, 70), (3, 5, 3), (1, 2, 3, 2, 32)])
+def test_image_mean(backend, rng, shape, dtype):
+    x, ones = normal(rng, shape, dtype, 3), [1] * (len(shape) - 2)
+    attributes = {"kind": "image_mean", "taps": ones, "strides": ones, "dilations": ones}
+    exact = dense.wide(x).mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+    assert_close(backend.run("Pool", {"x": x}, attributes)["y"], exact)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes", "message"),
+    [
+        ({"x": (1, 5, 7, 9)}, {}, "x must have 16 channels"),
+        ({"x": (1, 5, 16)}, {}, "x must have rank 4"),
+        ({"residual": (1, 5, 6, 16)}, {}, "residual must"),
+        ({"gains": (2, 16)}, {}, "gains must"),
+        ({"tiles": (8, 16, 16)}, {}, "the packed weights must"),
+        ({}, {"taps": [5, 1]}, "144 inputs must be a multiple of the 5 taps"),
+        ({}, {"taps": [9]}, "the number of axes of taps"),
+        ({}, {"taps": [0, 3]}, "taps must be"),
+        ({"x": (1, 0, 7, 16)}, {"padding": "explicit"}, "larger than the padded image"),
+    ],
+)
+def test_bad_arguments(backend, rng, inputs, attributes, message):
+    good, own, _ = packed_kernel(rng, GEOMETRIES["3x3"], 16, 16, "float32", int8=False)
+    given = {name: np.zeros(s, np.float32) for name, s in ({"x": (1, 5, 7, 16)} | inputs).items()}
+    with pytest.raises(ValueError, match=message):
+        backend.call("PackedConv", good | given, own | attributes)
