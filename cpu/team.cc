@@ -20,6 +20,11 @@ constexpr auto kPatience = std::chrono::microseconds(200);
 // A helper that takes longer than this to start is probably queued behind a busy thread.
 constexpr auto kLate = std::chrono::microseconds(60);
 
+// The tasks that are left of one worker's share. It has a cache line to itself.
+struct alignas(64) Share {
+  std::atomic<int64_t> begin, end, left;
+};
+
 }  // namespace
 
 // The tasks of all loops are numbered in one rising sequence. The members that are not atomic
@@ -32,12 +37,14 @@ struct Team::State : std::enable_shared_from_this<State> {
     threads->schedule([state = shared_from_this()] { state->Help(); });
   }
 
-  // Takes a free worker's slot, and runs tasks until none is left. False if there is no slot.
-  bool Work(bool is_helper) {
+  // Takes a free worker's slot, if it can the one in `worker`, and runs tasks until none is left.
+  // False if there is no slot.
+  bool Work(bool is_helper, int& worker) {
     const int places = workers;
-    int worker = 0;
-    while (worker < places && slots[worker].exchange(true)) ++worker;
-    if (worker == places) return false;
+    int tries = 0;
+    while (tries < places && slots[(worker + tries) % places].exchange(true)) ++tries;
+    if (tries == places) return false;
+    worker = (worker + tries) % places;
     ++working;
     for (int64_t number = next, joined = -1; number < end && worker < workers;) {
       if (!next.compare_exchange_weak(number, number + 1)) continue;
@@ -64,10 +71,11 @@ struct Team::State : std::enable_shared_from_this<State> {
   void Help() {
     std::fenv_t own;
     std::fegetenv(&own);
+    int worker = 1;
     for (auto busy = Clock::now(); Clock::now() - busy < kPatience;) {
       if (next >= end) {
         std::this_thread::yield();
-      } else if (Work(true)) {
+      } else if (Work(true, worker)) {
         busy = Clock::now();
       } else {
         break;
@@ -130,8 +138,27 @@ void Team::For(int64_t count, int workers, const Task& task) {
   state.workers = workers;
   state.end += count;
   for (int missing = workers - 1 - state.helpers; missing > 0; --missing) state.Summon();
-  while (state.next < state.end && !state.Work(false)) std::this_thread::yield();
+  for (int worker = 0; state.next < state.end && !state.Work(false, worker);) {
+    std::this_thread::yield();
+  }
   state.Wait();
+}
+
+void Team::ForInShares(int64_t count, int workers, const Task& task) {
+  workers = std::min<int64_t>(workers, count);
+  if (workers <= 1) return For(count, workers, task);
+  std::vector<Share> shares(workers);
+  for (int i = 0; i < workers; ++i) {
+    shares[i].begin = count * i / workers;
+    shares[i].end = count * (i + 1) / workers;
+    shares[i].left = shares[i].end - shares[i].begin;
+  }
+  // There are as many turns as tasks, so each finds one. Another's share is taken from its end.
+  For(count, workers, [&](int64_t, int worker) {
+    int owner = worker;
+    while (shares[owner].left-- <= 0) owner = (owner + 1) % workers;
+    task(owner == worker ? shares[owner].begin++ : --shares[owner].end, worker);
+  });
 }
 
 }  // namespace tfbs::cpu

@@ -20,6 +20,9 @@ class Team {
 
   // Runs tasks 0 to count - 1, started in that order, on workers 0 to workers - 1.
   void For(int64_t count, int workers, const Task& task);
+  // The same in any order. Each worker starts on its own share of neighbouring tasks, and so finds
+  // in its cache the part of an image that it wrote in the op before.
+  void ForInShares(int64_t count, int workers, const Task& task);
 
  private:
   struct State;

@@ -4,6 +4,7 @@
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tensorflow/core/platform/threadpool.h"
+#include "tf_ops/buffer_pool.h"
 #include "tf_ops/register_kernel.h"
 #include "xla/stream_executor/stream.h"
 
@@ -56,7 +57,7 @@ class Kernel : public tf::OpKernel {
     }
     tf::Tensor workspace;
     if (const int64_t bytes = WorkspaceBytes(context, node.op(), inputs, outputs)) {
-      OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_INT8, {bytes}, &workspace));
+      OP_REQUIRES_OK(context, AllocateTensor(context, tf::DT_INT8, {bytes}, {}, workspace));
     }
     OP_REQUIRES_OK(context,
                    ToTensorFlow(Run(context, node.op(), inputs, outputs, workspace.data())));
@@ -74,10 +75,29 @@ class Kernel : public tf::OpKernel {
     }
     tf::TensorShape shape;
     TF_RETURN_IF_ERROR(tf::TensorShape::BuildTensorShape(output.shape, &shape));
-    tf::Tensor* tensor = nullptr;
-    TF_RETURN_IF_ERROR(context->forward_input_or_allocate_output(donors, index, shape, &tensor));
-    output.data = tensor->data();
+    for (int donor : donors) {
+      tf::Tensor* tensor = nullptr;
+      if (!context->forward_input_to_output_with_shape(donor, index, shape, &tensor)) continue;
+      output.data = tensor->data();
+      return absl::OkStatus();
+    }
+    tf::Tensor tensor;
+    TF_RETURN_IF_ERROR(AllocateTensor(context, context->expected_output_dtype(index), shape,
+                                      context->output_alloc_attr(index), tensor));
+    output.data = tensor.data();
+    context->set_output(index, std::move(tensor));
     return absl::OkStatus();
+  }
+
+  static absl::Status AllocateTensor(tf::OpKernelContext* context, tf::DataType dtype,
+                                     const tf::TensorShape& shape,
+                                     tf::AllocatorAttributes attributes, tf::Tensor& tensor) {
+    const int64_t bytes = shape.num_elements() * tf::DataTypeSize(dtype);
+    if (tf::Allocator* pool = BufferPoolFor(context->device()->GetAllocator(attributes), bytes)) {
+      tensor = tf::Tensor(pool, dtype, shape);
+      if (tensor.IsInitialized()) return absl::OkStatus();
+    }
+    return context->allocate_temp(dtype, shape, &tensor, attributes);
   }
 
   Node node_;

@@ -53,9 +53,10 @@ TFBS_INLINE Vec Tanh(Vec x) {
 
 TFBS_INLINE Vec GeluLogit(Vec z) { return z * Fma(z * z, Splat(kGeluCubic), Splat(kGeluLinear)); }
 
-// NaN passes.
-TFBS_INLINE Vec Relu(Vec x) { return x < 0.0f ? Vec{} : x; }
-TFBS_INLINE Vec Relu6(Vec x) { return Relu(x > 6.0f ? Splat(6) : x); }
+// NaN passes these.
+TFBS_INLINE Vec Clamp(Vec x, Vec least, Vec most) { return AtMost(AtLeast(x, least), most); }
+TFBS_INLINE Vec Relu(Vec x) { return AtLeast(x, Vec{}); }
+TFBS_INLINE Vec Relu6(Vec x) { return Clamp(x, Vec{}, Splat(6)); }
 
 // Calls `loop` with a function from a vector to its activation, so that the loop has no branch.
 template <class Loop>

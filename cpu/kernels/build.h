@@ -15,6 +15,7 @@
   X(SampledMatmul, SampledMatmulJob)        \
   X(Conv, ConvJob)                          \
   X(ConvFilterGrad, ConvFilterGradJob)      \
+  X(DirectConv, DirectConvJob)              \
   X(ImagePeaks, PanelJob)                   \
   X(Channelwise, ChannelwiseJob)            \
   X(ImageMean, ChannelwiseJob)              \

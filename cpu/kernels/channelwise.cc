@@ -37,6 +37,17 @@ class ChannelwiseTask {
     const int64_t channels = args_.channels;
     const int64_t image_size = args_.geometry.Volume(&ConvAxis::input) * channels;
     const T* const zeros = static_cast<const T*>(job_.zeros);
+    if (count == kPositions && walk.AreInside(kPositions)) {
+      const T* const image = args_.x.as<const T>() + walk.image() * image_size;
+      const int64_t step = args_.geometry.axes[2].stride * channels;
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        const T* const first = image + walk.Position(tap) * channels;
+#pragma GCC unroll 6
+        for (int i = 0; i < kPositions; ++i) sources_[tap * kPositions + i] = first + i * step;
+      }
+      for (int i = 0; i < kPositions; ++i, walk.Next()) shares_[i] = taps_;
+      return;
+    }
     for (int i = 0; i < kPositions; ++i) {
       const T* const image = args_.x.as<const T>() + walk.image() * image_size;
       const T** const own = sources_ + i;
@@ -69,6 +80,17 @@ class ChannelwiseTask {
 #pragma GCC unroll 6
       for (int i = 0; i < kPositions; ++i) results[i][v] = start;
     }
+    // The next positions read on from the last line of taps, or with a stride from the last two.
+    const int64_t line = args_.geometry.axes[2].taps, stride = args_.geometry.axes[2].stride;
+    const int64_t ahead = (kPositions * stride * channels + channel) * sizeof(T);
+    const auto fetch = [&](int64_t tap) {
+#pragma GCC unroll 6
+      for (int i = 0; i < kPositions; ++i) Prefetch(sources_[tap * kPositions + i], ahead);
+    };
+    fetch(taps_ - 1);
+    if (stride > 1 && line > 1 && taps_ > line) {
+      fetch(taps_ - 2), fetch(taps_ - 1 - line), fetch(taps_ - 2 - line);
+    }
     const T* const* sources = sources_;
     for (int64_t tap = 0, at = channel; tap < taps_; ++tap, at += channels, sources += kPositions) {
       Vec weights[kVectors] = {};
@@ -92,6 +114,7 @@ class ChannelwiseTask {
     }
     const auto write = [&](auto activate) {
       for (int i = 0; i < count; ++i) {
+        Prefetch(y + i * channels + channel, kPositions * channels * sizeof(T));
 #pragma GCC unroll 2
         for (int v = 0; v < kVectors; ++v) {
           Store(y + i * channels + channel + v * kLanes, activate(finished[i][v]), lanes);

@@ -58,6 +58,7 @@ struct PanelJob {
   const int32_t *starts, *sources;  // as in Panels; null for dense matrices, which are not packed
   int64_t x_stride, weights_stride;
   bool x_transposed;
+  bool is_convolution;
   Input residual;  // optional; is added before the activation
   Patches patches;
   const RowBlock* blocks;
@@ -67,6 +68,16 @@ struct PanelJob {
   Scratch<float> steps;   // of the rows of the block
   Scratch<float> sums;    // [kSpan, rows, kTileSide]
   Scratch<int64_t> held;  // which row block the worker has packed
+};
+
+// A task is some rows, with a slice of the panels.
+struct DirectConvJob {
+  static constexpr int kMostRows = 6;  // of a microkernel
+
+  PanelJob panels;
+  int64_t task_rows, slice_panels;
+  const float* zeros;          // one for each channel
+  Scratch<const float*> rows;  // [taps, kMostRows]: what each tap of each row reads
 };
 
 }  // namespace tfbs::cpu

@@ -356,7 +356,8 @@ class PanelProduct {
 
   // Of the microkernel for the rows from this one on, which may have a few too many.
   int Height(int64_t row) const {
-    int index = 0;
+    // That for one row sums in another order, and an image must not depend on its batch.
+    int index = job_.is_convolution && !job_.args.weights.scales;
     while (kHeights[index] < Rows(row)) ++index;
     return kHeights[index];
   }

@@ -37,6 +37,10 @@ class WindowWalk {
 
   // Whether every tap lies in the image.
   TFBS_INLINE bool IsInside() const { return is_line_inside_ && start_ >= 0 && start_ < room_[2]; }
+  // The same of this position and the next ones, which then lie on one line.
+  TFBS_INLINE bool AreInside(int count) const {
+    return IsInside() && start_ + (count - int64_t{1}) * axes_[2].stride < room_[2];
+  }
   // What a tap reads, if the window is inside.
   TFBS_INLINE int64_t Position(int64_t tap) const { return line_ + start_ + shifts_[tap]; }
 

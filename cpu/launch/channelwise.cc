@@ -23,7 +23,8 @@ void Launch(const ChannelwiseArgs& args, Context& context) {
   context.Clear({zeros, DType::kFloat32}, args.channels);
   job.zeros = zeros;
   job.sources = context.TakeScratch<const void*>(workers, geometry.taps() * kPositions);
-  context.Run(context.build.Channelwise, job, CeilDiv(positions, job.task_positions), workers);
+  context.RunInShares(context.build.Channelwise, job, CeilDiv(positions, job.task_positions),
+                      workers);
 }
 
 }  // namespace tfbs::cpu

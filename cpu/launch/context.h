@@ -53,6 +53,13 @@ struct Context {
     if (team) team->For(tasks, workers, [kernel, &job](int64_t i, int w) { kernel(job, i, w); });
   }
 
+  // For tasks whose neighbours read the same memory.
+  template <class Job>
+  void RunInShares(Kernel<Job>* kernel, const Job& job, int64_t tasks, int workers) const {
+    if (!team) return;
+    team->ForInShares(tasks, workers, [kernel, &job](int64_t i, int w) { kernel(job, i, w); });
+  }
+
   const Build& build;
   Workspace workspace;
   int threads;

@@ -127,28 +127,78 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 
-// `job` has only what a convolution adds to the product.
-void LaunchProduct(const MatmulArgs& args, PanelJob job, Context& context) {
+PanelJob JobFor(const MatmulArgs& args) {
   const LayoutPlan& plan = *args.weights.index;
   const BlockLines& lines = plan.lines(args.weights.transpose);
-  if (args.rows == 0 || lines.outputs == 0) return;
+  PanelJob job{};
   job.args = args;
   job.outputs = lines.outputs;
   job.x_stride = lines.inputs;
   job.weights_stride = plan.outputs();
-  int64_t weights = int64_t{lines.inputs} * lines.outputs;
   if (args.weights.packing == Packing::kTiles) {
     const Panels& panels = Panels::Of(plan);
     job.starts = panels.starts.data();
     job.sources = panels.sources.data();
-    weights = panels.sources.size() * kTileSize;
   }
-  PanelLaunch launch(job, context, args.rows, args.groups.count, lines.inputs, weights);
+  return job;
+}
+
+// Of one group.
+int64_t CountWeights(const PanelJob& job) {
+  if (!job.starts) return job.x_stride * job.outputs;
+  return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
+}
+
+// False if the convolution is faster as a product on packed rows. The batch plays no part in that,
+// since the two differ in the last bits.
+bool LaunchDirectly(PanelJob job, Context& context) {
+  // Two slices fit a common L2 cache, beside the rows.
+  constexpr int64_t kSliceBytes = 160 << 10;
+  constexpr int kRows = DirectConvJob::kMostRows;
+  if (job.args.weights.values.dtype != DType::kFloat32) return false;
+  const ImageWindow& window = job.patches.window;
+  const int64_t panels = CeilDiv(job.outputs, kTileSide), rows = job.args.rows;
+  const int64_t bytes = 4 * CountWeights(job);
+  // Wide vectors take four panels at once.
+  const int64_t together = std::min<int64_t>(panels, context.build.lanes < kTileSide ? 1 : 4);
+  const int64_t fitting = panels * kSliceBytes / std::max<int64_t>(bytes, 1);
+  const bool is_gathered = job.patches.gather == Patches::Gather::kElements;
+  if (fitting < (is_gathered ? panels : together)) return false;
+
+  const int workers =
+      context.Workers((rows + 8.0) * (bytes / 4 + 8 * job.outputs) / context.build.lanes);
+  const int64_t tasks = workers == 1 ? 1 : kTasksPerWorker * workers;
+  // A slice is read from further away once for each task, so a task needs this many rows.
+  const int64_t fewest_rows = fitting < panels ? 16 * kRows : 4 * kRows;
+  const int64_t most_parts = std::max<int64_t>(rows / fewest_rows, 1);
+  const int64_t slices =
+      std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
+  DirectConvJob direct{};
+  direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
+  const int64_t parts = std::min(most_parts, CeilDiv(tasks, CeilDiv(panels, direct.slice_panels)));
+  direct.task_rows = RoundUp(CeilDiv(rows, parts), kRows);
+  float* const zeros = context.workspace.Take<float>(window.channels);
+  context.Clear({zeros, DType::kFloat32}, window.channels);
+  direct.zeros = zeros;
+  direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
+  job.patches.rows =
+      context.TakeScratch<float>(workers, is_gathered * (kRows * job.x_stride + kMostLanes));
+  direct.panels = job;
+  context.RunInShares(context.build.DirectConv, direct,
+                      CeilDiv(rows, direct.task_rows) * CeilDiv(panels, direct.slice_panels),
+                      workers);
+  return true;
+}
+
+void LaunchProduct(const PanelJob& job, Context& context) {
+  const MatmulArgs& args = job.args;
+  const int64_t inputs = job.x_stride, weights = CountWeights(job);
+  PanelLaunch launch(job, context, args.rows, args.groups.count, inputs, weights);
   if (context.sizing()) return;
   int64_t row = 0;
   for (int64_t group = 0; group < args.groups.count; ++group) {
     const int64_t rows = SizeOfGroup(args.groups, group, args.rows);
-    launch.Add({row, rows, lines.inputs, row * lines.inputs, group * weights, group * job.outputs});
+    launch.Add({row, rows, inputs, row * inputs, group * weights, group * job.outputs});
     row += rows;
   }
   for (const Output& result : {args.y, args.preactivation}) {
@@ -161,15 +211,20 @@ void LaunchProduct(const MatmulArgs& args, PanelJob job, Context& context) {
 
 }  // namespace
 
-void LaunchPanels(const MatmulArgs& args, Context& context) { LaunchProduct(args, {}, context); }
+void LaunchPanels(const MatmulArgs& args, Context& context) {
+  const PanelJob job = JobFor(args);
+  if (args.rows > 0 && job.outputs > 0) LaunchProduct(job, context);
+}
 
 void Launch(const PackedConvArgs& args, Context& context) {
-  PanelJob job{};
+  PanelJob job = JobFor(args.product);
+  if (args.product.rows == 0 || job.outputs == 0) return;
+  job.is_convolution = true;
   job.residual = args.residual;
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
-  LaunchProduct(args.product, job, context);
+  if (!LaunchDirectly(job, context)) LaunchProduct(job, context);
 }
 
 // For each group this is a product too: of its rows of a, transposed, and its rows of b.

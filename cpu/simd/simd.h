@@ -117,6 +117,21 @@ TFBS_INLINE Vec Keep(Vec v, int count) { return Iota() < count ? v : Vec{}; }
 
 TFBS_INLINE Vec Abs(Vec v) { return Vec(Bits(v) & 0x7FFFFFFF); }
 
+// NaN in `v` passes. GCC would compare and blend, where x86 has one instruction for each.
+#if defined(__AVX2__) && !defined(TFBS_PLAIN_DOT)
+TFBS_INLINE Vec AtLeast(Vec v, Vec least) {
+  asm("vmaxps %0, %1, %0" : "+v"(v) : "v"(least));
+  return v;
+}
+TFBS_INLINE Vec AtMost(Vec v, Vec most) {
+  asm("vminps %0, %1, %0" : "+v"(v) : "v"(most));
+  return v;
+}
+#else
+TFBS_INLINE Vec AtLeast(Vec v, Vec least) { return v < least ? least : v; }
+TFBS_INLINE Vec AtMost(Vec v, Vec most) { return v > most ? most : v; }
+#endif
+
 // Lane i of the result is lane Pattern::From(i) of a and b laid end to end.
 template <class Pattern, int... kLane>
 TFBS_INLINE Vec Shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {

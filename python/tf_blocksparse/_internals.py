@@ -448,6 +448,15 @@ def _callees(op: tf.Operation) -> dict[str, list[str]]:
     return {name: [each.name for each in tf.nest.flatten(op.get_attr(name))] for name in named}
 
 
+def call_flat(function: Any, arrays: Sequence[Any]) -> Any:
+    """Calls a concrete function on arrays that fit it. The public call checks that again."""
+    tensors = [
+        array if type(array) is EagerTensor else tf.convert_to_tensor(array, given.dtype)
+        for array, given in zip(arrays, function.inputs, strict=False)
+    ]
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def functions_of(op: tf.Operation) -> dict[str, list[Any]]:
     """The graphs that its attributes name."""
     return {

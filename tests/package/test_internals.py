@@ -23,6 +23,16 @@ def dense(**options):
     return layer
 
 
+def test_a_flat_call_gives_the_structure_and_the_gradient():
+    gain = tf.Variable(3.0)
+    specs = [tf.TensorSpec([None, 3]), tf.TensorSpec([], tf.int64)]
+    function = tf.function(lambda x, n: {"y": x * gain, "n": [n]}).get_concrete_function(*specs)
+    with tf.GradientTape() as tape:
+        result = _internals.call_flat(function, [tf.constant(X), np.array(7, np.int32)])
+    assert result["n"][0] == 7
+    assert tape.gradient(result["y"], gain) == X.sum()
+
+
 def test_no_other_module_reaches_for_a_private_name():
     files = Path(bs.__file__).parent.rglob("*.py")
     assert [file.name for file in files if re.search(PRIVATE, file.read_text())] == [

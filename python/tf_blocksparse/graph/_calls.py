@@ -168,6 +168,19 @@ def _input(declared: Any, given: Any) -> Input:
     return Input(value, spec, declared if fits else None)
 
 
+def plain_arrays(args: Sequence[Any]) -> tuple[Hashable, list[Any]] | None:
+    """If they are eager tensors and arrays, alone or in dicts: their kinds, and those in order."""
+    names = [tuple(sorted(each)) if type(each) is dict else None for each in args]
+    arrays = [
+        array
+        for each, keys in zip(args, names, strict=True)
+        for array in ([each] if keys is None else [each[key] for key in keys])
+    ]
+    if any(type(x) not in (_internals.EagerTensor, np.ndarray) for x in arrays):
+        return None
+    return (*names, *[(type(x), x.dtype, *x.shape) for x in arrays]), arrays
+
+
 def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
     """Of any dicts, lists and tuples, transformers' outputs among them."""
     if isinstance(structure, Mapping | list | tuple):

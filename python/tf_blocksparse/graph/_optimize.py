@@ -8,14 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_blocksparse import _internals
 from tf_blocksparse.graph import _export, _trial
-from tf_blocksparse.graph._calls import Call, Declared
+from tf_blocksparse.graph._calls import Call, Declared, plain_arrays
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
 from tf_blocksparse.graph._traces import Trace, Traces
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._payoff import has_gpu
+from tf_blocksparse.ops._portable import is_portable
 
 Report = Callable[[str], Any] | None
+_MOST_SHORTCUTS = 1024
 
 
 def optimize(
@@ -103,12 +106,20 @@ class Optimized:
 
     @_not_converted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Matching arguments to a trace takes a tenth of a MobileNet's time, so it is remembered.
+        is_usual = not kwargs and tf.executing_eagerly() and not is_portable()
+        kinds, arrays = (is_usual and plain_arrays(args)) or (None, [])
+        if known := self._traces.shortcuts.get(kinds):
+            self._last, trace = known
+            return _internals.call_flat(trace.function, arrays)
         call = self._as_call(args, kwargs)
         trace = self._traces.get(call, is_handed_out=not tf.executing_eagerly())
         values = [each.value for each in call.inputs]
         for each in call.inputs:
             each.value = None  # `export` needs only their specs
         self._last = call
+        if kinds and len(self._traces.shortcuts) < _MOST_SHORTCUTS:
+            self._traces.shortcuts[kinds] = call, trace
         return trace.function(*values)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:

@@ -79,6 +79,7 @@ class Traces:
         """Forgets the rewrites, and their packed weights."""
         self.int8, self.store = int8, Store()
         self._traces: dict[Hashable, Trace] = {}
+        self.shortcuts: dict[Hashable, tuple[Call, Trace]] = {}  # the caller's, until one changes
 
     def get(self, call: Call, is_handed_out: bool = False) -> Trace:
         key = is_portable(), call.key(lambda x: x.general)
@@ -145,4 +146,5 @@ class Traces:
                 "of yours, already holds as a constant. Make the call that writes it first."
             )
         self._written |= keys
+        self.shortcuts = {}
         self._traces = {k: trace for k, trace in self._traces.items() if not trace.frozen & keys}
