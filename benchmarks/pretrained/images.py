@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from benchmarks.harness import check
+from benchmarks.harness import Run, check, normal, traced
 from benchmarks.pretrained import converted, photographs, presets
 from benchmarks.pretrained.optimized import error, race
 
 APPLICATIONS = "ResNet50", "MobileNetV2", "EfficientNetB0"
+LAYERS = (56, 64), (28, 128), (14, 256), (7, 512)  # sides and channels
+REPEATS = 8
 
 
 def application(name: str) -> Any:
@@ -52,8 +56,15 @@ def _against_peers(name: str, sst2: Path | None, rounds: int) -> Iterator[str]:
         contenders = ours | floats | converted.int8_peers(model, images)
         runs = {peer: functools.partial(function, x) for peer, function in contenders.items()}
         yield f"a batch of {batch}: {race(dict(runs), rounds)}"
-    sizes = [sum(v.numpy().nbytes for v in ours[each].variables) / 1e6 for each in list(ours)[1:]]
-    yield f"weights: {sizes[0]:.1f} MB, and {sizes[1]:.1f} MB in int8"
+    sizes = [_megabytes(ours[each]) for each in ("optimize", "optimize int8")]
+    yield f"export: {sizes[0]:.1f} MB, and {sizes[1]:.1f} MB in int8"
+
+
+def _megabytes(optimized: Any) -> float:
+    """Of its export."""
+    with tempfile.TemporaryDirectory() as folder:
+        optimized.export(folder)
+        return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file()) / 1e6
 
 
 def resnet_accuracy(sst2: Path | None, rounds: int) -> Iterator[str]:
@@ -67,7 +78,34 @@ def resnet_accuracy(sst2: Path | None, rounds: int) -> Iterator[str]:
     yield f"int8 on {len(exact)} crops: agreement {agreement:.1%}, error {error(logits, exact):.3f}"
 
 
+def sparse_layer(sst2: Path | None, rounds: int) -> Iterator[str]:
+    """The 3 x 3 layers of ResNet50, with a quarter of their blocks of 16 and with all."""
+    for batch, (side, channels), quantize in itertools.product((1, 8), LAYERS, (None, "int8")):
+        x, runs = normal([batch, side, side, channels]), {}
+        for name, density in ("dense", 1.0), ("25%", 0.25):
+            layout = bs.BlockLayout.random((channels, channels), 16, density, seed=0)
+            filters = normal([3, 3, *layout.weight_shape], stddev=(9 * channels * density) ** -0.5)
+            packed = bs.prepack(filters, layout, quantize=quantize)
+            layer = functools.partial(bs.conv, filters=packed, padding="same")
+            check(name, layer(x), [np.float64(tf.nn.conv2d(x, packed.unpack(), 1, "SAME"))], 0.02)
+            runs[name] = _repeated(layer, x)
+        shape = f"{batch} x {side} x {side} x {channels}"
+        yield f"{shape} in {quantize or 'float32'}, {REPEATS} times: {race(runs, rounds)}"
+
+
+def _repeated(layer: Any, x: tf.Tensor) -> Run:
+    """One after another in one graph, since a call of it takes longer than a sparse layer."""
+
+    def each_in_turn(x: tf.Tensor) -> tf.Tensor:
+        for _ in range(REPEATS):
+            x = layer(x)
+        return x
+
+    return traced(each_in_turn, x)
+
+
 PARTS: dict[str, Any] = {
     **{name.lower(): functools.partial(_against_peers, name) for name in APPLICATIONS},
     "resnet50-accuracy": resnet_accuracy,
+    "sparse-conv": sparse_layer,
 }

@@ -14,16 +14,26 @@ TFBS_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
   return sum;
 }
 
+// e^x is fraction * power, for x from -87 to 89. From 88.4 on, the power is infinite.
+struct ExpParts {
+  TFBS_INLINE explicit ExpParts(Vec x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
+    const Vec shifted = Fma(x, Splat(1.44269504f), Splat(kRounder));
+    const Vec n = shifted - kRounder;
+    // ln 2 in two parts, the first of which multiplies n exactly.
+    const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
+    fraction = Polynomial(r, 0.00139411184f, 0.00836916294f, 0.0416663528f, 0.166665051f, 0.5f,
+                          1.0f, 1.0f);
+    power = Vec(Bits(shifted) << 23);
+  }
+
+  Vec fraction, power;
+};
+
 // e^x for x <= 0, and 0 where that is subnormal. NaN passes.
 TFBS_INLINE Vec ExpOfNegative(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
-  const Vec shifted = Fma(x, Splat(1.44269504f), Splat(kRounder));
-  const Vec n = shifted - kRounder;
-  // ln 2 in two parts, the first of which multiplies n exactly.
-  const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
-  const Vec fraction =
-      Polynomial(r, 0.00139411184f, 0.00836916294f, 0.0416663528f, 0.166665051f, 0.5f, 1.0f, 1.0f);
-  return x < -87.0f ? Vec{} : fraction * Vec(Bits(shifted) << 23);
+  const ExpParts e(x);
+  return x < -87.0f ? Vec{} : e.fraction * e.power;
 }
 
 TFBS_INLINE Vec Bell(Vec x) { return ExpOfNegative(x * x * -0.5f); }
@@ -58,6 +68,11 @@ TFBS_INLINE Vec Clamp(Vec x, Vec least, Vec most) { return AtMost(AtLeast(x, lea
 TFBS_INLINE Vec Relu(Vec x) { return AtLeast(x, Vec{}); }
 TFBS_INLINE Vec Relu6(Vec x) { return Clamp(x, Vec{}, Splat(6)); }
 
+TFBS_INLINE Vec TimesSigmoid(Vec z, Vec logit) {
+  const ExpParts e(Clamp(-logit, Splat(-87), Splat(89)));
+  return z / Fma(e.fraction, e.power, Splat(1));
+}
+
 // Calls `loop` with a function from a vector to its activation, so that the loop has no branch.
 template <class Loop>
 TFBS_INLINE auto WithActivation(Activation activation, Loop loop) {
@@ -73,14 +88,34 @@ TFBS_INLINE auto WithActivation(Activation activation, Loop loop) {
     case Activation::kGelu:
       return loop([](Vec z) { return z * NormalCdf(z, Bell(z)); });
     case Activation::kSilu:
-      return loop([](Vec z) { return z * Sigmoid(z); });
+      return loop([](Vec z) { return TimesSigmoid(z, z); });
     default:
-      return loop([](Vec z) { return z * Sigmoid(GeluLogit(z)); });
+      return loop([](Vec z) { return TimesSigmoid(z, GeluLogit(z)); });
   }
 }
 
 TFBS_INLINE Vec Activate(Activation activation, Vec z) {
   return WithActivation(activation, [z](auto activate) { return activate(z); });
+}
+
+// An activation in two parts: a clamp, which a microkernel can apply in its registers, and the
+// rest.
+struct ActivationAsClamp {
+  TFBS_INLINE explicit ActivationAsClamp(Activation activation) {
+    const bool is_relu = activation == Activation::kRelu || activation == Activation::kRelu6;
+    least = is_relu ? 0 : -__builtin_inff();
+    most = activation == Activation::kRelu6 ? 6 : __builtin_inff();
+    rest = is_relu ? Activation::kNone : activation;
+  }
+
+  float least, most;
+  Activation rest;
+};
+
+TFBS_LOOP inline void ActivateInPlace(Activation activation, float* y, int64_t size) {
+  WithActivation(activation, [=](auto activate) {
+    ForVectors(size, [=](int64_t i, auto n) { Store(y + i, activate(Load(y + i, n)), n); });
+  });
 }
 
 // dy times the slope at z, for any activation but kNone.

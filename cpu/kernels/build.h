@@ -18,6 +18,7 @@
   X(DirectConv, DirectConvJob)              \
   X(ImagePeaks, PanelJob)                   \
   X(Channelwise, ChannelwiseJob)            \
+  X(DepthwiseLines, ChannelwiseJob)         \
   X(ImageMean, ChannelwiseJob)              \
   X(L2Normalize, L2NormalizeJob)            \
   X(EpilogueGrad, EpilogueGradJob)          \

@@ -80,17 +80,6 @@ class ChannelwiseTask {
 #pragma GCC unroll 6
       for (int i = 0; i < kPositions; ++i) results[i][v] = start;
     }
-    // The next positions read on from the last line of taps, or with a stride from the last two.
-    const int64_t line = args_.geometry.axes[2].taps, stride = args_.geometry.axes[2].stride;
-    const int64_t ahead = (kPositions * stride * channels + channel) * sizeof(T);
-    const auto fetch = [&](int64_t tap) {
-#pragma GCC unroll 6
-      for (int i = 0; i < kPositions; ++i) Prefetch(sources_[tap * kPositions + i], ahead);
-    };
-    fetch(taps_ - 1);
-    if (stride > 1 && line > 1 && taps_ > line) {
-      fetch(taps_ - 2), fetch(taps_ - 1 - line), fetch(taps_ - 2 - line);
-    }
     const T* const* sources = sources_;
     for (int64_t tap = 0, at = channel; tap < taps_; ++tap, at += channels, sources += kPositions) {
       Vec weights[kVectors] = {};
@@ -114,7 +103,6 @@ class ChannelwiseTask {
     }
     const auto write = [&](auto activate) {
       for (int i = 0; i < count; ++i) {
-        Prefetch(y + i * channels + channel, kPositions * channels * sizeof(T));
 #pragma GCC unroll 2
         for (int v = 0; v < kVectors; ++v) {
           Store(y + i * channels + channel + v * kLanes, activate(finished[i][v]), lanes);
@@ -161,10 +149,8 @@ TFBS_LOOP void MeanOfImage(const T* x, int64_t positions, int64_t channels, Coun
 }  // namespace
 
 void Channelwise(const ChannelwiseJob& job, int64_t task, int worker) {
-  const ConvGeometry& geometry = job.args.geometry;
-  const int64_t begin = task * job.task_positions;
-  const int64_t end =
-      Min(begin + job.task_positions, geometry.batch * geometry.Volume(&ConvAxis::output));
+  const int64_t begin = task * job.task_positions,
+                end = Min(begin + job.task_positions, job.positions);
   WithType(job.args.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (job.args.reduction == Reduction::kWeightedSum) {

@@ -19,12 +19,8 @@ class DirectConvTask {
         channels_(is_gathered_ ? job_.x_stride : job_.patches.window.channels),
         tap_tiles_(CeilDiv(channels_, kTileSide)),
         rows_(direct.rows.of(worker)),
-        gathered_(job_.patches.rows.of(worker)) {
-    const Activation activation = job_.args.activation;
-    const bool is_relu = activation == Activation::kRelu || activation == Activation::kRelu6;
-    least_ = is_relu ? 0 : -__builtin_inff();
-    most_ = activation == Activation::kRelu6 ? 6 : __builtin_inff();
-    later_ = is_relu ? Activation::kNone : activation;
+        gathered_(job_.patches.rows.of(worker)),
+        clamp_(job_.args.activation) {
     // What the next rows read lies about this far on.
     const int64_t stride = job_.patches.window.geometry.axes[2].stride;
     next_x_ = is_gathered_ ? 0 : kDirectRows * stride * channels_ * sizeof(float);
@@ -91,7 +87,10 @@ class DirectConvTask {
       }
       panel += Max(joined, 1);
     }
-    if (later_ != Activation::kNone) ActivateRows(first_row, kRows, begin, end);
+    float* y = job_.args.y.as<float>() + first_row * outputs + begin * kTileSide;
+    for (int row = 0; row < kRows && clamp_.rest != Activation::kNone; ++row, y += outputs) {
+      ActivateInPlace(clamp_.rest, y, end_column_ - begin * kTileSide);
+    }
   }
 
   // How many whole panels from this one on share a microkernel: 0, 1, 2 or 4.
@@ -118,7 +117,7 @@ class DirectConvTask {
     const int32_t* const end = job_.sources + job_.starts[panel + 1];
     const float* tile = Tiles(panel) + column % kTileSide;
     // Only the last panel fetches the next rows, which would crowd these out of L1.
-    const int64_t next_x = column + kVectors * kLanes < end_column_ ? 2 * kCacheLineBytes : next_x_;
+    const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // From one vector of weights to the next. Joined panels are of one length.
     const int64_t step = kPanelVectors == 1 ? (end - source) * kTileSize : kLanes;
     Vec sums[kRows][kVectors];
@@ -174,7 +173,7 @@ class DirectConvTask {
         for (int v = 0; v < kVectors; ++v) sums[row][v] += Load(residual + v * kLanes, lanes);
       }
     }
-    const Vec least = Splat(least_), most = Splat(most_);
+    const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
     float* y = job_.args.y.as<float>() + start;
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row, y += outputs) {
@@ -185,24 +184,13 @@ class DirectConvTask {
     }
   }
 
-  TFBS_LOOP void ActivateRows(int64_t first_row, int rows, int64_t begin, int64_t end) const {
-    const int64_t outputs = job_.outputs, width = Min(end * kTileSide, outputs) - begin * kTileSide;
-    float* y = job_.args.y.as<float>() + first_row * outputs + begin * kTileSide;
-    WithActivation(later_, [&](auto activate) {
-      for (int row = 0; row < rows; ++row, y += outputs) {
-        ForVectors(width, [&](int64_t i, auto n) { Store(y + i, activate(Load(y + i, n)), n); });
-      }
-    });
-  }
-
   const DirectConvJob& direct_;
   const PanelJob& job_;
   const bool is_gathered_;  // Then a row has one tap, with all the inputs.
   const int64_t channels_, tap_tiles_;
   const float** const rows_;
   float* const gathered_;
-  float least_, most_;  // of a result; other activations come later
-  Activation later_;
+  const ActivationAsClamp clamp_;
   int64_t next_x_, ahead_step_;  // in bytes
   int64_t end_column_;
   const float* ahead_;

@@ -237,6 +237,11 @@ class PanelEpilogue {
     float* const y = y_.as<float>() + start;
     const float* const residual = residual_ ? residual_.as<const float>() + start : nullptr;
     const float* const steps = steps_ ? steps_ + first : nullptr;
+    // No prefetcher follows a panel down the rows.
+    for (int64_t row = 0, at = rows * stride * sizeof(float); row < rows; ++row) {
+      Prefetch(y + row * stride, at);
+      if (residual) Prefetch(residual + row * stride, at);
+    }
     WithActivation(activation_, [&](auto activate) {
       for (int v = 0; v * kLanes < columns_; ++v) {
         const Vec bias = bias_[v], scale = scales_[v];

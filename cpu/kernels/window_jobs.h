@@ -19,7 +19,7 @@ struct ChannelwiseJob {
 
   ChannelwiseArgs args;
   ImageWindow window;
-  int64_t task_positions;
+  int64_t positions, task_positions;
   const void* zeros;             // one for each channel
   Scratch<const void*> sources;  // [taps, kPositions]
 };

@@ -24,6 +24,11 @@ class WindowWalk {
 
   TFBS_INLINE int64_t image() const { return image_; }
 
+  // A line is the positions that differ only on the last axis.
+  TFBS_INLINE int64_t LeftInLine() const { return axes_[2].output - at_[2]; }
+  // Where the first tap reads on that axis.
+  TFBS_INLINE int64_t start() const { return start_; }
+
   TFBS_INLINE void Next() {
     start_ += axes_[2].stride;
     if (TFBS_MOSTLY(++at_[2] < axes_[2].output)) return;
@@ -62,6 +67,18 @@ class WindowWalk {
     }
   }
 
+  // Calls visit(tap, position) for the first tap of each line of taps whose line is in the image.
+  // That tap itself may be outside.
+  template <class Visit>
+  TFBS_INLINE void ForLines(Visit visit) const {
+    int64_t tap = 0;
+    for (int i = 0; i < axes_[0].taps; ++i) {
+      for (int j = 0; j < axes_[1].taps; ++j, tap += axes_[2].taps) {
+        if (is_line_inside_ || (Has(0, i) && Has(1, j))) visit(tap, Position(tap));
+      }
+    }
+  }
+
  private:
   TFBS_INLINE int64_t Start(int d) const { return at_[d] * axes_[d].stride - axes_[d].pad; }
 
@@ -70,7 +87,6 @@ class WindowWalk {
     return place >= 0 && place < axes_[d].input;
   }
 
-  // A line is the positions that differ only on the last axis.
   TFBS_INLINE void StartLine() {
     line_ = (Start(0) * axes_[1].input + Start(1)) * axes_[2].input;
     start_ = Start(2);

@@ -3,6 +3,15 @@
 #include "cpu/launch/window.h"
 
 namespace tfbs::cpu {
+namespace {
+
+bool SuitsLines(const ChannelwiseArgs& args) {
+  const ConvAxis& axis = args.geometry.axes[2];
+  return args.filters.dtype == DType::kFloat32 && axis.dilation == 1 && axis.stride <= 2 &&
+         (axis.taps == 3 || axis.taps == 5 || axis.taps == 7);
+}
+
+}  // namespace
 
 void Launch(const ChannelwiseArgs& args, Context& context) {
   constexpr int kPositions = ChannelwiseJob::kPositions;
@@ -18,13 +27,17 @@ void Launch(const ChannelwiseArgs& args, Context& context) {
     return context.Run(context.build.ImageMean, job, geometry.batch * parts, workers);
   }
   job.window = TakeWindow(geometry, args.channels, context);
-  job.task_positions = RoundUp(CeilDiv(positions, kTasksPerWorker * workers), kPositions);
+  job.positions = positions;
+  // Tasks of whole lines, unless those are long.
+  const int64_t line = geometry.axes[2].output,
+                share = CeilDiv(positions, kTasksPerWorker * workers);
+  job.task_positions = RoundUp(share, SuitsLines(args) && line <= 4 * share ? line : kPositions);
   float* const zeros = context.workspace.Take<float>(args.channels);
   context.Clear({zeros, DType::kFloat32}, args.channels);
   job.zeros = zeros;
   job.sources = context.TakeScratch<const void*>(workers, geometry.taps() * kPositions);
-  context.RunInShares(context.build.Channelwise, job, CeilDiv(positions, job.task_positions),
-                      workers);
+  context.RunInShares(SuitsLines(args) ? context.build.DepthwiseLines : context.build.Channelwise,
+                      job, CeilDiv(positions, job.task_positions), workers);
 }
 
 }  // namespace tfbs::cpu

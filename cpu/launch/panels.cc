@@ -152,8 +152,8 @@ int64_t CountWeights(const PanelJob& job) {
 // False if the convolution is faster as a product on packed rows. The batch plays no part in that,
 // since the two differ in the last bits.
 bool LaunchDirectly(PanelJob job, Context& context) {
-  // Two slices fit a common L2 cache, beside the rows.
-  constexpr int64_t kSliceBytes = 160 << 10;
+  // Two slices fit a common L2 cache, beside the rows. One of a single microkernel may be larger.
+  constexpr int64_t kSliceBytes = 128 << 10, kMostSliceBytes = 300 << 10;
   constexpr int kRows = DirectConvJob::kMostRows;
   if (job.args.weights.values.dtype != DType::kFloat32) return false;
   const ImageWindow& window = job.patches.window;
@@ -161,9 +161,12 @@ bool LaunchDirectly(PanelJob job, Context& context) {
   const int64_t bytes = 4 * CountWeights(job);
   // Wide vectors take four panels at once.
   const int64_t together = std::min<int64_t>(panels, context.build.lanes < kTileSide ? 1 : 4);
-  const int64_t fitting = panels * kSliceBytes / std::max<int64_t>(bytes, 1);
+  const int64_t panel_bytes = std::max<int64_t>(bytes / panels, 1);
+  // Rows that are put together would be so again for each slice.
   const bool is_gathered = job.patches.gather == Patches::Gather::kElements;
-  if (fitting < (is_gathered ? panels : together)) return false;
+  const int64_t fewest = is_gathered ? panels : together;
+  if (fewest * panel_bytes > kMostSliceBytes) return false;
+  const int64_t fitting = std::max(fewest, kSliceBytes / panel_bytes);
 
   const int workers =
       context.Workers((rows + 8.0) * (bytes / 4 + 8 * job.outputs) / context.build.lanes);

@@ -187,6 +187,16 @@ def test_depthwise_options(backend, rng, case):
     check_depthwise(backend, rng, **case | {"geometry": GEOMETRIES[case["geometry"]]})
 
 
+@pytest.mark.parametrize("width", [1, 7, 8, 30])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("taps", [3, 5, 7])
+def test_depthwise_with_the_usual_filters(backend, rng, taps, stride, width):
+    """They have a kernel that goes along the lines."""
+    for padding, activation in ("same", "relu6"), (((1, 2), (40, 9)), "silu"):
+        geometry = Geometry((4, width), (3, taps), (stride, stride), (2, 1), padding)
+        check_depthwise(backend, rng, geometry, 19, "float32", activation, "same")
+
+
 @seeded
 @given(geometries(), st.integers(1, 40), st.integers(0, 2**31))
 def test_depthwise_on_any_geometry(backend, geometry, channels, seed):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +16,7 @@ from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, 
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup
+from tf_blocksparse.graph.rules.images.windows import window_of
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._routing import Routing
@@ -45,6 +48,7 @@ def lower(graph: Graph, context: Context) -> None:
             node.emit = functools.partial(_emit_new_axes, slice_index(node))
     if context.target == "cpu":
         _run_one_after_another([node for node, each in products.items() if each.kind == "product"])
+        _run_windows_in_turn(graph)
 
 
 def _run_one_after_another(products: list[Node]) -> None:
@@ -55,6 +59,25 @@ def _run_one_after_another(products: list[Node]) -> None:
         if key in latest:
             node.controls = [*node.controls, latest[key]]
         latest[key] = node
+
+
+def _run_windows_in_turn(graph: Graph) -> None:
+    """The same for the branches of a convolutional network.
+
+    A node waits only for one that is needed whenever it is, so that no result gets slower.
+    """
+    feeds: dict[Node, set[int]] = collections.defaultdict(set)  # the results that need each node
+    for index, value in enumerate(graph.results.inputs):
+        if value.node:
+            feeds[value.node].add(index)
+    for node in reversed(graph.nodes):
+        for source in filter(None, (x.node for x in node.inputs)):
+            feeds[source] |= feeds[node]
+    windows = [node for node in graph.nodes if window_of(node)]
+    for before, node in itertools.pairwise(windows):
+        is_next = any(x.node is before for x in node.inputs)
+        if feeds[node] and feeds[node] <= feeds[before] and not is_next:
+            node.controls = [*node.controls, before]
 
 
 def _emit_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any = None) -> Any:

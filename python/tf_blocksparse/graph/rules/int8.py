@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import math
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from tf_blocksparse.graph.rules.epilogues import through_reshapes
 from tf_blocksparse.layouts._tiling import TILE
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
+_FEWEST_WEIGHTS_A_CHANNEL = 50  # of a convolution; measured on AVX2, where int8 gains least
 _FEWEST_RAW_INPUTS = 128  # fewer are likely a table's columns, each in units of its own
 _SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
 _UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
@@ -114,9 +114,7 @@ def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
 
 def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -> str | None:
     *_, inputs, outputs = linear.weight.shape
-    if linear.window:
-        inputs *= math.prod(linear.window.taps)
-    if outputs < TILE or inputs < _FEWEST_INPUTS:
+    if outputs < TILE or (_is_thin(linear) if linear.window else inputs < _FEWEST_INPUTS):
         return "it is too small to gain"
     if node.outputs[0] in magnified:
         return "a logarithm, a reciprocal or an angle would magnify its errors"
@@ -126,6 +124,13 @@ def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -
     if offsets is not None and np.sqrt(np.mean(offsets**2)) > _UNEVEN:
         return "its results vary little about a large mean, which a batch norm removes"
     return None
+
+
+def _is_thin(convolution: Linear) -> bool:
+    """Whether quantising each position and scaling its results would take more than int8 saves."""
+    *_, inputs, outputs = convolution.weight.shape
+    moved = inputs * convolution.groups + outputs
+    return convolution.weight.size < _FEWEST_WEIGHTS_A_CHANNEL * moved
 
 
 def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
