@@ -16,7 +16,8 @@ from tf_blocksparse.layouts._geometry import Grid, Pair
 from tf_blocksparse.layouts.block_layout import BlockLayout
 
 TILE = 16
-_LIMIT, _OFFSET = 127, 128  # an int8 weight is stored as an unsigned byte, with the second added
+INT8_LIMIT = 127
+_OFFSET = 128  # an int8 weight is stored as an unsigned byte, with this added
 
 
 class Tiling:
@@ -88,9 +89,9 @@ class Tiling:
                 raise ValueError(
                     f"int8 needs finite weights, got NaN or an infinity in output {output}"
                 )
-            scales[..., panel, :] = scale = peaks / np.float32(_LIMIT)
+            scales[..., panel, :] = scale = peaks / np.float32(INT8_LIMIT)
             values /= np.where(scale > 0, scale, np.float32(1))[..., None, None, :]
-            values = np.rint(values).clip(-_LIMIT, _LIMIT).reshape(*leading, -1, 4, 4, TILE)
+            values = np.rint(values).clip(-INT8_LIMIT, INT8_LIMIT).reshape(*leading, -1, 4, 4, TILE)
             codes[..., span, :, :, :] = np.moveaxis(values, -3, -1) + _OFFSET
         outputs = scales.reshape(*leading, self.grid.padded_shape[1])[..., : self.grid.shape[1]]
         return codes.view(np.int8).reshape(tiles.shape), outputs

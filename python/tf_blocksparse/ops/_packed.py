@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
+from tf_blocksparse.layouts._rounding import on_int8_steps
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._arguments import Arguments, public_op
 
@@ -129,17 +130,18 @@ def prepack(
     values = _values(arguments, weights)
     is_int8 = quantize == "int8"
     taps = _taps(arguments, values, layout, arguments.flag("convolution", convolution))
-    if layout is None:
-        rows = math.prod(values.shape[:-1])
-        tiling, tiles = tile_matrix(values.reshape(rows, values.shape[-1]) if taps else values)
+    tiling = None if layout is None else _tiling_of(layout, taps)
+    if tiling and not is_int8 and tiling.count * TILE * TILE > _MOST_FILL * values.size:
+        return PackedWeights(layout, None, values, None, taps)
+    if taps:
+        kernel = values if layout is None else np.asarray(layout.unpack(values))
+        tiling, tiles = tile_matrix(
+            _as_matrix(on_int8_steps(kernel) if is_int8 else kernel), tiling
+        )
+    elif tiling and isinstance(layout, BlockLayout):
+        tiles = tiling.pack(layout, values)
     else:
-        tiling = _tiling_of(layout, taps)
-        if not is_int8 and tiling.count * TILE * TILE > _MOST_FILL * values.size:
-            return PackedWeights(layout, None, values, None, taps)
-        if isinstance(layout, BlockLayout) and not taps:
-            tiles = tiling.pack(layout, values)
-        else:
-            tiles = tile_matrix(_matrix_of(layout, values, tiling.grid.shape), tiling)[1]
+        tiling, tiles = tile_matrix(values)
     if not is_int8:
         return PackedWeights(layout, tiling, tiles, None, taps)
     try:
@@ -179,22 +181,9 @@ def _tiling_of(layout: BlockLayout | ChannelGroups, taps: tuple[int, ...]) -> Ti
     """From the layout alone, so that a checkpoint's weights fit whatever was packed before."""
     if isinstance(layout, BlockLayout) and not taps:
         return Tiling.of(layout)
-    inputs, outputs = layout.shape
     ones = np.ones((*taps, *layout.weight_shape), np.float32)
-    return tile_matrix(_matrix_of(layout, ones, (math.prod(taps) * inputs, outputs)))[0]
+    return tile_matrix(_as_matrix(np.asarray(layout.unpack(ones))))[0]
 
 
-def _matrix_of(
-    layout: BlockLayout | ChannelGroups, filters: NDArray[Any], shape: tuple[int, int]
-) -> NDArray[Any]:
-    return np.asarray(layout.unpack(filters)).reshape(shape)
-
-
-def _values(arguments: Arguments, weights: Any) -> NDArray[Any]:
-    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
-        with _internals.without_autocast():
-            weights = arguments.data("weights", weights)
-        if tf.is_symbolic_tensor(weights):
-            raise TypeError(arguments.message("weights", "an array or an eager tensor", weights))
-    values = np.asarray(weights)
-    return values.astype(np.float32) if values.itemsize > 4 else values
+def _as_matrix(kernel: NDArray[Any]) -> NDArray[Any]:
+    return kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])

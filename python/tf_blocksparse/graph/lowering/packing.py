@@ -13,6 +13,7 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.layouts import BlockLayout
+from tf_blocksparse.layouts._rounding import on_int8_steps
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._payoff import why_dense_is_faster
 
@@ -62,8 +63,7 @@ def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
             if linear.kind == "convolution" and on_gpu:
                 return _pack_convolution_for_gpu(key, values, linear.groups)
             if linear.kind == "convolution":
-                tiling, tiles = tile_matrix(_matrix_of_kernel(values, linear.groups))
-                return _tiles(key, tiling, tiles, linear.precision == "int8")
+                return _pack_kernel(key, values, linear.groups, linear.precision == "int8")
             if on_gpu and linear.kind == "product":
                 return _pack_for_gpu(key, values, linear.precision == "int8")
             return _pack_matrix(key, values, linear.precision == "int8")
@@ -104,6 +104,11 @@ def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks
                 return _tiles(key, *tile_matrix(values), is_int8)
             return _blocks(key, layout, values, f"in blocks of {side}")
     return "cuBLAS is estimated to be faster at its density"
+
+
+def _pack_kernel(key: Hashable, kernel: Array, groups: int, is_int8: bool) -> Tiles:
+    matrix = _matrix_of_kernel(on_int8_steps(kernel) if is_int8 else kernel, groups)
+    return _tiles(key, *tile_matrix(matrix), is_int8)
 
 
 def _matrix_of_kernel(kernel: Array, groups: int) -> Array:
