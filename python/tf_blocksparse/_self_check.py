@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
+from tf_blocksparse.ops import _windows
+from tf_blocksparse.reference._windows import Window
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
 _LAYOUT = bs.BlockLayout.random((96, 150), 32, density=0.5)
@@ -23,6 +25,16 @@ def _packed(dtype: tf.DType) -> bs.PackedWeights:
     """Small integers, which every dtype holds exactly."""
     blocks = np.random.default_rng(0).integers(-4, 5, _LAYOUT.weight_shape)
     return bs.prepack(tf.cast(blocks, dtype), _LAYOUT)
+
+
+def _image_network(x: tf.Tensor) -> tf.Tensor:
+    """The ops that `optimize` makes of a convolutional network."""
+    rng, dtype = np.random.default_rng(2), tf.float32 if x.dtype == tf.float64 else x.dtype
+    kernel, filters = (rng.integers(-8, 9, shape) / 64 for shape in ((3, 3, 32, 40), (3, 3, 40)))
+    window = Window((3, 3), (2, 2), (1, 1), None)
+    y = bs.conv(x, bs.prepack(tf.cast(kernel, dtype)), padding="same")
+    y = _windows.depthwise_conv(y, tf.cast(filters, x.dtype), None, window, "silu")
+    return _windows.pool(y, "mean", window)
 
 
 _CHECKS = {
@@ -43,6 +55,7 @@ _CHECKS = {
         ),
         [(2, 7, 9, 96), (3, 2, *_LAYOUT.weight_shape), (150,)],
     ),
+    "packed conv": _Check(_image_network, [(2, 7, 9, 32)]),
     "conv_transpose": _Check(
         lambda x, filters: bs.conv_transpose(
             x, filters, _GROUPS, strides=2, dilations=3, data_format="channels_first"

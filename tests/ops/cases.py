@@ -12,8 +12,10 @@ from kernels.checks import normal
 from kernels.dense_conv import Geometry, Groups
 from kernels.layouts import Layout
 from tf_blocksparse.layouts._tiling import tile_matrix
+from tf_blocksparse.ops import _windows as windows
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._packed_matmul import packed_product
+from tf_blocksparse.reference._windows import Window
 
 # With an empty block row and column, and blocks that overhang on both sides.
 MASK = [[1, 0, 0, 1], [0, 0, 0, 0], [1, 1, 0, 1]]
@@ -106,6 +108,46 @@ class PackedMatmul(Case):
     def exact_gradients(self, inputs, seeds):
         dz = dense.wide(seeds["y"]) * (self.exact(**inputs)["y"] > 0)
         return {"x": dz @ self.matrix.T, "bias": dz.sum((0, 1))}
+
+
+class Windows(Case):
+    """A packed convolution with all its operands, a depthwise one, and a mean pooling."""
+
+    ops = frozenset({"PackedConv", "DepthwiseConv", "Pool"})
+    rows = ("x", "gains", "residual", "y")
+    geometry = Geometry((5, 4), (3, 2), (1, 1), (1, 1), "same")
+    window = Window(geometry.taps, geometry.strides, geometry.dilations, None)
+    kernel = np.random.default_rng(0).integers(-8, 9, (3, 2, 7, 18)) / 32
+    tiling, tiles = tile_matrix(kernel.reshape(-1, 18))
+    filters = np.random.default_rng(1).integers(-8, 9, (3, 2, 18)) / 16
+
+    def inputs(self, rng, dtype, batch):
+        shapes = {"x": (batch, 5, 4, 7), "gains": (batch, 7), "residual": (batch, 5, 4, 18)}
+        arrays = {name: normal(rng, shape, dtype) for name, shape in shapes.items()}
+        return arrays | {"bias": normal(rng, 18, parameter_dtype(dtype))}
+
+    def __call__(self, x, **others):
+        inputs = {"x": x, "tiles": tf.cast(self.tiles, x.dtype), **others}
+        y = windows.packed_conv(inputs, self.tiling, self.window, "none")
+        y = windows.depthwise_conv(y, tf.cast(self.filters, x.dtype), None, self.window, "none")
+        return {"y": windows.pool(y, "image_mean", Window.of_one_tap([1, 1]))}
+
+    def exact(self, x, gains, residual, bias):
+        x, gains, residual, bias = map(dense.wide, (x, gains, residual, bias))
+        y = self.geometry.conv(x * gains[:, None, None], self.kernel) + bias + residual
+        y = self.geometry.conv(y, self.filters[..., None] * np.eye(18))
+        return {"y": y.mean((1, 2), keepdims=True)}
+
+    def exact_gradients(self, inputs, seeds):
+        dy = np.broadcast_to(dense.wide(seeds["y"]) / 20, inputs["residual"].shape)
+        dz = self.geometry.adjoint(dy, self.filters[..., None] * np.eye(18))
+        dx = self.geometry.adjoint(dz, self.kernel)
+        return {
+            "x": dx * dense.wide(inputs["gains"])[:, None, None],
+            "gains": (dx * dense.wide(inputs["x"])).sum((1, 2)),
+            "residual": dz,
+            "bias": dz.sum((0, 1, 2)),
+        }
 
 
 class GroupedMatmul(Case):
@@ -361,6 +403,7 @@ CASES = {
         data_format="channels_first",
     ),
     "packed_matmul": PackedMatmul(),
+    "windows": Windows(),
     "grouped_matmul": GroupedMatmul(),
     "l2_normalize": L2Normalize(taps=(2,), gain=True),
     "layer_norm": PlainNorm("layer", "gamma", "beta"),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tf_blocksparse as bs
 from kernels import dense
 from kernels.checks import DTYPES, assert_close, normal
+from kernels.dense_conv import Geometry
 
 from .cases import DENSE, LAYOUT
 from .harness import MODES, calls
@@ -157,3 +158,86 @@ EYE, X = np.eye(16, dtype=np.float32), np.ones((4, 16), np.float32)
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError), match=message):
         call()
+
+
+CONVOLUTIONS = {
+    "1-D": (Geometry((11,), (3,), (2,), (1,), "same"), {"convolution": True}),
+    "1-D as groups": (Geometry((11,), (3,), (1,), (2,), ((4, 0),)), {}),
+    "2-D": (Geometry((6, 7), (3, 2), (1, 2), (2, 1), ((1, 0), (2, 2))), {}),
+    "3-D": (Geometry((3, 4, 5), (2, 1, 3), (1, 2, 1), (1, 1, 1), "same"), {}),
+}
+
+
+def conv_options(geometry):
+    return {name: getattr(geometry, name) for name in ("strides", "dilations", "padding")}
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_packed_kernel(rng, name, quantize):
+    geometry, keywords = CONVOLUTIONS[name]
+    kernel = normal(rng, (*geometry.taps, 24, 20), "float32")
+    x, bias = normal(rng, (2, *geometry.sizes, 24), "float32"), normal(rng, 20, "float32")
+    packed = bs.prepack(kernel, quantize=quantize, **keywords)
+    assert packed.shape == kernel.shape
+    assert_close(packed.unpack().numpy(), dense.wide(kernel), tolerance=quantize and 1e-2)
+    options = conv_options(geometry) | {"bias": bias, "activation": "relu6"}
+    exact = np.clip(geometry.conv(dense.wide(x), dense.wide(packed.unpack())) + bias, 0, 6)
+    with calls() as ran:
+        last = bs.conv(x, packed, **options)
+        first = bs.conv(np.moveaxis(x, -1, 1), packed, data_format="channels_first", **options)
+    assert ran == {"Conv" if "groups" in name else "PackedConv": 2}
+    for y in last.numpy(), np.moveaxis(first, 1, -1):
+        assert_close(y, exact, tolerance=quantize and 0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "op"),
+    [
+        (bs.BlockLayout([[1, 0], [1, 1]], 16), "PackedConv"),
+        (bs.BlockLayout(np.eye(8), 4), "Conv"),
+        (bs.ChannelGroups([(range(16), range(16)), (range(16, 32), range(16, 32))]), "PackedConv"),
+    ],
+)
+def test_packed_filters_restore_over_zeros(rng, layout, op, tmp_path):
+    geometry = CONVOLUTIONS["2-D"][0]
+    filters = normal(rng, (*geometry.taps, *layout.weight_shape), "float32")
+    x = normal(rng, (2, *geometry.sizes, 32), "float32")
+    path = tf.train.Checkpoint(w=bs.prepack(filters, layout)).write(str(tmp_path / "weights"))
+    packed = bs.prepack(0 * filters, layout)
+    tf.train.Checkpoint(w=packed).read(path).assert_consumed()
+    with calls() as ran:
+        y = bs.conv(x, packed, **conv_options(geometry))
+    assert ran == {op: 1}
+    assert_close(y.numpy(), geometry.conv(dense.wide(x), dense.wide(layout.unpack(filters))))
+
+
+def test_the_rounding_errors_of_a_kernel_cancel(rng):
+    kernel = normal(rng, (3, 3, 40, 20), "float32") * (rng.random((40, 20)) < 0.7)
+    packed = bs.prepack(kernel, quantize="int8")
+    errors = (packed.unpack() - kernel).numpy() / packed.scales.numpy()
+    assert not errors[kernel == 0].any()
+    assert abs(errors).max() < 1
+    assert abs(errors.sum((0, 1))).max() < 1
+    assert abs(errors.sum((0, 1, 2))).max() < 0.501
+
+
+def test_packed_weights_of_the_wrong_kind_are_refused():
+    x, kernel, matrix = (
+        tf.ones((1, 4, 4, 8)),
+        bs.prepack(tf.ones((2, 2, 8, 8))),
+        bs.prepack(tf.ones((8, 8))),
+    )
+    for call, message in [
+        (lambda: bs.matmul(x, kernel), "Give them to conv"),
+        (lambda: bs.conv(x, matrix), "got a matrix of shape"),
+        (lambda: bs.conv(x, kernel, kernel.layout), "take no layout"),
+        (lambda: bs.conv(x[0], kernel), "of rank 4"),
+        (lambda: bs.conv(tf.cast(x, tf.half), kernel), "float32, as the packed weights are"),
+        (lambda: bs.conv(x, tf.ones((2, 2, 8, 8))), "layout must be"),
+        (lambda: bs.conv_transpose(x, kernel, None), "no packed weights"),
+        (lambda: bs.prepack(tf.ones((8, 8)), convolution=True), "one to three axes of taps"),
+        (lambda: bs.prepack(tf.ones([2] * 6)), "one to three axes of taps"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

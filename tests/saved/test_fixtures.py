@@ -52,6 +52,12 @@ def test_the_merged_product(folder):
     assert_close(loaded.serve(x), write_fixtures.gated(tf.cast(x, tf.float64)))
 
 
+@pytest.mark.parametrize("folder", FOLDERS[3:], ids=lambda folder: folder.name)
+def test_the_fused_convolutions(folder):
+    x, loaded = np.load(folder / "values.npz")["x"], tf.saved_model.load(folder / "excited")
+    assert_close(loaded.serve(x), write_fixtures.excited(tf.cast(x, tf.float64)))
+
+
 @pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 def test_the_masks(folder):
     model = keras.saving.load_model(folder / "masked.keras")

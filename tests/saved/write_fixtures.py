@@ -14,11 +14,14 @@ import tensorflow as tf
 import tf_blocksparse as bs
 from layers.checks import normal, randomize
 from tf_blocksparse import compat, layers, masks
+from tf_blocksparse.ops import _windows as windows
+from tf_blocksparse.reference._windows import Window
 
 from .parent import OwnConfig, Parent
 
 LAYOUT = bs.BlockLayout([[1, 0], [1, 1]], (4, 5), (8, 8))
 GROUPS = bs.ChannelGroups([([0, 3], [1, 2, 7]), ([3, 7, 5], [2, 0])])
+WINDOW = Window((2,), (2,), (1,), ((1, 0),))
 MASK = masks.PerHead(
     [
         masks.Causal() & (masks.Window(1) | masks.Global(1) | masks.Strided(4, 2)),
@@ -73,6 +76,7 @@ class Ops(tf.Module):
         self.filters = tf.Variable(normal(2, *GROUPS.weight_shape))
         self.gain = tf.Variable(normal(8))
         self.packed = [bs.prepack(normal(8, 20), quantize=kind) for kind in (None, "int8")]
+        self.kernel = bs.prepack(normal(1, 3, 8, 20), quantize="int8")
 
     def results(self, x):
         heads = tf.reshape(x, [-1, 6, 2, 4])
@@ -89,6 +93,9 @@ class Ops(tf.Module):
             "sampled_matmul": bs.sampled_matmul(x, x, LAYOUT),
             "l2_normalize": bs.l2_normalize(self.blocks, LAYOUT, self.gain),
             "conv": bs.conv(x, self.filters, GROUPS, strides=2, padding="causal"),
+            "packed_conv": bs.conv(tf.sign(x[:, None]), self.kernel, activation="hard_swish"),
+            "depthwise": windows.depthwise_conv(x, normal(2, 8), self.gain, WINDOW, "relu6"),
+            "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
             "attention": bs.attention(heads, heads, heads, MASK, **noise),
             "layer_norm": bs.layer_norm(x, self.gain, self.gain),
@@ -121,6 +128,13 @@ def gated(x):
     return tf.nn.relu(first) * second + third
 
 
+def excited(x):
+    """For `optimize`, which gives the second convolution gains and a residual."""
+    first, second = (normal(3, 8, 8, seed=seed).astype(x.dtype.name) for seed in range(2))
+    y = tf.nn.max_pool1d(tf.nn.conv1d(x, first, 1, "SAME"), 2, 1, "SAME")
+    return x + tf.nn.conv1d(y * tf.sigmoid(tf.reduce_mean(y, 1, True)), second, 1, "SAME")
+
+
 def main(folder):
     folder.mkdir()
     x, saved, ops = normal(2, 6, 8), model(), Ops()
@@ -131,6 +145,7 @@ def main(folder):
     tf.saved_model.save(ops, folder / "ops")
     bs.optimize(decode).export(folder / "optimized", [tf.TensorSpec(x.shape)])
     bs.optimize(gated).export(folder / "merged", [tf.TensorSpec(x.shape)])
+    bs.optimize(excited).export(folder / "excited", [tf.TensorSpec(x.shape)])
     np.savez(folder / "values.npz", x=x, model=saved(x), **ops.serve(x))
     configs = {"layout": LAYOUT, "groups": GROUPS, "mask": MASK}
     configs = {name: value.get_config() for name, value in configs.items()}

@@ -168,7 +168,7 @@ def _input(declared: Any, given: Any) -> Input:
     return Input(value, spec, declared if fits else None)
 
 
-def plain_arrays(args: Sequence[Any]) -> tuple[Hashable, list[Any]] | None:
+def plain_arrays(args: Sequence[Any]) -> tuple[Any, list[Any]] | None:
     """If they are eager tensors and arrays, alone or in dicts: their kinds, and those in order."""
     names = [tuple(sorted(each)) if type(each) is dict else None for each in args]
     arrays = [

@@ -25,9 +25,9 @@ def on_int8_steps(kernel: NDArray[Any]) -> Floats:
     if not kernel.size or not np.isfinite(kernel).all():
         return kernel.astype(np.float32)
     by_tap = kernel.reshape(-1, *kernel.shape[-2:])
-    exact = np.ascontiguousarray(by_tap.T, np.float32)  # [outputs, inputs, taps]
+    exact = np.array(by_tap.T, np.float32, order="C")  # [outputs, inputs, taps]
     steps = abs(exact).max((1, 2), keepdims=True) / np.float32(INT8_LIMIT)
-    exact = exact / np.where(steps > 0, steps, np.float32(1))
+    exact /= np.where(steps > 0, steps, np.float32(1))
     rounded = np.rint(exact)
     if len(by_tap) > 1:
         rounded += _corrections(rounded - exact)

@@ -187,3 +187,13 @@ def _tiling_of(layout: BlockLayout | ChannelGroups, taps: tuple[int, ...]) -> Ti
 
 def _as_matrix(kernel: NDArray[Any]) -> NDArray[Any]:
     return kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])
+
+
+def _values(arguments: Arguments, weights: Any) -> NDArray[Any]:
+    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
+        with _internals.without_autocast():
+            weights = arguments.data("weights", weights)
+        if tf.is_symbolic_tensor(weights):
+            raise TypeError(arguments.message("weights", "an array or an eager tensor", weights))
+    values = np.asarray(weights)
+    return values.astype(np.float32) if values.itemsize > 4 else values

@@ -83,7 +83,10 @@ def _flattened(controls: list[Node]) -> list[Node]:
     flat: list[Node] = []
     for node in controls:
         is_empty = node.type in ("Const", "Identity", "NoOp") and not node.obstacle
-        flat += node.controls if is_empty and all(x.constant for x in node.inputs) else [node]
+        is_empty = is_empty and all(x.constant for x in node.inputs)
+        # Such a call was ordered only for its reads of variables, which have become constants.
+        is_pure = node.type == "Compiled" and not _has_effect(node)
+        flat += node.controls if is_empty or is_pure else [node]
     return list(dict.fromkeys(flat))
 
 

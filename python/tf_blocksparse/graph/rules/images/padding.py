@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Pool, Window
 from tf_blocksparse.graph.rules.images import windows
 from tf_blocksparse.graph.rules.rule import Rule
-from tf_blocksparse.graph.rules.simplify import part_taken
 
 
 class _Found(NamedTuple):
@@ -70,8 +69,11 @@ def _element(value: Value, index: tuple[int, ...]) -> tuple[int, Hashable]:
     node = value.node
     if node and node.op == "Pack" and node.attribute("axis") == 0:
         return _element(node.inputs[index[0]], index[1:])
-    if node and (taken := part_taken(node)) and node.inputs[0].rank == 1 and not index:
-        return _element(node.inputs[0], (taken[1],))
+    where = stock_ops.slice_index(node) if node and node.op == "StridedSlice" else None
+    if where and value.inputs[0].size and all(map(stock_ops.is_static, where)):
+        source: Any = value.inputs[0]
+        place = np.arange(source.size).reshape(source.axes)[tuple(where)][index]
+        return _element(source, tuple(map(int, np.unravel_index(place, source.axes))))
     is_sum = node and node.op in stock_ops.ADDITIONS
     if is_sum and all(x.shape == value.shape for x in value.inputs):
         (a, first), (b, second) = (_element(x, index) for x in value.inputs)
