@@ -27,6 +27,7 @@ def move_channels_last(graph: Graph, context: Context) -> None:
     for node in list(graph.walk()):
         if windows.window_of(node):
             images.add(node.outputs[0])
+            _pad_after_transposing(node.inputs[0])
         elif not any(map(is_moved, node.inputs)) or not node.outputs:
             continue
         elif order := build.permutation(node):
@@ -36,6 +37,14 @@ def move_channels_last(graph: Graph, context: Context) -> None:
                 images.add(y)
                 y = build.transpose(node.graph, y, windows.channels_to_first(rank))
             node.outputs[0].replace(y)
+
+
+def _pad_after_transposing(x: Value) -> None:
+    """So that the first convolution finds its padding too."""
+    if build.permutation(x.node) == windows.channels_to_last(x.rank):
+        pad = x.inputs[0].node
+        if pad and pad.op == "Pad" and (moved := _with_channels_last(pad, x.rank)):
+            x.replace(moved)
 
 
 def _with_channels_last(node: Node, rank: int) -> Value | None:
