@@ -12,10 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
 CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPARSE_CUDA_ARCHS)",-UTFBS_CUDA_ARCHS)
-CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks \
-                -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks examples \
+                -name '*.c' -o -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained bench bench-models FORCE
+.PHONY: build test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained serve bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -117,7 +117,7 @@ quick: $(VENV)/installed
 
 LIBRARIES := $(if $(wildcard $(BUILD)/configured),build,quick)
 ifeq ($(LIBRARIES),quick)
-demo pretrained: export PYTHONPATH := $(QUICK)
+demo pretrained serve: export PYTHONPATH := $(QUICK)
 endif
 
 demo: $(LIBRARIES)
@@ -126,14 +126,17 @@ demo: $(LIBRARIES)
 pretrained: $(LIBRARIES) $(HUB)/installed
 	$(HUB)/bin/python examples/pretrained.py $(ARGS)
 
+serve: $(LIBRARIES) $(HUB)/serve
+	$(HUB)/bin/python examples/serve_ray.py $(ARGS)
+
 bench: build $(HUB)/installed
 	$(HUB)/bin/python -m benchmarks $(ARGS)
 
 bench-models: build $(HUB)/peers
 	$(HUB)/bin/python -m benchmarks.pretrained $(ARGS)
 
-$(HUB)/peers: $(HUB)/installed
-	$(BIN)/python -m pip --python $(HUB)/bin/python install --group peers
+$(HUB)/peers $(HUB)/serve: $(HUB)/installed
+	$(BIN)/python -m pip --python $(HUB)/bin/python install --group $(@F)
 	touch $@
 
 # keras-hub needs an older Keras, so it gets an environment of its own.
