@@ -255,3 +255,12 @@ def test_the_command_refuses_in_one_line(tmp_path, source, target, words):
     with pytest.raises(SystemExit, match=words) as caught:
         optimize_folder(tmp_path / source, tmp_path / target, None)
     assert "\n" not in str(caught.value) and len(list(tmp_path.rglob("*"))) == 2
+
+
+def test_a_loaded_export_is_traced_once_for_all_shapes(tmp_path):
+    model = keras.Sequential([keras.Input([None, 8]), keras.layers.Dense(16)])
+    bs.optimize(model, report=None).export(tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    for length in 1, 2, 3:
+        assert_close(loaded.serve(x := normal(2, length, 8)), model(x))
+    assert loaded.serve.experimental_get_tracing_count() == 1

@@ -277,7 +277,9 @@ def test_experts_are_grouped_only_under_a_top_k_routing(top):
     assert ("6 experts: grouped" in report) == bool(top)
 
 
-@pytest.mark.parametrize(("density", "words"), [(0.25, "made sparse"), (0.9, "too few zero")])
+@pytest.mark.parametrize(
+    ("density", "words"), [(0.25, "without its zero blocks"), (1.0, "convolution: packed")]
+)
 def test_convolutions(density, words):
     layout = bs.BlockLayout.random((64, 64), 16, density)
     kernel = tf.Variable(layout.unpack(normal(3, 3, *layout.weight_shape)))

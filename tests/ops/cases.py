@@ -113,7 +113,7 @@ class PackedMatmul(Case):
 class Windows(Case):
     """A packed convolution with all its operands, a depthwise one, and a mean pooling."""
 
-    ops = frozenset({"PackedConv", "DepthwiseConv", "Pool"})
+    ops = frozenset({"PackedConv", "DepthwiseConv", "Pool", "Conv", "EpilogueGrad"})
     rows = ("x", "gains", "residual", "y")
     geometry = Geometry((5, 4), (3, 2), (1, 1), (1, 1), "same")
     window = Window(geometry.taps, geometry.strides, geometry.dilations, None)

@@ -45,7 +45,9 @@ class Store:
 
 
 def is_held_in_variable(constant: Constant) -> bool:
-    return constant.size > SMALL
+    # Grappler moves a constant into the bias or the kernel before it, and fails on such a shape.
+    is_column = constant.size > 1 and constant.shape[-1] == 1
+    return constant.size > SMALL or (is_column and constant.dtype.is_floating)
 
 
 @dataclasses.dataclass

@@ -64,8 +64,11 @@ def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
     body = tf.function(lambda *inputs: trace.write(inputs, handles), autograph=False)
     concrete = body.get_concrete_function(*(each.given for each in call.inputs))
     module = tf.Module()
-    module.serve = tf.function(with_arguments(lambda xs: concrete(*xs)), autograph=False)
     args, kwargs = call.with_inputs([each.given for each in call.inputs])
+    # Without a signature, the loaded function would be traced again for each new shape.
+    is_plain = not kwargs and len(call.inputs) == len(call.leaves)
+    serve = with_arguments(lambda xs: concrete(*xs))
+    module.serve = tf.function(serve, args if is_plain else None, autograph=False)
     # Keywords with Python values are part of the export, and may be left out.
     module.serve.get_concrete_function(*args, **kwargs)
     kwargs = {name: each for name, each in kwargs.items() if _has_tensors(each)}

@@ -27,6 +27,7 @@ from tf_blocksparse.graph.rules import (
 )
 from tf_blocksparse.graph.rules.images import (
     convolutions,
+    dilations,
     fusions,
     layouts,
     padding,
@@ -52,10 +53,10 @@ RECOGNISE: dict[str, Pass] = {
 }
 TRANSFORM: dict[str, Pass] = {
     "compiled": convolutions.unwrap_compiled,
+    "dilations": dilations.RULE,
     "pools": pools.RULE,
     "layouts": layouts.move_channels_last,  # before all that looks at a window's neighbours
-    "dilations": padding.DILATIONS,
-    "pads": padding.PADS,
+    "pads": padding.RULE,
     "epilogues": epilogues.take_epilogues,
     "units": units.remove_dead_units,
     "heads": heads.remove_dead_features,

@@ -1,6 +1,5 @@
-"""Convolution, its adjoint and its filter gradient. Each one's gradient is made of the others."""
+"""`conv` and `conv_transpose`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,21 +8,16 @@ import tensorflow as tf
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.ops import _conv_arguments as keywords
 from tf_blocksparse.ops._arguments import Arguments, public_op
-from tf_blocksparse.ops._autodiff import Backward, Call
-from tf_blocksparse.ops._epilogue import ACTIVATIONS, epilogue_backward, keeps_preactivation
-from tf_blocksparse.ops._op import Op
+from tf_blocksparse.ops._conv_ops import convolve, image_of
+from tf_blocksparse.ops._epilogue import ACTIVATIONS
 from tf_blocksparse.ops._packed import PackedWeights
 from tf_blocksparse.ops._signature import Attributes
 from tf_blocksparse.ops._windows import packed_conv
-from tf_blocksparse.reference import _conv as reference
-from tf_blocksparse.reference._common import Tensors, present
-from tf_blocksparse.reference._conv_geometry import Size, spatial_sizes
+from tf_blocksparse.reference._common import Tensors
 from tf_blocksparse.reference._windows import Window
 
 PerAxis = int | Sequence[int]
 Padding = str | Sequence[Sequence[int]]
-
-_SHARED = ("layout", "strides", "dilations", "padding", "pads", "data_format")
 
 
 @public_op
@@ -66,7 +60,7 @@ def conv(
     inputs, attributes, _ = _prepare(
         arguments, x, filters, layout, strides, padding, dilations, data_format, bias
     )
-    return _convolve(inputs, attributes, activation)
+    return convolve(inputs, attributes, activation)
 
 
 @public_op
@@ -100,8 +94,8 @@ def conv_transpose(
     else:
         sizes = keywords.given_sizes(arguments, output_shape, len(attributes["strides"]))
     keywords.check_sizes(arguments, sizes)
-    inputs["image"] = _image(sizes, inputs["x"].dtype)
-    return _convolve(inputs, attributes, arguments.choice("activation", activation, ACTIVATIONS))
+    inputs["image"] = image_of(sizes, inputs["x"].dtype)
+    return convolve(inputs, attributes, arguments.choice("activation", activation, ACTIVATIONS))
 
 
 def _check_packed(arguments: Arguments, x: tf.Tensor, packed: PackedWeights, layout: Any) -> None:
@@ -190,64 +184,3 @@ def _prepare(
         **keywords.padding_attributes(arguments, pads, filters.shape, spacings[0]),
     }
     return {"x": x, "filters": filters, **arguments.parameters(x, bias=bias)}, attributes, pads
-
-
-def _image(sizes: Sequence[Size], dtype: tf.DType) -> tf.Tensor:
-    """Tells the op the sizes of the adjoint's result, and holds no data."""
-    return tf.zeros([*sizes, 0], dtype)
-
-
-def _convolve(inputs: Tensors, shared: Attributes, activation: str = "none") -> tf.Tensor:
-    keep = keeps_preactivation(activation)
-    dtypes = dict.fromkeys(("y", "preactivation") if keep else ("y",), inputs["x"].dtype)
-    attributes = {**shared, "activation": activation, "keep_preactivation": keep}
-    return _CONV(inputs, dtypes, attributes)["y"]
-
-
-def _adjoint(dy: tf.Tensor, filters: tf.Tensor, x: tf.Tensor, shared: Attributes) -> tf.Tensor:
-    image = _image(spatial_sizes(x, len(shared["strides"]), shared["data_format"]), x.dtype)
-    return _convolve({"x": dy, "filters": filters, "image": image}, shared)
-
-
-def _filter_grad(x: tf.Tensor, dy: tf.Tensor, filters: tf.Tensor, shared: Attributes) -> tf.Tensor:
-    inputs = {"x": x, "dy": dy, "filters": filters}
-    return _CONV_FILTER_GRAD(inputs, {"dfilters": x.dtype}, shared)["dfilters"]
-
-
-def _conv_gradient(call: Call) -> Backward:
-    inputs, wanted = call.inputs, call.wanted
-    x, filters, transpose = inputs["x"], inputs["filters"], "image" in inputs
-    shared = {name: call.attributes[name] for name in _SHARED}
-    axis = 1 if shared["data_format"] == "channels_first" else -1
-    epilogue = epilogue_backward(call, axis, functools.partial(_convolve, inputs, shared))
-
-    def backward(gradients: Tensors) -> Tensors:
-        dz, dbias = epilogue(gradients)
-        results = present(bias=dbias)
-        if "x" in wanted and transpose:
-            results["x"] = _convolve({"x": dz, "filters": filters}, shared)
-        elif "x" in wanted:
-            results["x"] = _adjoint(dz, filters, x, shared)
-        if "filters" in wanted:
-            source, result = (dz, x) if transpose else (x, dz)
-            results["filters"] = _filter_grad(source, result, filters, shared)
-        return results
-
-    return backward
-
-
-def _filter_grad_gradient(call: Call) -> Backward:
-    x, dy, shared, wanted = call.inputs["x"], call.inputs["dy"], call.attributes, call.wanted
-
-    def backward(gradients: Tensors) -> Tensors:
-        filters = gradients["dfilters"]
-        return present(
-            x=_adjoint(dy, filters, x, shared) if "x" in wanted else None,
-            dy=_convolve({"x": x, "filters": filters}, shared) if "dy" in wanted else None,
-        )
-
-    return backward
-
-
-_CONV = Op("Conv", reference.conv, _conv_gradient, lambda *_: ("x",), fixed_rank=True)
-_CONV_FILTER_GRAD = Op("ConvFilterGrad", reference.conv_filter_grad, _filter_grad_gradient)

@@ -1,13 +1,19 @@
-"""Packed and depthwise convolution and pooling. Their gradients are those of their plain forms."""
+"""Packed and depthwise convolution and pooling."""
 
+import functools
+import math
 from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse.layouts._tiling import Tiling
+from tf_blocksparse.layouts import BlockLayout, ChannelGroups
+from tf_blocksparse.layouts._tiling import Tiling, tiling_of
+from tf_blocksparse.ops._autodiff import Backward, Call, through_reference
+from tf_blocksparse.ops._conv_ops import adjoint, filter_grad
+from tf_blocksparse.ops._epilogue import activation_backward
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _windows as reference
-from tf_blocksparse.reference._common import Tensors, present
+from tf_blocksparse.reference._common import Tensors, present, widen
 from tf_blocksparse.reference._windows import Window
 
 
@@ -31,12 +37,95 @@ def pool(x: tf.Tensor, kind: str, window: Window) -> tf.Tensor:
     return _POOL({"x": x}, {"y": x.dtype}, attributes)["y"]
 
 
+def _before_activation(op: Op, call: Call, dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The gradients of the activation's input and of the bias."""
+    activation, y = call.attributes["activation"], call.outputs["y"]
+    saved = y if activation == "relu" else None
+    if activation not in ("none", "relu"):
+        saved = op(call.inputs, {"y": y.dtype}, {**call.attributes, "activation": "none"})["y"]
+    bias = call.inputs["bias"] if "bias" in call.wanted else None
+    return activation_backward(dy, saved, bias, activation, -1)
+
+
+def _as_conv(call: Call, layout: BlockLayout | ChannelGroups) -> dict[str, Any]:
+    """The attributes of `conv` with the same window."""
+    window = {name: call.attributes[name] for name in ("strides", "dilations", "padding", "pads")}
+    return window | {"layout": layout._encoded, "data_format": "channels_last"}
+
+
+def _packed_gradient(call: Call) -> Backward:
+    """It goes through the weights as floats."""
+    inputs, taps, tiling = (
+        call.inputs,
+        call.attributes["taps"],
+        tiling_of(call.attributes["layout"]),
+    )
+
+    def backward(gradients: Tensors) -> Tensors:
+        dz, dbias = _before_activation(_PACKED_CONV, call, gradients["y"])
+        results = present(bias=dbias, residual=dz if "residual" in inputs else None)
+        if not call.wanted & {"x", "gains"}:
+            return results
+        x, tiles, (rows, outputs) = inputs["x"], inputs["tiles"], tiling.grid.shape
+        tiles = tiling.dequantize(tiles, inputs["scales"]) if "scales" in inputs else tiles
+        layout = BlockLayout([[1]], (rows // math.prod(taps), outputs))
+        kernel = tiling.unpack(tf.stop_gradient(tf.cast(tiles, x.dtype)))
+        filters = tf.reshape(kernel, [*taps, *layout.weight_shape])
+        dx = adjoint(dz, filters, x, _as_conv(call, layout))
+        if "gains" not in inputs:
+            return results | {"x": dx}
+        means = pool(widen(dx) * widen(x), "image_mean", Window.of_one_tap([1] * len(taps)))
+        dgains = tf.reshape(tf.cast(means * _positions(x), x.dtype), tf.shape(inputs["gains"]))
+        return results | {"x": dx * inputs["gains"][:, *[None] * len(taps)], "gains": dgains}
+
+    return backward
+
+
+def _positions(images: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.reduce_prod(tf.shape(images)[1:-1]), tf.float32)
+
+
+def _pool_gradient(call: Call) -> Backward:
+    if call.attributes["kind"] != "image_mean":
+        return through_reference(reference.pool)(call)
+    x = call.inputs["x"]
+
+    # XLA would multiply by the reciprocal anyway, and so give other bits than a division.
+    def backward(gradients: Tensors) -> Tensors:
+        shares = tf.cast(widen(gradients["y"]) * (1 / _positions(x)), x.dtype)
+        return {"x": shares + tf.zeros_like(x)}
+
+    return backward
+
+
+@functools.lru_cache(64)
+def _one_group_each(channels: int) -> ChannelGroups:
+    return ChannelGroups([([channel], [channel]) for channel in range(channels)])
+
+
+def _depthwise_gradient(call: Call) -> Backward:
+    x, filters = call.inputs["x"], call.inputs["filters"]
+
+    def backward(gradients: Tensors) -> Tensors:
+        dz, dbias = _before_activation(_DEPTHWISE_CONV, call, gradients["y"])
+        shared = _as_conv(call, _one_group_each(filters.shape[-1]))
+        return present(
+            x=adjoint(dz, filters, x, shared) if "x" in call.wanted else None,
+            filters=filter_grad(x, dz, filters, shared) if "filters" in call.wanted else None,
+            bias=dbias,
+        )
+
+    return backward
+
+
 def _by_image(*_: object) -> tuple[str, ...]:
     return "x", "residual", "gains"
 
 
-_PACKED_CONV = Op("PackedConv", reference.packed_conv, row_inputs=_by_image, fixed_rank=True)
-_DEPTHWISE_CONV = Op(
-    "DepthwiseConv", reference.depthwise_conv, row_inputs=_by_image, fixed_rank=True
+_PACKED_CONV: Op = Op(
+    "PackedConv", reference.packed_conv, _packed_gradient, _by_image, fixed_rank=True
 )
-_POOL = Op("Pool", reference.pool, row_inputs=_by_image, fixed_rank=True)
+_DEPTHWISE_CONV: Op = Op(
+    "DepthwiseConv", reference.depthwise_conv, _depthwise_gradient, _by_image, fixed_rank=True
+)
+_POOL = Op("Pool", reference.pool, _pool_gradient, _by_image, fixed_rank=True)

@@ -109,7 +109,8 @@ def packed_conv(
         x *= tf.reshape(widen(gains), [-1, *[1] * rank, channels])
     axes = geometry.axes_of(sizes_of(x, 1, rank), taps, **options)
     z = dense_conv(x, kernel, axes, options["padding"], transpose=False)
-    z = tf.reshape(z, [*sizes_of(x, 0, 1), *(axis.outputs for axis in axes), outputs])
+    shape = [*sizes_of(x, 0, 1), *(axis.outputs for axis in axes), outputs]
+    z = tf.reshape(z, [tf.cast(size, tf.int32) for size in shape])
     for term in bias, residual:
         z = z if term is None else z + tf.cast(term, z.dtype)
     return {"y": activate(z, activation)}
@@ -124,7 +125,10 @@ def depthwise_conv(
     **options: Any,
 ) -> Tensors:
     window = Window.of_attributes(filters.shape[:-1], **options)
-    z = stock_conv(widen(x), widen(filters)[..., None, :], window, filters.shape[-1])
+    if _has_depthwise_op(window):
+        z = stock_conv(widen(x), widen(filters)[..., None, :], window, filters.shape[-1])
+    else:  # A convolution in groups would have no gradient on the CPU.
+        z = _depthwise_by_taps(widen(x), widen(filters)[..., None], window)
     return {"y": activate(z if bias is None else z + widen(bias), activation)}
 
 
@@ -155,9 +159,9 @@ def stock_conv(
         y = stock_conv(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), line, groups, pads_inside)
         return tf.squeeze(y, 1)
     is_dilated, is_strided = max(dilations) > 1, max(strides) > 1
-    if is_depthwise:
+    if is_depthwise and (window.rank == 3 or _has_depthwise_op(window)):
         filters = tf.reshape(kernel, [*window.taps, groups, kernel.shape[-1] // groups])
-        if window.rank == 3 or strides[0] != strides[1] or (is_dilated and is_strided):
+        if window.rank == 3:
             return _depthwise_by_taps(x, filters, window)
         x, padding = window.padded(x)
         return tf.nn.depthwise_conv2d(x, filters, [1, *strides, 1], padding, dilations=dilations)
@@ -172,6 +176,11 @@ def stock_conv(
     if is_dilated and not is_strided:
         return tf.nn.convolution(x, kernel, 1, padding, "NDHWC", dilations)
     return tf.nn.conv3d(x, kernel, [1, *strides, 1], padding, dilations=[1, *dilations, 1])
+
+
+def _has_depthwise_op(window: Window) -> bool:
+    is_even = len(set(window.strides)) == 1
+    return window.rank < 3 and is_even and 1 in (max(window.strides), max(window.dilations))
 
 
 def _depthwise_by_taps(x: tf.Tensor, filters: tf.Tensor, window: Window) -> tf.Tensor:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.integers import integer_at
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Pool, Sizes
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.ir.stock_ops import Contraction, axes_of
@@ -295,6 +296,15 @@ def _pad(node: Node) -> Inferred:
     return [_combined(sizes.total, triple) for triple in triples]
 
 
+def _deal(node: Node) -> Inferred:
+    """Channels that come first are an axis with blocks of 1, and with no padding or cropping."""
+    x, blocks, margins = node.inputs
+    if x.rank < 2 or (blocks.integers() or [0])[0] != 1 or margins.rank != 2 or not margins.size:
+        return None
+    is_kept = all(integer_at(margins, (0, side)) == (0, None) for side in (0, 1))
+    return [None, x.axes[1], *[None] * (x.rank - 2)] if is_kept else None
+
+
 _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys(stock_ops.CONTRACTIONS, _contract),
     **dict.fromkeys((*stock_ops.REDUCTIONS, "ArgMax", "ArgMin"), _reduce),
@@ -304,6 +314,7 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys(("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"), _same_batch),
     **dict.fromkeys(("Conv2D", "Conv3D"), _same_batch),
     **dict.fromkeys(("BiasAdd", *stock_ops.BATCH_NORMS), _same),
+    **dict.fromkeys(("BatchToSpaceND", "SpaceToBatchND"), _deal),
     "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
     "ConcatV2": _concat,
     "DepthwiseConv2dNative": _same_batch,

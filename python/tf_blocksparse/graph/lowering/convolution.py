@@ -98,7 +98,7 @@ def apply_kernel(
     y = reference.stock_conv(x, kernel, linear.window, linear.groups, pads_inside=on_gpu)
     if bias is not None:
         # Grappler would fuse `BiasAdd` into an op that takes no groups.
-        add = tf.add if linear.groups > 1 and not linear.is_depthwise else tf.nn.bias_add
+        add = tf.add if linear.groups > 1 else tf.nn.bias_add
         y = add(y, tf.cast(bias, y.dtype))
     return activate(y if residual is None else y + residual, linear.activation or "none")
 

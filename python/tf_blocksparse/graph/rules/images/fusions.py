@@ -33,7 +33,7 @@ def fuse(graph: Graph, context: Context) -> None:
             taken.update(_scale_in_one_pass(x, node, images))
     graph.refresh()
     for node in list(graph.walk()):
-        if node.op in ("Add", "AddV2"):
+        if node.op in ("Add", "AddN", "AddV2") and len(node.inputs) == 2:
             _take_residual(node)
         elif windows.convolution_of(node):
             _take_gains(node)

@@ -1,15 +1,11 @@
-"""A window takes in the zeros that pad its input, and a convolution its dilations."""
+"""A window takes in the zeros that pad its input."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from tf_blocksparse.graph._context import Context
-from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Pool, Window
 from tf_blocksparse.graph.rules.images import windows
@@ -59,54 +55,4 @@ def _match_pads(node: Node, context: Context) -> _Found | None:
     return _Found(node, x, dataclasses.replace(window, pads=pads), node.outputs[0])
 
 
-PADS = Rule(["Linear", "Pool"], _match_pads, _build)
-
-
-def _element(value: Value, index: tuple[int, ...]) -> tuple[int, Hashable]:
-    """One integer of a tensor, as a number plus something unknown or None."""
-    if value.constant:
-        return int(value.constant.array()[index]), None
-    node = value.node
-    if node and node.op == "Pack" and node.attribute("axis") == 0:
-        return _element(node.inputs[index[0]], index[1:])
-    where = stock_ops.slice_index(node) if node and node.op == "StridedSlice" else None
-    if where and value.inputs[0].size and all(map(stock_ops.is_static, where)):
-        source: Any = value.inputs[0]
-        place = np.arange(source.size).reshape(source.axes)[tuple(where)][index]
-        return _element(source, tuple(map(int, np.unravel_index(place, source.axes))))
-    is_sum = node and node.op in stock_ops.ADDITIONS
-    if is_sum and all(x.shape == value.shape for x in value.inputs):
-        (a, first), (b, second) = (_element(x, index) for x in value.inputs)
-        if first is None or second is None:
-            return a + b, first or second
-    return 0, (value, index)
-
-
-def _match_dilations(node: Node, context: Context) -> _Found | None:
-    """TensorFlow deals the positions into more images, convolves those, and deals them back.
-
-    It pads the image to a multiple of the dilation for that, and crops as much from the result.
-    """
-    y, blocks, crops = node.inputs
-    window = windows.window_of(y.node) if windows.convolution_of(y.node) else None
-    if not (y.node and window and y.sole_reader and y.inputs[0].op == "SpaceToBatchND"):
-        return None
-    x, own_blocks, paddings = y.inputs[0].inputs
-    dilations, rank = blocks.integers(), window.rank
-    is_plain = window.pads and not window.has_pads and max(*window.strides, *window.dilations) == 1
-    if not (is_plain and dilations and dilations == own_blocks.integers()):
-        return None
-    if x.rank != rank + 2 or {paddings.shape, crops.shape} != {(rank, 2)} or min(dilations) < 1:
-        return None
-    pads = []
-    for index in np.ndindex(rank, 2):
-        (added, unknown), (cropped, same) = _element(paddings, index), _element(crops, index)
-        if unknown != same or added < cropped:
-            return None
-        pads.append(added - cropped)
-    pairs = tuple(zip(pads[::2], pads[1::2], strict=True))
-    dilated = dataclasses.replace(window, dilations=tuple(dilations), pads=pairs)
-    return _Found(y.node, x, dilated, node.outputs[0]) if y.node.graph is node.graph else None
-
-
-DILATIONS = Rule(["BatchToSpaceND"], _match_dilations, _build)
+RULE = Rule(["Linear", "Pool"], _match_pads, _build)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.graph import FLOATS, Graph, Node
@@ -9,6 +11,7 @@ from tf_blocksparse.graph.ir.operations import Pool, Window
 from tf_blocksparse.graph.rules.images import convolutions, windows
 from tf_blocksparse.graph.rules.rule import Rule
 
+_MOST_TAPS = 1 << 16  # Our op visits each, also where most lie outside the image.
 _KINDS = {"AvgPool": "mean", "AvgPool3D": "mean", "MaxPool": "max", "MaxPool3D": "max"}
 
 
@@ -21,6 +24,8 @@ def _match(node: Node, context: Context) -> convolutions.Found | None:
     if x.rank != len(ksize) or node.attribute("padding") == "EXPLICIT":
         return None
     taps = windows.spatial(node, ksize)
+    if taps and math.prod(taps) > _MOST_TAPS:
+        return None
     window = taps and windows.stock_window(node, taps, [1] * len(taps))
     return convolutions.without_unit_axis(node, window) if window else None
 
