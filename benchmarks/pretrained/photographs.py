@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 
 NAMES = "astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png"
+OTHERS = (
+    *("camera.png", "coins.png", "hubble_deep_field.jpg", "ihc.png", "retina.jpg", "moon.png"),
+    *("clock_motion.png", "brick.png", "grass.png", "gravel.png", "page.png", "color.png"),
+)
 
 
 def crops(count: int, seed: int, names: Sequence[str] = NAMES) -> Any:

@@ -1,6 +1,7 @@
 """The `tf-blocksparse` command, which is also `python -m tf_blocksparse`."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ import tensorflow as tf
 from tf_blocksparse._self_check import check
 from tf_blocksparse.graph._context import TARGETS
 from tf_blocksparse.graph.saved_model.command import optimize_folder
+from tf_blocksparse.pruning._folder import prune_folder
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,7 +31,8 @@ def _parser() -> argparse.ArgumentParser:
         "--examples",
         type=Path,
         metavar="FILE",
-        help="inputs to compare on: an .npz by input name, or a TensorFlow Serving request in JSON",
+        help="inputs to compare and prune on: an .npz by input name, or a TensorFlow Serving "
+        "request in JSON",
     )
     optimize.add_argument(
         "--tolerance",
@@ -38,6 +41,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="E",
         help="with --quantize and --examples, the most error of any output (default: 0.05)",
     )
+    amount = optimize.add_mutually_exclusive_group()
+    amount.add_argument(
+        "--density", type=float, metavar="D", help="prune on the examples, to this share of weights"
+    )
+    amount.add_argument(
+        "--speedup", type=float, metavar="S", help="prune on the examples, until S times faster"
+    )
     return parser
 
 
@@ -45,6 +55,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     if options.pop("command") != "optimize":
         return check()
+    amount = options.pop("density"), options.pop("speedup")
+    if amount != (None, None):
+        options["prune"] = functools.partial(prune_folder, *amount)
     logger = tf.get_logger()
     level = logger.level
     logger.setLevel("ERROR")  # Loading into a Session warns of TensorFlow 1's deprecated names.

@@ -317,7 +317,7 @@ def test_costs_and_fits_are_those_of_least_squares(seed):
         in_turn, [np.square(y).sum() for y in (first, design @ weights - first)]
     )
     kept, total, groups = np.ones(12, bool), 0, np.arange(12).reshape(6, 2)
-    for group, cost in _least_squares.eliminate(gram, weights, groups):
+    for group, cost in _least_squares.eliminate((gram, weights, groups)):
         kept[groups[group]], total = False, total + cost
         exact = np.zeros_like(weights)
         exact[kept] = np.linalg.lstsq(design[:, kept], design @ weights)[0]

@@ -28,6 +28,7 @@ class Declared:
 
     @classmethod
     def of(cls, model: Any) -> Declared:
+        model = described(model)
         if signature := getattr(model, "structured_input_signature", None):
             return cls(signature[0], signature[1], True, _parameters(model))
         signature = getattr(model, "input_signature", None)
@@ -58,6 +59,13 @@ class Declared:
         is_whole = self.is_signature or (self.args and None not in tf.nest.flatten(self.args))
         kwargs = self.kwargs if self.is_signature else {}
         return Call.of(self, self.args, kwargs) if self.is_own and is_whole else None
+
+
+def described(model: Any) -> Any:
+    """A pruned function takes the arguments of its original."""
+    while hasattr(model, "new_weights"):
+        model = model.original
+    return model
 
 
 def _needs_sizes(layer: Any) -> bool:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _export, _trial
-from tf_blocksparse.graph._calls import Call, Declared, plain_arrays
+from tf_blocksparse.graph._calls import Call, Declared, described, plain_arrays
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
+from tf_blocksparse.graph._pipeline import Pass
 from tf_blocksparse.graph._traces import Trace, Traces
+from tf_blocksparse.graph.rules.weights import NewWeights
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._payoff import has_gpu
 from tf_blocksparse.ops._portable import is_portable
@@ -93,11 +95,18 @@ _not_converted: Callable[[Callable[..., Any]], Callable[..., Any]] = (
 class Optimized:
     """What `optimize` gives."""
 
-    def __init__(self, model: Any, target: str, int8: Int8Choices | None, report: Report) -> None:
-        self._model, self._owner = model, getattr(model, "__self__", model)
+    def __init__(
+        self,
+        model: Any,
+        target: str,
+        int8: Int8Choices | None,
+        report: Report,
+        stages: Sequence[dict[str, Pass]] = (),
+    ) -> None:
+        self._model, self._owner = model, _owner_of(model)
         self._declared = Declared.of(model)
-        self._reporter = _Reporter(_title(self._owner), report)
-        self._traces = Traces(model, target, int8, self._reporter.tell)
+        self._reporter = _Reporter(title_of(model), report)
+        self._traces = Traces(model, target, int8, self._reporter.tell, stages)
         # A signature is traced for its declared shapes anyway, and keras-hub exports generation so.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation
@@ -145,6 +154,9 @@ class Optimized:
         call = _export.call_to_export(self._declared, self._last, input_signature)
         _export.save(self._traces.get(call), call, self._owner, os.fspath(path))
 
+    def _trace(self, *args: Any) -> Trace:
+        return self._traces.get(self._as_call(args, {}))
+
     def _as_call(self, args: Any, kwargs: Any) -> Call:
         call = Call.of(self._declared, args, kwargs)
         if self._trusts_declared or all(x.general == x.given for x in call.inputs):
@@ -165,6 +177,14 @@ class Optimized:
         self._reporter.tell(*contexts, ending=outcome)
 
 
+class Reweighted(Optimized):
+    """What `prune` gives for a function: the original's graph with other weights, and no more."""
+
+    def __init__(self, original: Any, new_weights: NewWeights) -> None:
+        super().__init__(original, "cpu", None, None, [{"weights": new_weights}])
+        self.original, self.new_weights = original, new_weights
+
+
 class _Reporter:
     """Gives each table once."""
 
@@ -180,7 +200,13 @@ class _Reporter:
             self.report("\n".join(filter(None, [*new, ending])))
 
 
-def _title(owner: Any) -> str:
+def _owner_of(model: Any) -> Any:
+    """Of a method, its object."""
+    return getattr(described(model), "__self__", described(model))
+
+
+def title_of(model: Any) -> str:
+    owner = _owner_of(model)
     if isinstance(owner, tf.types.experimental.ConcreteFunction):  # Its name is a generated one.
         return "the signature"
     name = getattr(owner, "name", None) or getattr(owner, "__name__", None)

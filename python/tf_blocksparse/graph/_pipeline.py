@@ -12,6 +12,7 @@ from tf_blocksparse.graph.lowering import lower
 from tf_blocksparse.graph.rules import (
     attention,
     bounds,
+    branches,
     caches,
     embeddings,
     epilogues,
@@ -58,6 +59,7 @@ TRANSFORM: dict[str, Pass] = {
     "layouts": layouts.move_channels_last,  # before all that looks at a window's neighbours
     "pads": padding.RULE,
     "epilogues": epilogues.take_epilogues,
+    "branches": branches.RULE,
     "units": units.remove_dead_units,
     "heads": heads.remove_dead_features,
     "masks": split_masks,

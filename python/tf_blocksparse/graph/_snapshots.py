@@ -130,6 +130,9 @@ class Snapshots:
             self._taken[source.key] = source, constant
         return self._taken[source.key][1]
 
+    def taken(self, key: Hashable) -> Constant | None:
+        return self._taken[key][1] if key in self._taken else None
+
     def take_weights_of(self, owner: Any) -> None:
         """Also those that only a later trace will read."""
         weights = getattr(owner, "weights", None) if hasattr(owner, "trainable_weights") else None

@@ -65,8 +65,15 @@ class Trace:
 
 class Traces:
     def __init__(
-        self, model: Any, target: str, int8: Int8Choices | None, tell: Callable[[Context], None]
+        self,
+        model: Any,
+        target: str,
+        int8: Int8Choices | None,
+        tell: Callable[[Context], None],
+        stages: Sequence[dict[str, _pipeline.Pass]] = (),
     ) -> None:
+        """`stages` take the place of the usual ones."""
+        self._stages = stages
         self._model, self._target, self._tell = model, target, tell
         self._lock = threading.RLock()
         self._originals: dict[Hashable, Any] = {}  # None where the model cannot be traced so
@@ -128,7 +135,7 @@ class Traces:
         self._snapshots.take_weights_of(getattr(self._model, "__self__", self._model))
         frozen = self._snapshots.freeze(captured, self._written)
         context = Context(self.store, self._target, self.int8)
-        _pipeline.run(captured.graph, context)
+        _pipeline.run(captured.graph, context, *self._stages)
         native = next((n.type for n in captured.graph.walk() if n.type.startswith(NATIVE)), None)
         if native and self._target == "stock":
             raise ValueError(

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path
+from tf_blocksparse.graph._calls import Call, Declared, described, leaves_by_path
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._snapshots import table_contents
@@ -25,26 +25,27 @@ from tf_blocksparse.graph.lowering.switches import SWITCHES
 _TABLE_WRITES = ("LookupTableImport", "LookupTableInsert", "LookupTableRemove")
 
 
-def arguments_of(model: Any, examples: Any) -> list[tuple[Any, Any]]:
+def arguments_of(model: Any, examples: Any, caller: str = "optimize") -> list[tuple[Any, Any]]:
     """The positional and the keyword arguments of each call."""
+    model, what = described(model), "`examples`" if caller == "optimize" else "`data`"
     calls: list[tuple[Any, Any]]
     if hasattr(model, "layers"):
         calls = [((batch,), {}) for batch in _batches.batches_of(model, examples)]
     else:
         batches = _batches.as_they_come(examples) if _batches.is_stream(examples) else [examples]
-        calls = [_for_function(model, batch) for batch in batches]
+        calls = [_for_function(model, batch, f"{caller}: {what}") for batch in batches]
     if not calls or not any(np.size(x) for x in tf.nest.flatten(calls[0], True)):
-        raise ValueError("optimize: `examples` is empty")
+        raise ValueError(f"{caller}: {what} is empty")
     return calls
 
 
-def _for_function(function: Any, batch: Any) -> tuple[Any, Any]:
+def _for_function(function: Any, batch: Any, what: str) -> tuple[Any, Any]:
     """A dict holds keywords if it has the function's names, and a tuple holds its arguments."""
     names, most = _parameters_of(function)
     if isinstance(batch, Mapping) and batch.keys() & set(names):
         declared = Declared.of(function)
         if declared.is_signature and (missing := [name for name in names if name not in batch]):
-            raise ValueError(f"optimize: `examples` lacks the input {missing[0]!r}")
+            raise ValueError(f"{what} lacks the input {missing[0]!r}")
         if declared.is_signature or batch.keys() <= set(names):
             return (), {name: batch[name] for name in names if name in batch}
     if isinstance(batch, tuple):  # What the function has no place for is a label.
@@ -56,6 +57,8 @@ def _for_function(function: Any, batch: Any) -> tuple[Any, Any]:
 
 def _parameters_of(function: Any) -> tuple[list[str], int]:
     """Their names, and how many it takes by position."""
+    if not hasattr(function, "function_type") and (named := Declared.of(function).kwargs):
+        return list(named), len(named)
     signature = getattr(function, "function_type", None) or inspect.signature(function)
     parameters = signature.parameters.values()
     names = [x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]

@@ -1,9 +1,9 @@
-"""What `prune` tells its user: how long it will take, and what it did to the outputs."""
+"""What `prune` tells its user: what it removed, and what that did to the outputs."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+import collections
+import re
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,9 @@ import numpy as np
 from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._plan import Plan
 
-_PAUSE = 10.0  # seconds between lines of progress
-
-
-class Progress:
-    def __init__(self, report: Callable[[str], Any]) -> None:
-        self._report, self._start = report, time.monotonic()
-        self._last, self._done = self._start, 0.0
-
-    def phase(self, name: str, share: float) -> Callable[[float], None]:
-        """A function that takes how much of the phase is done. `share` is of the whole time."""
-        before, self._done = self._done, self._done + share
-
-        def tell(fraction: float) -> None:
-            now, done = time.monotonic(), before + share * fraction
-            if fraction == 1 or now - self._last >= _PAUSE:
-                self._last, left = now, round((now - self._start) * (1 - done) / done)
-                self._report(f"prune: {done:4.0%}, {name}; about {left // 60}:{left % 60:02} left")
-
-        return tell
+# A block of the model is a numbered part of its layers' names, such as "transformer_layer_3".
+_BLOCK = re.compile(r".*(?:block|layer|stage|\bh)[_./]*\d+[a-z]?(?=[_./])", re.IGNORECASE)
+_MOST_NAMES = 3  # for each reason to leave a layer
 
 
 def fidelity(model: Any, pruned: Any, examples: Examples, batches: list[Arrays]) -> list[str]:
@@ -94,18 +78,36 @@ def _decisions(y: Any, original: Any) -> Any:
     return y[:, 0] > (np.median(original) if has_one_sign else 0)
 
 
-def table(name: str, plans: list[Plan], left: dict[str, str]) -> list[str]:
-    rows, kept, total = [], 0, sum(plan.matrix.size for plan in plans)
+def summary(title: str, plans: list[Plan], left: dict[str, str]) -> list[str]:
+    """A line for each block of the model, and one for each reason to leave a layer."""
+    blocks: dict[str, list[Plan]] = collections.defaultdict(list)
     for plan in plans:
-        matrix, (inputs, outputs) = plan.matrix, (int(live.sum()) for live in plan.live)
-        count = int(np.count_nonzero(matrix.weights()))
-        text = f"{count / matrix.size:6.1%} of {'x'.join(map(str, matrix.shape))}"
-        is_narrower = (inputs, outputs) != matrix.shape[-2:]
-        rows.append((matrix.name, text + f", narrowed to {inputs}x{outputs}" * is_narrower))
-        kept += count
-    rows += [(path, f"left: {reason}") for path, reason in left.items()]
-    width = max(len(path) for path, _ in rows)
-    title = (
-        f"prune: kept {kept / total:.1%} of {total:,} weights in {len(plans)} layers of '{name}'"
-    )
-    return [title, *(f"  {path:{width}}  {text}" for path, text in rows)]
+        found = _BLOCK.match(plan.matrix.name)
+        blocks[found[0] if found else plan.matrix.name].append(plan)
+    kept = {plan: int(np.count_nonzero(plan.matrix.weights())) for plan in plans}
+    total, width = sum(plan.matrix.size for plan in plans), max(map(len, blocks))
+    share = sum(kept.values()) / total
+    lines = [f"prune: kept {share:.1%} of {total:,} weights in {len(plans)} layers of {title}"]
+    for name, own in blocks.items():
+        share = sum(kept[plan] for plan in own) / sum(plan.matrix.size for plan in own)
+        lines.append(f"  {name:{width}}  {share:6.1%} of {_sizes(own)}")
+    by_reason = collections.defaultdict(list)
+    for name, reason in left.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        lines.append(f"  left, as {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
+    return lines
+
+
+def _sizes(plans: list[Plan]) -> str:
+    """Of one layer its shape, and of several the outputs that each keeps."""
+    if len(plans) == 1:
+        shape, live = plans[0].matrix.shape, tuple(int(each.sum()) for each in plans[0].live)
+        narrowed = f", narrowed to {live[0]}x{live[1]}" * (live != shape[-2:])
+        return "x".join(map(str, shape)) + (", removed" if plans[0].is_gone else narrowed)
+    widths = [
+        "removed" if plan.is_gone else f"{plan.live[1].sum()}/{plan.matrix.shape[-1]}"
+        for plan in plans
+    ]
+    return f"{len(plans)} layers; outputs {', '.join(widths)}"

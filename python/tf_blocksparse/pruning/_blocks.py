@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tf_blocksparse.pruning._costs import Costs
 from tf_blocksparse.pruning._least_squares import Array, falling
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._plan import Plan
@@ -13,16 +14,16 @@ from tf_blocksparse.pruning._statistics import Statistics
 
 
 class _Prices:
-    """Of one matrix's blocks: the error per weight of removing each.
+    """Of one matrix's blocks: the error per unit of cost of removing each.
 
     They start as that of removing a block alone. That is a lower bound, and near zero for every
     block where inputs are redundant, so a column that may lose a block is priced again, in turn.
     """
 
-    def __init__(self, plan: Plan, own: Statistics) -> None:
+    def __init__(self, plan: Plan, own: Statistics, per_weight: float) -> None:
         self._plan, self._own = plan, own
         self._rows, self._columns = plan.rows()[1], plan.runs(1)
-        self.sizes = np.outer([*map(len, self._rows)], [*map(len, self._columns)])
+        self.sizes = per_weight * np.outer([*map(len, self._rows)], [*map(len, self._columns)])
         costs = plan.regression(own.gram).alone(self._rows) * own.importance
         self.values = np.stack([costs[:, run].sum(1) for run in self._columns], 1) / self.sizes
         self._is_bound = np.ones(len(self._columns), bool)
@@ -51,18 +52,31 @@ class _Prices:
 def choose_blocks(
     plans: dict[Matrix, Plan],
     statistics: dict[Matrix, Statistics],
-    density: float,
+    costs: Costs,
+    budget: float,
     progress: Callable[[float], None],
 ) -> None:
-    prices = []
+    """Until the matrices cost at most `budget`."""
+    open_plans, prices = [], []
     for matrix, plan in plans.items():
-        prices.append(_Prices(plan, statistics[matrix]))
-        progress(len(prices) / len(plans) / 3)
+        plan.kept = np.ones([len(plan.runs(axis)) for axis in (0, 1)], bool)
+        widths = (sum(map(len, plan.runs(axis))) for axis in (0, 1))
+        budget -= costs.of(matrix, *widths)
+        if matrix.takes_blocks and not plan.is_gone and costs.matrices[matrix].per_weight:
+            open_plans.append(plan)
+    if budget >= -costs.slack or not open_plans:
+        return progress(1)
+    for plan in open_plans:
+        prices.append(
+            _Prices(plan, statistics[plan.matrix], costs.matrices[plan.matrix].per_weight)
+        )
+        progress(len(prices) / len(open_plans) / 3)
     size, done = np.concatenate([each.sizes.ravel() for each in prices]), 1 / 3
+    budget += size.sum()  # It was what all blocks would leave.
     while True:
         price = np.concatenate([each.ranks() for each in prices])
         order, kept = np.argsort(-price, kind="stable"), np.isinf(price)
-        kept[order[np.cumsum(size[order]) <= density * sum(m.size for m in plans)]] = True
+        kept[order[np.cumsum(size[order]) <= budget]] = True
         limit, is_final = price[~kept].max(initial=-1), True
         for each in prices:
             is_final &= not each.refine(limit)
@@ -70,5 +84,5 @@ def choose_blocks(
         if is_final:
             break
     parts = np.split(kept, np.cumsum([each.sizes.size for each in prices])[:-1])
-    for plan, part, each in zip(plans.values(), parts, prices, strict=True):
+    for plan, part, each in zip(open_plans, parts, prices, strict=True):
         plan.kept = part.reshape(each.sizes.shape)

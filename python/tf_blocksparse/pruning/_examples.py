@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_blocksparse.graph._batches import batches_of
+from tf_blocksparse.pruning._subjects import BATCH, Subject
 
 Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
 FEWEST = 16
@@ -29,8 +29,8 @@ def _distinct(examples: list[Arrays]) -> list[Arrays]:
 
 
 class Examples:
-    def __init__(self, model: Any, data: Any) -> None:
-        batches = batches_of(model, data)
+    def __init__(self, subject: Subject) -> None:
+        batches = subject.batches
         examples: list[Arrays] = []
         for batch in batches:
             leaves = tf.nest.flatten(batch)
@@ -46,10 +46,11 @@ class Examples:
         for index, example in enumerate(examples):
             if any(x.dtype.kind in "fV" and not np.isfinite(x).all() for x in example):
                 raise ValueError(f"prune: example {index} of `data` has NaN or infinity")
-        self._model, self._structure = model, batches[0]
+        self._subject, self._structure = subject, batches[0]
         paths = [str(path) for path, _ in keras.tree.flatten_with_path(batches[0])]
         self._masks = [i for i, x in enumerate(examples[0]) if "mask" in paths[i] and x.ndim == 2]
-        self._is_trimming = len(self._masks) == 1 and self._ignores_padding(examples)
+        may_trim = len(self._masks) == 1 and not subject.fixed_batch
+        self._is_trimming = may_trim and self._ignores_padding(examples)
         examples = _distinct(examples)
         # At random, since data may come sorted or in rotation.
         is_held_out = (
@@ -61,9 +62,17 @@ class Examples:
     def pack(self, arrays: Any) -> Any:
         return tf.nest.pack_sequence_as(self._structure, list(arrays))
 
+    def usual_batch(self) -> list[tf.Tensor]:
+        """The first, as it came."""
+        size = self._subject.fixed_batch or 8 * BATCH
+        return [tf.constant(np.asarray(x)[:size]) for x in tf.nest.flatten(self._structure)]
+
+    def fitted_alone(self) -> list[Arrays]:
+        return [self._trimmed(x) if self._is_trimming else x for x in self.fitted]
+
     def outputs(self, model: Any, batch: Arrays) -> Arrays:
         """Each of the model's outputs as rows, without those of padding."""
-        results = tf.nest.flatten(model.predict_step((self.pack(map(tf.constant, batch)),)))
+        results = self._subject.call(model, self.pack(map(tf.constant, batch)))
         rows = []
         for result in results:
             if result.dtype.is_floating:
@@ -89,7 +98,8 @@ class Examples:
         ordered = sorted(examples, key=lambda x: (shapes(x), self._is_trimming and self._length(x)))
         for _, group in itertools.groupby(ordered, shapes):
             alike = list(group)
-            for start in range(0, len(alike), size):
+            whole = len(alike) - len(alike) % (self._subject.fixed_batch or 1)
+            for start in range(0, whole, size):
                 batch = [np.concatenate(x) for x in zip(*alike[start : start + size], strict=True)]
                 batches.append(self._trimmed(batch) if self._is_trimming else batch)
         return batches
@@ -103,10 +113,12 @@ class Examples:
 
     def _ignores_padding(self, examples: list[Arrays]) -> bool:
         shortest = min(examples, key=self._length)
-        expected = self.outputs(self._model, shortest)
+        expected = self.outputs(self._subject.model, shortest)
         try:
-            pairs = zip(self.outputs(self._model, self._trimmed(shortest)), expected, strict=True)
-        except (ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
+            pairs = zip(
+                self.outputs(self._subject.model, self._trimmed(shortest)), expected, strict=True
+            )
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
             return False
         return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
 

@@ -34,6 +34,8 @@ class Size(NamedTuple):
 
 @dataclasses.dataclass
 class Heads:
+    """In grouped-query attention, the heads that share their keys and values count as one."""
+
     count: int
     value: Matrix
     output: Matrix
@@ -43,12 +45,19 @@ class Heads:
     def producers(self) -> list[Matrix]:
         return [*self.scores, self.value]
 
+    @property
+    def value_size(self) -> int:
+        return self.value.shape[-1] // self.count
+
     def sizes(self, statistics: dict[Matrix, Statistics], side: int, others: float) -> list[Size]:
-        """Changes the bases, and gives the best way to keep each number of weights, rising.
+        """Changes the bases, and gives the best way to keep each number of weights, from 0 up.
 
         `others` is the number of weights that make the queries and keys.
         """
-        used = self.output.weights().any(1).reshape(self.count, -1)
+        by_head = self.output.weights().reshape(
+            self.count, -1, self.value_size, self.output.shape[1]
+        )
+        used = np.asarray(by_head.any((1, 3)))
         used[0, 0] |= not used.any()
         heads, most = np.flatnonzero(used.any(1)), _runs_used(used, side)
         gains = self._value_gains(statistics, heads, side)[:, :most].cumsum(1)
@@ -69,25 +78,30 @@ class Heads:
             order = np.argsort(-own, kind="stable")
             totals = enumerate(own[order].cumsum(), 1)
             sizes += [Size(n * each, gain, heads[order[:n]], keys, values) for n, gain in totals]
-        best: list[Size] = []
+        best = [Size(0, 0, heads[:0], 0, 0)]
         for size in sorted(sizes, key=lambda size: (size.weights, -size.gain)):
-            if not best or size.gain > best[-1].gain:
+            if len(best) == 1 or size.gain > best[-1].gain:
                 best.append(size)
         return best
 
     def _value_gains(self, statistics: dict[Matrix, Statistics], heads: Array, side: int) -> Array:
         """Of each run of features in these heads, where the others make up for those that go."""
         own = statistics[self.output]
-        weighed = own.weigh(self.output.weights()).reshape(self.count, -1, self.output.shape[1])
-        basis, dual, _ = _bases(_diagonal(own.gram, self.count), weighed @ _t(weighed))
+        weighed = own.weigh(self.output.weights()).reshape(
+            -1, self.value_size, self.output.shape[1]
+        )
+        moments = _diagonal(own.gram, len(weighed)), weighed @ _t(weighed)
+        basis, dual, _ = _bases(*(x.reshape(self.count, -1, *x.shape[1:]).sum(1) for x in moments))
         _change_outputs(self.value, statistics[self.value], basis, dual)
+        basis, dual = (np.repeat(x, len(weighed) // self.count, 0) for x in (basis, dual))
         self.output.kernel.write(_times(self.output.weights().T, dual).T)
         # Weak features get too small a ridge of their own to cover the strong ones' rounding.
         own.gram[np.diag_indices_from(own.gram)] += ridge(own.gram)
         own.gram, own.mean = _times(_times(own.gram, basis).T, basis), _times(own.mean, basis)
-        runs = np.arange(len(own.gram)).reshape(self.count, -1)[heads].reshape(-1, side)
+        rows = np.arange(len(own.gram)).reshape(self.count, -1, self.value_size // side, side)
+        runs = rows[heads].swapaxes(1, 2).reshape(len(heads) * self.value_size // side, -1)
         gains = np.zeros(len(runs))
-        for run, cost in eliminate(own.gram, own.weigh(self.output.weights()), runs):
+        for run, cost in eliminate((own.gram, own.weigh(self.output.weights()), runs)):
             gains[run] = cost
         return gains.reshape(len(heads), -1)
 
@@ -112,7 +126,7 @@ def find_heads(network: Network, side: int) -> dict[Matrix, Heads]:
         matrix = network.matrix_of.get(found.product) if found else None
         if not (found and matrix and isinstance(size, int)) or len(matrix.nodes) > 1:
             return None
-        is_plain = found.biases == (matrix.bias is not None)
+        is_plain = found.biases == (matrix.bias is not None) and not np.ndim(matrix.bias_scale)
         return matrix if is_plain and size > side and size % side == 0 else None
 
     heads = {}
@@ -122,8 +136,9 @@ def find_heads(network: Network, side: int) -> dict[Matrix, Heads]:
             continue
         count, key_count = (x.axes[2] for x in attention.inputs[:2])
         query, key, value = (matrix_of(attention, index) for index in range(3))
-        if value and isinstance(count, int) and count == key_count:
-            heads[output] = Heads(count, value, output, [query, key] if query and key else [])
+        if value and isinstance(key_count, int):
+            scores = [query, key] if query and key and count == key_count else []
+            heads[output] = Heads(key_count, value, output, scores)
     return heads
 
 

@@ -73,23 +73,45 @@ def _costs(inverse: Array, weights: Array, groups: Array) -> Array:
     return np.asarray(np.square(np.linalg.inv(roots) @ weights[groups]).sum(1))
 
 
-def eliminate(gram: Array, weights: Array, groups: Array) -> Iterator[tuple[int, float]]:
-    """Each group of rows with its cost, the cheapest first, given that those before it are gone."""
-    order = groups.ravel()
-    inverse = np.linalg.inv((gram + np.diag(ridge(gram)))[np.ix_(order, order)])
-    weights, size, left = weights[order].astype(np.float64), groups.shape[1], np.arange(len(groups))
-    while len(left):
-        places = np.arange(len(inverse)).reshape(-1, size)
-        ranked = np.argsort(_costs(inverse, weights, places).sum(1), kind="stable")
-        going, staying = np.split(ranked, [max(1, len(left) // _STEPS)])
-        staying.sort()  # so that the copies below read memory in order
-        gone, kept = places[going].ravel(), places[staying].ravel()
+class _Elimination:
+    """Of one layer: what is left of its rows, refitted."""
+
+    def __init__(self, gram: Array, weights: Array, groups: Array) -> None:
+        order, self._size = groups.ravel(), groups.shape[1]
+        self._inverse = np.linalg.inv((gram + np.diag(ridge(gram)))[np.ix_(order, order)])
+        self._weights = weights[order].astype(np.float64)
+
+    def _places(self) -> Array:
+        return np.arange(len(self._inverse)).reshape(-1, self._size)
+
+    def costs(self) -> Array:
+        """Of removing each group alone."""
+        return np.asarray(_costs(self._inverse, self._weights, self._places()).sum(1))
+
+    def remove(self, going: Array, staying: Array) -> Array:
+        """Gives the cost of each that goes, once those before it are gone."""
+        gone, kept = (self._places()[each].ravel() for each in (going, staying))
+        inverse = self._inverse
         whiten = np.linalg.inv(np.linalg.cholesky(inverse[np.ix_(gone, gone)]))
-        lost, coupling = whiten @ weights[gone], whiten @ inverse[np.ix_(gone, kept)]
-        yield from zip(left[going], np.square(lost).reshape(len(going), -1).sum(1), strict=True)
-        weights = weights[kept] - coupling.T @ lost
-        inverse = inverse.take(kept, 0).take(kept, 1)
-        inverse -= coupling.T @ coupling
+        lost, coupling = whiten @ self._weights[gone], whiten @ inverse[np.ix_(gone, kept)]
+        self._weights = self._weights[kept] - coupling.T @ lost
+        self._inverse = inverse.take(kept, 0).take(kept, 1)
+        self._inverse -= coupling.T @ coupling
+        return np.asarray(np.square(lost).reshape(len(going), -1).sum(1))
+
+
+def eliminate(*layers: tuple[Array, Array, Array]) -> Iterator[tuple[int, float]]:
+    """Each group of rows with its cost, the cheapest first, given that those before it are gone.
+
+    Each layer gives its Gram matrix, its weights and its rows of each group. Their costs add up.
+    """
+    each, left = [_Elimination(*layer) for layer in layers], np.arange(len(layers[0][2]))
+    while len(left):
+        ranked = np.argsort(sum(layer.costs() for layer in each), kind="stable")
+        going, staying = np.split(ranked, [max(1, len(left) // _STEPS)])
+        staying.sort()  # so that the copies read memory in order
+        costs = np.sum([layer.remove(going, staying) for layer in each], 0)
+        yield from zip(left[going], costs, strict=True)
         left = left[staying]
 
 

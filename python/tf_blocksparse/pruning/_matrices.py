@@ -1,52 +1,25 @@
-"""The matrices of a traced model, and the variables that hold them."""
+"""The matrices of a traced model."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import stock_ops
-from tf_blocksparse.graph.ir.constants import Constant, View
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.rules.affine import by_feature
+from tf_blocksparse.graph.rules import affine
 from tf_blocksparse.graph.rules.epilogues import added_to, through_reshapes
 from tf_blocksparse.graph.rules.units import linear_of
-from tf_blocksparse.models._objects import walk
+from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._least_squares import Array
+from tf_blocksparse.pruning._weights import Stored, Weights
 
 _INSIDE = "it is inside a loop or a branch"
 _NO_MATRIX = "it is not the matrix of a product or a plain convolution"
-
-
-@dataclasses.dataclass
-class Stored:
-    """A variable, and the views through which the graph reads it."""
-
-    variable: Any
-    views: list[View]
-
-    def places(self) -> Array:
-        """Of each element that the graph sees, in the flattened variable."""
-        size = math.prod(self.variable.shape)
-        places = np.arange(size, dtype=np.min_scalar_type(size)).reshape(self.variable.shape)
-        return functools.reduce(lambda array, view: view(array), self.views, places)
-
-    def read(self) -> Array:
-        return np.asarray(tf.cast(self.variable.value, tf.float32)).ravel()[self.places()]
-
-    def write(self, values: Array) -> None:
-        flat = np.empty(values.size, np.float32)
-        flat[self.places().ravel()] = values.ravel()
-        self.variable.assign(tf.cast(flat.reshape(self.variable.shape), self.variable.value.dtype))
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,8 +30,12 @@ class Matrix:
     nodes: list[Node]  # several, if it is shared
     kernel: Stored
     shape: tuple[int, ...]  # any taps, the inputs and the outputs
-    bias: Stored | None = None
+    takes_blocks: bool = True  # or else it can only be narrowed
+    bias: Stored | None = None  # which may be the offset of a batch norm after it
+    bias_scale: Any = 1  # of its result, by the time that the bias is added
     residual: Value | None = None  # what its result is added to
+    residual_scale: Any = 1  # of its result, by then
+    is_branch: bool = False  # whether that residual goes round it
     offset: Any = 0  # what a new basis of its outputs adds to the bias, which the graph lacks
 
     def weights(self) -> Array:
@@ -72,52 +49,6 @@ class Matrix:
         """Those of some inputs, which are along the last axis."""
         taps = np.arange(self.size // self.shape[-1], step=self.shape[-2])
         return (inputs[..., None] + taps).reshape(*inputs.shape[:-1], -1)
-
-
-class Variables:
-    """Of a model: whose they are, and which nodes read them."""
-
-    def __init__(self, model: Any, graph: Graph) -> None:
-        self.owners: dict[Hashable, tuple[Any, Any]] = {
-            id(weight.handle): (layer, weight)
-            for layer in reversed(walk(model))
-            for weight in _internals.own_weights(layer)
-        }
-        self.readers: dict[Hashable, set[Node]] = collections.defaultdict(set)
-        for node in graph.walk():
-            for part in (part for constant in node.constants() for part in constant.parts()):
-                self.readers[part.variable].add(node)
-
-    def stored(self, constant: Constant, readers: Iterable[Node]) -> Stored | str:
-        """The variable that it is a view of, if only those nodes read it. Or else why not."""
-        views: list[View] = []
-        while constant.view:
-            views.insert(0, constant.view)
-            constant = constant.operands[0]
-        _, variable = self.owners.get(constant.variable, (None, None))
-        if variable is None or "float" not in variable.dtype:
-            return "its kernel is computed, as a quantised, sparse or LoRA layer's is"
-        if self.readers[constant.variable] - set(readers):
-            return "its kernel has another use, as a tied embedding has"
-        return Stored(variable, views)
-
-    def by_feature(
-        self, constant: Constant, count: int, readers: list[Node]
-    ) -> list[Stored] | None:
-        """The variables whose elements each make the same element of it, if nothing else does."""
-        found = []
-        for part in constant.parts():
-            if part.size == 1:
-                continue
-            if not part.size == max(part.shape) == count:
-                return None
-            if not part.operands:
-                if isinstance(stored := self.stored(part, readers), str):
-                    return None
-                found.append(stored)
-            elif not part.view and part.op not in stock_ops.ELEMENTWISE:
-                return None
-        return found
 
 
 def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
@@ -142,31 +73,31 @@ def last_layers(graph: Graph, results: Iterable[Value]) -> set[Node]:
 
 
 def find_matrices(
-    model: Any,
     graph: Graph,
-    variables: Variables,
+    weights: Weights,
     block_size: int,
     may_change: Callable[[Any], bool] | None,
+    narrows_any: bool,
 ) -> tuple[list[Matrix], dict[str, str]]:
-    """Those that can be pruned, and by name why each other one is left."""
+    """Those that can be pruned, and by name why each other one is left.
+
+    With `narrows_any`, they take in those that have no blocks to lose, or gain no time by that.
+    """
     uses: dict[Any, list[Node]] = {}
     for node in graph.walk():
         if linear := linear_of(node):
             uses.setdefault(linear.weight.key, []).append(node)
-    last, paths = last_layers(graph, graph.results.inputs), walk(model)
-    names = {
-        source: paths[layer] + ("" if "kernel" in weight.name[:6] else f"/{weight.name}")
-        for source, (layer, weight) in variables.owners.items()
-    }
+    last, known = last_layers(graph, graph.results.inputs), weights.by_source
     matrices, left = [], {}
     for nodes in uses.values():
         linear = linear_of(nodes[0])
         assert linear
-        sources = [part.variable for part in linear.weight.parts() if part.variable in names]
+        sources = [known[x.variable] for x in linear.weight.parts() if x.variable in known]
         if not sources:
             continue
-        name, layer = names[sources[0]], variables.owners[sources[0]][0]
-        stored, shape = variables.stored(linear.weight, nodes), linear.weight.shape
+        name, layer = sources[0].name, sources[0].owner or sources[0]
+        stored, shape = weights.stored(linear.weight, nodes), linear.weight.shape
+        too_narrow = why_too_narrow(shape[-2:], (block_size, block_size))
         if isinstance(stored, str):
             left[name] = stored
         elif may_change and not may_change(layer):
@@ -177,28 +108,61 @@ def find_matrices(
             left[name] = _INSIDE
         elif len(shape) > 4:
             left[name] = "it is a 3-D convolution"
-        elif reason := why_too_narrow(shape[-2:], (block_size, block_size)):
-            left[name] = reason
+        elif too_narrow and not narrows_any:
+            left[name] = too_narrow
         else:
-            matrices.append(Matrix(name, nodes, stored, shape))
+            straddles_taps = (
+                narrows_any and len(shape) > 2 and np.prod(shape[:-2]) > 1 and shape[-2] % TILE
+            )
+            matrices.append(Matrix(name, nodes, stored, shape, not (too_narrow or straddles_taps)))
             if len(nodes) == 1:
-                _find_sums(matrices[-1], variables)
-    known = {matrix.name for matrix in matrices} | set(left)
-    for source, (_, weight) in reversed(variables.owners.items()):
-        if len(weight.shape) > 1 and weight.name != "bias" and names[source] not in known:
-            is_inner = any(node.graph is not graph for node in variables.readers[source])
-            left[names[source]] = _INSIDE if is_inner else _NO_MATRIX
+                _find_sums(matrices[-1], weights)
+    named = {matrix.name for matrix in matrices} | set(left)
+    for source, weight in reversed(known.items()):
+        is_matrix = sum(size > 1 for size in weight.shape) > 1 and "bias" not in weight.name[-6:]
+        if is_matrix and weight.name not in named:
+            is_inner = any(node.graph is not graph for node in weights.readers[source])
+            left[weight.name] = _INSIDE if is_inner else _NO_MATRIX
     return matrices, left
 
 
-def _find_sums(matrix: Matrix, variables: Variables) -> None:
-    y, outputs = matrix.nodes[0].outputs[0], matrix.shape[-1]
-    while addition := added_to(y := through_reshapes(y)):
-        term, total = addition
-        if not term.constant:
-            matrix.residual = term
-            return
-        if term.size == outputs and total.node and by_feature(y, term, outputs) is not None:
-            stored = variables.stored(term.constant, [total.node])
+def _find_sums(matrix: Matrix, weights: Weights) -> None:
+    (y,), outputs = matrix.nodes[0].outputs, matrix.shape[-1]
+    unscaled, whole = (affine.after(y, outputs, y.sole_reader, may_scale=x) for x in (False, True))
+    for node in unscaled.nodes:
+        for term in (x.constant for x in node.inputs if x.constant and x.size == outputs):
+            stored = weights.stored(term, [node]) if node.op in stock_ops.ADDITIONS else ""
             matrix.bias = matrix.bias if isinstance(stored, str) else stored
-        y = total
+    scale = 1 if whole.scale is None else whole.scale.astype(np.float32)
+    if matrix.bias is None and whole.scale is not None:
+        matrix.bias = _offset_of_batch_norm(whole.nodes, outputs, weights)
+        matrix.bias_scale = scale
+    if (addition := added_to(through_reshapes(whole.result))) and not addition[0].constant:
+        matrix.residual, matrix.residual_scale = addition[0], scale
+        matrix.is_branch = _goes_round(addition[0], matrix.nodes[0])
+
+
+def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> Stored | None:
+    last = [node for node in nodes if node.op != "Cast"][-1]
+    if last.op in stock_ops.BATCH_NORMS:
+        terms = last.inputs[2:3]
+    else:
+        terms = last.inputs if last.op in stock_ops.ADDITIONS else []
+    constants = [x.constant for x in terms if x.constant and x.size == outputs]
+    return weights.term_of(constants[0], last) if constants else None
+
+
+def _goes_round(residual: Value, node: Node) -> bool:
+    """Whether the layers before the node play no part in the residual. A projection's do."""
+    inner = upstream(node.inputs[:1])
+    return bool(inner) and not inner & _before(upstream([residual]))
+
+
+def _before(nodes: set[Node]) -> set[Node]:
+    """Those layers, and the ones that they read, and so on."""
+    found, stack = set(nodes), list(nodes)
+    while stack:
+        new = upstream(stack.pop().inputs[:1]) - found
+        found |= new
+        stack += new
+    return found

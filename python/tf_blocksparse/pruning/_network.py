@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse import _internals
 from tf_blocksparse.graph import _pipeline
 from tf_blocksparse.graph._context import Context, Store
 from tf_blocksparse.graph._snapshots import Captured, Snapshots
@@ -19,9 +18,10 @@ from tf_blocksparse.graph.ir.write import Writer
 from tf_blocksparse.graph.lowering.linear import apply_weight
 from tf_blocksparse.graph.lowering.lower import lower
 from tf_blocksparse.graph.rules.units import linear_of
-from tf_blocksparse.models._objects import walk
 from tf_blocksparse.pruning._examples import Arrays, Examples
-from tf_blocksparse.pruning._matrices import Matrix, Variables, find_matrices, last_layers
+from tf_blocksparse.pruning._matrices import Matrix, find_matrices, last_layers
+from tf_blocksparse.pruning._subjects import Subject
+from tf_blocksparse.pruning._weights import Weights
 
 State = dict[Value, tf.Tensor]  # of one batch: the values that later nodes read
 
@@ -73,15 +73,11 @@ def _floats_behind(results: list[Value]) -> list[Value]:
     return [value for value, counts in found.items() if counts]
 
 
-def _read_by_unseen_layers(model: Any, graph: Graph, seen: set[Any]) -> list[Value]:
+def _read_by_unseen_layers(widths: set[int], graph: Graph) -> list[Value]:
     """A layer that inference never calls may read any features that are as wide as its weights.
 
     Another method may call it, or training, so those features must stay as they are.
     """
-    widths = set()
-    for weights in map(_internals.own_weights, walk(model)):
-        if not any(id(weight.handle) in seen for weight in weights):
-            widths |= {size for weight in weights for size in weight.shape}
     inputs = [node.inputs[0] for node in graph.nodes if linear_of(node)]
     return [x for x in inputs if x.node and x.axes[-1] in widths]
 
@@ -101,39 +97,47 @@ def _compute_before(graph: Graph, value: Value | None, node: Node) -> None:
 class Network:
     def __init__(
         self,
-        model: Any,
+        subject: Subject,
         examples: Examples,
         block_size: int,
         may_change: Callable[[Any], bool] | None,
+        narrows_any: bool,
     ) -> None:
         def outputs(*arrays: tf.Tensor) -> list[tf.Tensor]:
-            return list(tf.nest.flatten(model.predict_step((examples.pack(arrays),))))
+            return subject.call(subject.model, examples.pack(arrays))
 
         self._examples, self._store = examples, Store()
         self._specs = [
             functools.reduce(
                 lambda a, b: a.most_specific_common_supertype([b]),
-                {tf.TensorSpec([None, *x.shape[1:]], tf.as_dtype(x.dtype)) for x in arrays},
+                {
+                    tf.TensorSpec([subject.fixed_batch, *x.shape[1:]], tf.as_dtype(x.dtype))
+                    for x in arrays
+                },
             )
-            for arrays in zip(*examples.batches(examples.fitted, 1), strict=True)
+            for arrays in zip(*examples.fitted_alone(), strict=True)
         ]
         traced = tf.function(outputs).get_concrete_function(*self._specs)
         captured = Captured.of(traced, on_gpu=False)
         self.graph, self._live = graph, _ = captured.graph, captured.outer
-        seen = Snapshots().freeze(captured, captured.written) | captured.written
+        snapshots = Snapshots()
+        seen = snapshots.freeze(captured, captured.written) | captured.written
+        graph.refresh()
+        weights = subject.weights(graph, snapshots)
         for node in graph.nodes:  # Layers run one at a time here, so nothing can wait for a check.
             node.controls = []
         _pipeline.run(graph, Context(self._store, "cpu"), _pipeline.RECOGNISE)
         if not (results := _floats_behind(graph.results.inputs)):
-            raise ValueError(f"prune: '{model.name}' has no float output to preserve")
-        graph.set_results(dict.fromkeys(results + _read_by_unseen_layers(model, graph, seen)))
+            raise ValueError(f"prune: {subject.title} has no float output to preserve")
+        results += _read_by_unseen_layers(subject.unseen_widths(seen), graph)
+        graph.set_results(dict.fromkeys(results))
         context = Context(self._store, "stock")
         _pipeline.run(graph, context, _pipeline.ROWS)
         lower(graph, context)
         self._row_examples = context.row_examples
-        self.variables = Variables(model, graph)
+        self.weights = Weights(weights, graph)
         self.matrices, self.left = find_matrices(
-            model, graph, self.variables, block_size, may_change
+            graph, self.weights, block_size, may_change, narrows_any
         )
         self.matrix_of = {node: matrix for matrix in self.matrices for node in matrix.nodes}
         for matrix in self.matrices:

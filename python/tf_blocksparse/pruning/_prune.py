@@ -2,115 +2,208 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from tf_blocksparse.models._copy import copy_model
-from tf_blocksparse.models._forms import Form, change, form
-from tf_blocksparse.models._objects import walk
-from tf_blocksparse.models._parents import mark_parents
+from tf_blocksparse.graph import _comparison
+from tf_blocksparse.graph._optimize import Optimized
 from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.pruning import _account, _statistics
 from tf_blocksparse.pruning._blocks import choose_blocks
+from tf_blocksparse.pruning._costs import Costs
 from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._heads import find_heads
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._narrowing import narrow
 from tf_blocksparse.pruning._network import Network
 from tf_blocksparse.pruning._plan import Plan
+from tf_blocksparse.pruning._progress import Progress
 from tf_blocksparse.pruning._refit import refit
+from tf_blocksparse.pruning._structures import Structure, find_structures
+from tf_blocksparse.pruning._subjects import FunctionSubject, KerasSubject, Subject
 
-# Units and heads shrink until `density ** NARROWING` is left, and blocks take the rest. Leaving
-# more to blocks gave larger errors, and was slower; the benchmark compares the two.
-NARROWING = 1.0
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
+# Blocks harm more than narrowing for the time that they save. So to spare the layers in no
+# structure, the others may be narrowed to this share of what an even cut would leave them.
+_NARROWEST = 0.75
 
 
 def prune(
     model: Any,
     data: Any,
-    density: float,
+    density: float | None = None,
     *,
+    speedup: float | None = None,
     block_size: int = 16,
     layer_filter: Callable[[Any], bool] | None = None,
     report: Callable[[str], Any] | None = print,
 ) -> Any:
-    """A copy of a trained model with zeros in whole blocks, refitted to give the same outputs.
+    """A copy of a trained model with fewer units and blocks, refitted to give the same outputs.
 
-    The copy has the same classes and shapes, and is not compiled. `optimize` makes it fast.
+    What is removed is zeros in the copy, and `optimize` makes that fast.
 
     Args:
-        model: a built Keras model.
-        data: a few hundred unlabelled inputs, in any form that `model.predict` takes.
+        model: anything that `optimize` takes.
+        data: a few hundred unlabelled inputs, in any form that Keras's `predict` takes. For a
+            function of several arguments give a tuple, and for a signature a dict by name.
         density: the share to keep of all the weights that may be pruned, in (0, 1].
+        speedup: in the place of `density`, how many times faster `optimize` of the result is to be
+            than `optimize` of `model`, on a batch of `data`.
         block_size: the side of a block.
-        layer_filter: takes a layer, and says whether its kernel may be pruned. By default all may
-            but the last.
-        report: takes lines of progress, and then a table of each layer's density and of how the
-            outputs changed on a random eighth of `data`, which is held out. None is silent.
+        layer_filter: says whether a kernel may be pruned. It takes a Keras 3 model's layer, or else
+            an object with the weight's `name`. By default all may but the last.
+        report: takes lines of progress, and then a summary with the measured speed-up and with how
+            the outputs changed on a random eighth of `data`, which is held out. None is silent.
+
+    Returns:
+        For a Keras 3 model, an uncompiled one with the same classes and shapes. Otherwise a
+        function that is called as `model` is.
+
+    Raises:
+        ValueError: if nothing can be pruned, or if what cannot be rules out `speedup`.
     """
-    _check(model, density, block_size, layer_filter, report)
-    tell = report or (lambda text: None)
-    pruned, progress = copy_model(model), _account.Progress(tell)
-    examples, originals = Examples(model, data), dict(zip(walk(pruned), walk(model), strict=True))
-    may_change = layer_filter and (lambda layer: layer_filter(originals[layer]))
-    network = Network(pruned, examples, block_size, may_change)
+    _check(model, density, speedup, block_size, layer_filter, report)
+    subject = (KerasSubject if isinstance(model, keras.Model) else FunctionSubject)(model, data)
+    return prune_subject(subject, density, speedup, block_size, layer_filter, report)
+
+
+def prune_subject(
+    subject: Subject,
+    density: float | None,
+    speedup: float | None,
+    block_size: int,
+    layer_filter: Callable[[Any], bool] | None,
+    report: Callable[[str], Any] | None,
+) -> Any:
+    examples = Examples(subject)
+    network = Network(subject, examples, block_size, layer_filter, narrows_any=speedup is not None)
     if not network.matrices:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in network.left.items())
-        raise ValueError(f"prune: '{model.name}' has no layer that it can prune{reasons}")
-    size = _batch_size(network, examples.batches(examples.fitted, 1))
-    batches = examples.batches(examples.fitted, size)
+        raise ValueError(f"prune: {subject.title} has no layer that it can prune{reasons}")
+    original, usual = _optimized(subject, subject.model, examples), examples.usual_batch()
+    structures = find_structures(network, block_size)
+    costs, share = Costs.in_weights(network.matrices), density or 1.0
+    if speedup is not None:
+        costs, share = Costs.in_time(network.matrices, original._trace(*usual), usual), 1 / speedup
+        _check_speedup(speedup, costs, structures, block_size)
+    size = subject.fixed_batch or _batch_size(network, examples.fitted_alone())
+    with Progress(report) as progress:
+        job = _Job(network, examples.batches(examples.fitted, size), block_size, progress)
+        plans = job.run(structures, costs, share, subject.title)
+    pruned = subject.pruned(network.weights.by_source)
+    if report:
+        unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
+        lines = _account.summary(subject.title, list(plans.values()), network.left | unreached)
+        fast = _optimized(subject, pruned, examples)
+        lines.append(_speed(original, fast, usual, speedup))
+        held_out = examples.batches(examples.held_out, size)
+        report("\n".join(lines + _account.fidelity(subject.model, pruned, examples, held_out)))
+    return pruned
 
-    heads = find_heads(network, block_size)
-    producers = {matrix for each in heads.values() for matrix in each.producers}
-    statistics = _statistics.gather(network, batches, producers, progress.phase("measuring", 0.3))
-    plans = {matrix: Plan(matrix, block_size) for matrix in statistics}
-    if not plans:
-        raise ValueError(f"prune: no gradient leads from the outputs of '{model.name}' to a layer")
-    if density < 1:
-        share, ranking = density**NARROWING, progress.phase("choosing units", 0.2)
-        moves = narrow(network, heads, plans, statistics, batches[-1], share, block_size, ranking)
-        choose_blocks(plans, statistics, density, progress.phase("choosing blocks", 0.1))
-        fits = refit(network, plans, statistics, batches, progress.phase("refitting", 0.35))
+
+@dataclasses.dataclass
+class _Job:
+    network: Network
+    batches: list[Arrays]
+    block_size: int
+    progress: Progress
+
+    def run(
+        self, structures: list[Structure], costs: Costs, share: float, title: str
+    ) -> dict[Matrix, Plan]:
+        """Changes the network's weights so that they cost that share."""
+        network, batches, phase = self.network, self.batches, self.progress.phase
+        heads = find_heads(network, self.block_size)
+        producers = {matrix for each in heads.values() for matrix in each.producers}
+        statistics = _statistics.gather(network, batches, producers, phase("measuring", 0.3))
+        plans = {matrix: Plan(matrix, self.block_size) for matrix in statistics}
+        if not plans:
+            raise ValueError(f"prune: no gradient leads from the outputs of {title} to a layer")
+        if share == 1:
+            return plans
+        structures = [s for s in structures if all(matrix in plans for matrix in s.matrices)]
+        narrowed, budget = _budgets(costs, share, list(plans), structures)
+        ranking = phase("choosing units", 0.2)
+        moves = narrow(
+            network, structures, heads, plans, statistics, batches[-1], costs, narrowed, ranking
+        )
+        choose_blocks(plans, statistics, costs, budget, phase("choosing blocks", 0.1))
+        fits = refit(network, plans, statistics, batches, phase("refitting", 0.35))
         for matrix, (weights, shift) in fits.items():
             inputs, outputs = plans[matrix].orders
             matrix.kernel.write(weights.reshape(matrix.shape)[..., inputs, :][..., outputs])
             if matrix.bias:
-                matrix.bias.write(matrix.bias.read().ravel() + shift)
+                matrix.bias.write(matrix.bias.read().ravel() + shift * matrix.bias_scale)
         for stored, order in moves:
-            stored.write(stored.read().ravel()[order])
-        _drop_stale_masks(pruned, list(fits))
-    if report:
-        unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
-        lines = _account.table(model.name, list(plans.values()), network.left | unreached)
-        held_out = examples.batches(examples.held_out, size)
-        report("\n".join(lines + _account.fidelity(model, pruned, examples, held_out)))
-    return pruned
+            stored.write(stored.read().reshape(-1, len(order))[:, order])
+        return plans
 
 
-def _drop_stale_masks(model: Any, changed: list[Matrix]) -> None:
-    """Those of an earlier `sparsify` would zero units that have moved."""
-    kernels = {id(matrix.kernel.variable) for matrix in changed}
-    for layer in walk(model):
-        if form(layer).name == "masked" and id(layer.kernel) in kernels:
-            change(layer, Form("stock"))
-    mark_parents(model)
+def _budgets(
+    costs: Costs, share: float, matrices: list[Matrix], structures: list[Structure]
+) -> tuple[float, float]:
+    """What the structures may cost after narrowing, and all these matrices in the end."""
+    whole = costs.whole(matrices)
+    structured = costs.whole({matrix: None for each in structures for matrix in each.matrices})
+    if not costs.fixed:  # of weights, where `density` is of these matrices alone
+        return share * structured, share * whole
+    budget = share * costs.total - (costs.total - whole)
+    even = budget / whole * structured
+    return max(budget - (whole - structured), _NARROWEST * even), budget
 
 
-def _check(model: Any, density: Any, block_size: Any, layer_filter: Any, report: Any) -> None:
+def _check_speedup(speedup: float, costs: Costs, structures: list[Structure], side: int) -> None:
+    """The least is one block of each matrix, and as many units in each structure."""
+    narrowed = {(m, 0) for each in structures for m in each.consumers}
+    narrowed |= {(m, 1) for each in structures for m in each.producers}
+    least = costs.fixed
+    for matrix, cost in costs.matrices.items():
+        inputs, outputs = (
+            min(size, side) if (matrix, axis) in narrowed else size
+            for axis, size in enumerate(matrix.shape[-2:])
+        )
+        kept = (min(inputs, side), min(outputs, side)) if matrix.takes_blocks else (inputs, outputs)
+        weights = math.prod(matrix.shape[:-2]) * math.prod(kept)
+        least += cost.per_weight * weights + cost.per_input * inputs + cost.per_output * outputs
+    if speedup > (most := math.floor(100 * costs.total / least) / 100):
+        raise ValueError(
+            f"prune: speedup={speedup:g} cannot be had. The work that pruning cannot remove allows "
+            f"at most {most:g}, and the outputs suffer long before that."
+        )
+
+
+def _optimized(subject: Subject, model: Any, examples: Examples) -> Optimized:
+    def call(*arrays: tf.Tensor) -> list[tf.Tensor]:
+        return subject.call(model, examples.pack(arrays))
+
+    return Optimized(call, "cpu", None, None)
+
+
+def _speed(original: Optimized, fast: Optimized, batch: Any, asked: float | None) -> str:
+    runs = [functools.partial(each, *batch) for each in (original, fast)]
+    for run in runs:
+        run()
+    measured = f"{_comparison.speed_up(*runs):.2f}x" + (f", for {asked:g}x asked" if asked else "")
+    shapes = ", ".join("x".join(map(str, x.shape)) for x in batch)
+    return f"Measured speed-up on the CPU, with both optimised, on inputs of {shapes}: {measured}"
+
+
+def _check(
+    model: Any, density: Any, speedup: Any, block_size: Any, layer_filter: Any, report: Any
+) -> None:
     message = Arguments("prune").message
-    if not isinstance(model, keras.Model):
-        raise TypeError(message("model", "a Keras model", type(model).__name__))
-    if not model.built:
-        raise ValueError(f"prune: '{model.name}' is not built, so it has no weights to prune")
-    if isinstance(density, bool) or not isinstance(density, numbers.Real):
-        raise TypeError(message("density", "a number in (0, 1]", density))
-    if not 0 < float(density) <= 1:
-        raise ValueError(message("density", "in (0, 1]", density))
+    if not callable(model) or isinstance(model, type):
+        expected = "a Keras model or a function; of a loaded SavedModel, give a signature"
+        raise TypeError(message("model", expected, type(model).__name__))
+    check_amount(density, speedup)
     if isinstance(block_size, bool) or not isinstance(block_size, numbers.Integral):
         raise TypeError(message("block_size", "an integer", block_size))
     if int(block_size) < 1:
@@ -118,6 +211,18 @@ def _check(model: Any, density: Any, block_size: Any, layer_filter: Any, report:
     for name, function in ("layer_filter", layer_filter), ("report", report):
         if function is not None and not callable(function):
             raise TypeError(message(name, "a function or None", function))
+
+
+def check_amount(density: Any, speedup: Any) -> None:
+    message = Arguments("prune").message
+    if (density is None) == (speedup is None):
+        raise TypeError("prune: give one of density and speedup")
+    name, amount = ("density", density) if speedup is None else ("speedup", speedup)
+    expected = "in (0, 1]" if speedup is None else "of at least 1"
+    if isinstance(amount, bool) or not isinstance(amount, numbers.Real):
+        raise TypeError(message(name, f"a number {expected}", amount))
+    if not (0 < float(amount) <= 1 if speedup is None else float(amount) >= 1):
+        raise ValueError(message(name, f"a number {expected}", amount))
 
 
 def _batch_size(network: Network, singles: list[Arrays]) -> int:

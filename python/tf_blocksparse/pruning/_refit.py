@@ -30,17 +30,24 @@ def _solve(plan: Plan, regression: Regression) -> Array:
 
 
 def _fit(plan: Plan, own: Statistics, pairs: list[tuple[State, State]]) -> Fit:
-    matrix, rows = plan.matrix, plan.rows()[0]
+    matrix = plan.matrix
+    rows = np.arange(0) if plan.is_gone else plan.rows()[0]
+    # An output that a batch norm all but silences cannot make up for much.
+    scale = np.broadcast_to(matrix.residual_scale, matrix.shape[-1])
+    reach = np.float32(scale / (scale**2 + (0.1 * np.median(abs(scale))) ** 2 + 1e-30))
     node, residual, moments = matrix.nodes[0], matrix.residual, Moments(matrix.bias is not None)
     for (teacher, student), (chosen, weights) in zip(pairs, own.samples, strict=True):
         y = teacher[node.outputs[0]]
         if residual in teacher and np.prod(teacher[residual].shape) == np.prod(y.shape):
             # It also makes up for the error that the sum brings along.
-            y = y + tf.reshape(teacher[residual] - student[residual], y.shape)
+            error = tf.reshape(teacher[residual] - student[residual], y.shape)
+            y = y + error * tf.cast(reach, y.dtype)
         if len(chosen):
             x = inputs_as_rows(matrix, node, student[node.inputs[0]], chosen)
             moments.add(weights, x.take(rows, 1), as_rows(y)[chosen])
     (x_mean, y_mean), (gram, cross) = moments.finish()
+    if plan.is_gone:
+        return np.zeros_like(matrix.weights()), y_mean * plan.live[1]
     strength = 1 + _CAUTION * len(rows) / sum(len(chosen) for chosen, _ in own.samples)
     solved = _solve(plan, Regression(gram, cross, matrix.weights()[rows], strength))
     shift = y_mean - x_mean @ solved[rows]

@@ -42,7 +42,8 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     A unit of the output depends on no other unit of the inputs. Where that cannot be proved, the
     result is None.
     """
-    if not node.op or len(node.outputs) != 1 or any(x.rank < 0 for x in node.inputs):
+    has_one_result = node.op in stock_ops.BATCH_NORMS or len(node.outputs) == 1
+    if not node.op or not has_one_result or any(x.rank < 0 for x in node.inputs):
         return None
     x, y = node.inputs[0], node.outputs[0]
     others = [None] * (len(node.inputs) - 1)
@@ -50,11 +51,18 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
         return _through_attention(node, place)
     if isinstance(node.operation, Linear):
         rows = range(1) if node.operation.window else range(y.rank - 1)
-        return [place] if place.axis in rows and not others else None
+        keeps_channels = node.operation.is_depthwise and x.axes[-1] == y.axes[-1]
+        is_apart = place.axis in rows or (place.axis == y.rank - 1 and keeps_channels)
+        return [place] if is_apart and not others else None
     if isinstance(node.operation, Pool):
         return [place] if place.axis in (0, y.rank - 1) else None
     if isinstance(node.operation, Norm):
         return [place] if place.axis < y.rank - 1 else None
+    if node.op in (*stock_ops.POOLS, *stock_ops.BATCH_NORMS):
+        return _through_channels(node, place)
+    if node.op == "Mean" and place.axis == y.rank - 1:
+        axes = stock_ops.axes_of(node.inputs[1], x.rank)
+        return None if axes is None or x.rank - 1 in axes else [place.at(x.rank - 1), *others]
     if order := build.permutation(node):
         return [place.at(order[place.axis]), *others]
     if stock_ops.is_reshape(node):
@@ -70,6 +78,18 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     if stock_ops.is_elementwise(node):
         return [_broadcast(each, place.at(place.axis - y.rank)) for each in node.inputs]
     return None
+
+
+def _through_channels(node: Node, place: Place) -> list[Place | None] | None:
+    """Of a pooling or a batch norm."""
+    if place.axis != node.outputs[0].rank - 1 or node.attribute("data_format")[-1] != "C":
+        return None
+    if node.op in stock_ops.POOLS:
+        return (
+            [place] if node.attribute("ksize")[-1] == node.attribute("strides")[-1] == 1 else None
+        )
+    is_fixed = not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
+    return [place, *[place.at(0)] * 4] if is_fixed else None
 
 
 def _broadcast(x: Value, from_end: Place) -> Place | None:

@@ -11,6 +11,7 @@ ADDITIONS = ("Add", "AddV2", "BiasAdd")
 DIVISIONS = ("Div", "RealDiv")
 CONTRACTIONS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 REDUCTIONS = ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
+POOLS = ("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D")
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
 

@@ -107,7 +107,7 @@ def _narrow_values(consumer: Node, context: Context) -> int:
     found = Units.behind(Edge(consumer, 0, place))
     if not found or not found.producers:
         return 0
-    units.narrow_inputs(consumer, found, live)
+    units.narrow_inputs(found, live)
     return int(np.sum(~np.isin(place.unit_of_each(len(features)), live)))
 
 

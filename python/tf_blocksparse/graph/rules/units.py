@@ -111,11 +111,16 @@ class Units:
             for edge in self.edges + self.ends:
                 if edge.reader is node and edge not in self.consumers:
                     inputs[edge.input] = narrowed(edge)
+            if isinstance(node.operation, Linear) and place.axis == value.rank - 1:  # depthwise
+                fewer = dataclasses.replace(
+                    with_outputs(node.operation, indices), groups=len(indices)
+                )
+                return node.copy(inputs, [shape], operation=fewer).outputs[0]
             if stock_ops.is_reshape(node):
                 return build.reshape(node.graph, inputs[0], shape)
             if node.op == "BroadcastTo":
                 return build.broadcast_to(node.graph, inputs[0], shape)
-            return node.copy(inputs, [shape]).outputs[0]
+            return node.copy(inputs, [shape, *[None] * len(node.outputs[1:])]).outputs[0]
 
         return [narrowed(edge) for edge in self.consumers]
 
@@ -167,6 +172,46 @@ def units_before(consumer: Node) -> Units | None:
     return units if units and units.producers else None
 
 
+def shared_units(consumer: Node) -> Units | None:
+    """The features that a layer reads, with all other layers that read them.
+
+    Those are several where a residual stream or a squeeze-and-excitation carries the features.
+    None if anything but layers makes them or reads them.
+    """
+    width = consumer.inputs[0].axes[-1]
+    if not isinstance(width, int):
+        return None
+
+    def sources(node: Node | None) -> list[Value] | None:
+        """The inputs that have the features of its result."""
+        if node is None or not node.outputs:
+            return None
+        if (y := node.outputs[0]).rank < 1 or y.axes[-1] != width:
+            return None
+        if (places := places_in_inputs(node, Place(y.rank - 1, width))) is None:
+            return None
+        pairs = [(x, place) for x, place in zip(node.inputs, places, strict=True) if place]
+        are_last = all(place == Place(x.rank - 1, width) for x, place in pairs)
+        return [x for x, _ in pairs if not x.constant] if are_last else None
+
+    values, consumers = [consumer.inputs[0]], {consumer: None}
+    for value in values:  # It grows meanwhile.
+        before = [] if linear_of(value.node) else sources(value.node)
+        others = [node for node in value.data_readers if not linear_of(node)]
+        if before is None or not all(value in (sources(node) or ()) for node in others):
+            return None
+        consumers |= dict.fromkeys(filter(linear_of, value.data_readers))
+        values += dict.fromkeys(
+            x for x in (*before, *(n.outputs[0] for n in others)) if x not in values
+        )
+    # A layer that reads its own kind of units would need both of its sides narrowed at once.
+    if any(node.outputs[0] in values for node in consumers):
+        return None
+    return Units.behind(
+        *(Edge(node, 0, Place(node.inputs[0].rank - 1, width)) for node in consumers)
+    )
+
+
 def live_features(weight: Constant, axis: int, context: Context) -> Array:
     """Booleans for its inputs (-2) or outputs (-1)."""
     return context.store.once(("live", weight.key, axis), lambda: _find_live(weight, axis))
@@ -185,33 +230,33 @@ def live_units(features: Array, place: Place) -> Array:
     return np.unique(place.unit_of_each(len(features))[features])
 
 
-def narrow_inputs(consumer: Node, units: Units, live: Array) -> None:
-    linear, (edge,) = linear_of(consumer), units.consumers
-    assert linear
-    weight = linear.weight.taken(edge.place.indices(live, linear.weight.shape[-2]), -2)
-    operation = dataclasses.replace(linear, weight=weight)
-    (result,) = consumer.outputs
-    copy = consumer.copy(units.narrowed_inputs(live), [result.shape], operation=operation)
-    result.replace(copy.outputs[0])
+def narrow_inputs(units: Units, live: Array) -> None:
+    for edge, x in zip(units.consumers, units.narrowed_inputs(live), strict=True):
+        linear, (result,) = linear_of(edge.reader), edge.reader.outputs
+        assert linear
+        weight = linear.weight.taken(edge.place.indices(live, linear.weight.shape[-2]), -2)
+        operation = dataclasses.replace(linear, weight=weight)
+        result.replace(edge.reader.copy([x], [result.shape], operation=operation).outputs[0])
 
 
 def remove_dead_units(graph: Graph, context: Context) -> None:
-    """Those to which the layer that reads them gives no weight."""
+    """Those to which the layers that read them give no weight."""
     done: set[Node] = set()
     while consumer := _last_with_dead_inputs(graph, done, context):
         done.add(consumer)
-        linear, units = linear_of(consumer), units_before(consumer)
-        if not (linear and units):
-            continue
-        place = units.consumers[0].place
-        live = live_units(live_features(linear.weight, -2, context), place)
-        if 0 < len(live) < place.count:
-            kind = "heads" if attention_before(consumer) else "hidden units"
-            narrow_inputs(consumer, units, live)
-            graph.refresh()
-            context.notes.gained(
-                f"{kind} whose weights are all zeros: removed", place.count - len(live)
-            )
+        is_heads = attention_before(consumer) is not None
+        for find in (units_before,) if is_heads else (shared_units, units_before):
+            if not (units := find(consumer)):
+                continue
+            place, readers = units.consumers[0].place, (edge.reader for edge in units.consumers)
+            weights = [linear.weight for linear in map(linear_of, readers) if linear]
+            live = live_units(np.any([live_features(w, -2, context) for w in weights], 0), place)
+            if 0 < len(live) < place.count:
+                narrow_inputs(units, live)
+                graph.refresh()
+                kind, count = "heads" if is_heads else "hidden units", place.count - len(live)
+                context.notes.gained(f"{kind} whose weights are all zeros: removed", count)
+                break
 
 
 def _last_with_dead_inputs(graph: Graph, done: set[Node], context: Context) -> Node | None:

@@ -34,7 +34,7 @@ class Reference:
 
     def __init__(self, source: Path, served: Served, examples: dict[str, Inputs]) -> None:
         """`served` is only tried out, which may change its variables."""
-        self.tags, self.given = list(served.meta_graph.meta_info_def.tags), set(examples)
+        self.tags, self.examples = list(served.meta_graph.meta_info_def.tags), examples
         self.batches: dict[str, list[Inputs]] = {}
         self.untried: dict[str, str] = {}
         for name, specs in served.specs.items():
@@ -120,7 +120,7 @@ class Check:
                 for reference in self._references
                 for name, outputs in self._differences(reference).items()
                 for difference in outputs.values()
-                if difference and name in reference.given
+                if difference and name in reference.examples
             ),
             default=0.0,
         )
@@ -144,13 +144,13 @@ class Check:
                 if remaining := faults(found := self._differences(reference)):
                     raise ValueError(remaining[0])
             for name, outputs in found.items():
-                inputs = "the examples" if name in reference.given else "made-up inputs"
+                inputs = "the examples" if name in reference.examples else "made-up inputs"
                 lines.append(f"{name!r} on {inputs}, against the source:")
                 lines += [
                     f"  {each or f'{key}: random, so not compared'}"
                     for key, each in outputs.items()
                 ]
-                if name in reference.given:
+                if name in reference.examples:
                     lines.append(f"  speed-up: {self._speed_up(source, reference, name):.2f}x")
             lines += [
                 f"Could not try {name!r}, as {why}." for name, why in reference.untried.items()

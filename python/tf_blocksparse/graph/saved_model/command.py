@@ -6,7 +6,7 @@ import contextlib
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ from tf_blocksparse.graph.saved_model.check import Check, Reference, first_line
 from tf_blocksparse.graph.saved_model.examples_file import Examples
 from tf_blocksparse.graph.saved_model.serving import Served
 
+# Writes a pruned copy of a folder, given the tags and the examples of each signature.
+Prune = Callable[[Path, Path, list[str], dict[str, Any]], None]
+
 
 def optimize_folder(
     source: Path,
@@ -28,6 +31,7 @@ def optimize_folder(
     target: str | None = None,
     examples: Path | None = None,
     tolerance: float = 0.05,
+    prune: Prune | None = None,
 ) -> None:
     """Exits with one line if it cannot. The new folder appears whole and checked, or not at all."""
     with _or_exit(""):
@@ -38,15 +42,18 @@ def optimize_folder(
     if not meta_graphs:
         sys.exit(f"{source} has no signatures, so there is nothing to optimise")
     with _or_exit(f"cannot use {examples}: "):
-        given = examples and Examples.read(examples)
-    references: list[Reference] = []
-    for meta_graph in meta_graphs:
-        with _or_exit(f"cannot load {source}: "):
-            served = Served(source, list(meta_graph.meta_info_def.tags))
-        with _or_exit(f"cannot use {examples}: " if given else ""), contextlib.closing(served):
-            inputs = given.for_signatures(served.specs, must_fit=not references) if given else {}
-            references.append(Reference(source, served, inputs))
+        given = Examples.read(examples) if examples else None
+    if prune and not given:
+        sys.exit("pruning needs --examples: a few hundred inputs like those that the model serves")
+    if prune and len(meta_graphs) > 1:
+        sys.exit(f"cannot prune {source}: it has several meta graphs for serving")
+    original, references = source, _references(source, meta_graphs, given, examples)
     with _or_exit(f"cannot write {destination}: "), _scratch_beside(destination) as scratch:
+        if prune:
+            source = scratch / "pruned"
+            with _or_exit(f"cannot prune {original}: "):
+                prune(original, source, references[0].tags, references[0].examples)
+            references = _references(source, meta_graphs, given, examples)
         folder, chosen = scratch / "model", Int8Choices()
 
         def build(int8: Int8Choices | None) -> Check:
@@ -60,12 +67,26 @@ def optimize_folder(
         else:
             check = build(chosen if quantize else None)
         with _or_exit("the optimised model does not match the source, so nothing was written: "):
-            lines = check.lines(source, has_int8=bool(chosen.candidates.keys() - chosen.floats))
+            lines = check.lines(original, has_int8=bool(chosen.candidates.keys() - chosen.floats))
             if any(each.HasField("object_graph_def") for each in meta_graphs):
                 _check_python_loader(source, folder)
         destination.parent.mkdir(parents=True, exist_ok=True)
         folder.rename(destination)
-    print("\n".join([*check.edited.report, *lines]))
+    note = "Below, errors are those that optimising adds to pruning, and speed-ups are of both."
+    print("\n".join([*check.edited.report, *[note] * bool(prune), *lines]))
+
+
+def _references(
+    source: Path, meta_graphs: list[Any], given: Examples | None, file: Path | None
+) -> list[Reference]:
+    references: list[Reference] = []
+    for meta_graph in meta_graphs:
+        with _or_exit(f"cannot load {source}: "):
+            served = Served(source, list(meta_graph.meta_info_def.tags))
+        with _or_exit(f"cannot use {file}: " if given else ""), contextlib.closing(served):
+            inputs = given.for_signatures(served.specs, must_fit=not references) if given else {}
+            references.append(Reference(source, served, inputs))
+    return references
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_blocksparse.graph._context import Context, Int8Choices, Store
 from tf_blocksparse.graph._traces import NATIVE
+from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.lowering.switches import SWITCHES
 from tf_blocksparse.graph.saved_model import protos
-from tf_blocksparse.graph.saved_model.checkpoint import Checkpoint
+from tf_blocksparse.graph.saved_model.checkpoint import Checkpoint, Entry
 from tf_blocksparse.graph.saved_model.functions import Functions
 from tf_blocksparse.graph.saved_model.top_level import TopLevel
 
@@ -82,6 +83,28 @@ def edit(source: Path, folder: Path, target: str, int8: Int8Choices | None) -> E
     return edited
 
 
+def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Constant]) -> None:
+    """A variable or a constant is replaced if `weights` has the key of its values."""
+    saved_model, checkpoint = read(source), Checkpoint(source)
+
+    def replacement(values: Any) -> Constant | None:
+        return weights.get(Constant.of(values).key)
+
+    for key, dtype in checkpoint.dtypes.items():
+        if dtype.is_floating and (new := replacement(checkpoint.read(Entry(key, dtype)).numpy())):
+            checkpoint.added[key] = new.tensor()
+        else:
+            checkpoint.kept.add(key)
+    for node in (node for each in saved_model.meta_graphs for node in _nodes(each)):
+        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
+            tensor = node.attr["value"].tensor
+            if new := replacement(tf.make_ndarray(tensor)):
+                tensor.CopyFrom(tf.make_tensor_proto(new.array()))
+    _copy(source, folder, (_BINARY, _TEXT, "variables", "fingerprint.pb"))
+    checkpoint.write(folder)
+    (folder / _BINARY).write_bytes(saved_model.SerializeToString(deterministic=True))
+
+
 def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
     """Functions that were rewritten alike share a table."""
     alike: dict[str, tuple[Context, dict[str, None]]] = {}
@@ -90,10 +113,14 @@ def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
     return [context.notes.table(", ".join(titles)) for context, titles in alike.values()]
 
 
+def _nodes(meta_graph: Any) -> Iterator[Any]:
+    yield from meta_graph.graph_def.node
+    for function in meta_graph.graph_def.library.function:
+        yield from function.node_def
+
+
 def _native_op(meta_graph: Any) -> str | None:
-    graph_def = meta_graph.graph_def
-    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
-    return next((node.op for body in bodies for node in body if node.op.startswith(NATIVE)), None)
+    return next((node.op for node in _nodes(meta_graph) if node.op.startswith(NATIVE)), None)
 
 
 def _copy(source: Path, folder: Path, left_out: Iterable[str]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build
 from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.integers import integer_at
 from tf_blocksparse.graph.rules.images import windows
 from tf_blocksparse.graph.rules.rule import Rule
 

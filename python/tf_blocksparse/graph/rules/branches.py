@@ -1,0 +1,51 @@
+"""Removes a branch that ends in a layer of zeros: the residual sum gets only that layer's bias."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir import build, sizes
+from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.operations import Linear, Norm
+from tf_blocksparse.graph.rules.epilogues import through_reshapes
+from tf_blocksparse.graph.rules.images.windows import have_one_shape
+from tf_blocksparse.graph.rules.rule import Rule
+from tf_blocksparse.graph.rules.units import linear_of, live_features
+
+
+class _Found(NamedTuple):
+    linear: Linear
+    branch: Value
+    total: Node  # an addition, or a norm of two inputs
+
+
+def _match(node: Node, context: Context) -> _Found | None:
+    linear, branch = linear_of(node), through_reshapes(node.outputs[0])
+    total = branch.sole_reader
+    if not (linear and total and total.op in ("Add", "AddV2", "Norm")) or len(total.inputs) != 2:
+        return None
+    if linear.activation or branch.axes[-1] != linear.weight.shape[-1]:
+        return None
+    if total.other_input(branch).rank < 0 or live_features(linear.weight, -2, context).any():
+        return None
+    return _Found(linear, branch, total)
+
+
+def _build(found: _Found, context: Context) -> None:
+    linear, branch, total = found
+    graph, x = total.graph, total.other_input(branch)
+    bias = linear.bias.array() if linear.bias else np.zeros(linear.weight.shape[-1])
+    y = build.elementwise(graph, "AddV2", x, build.constant(bias, x.dtype))
+    if not have_one_shape(x, branch):
+        y = build.broadcast_to(graph, y, sizes.broadcast_shapes([y.axes, branch.axes]))
+    if isinstance(total.operation, Norm):
+        norm = build.typed(graph, total.operation, [y], total.name)
+        total.outputs[0].replace(norm.add_output(y.dtype, y.shape))
+    total.outputs[-1].replace(y)
+    context.notes.gained("a branch whose last layer is all zeros: removed")
+
+
+RULE = Rule(["Linear"], _match, _build)

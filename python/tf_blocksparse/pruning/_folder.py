@@ -1,0 +1,76 @@
+"""Prunes a SavedModel for the command: a copy of it in which only the weights differ."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.saved_model.edit import copy_with_weights
+from tf_blocksparse.pruning._prune import check_amount, prune_subject
+from tf_blocksparse.pruning._subjects import FunctionSubject
+
+_BLOCK_SIZE = 16
+
+
+def prune_folder(
+    density: float | None,
+    speedup: float | None,
+    source: Path,
+    folder: Path,
+    tags: list[str],
+    examples: dict[str, dict[str, Array]],
+) -> None:
+    """`examples` has the inputs of each signature that they fit, the likeliest first."""
+    check_amount(density, speedup)
+    loaded = tf.saved_model.load(str(source), tags)
+    first, data = next(iter(examples.items()))
+    # Signatures of the same inputs are pruned together, so that the outputs of each are kept.
+    names = [name for name, own in examples.items() if _are_equal(own, data)]
+    signatures = [loaded.signatures[name] for name in names]
+
+    def all_signatures(**inputs: tf.Tensor) -> list[Any]:
+        return [signature(**inputs) for signature in signatures]
+
+    all_signatures.structured_input_signature = loaded.signatures[first].structured_input_signature  # type: ignore[attr-defined]
+    subject = FunctionSubject(all_signatures, data)
+    subject.title = ", ".join(map(repr, names))
+    changed = prune_subject(subject, density, speedup, _BLOCK_SIZE, None, print).new_weights.by_key
+    for name, signature in loaded.signatures.items():
+        if name not in names and not _reads_alike(signature, signatures, set(changed)):
+            raise ValueError(
+                f"the signature {name!r} uses pruned weights in another way, and the examples do "
+                "not fit it. Export it in a SavedModel of its own."
+            )
+    copy_with_weights(source, folder, changed)
+
+
+def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
+    def kinds(inputs: dict[str, Array]) -> dict[str, Any]:
+        return {name: (array.dtype, array.shape) for name, array in inputs.items()}
+
+    return kinds(first) == kinds(second)
+
+
+def _reads_alike(signature: Any, pruned: list[Any], changed: set[Hashable]) -> bool:
+    """Whether it reads no changed weight, or the same weights for outputs of the same widths."""
+
+    def weights(function: Any) -> set[Hashable]:
+        arrays = [each.numpy() for each in function.variables if each.dtype.is_floating]
+        arrays += [
+            tf.make_ndarray(op.get_attr("value"))
+            for op in function.graph.get_operations()
+            if op.type == "Const" and op.outputs[0].dtype.is_floating
+        ]
+        return {Constant.of(array).key for array in arrays if array.ndim > 1}
+
+    def widths(function: Any) -> set[Any]:
+        floats = (y for y in function.outputs if y.dtype.is_floating and y.shape.rank)
+        return {y.shape[-1] for y in floats}
+
+    own = weights(signature)
+    is_seen = own <= set().union(*map(weights, pruned))
+    return not own & changed or (is_seen and widths(signature) <= set().union(*map(widths, pruned)))
