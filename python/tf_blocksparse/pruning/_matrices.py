@@ -11,7 +11,7 @@ import numpy as np
 from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.rules import affine
-from tf_blocksparse.graph.rules.epilogues import added_to, through_reshapes
+from tf_blocksparse.graph.rules.branches import sum_after
 from tf_blocksparse.graph.rules.units import linear_of
 from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.ops._payoff import why_too_narrow
@@ -137,9 +137,12 @@ def _find_sums(matrix: Matrix, weights: Weights) -> None:
     if matrix.bias is None and whole.scale is not None:
         matrix.bias = _offset_of_batch_norm(whole.nodes, outputs, weights)
         matrix.bias_scale = scale
-    if (addition := added_to(through_reshapes(whole.result))) and not addition[0].constant:
-        matrix.residual, matrix.residual_scale = addition[0], scale
-        matrix.is_branch = _goes_round(addition[0], matrix.nodes[0])
+    if found := sum_after(whole.result):
+        residual = found[1].other_input(found[0])
+        residual = residual.inputs[0] if residual.op == "BroadcastTo" else residual
+        if not residual.constant:
+            matrix.residual, matrix.residual_scale = residual, scale
+            matrix.is_branch = _goes_round(residual, matrix.nodes[0])
 
 
 def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> Stored | None:

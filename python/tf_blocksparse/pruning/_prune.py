@@ -101,7 +101,10 @@ def prune_subject(
     pruned = subject.pruned(network.weights.by_source)
     if report:
         unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
-        lines = _account.summary(subject.title, list(plans.values()), network.left | unreached)
+        # Depthwise filters are no matrix, but lose their channels with their neighbours'.
+        narrowed = {each.weight.name for s in structures for each in s.companions or ()}
+        left = {name: reason for name, reason in network.left.items() if name not in narrowed}
+        lines = _account.summary(subject.title, list(plans.values()), left | unreached)
         fast = _optimized(subject, pruned, examples)
         lines.append(_speed(original, fast, usual, speedup))
         held_out = examples.batches(examples.held_out, size)

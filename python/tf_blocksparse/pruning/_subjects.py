@@ -87,7 +87,8 @@ class FunctionSubject:
             f"{index:04} {'/'.join(map(str, path))}"
             for index, (path, _) in enumerate(self._paths(calls[0]))
         ]
-        sizes = {_batch_of(x.declared) for x in calls[0].inputs}
+        specs = tf.nest.flatten([declared.args, declared.kwargs]) if declared.is_signature else []
+        sizes = map(_batch_of, specs)
         self.fixed_batch = max(filter(None, sizes), default=None)
         self.batches = [part for call in calls for part in self._in_batches(call)]
         self._new = NewWeights()

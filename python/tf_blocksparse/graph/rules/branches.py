@@ -22,12 +22,22 @@ class _Found(NamedTuple):
     total: Node  # an addition, or a norm of two inputs
 
 
-def _match(node: Node, context: Context) -> _Found | None:
-    linear, branch = linear_of(node), through_reshapes(node.outputs[0])
+def sum_after(y: Value) -> tuple[Value, Node] | None:
+    """If all that reads `y` is a residual sum: its term there, and the addition or the norm."""
+    branch = through_reshapes(y)
+    if (reader := branch.sole_reader) and reader.op == "BroadcastTo":  # as a norm's inputs may be
+        branch = reader.outputs[0]
     total = branch.sole_reader
-    if not (linear and total and total.op in ("Add", "AddV2", "Norm")) or len(total.inputs) != 2:
+    is_sum = total and total.op in ("Add", "AddV2", "Norm") and len(total.inputs) == 2
+    return (branch, total) if total and is_sum else None
+
+
+def _match(node: Node, context: Context) -> _Found | None:
+    linear, found = linear_of(node), sum_after(node.outputs[0])
+    if not (linear and found):
         return None
-    if linear.activation or branch.axes[-1] != linear.weight.shape[-1]:
+    branch, total = found
+    if linear.activation or branch.rank < 1 or branch.axes[-1] != linear.weight.shape[-1]:
         return None
     if total.other_input(branch).rank < 0 or live_features(linear.weight, -2, context).any():
         return None

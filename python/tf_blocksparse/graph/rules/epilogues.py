@@ -48,14 +48,6 @@ def through_reshapes(y: Value) -> Value:
     return y
 
 
-def added_to(y: Value) -> tuple[Value, Value] | None:
-    """The term and the sum, if all that reads `y` is an addition."""
-    reader = y.sole_reader
-    if reader and reader.op in stock_ops.ADDITIONS and stock_ops.is_elementwise(reader):
-        return reader.other_input(y), reader.outputs[0]
-    return None
-
-
 def activation_of(x: Value) -> tuple[str, Value] | None:
     """Its name and its result, if nothing else reads `x`."""
     region = algebra.Region(x)

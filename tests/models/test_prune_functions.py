@@ -1,0 +1,137 @@
+"""`prune` on models that are no Keras 3 models, and through the command."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from layers.checks import assert_close, f64, normal
+from tf_blocksparse.__main__ import main
+
+from .test_prune import UNSEEN, X, built, error, quiet, stack
+
+
+def weights(model):
+    return [tf.constant(each) for each in model.get_weights()]
+
+
+def forward(x, up, up_bias, down, down_bias, head, head_bias):
+    hidden = tf.nn.gelu(x @ up + up_bias)
+    return (x + (hidden @ down + down_bias)) @ head + head_bias
+
+
+def as_signature(model, folder):
+    model.export(folder, verbose=False)
+    loaded = tf.saved_model.load(folder)
+    (name,) = loaded.signatures["serving_default"].structured_input_signature[1]
+    return loaded, name
+
+
+@pytest.mark.parametrize("kind", [np.asarray, tf.constant, tf.Variable])
+def test_a_function_is_pruned_as_its_keras_form_is(kind):
+    model, lines = built(stack, 64), []
+    held = [kind(each) for each in model.get_weights()]
+    pruned = quiet(lambda x: forward(x, *held), X, 0.4)
+    assert_close(pruned(UNSEEN), quiet(model, X, 0.4)(UNSEEN))
+    assert_close(bs.optimize(pruned, examples=UNSEEN, report=lines.append)(UNSEEN), pruned(UNSEEN))
+    assert "hidden units whose weights are all zeros: removed" in lines[0]
+    np.testing.assert_equal([np.asarray(each) for each in held], model.get_weights())
+
+
+def test_the_result_keeps_the_weights_of_that_moment():
+    held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    pruned = quiet(lambda x: forward(x, *held), X, 0.4)
+    for each in held:
+        each.assign(0 * each)
+    assert error(pruned, built(stack, 64), UNSEEN[:7]) < 0.05
+
+
+def test_a_loaded_signature_with_a_filter(tmp_path):
+    model, seen = built(stack, 64), []
+    loaded, name = as_signature(model, tmp_path / "source")
+
+    def may_prune(weight):
+        seen.append(weight.name)
+        return "head" not in weight.name
+
+    pruned = quiet(
+        loaded.signatures["serving_default"], {name: f64(X)}, 0.4, layer_filter=may_prune
+    )
+    assert len(seen) == 3
+    (y,) = pruned(**{name: UNSEEN}).values()
+    assert_close(y, quiet(model, X, 0.4)(UNSEEN))
+    bs.optimize(pruned, report=None).export(tmp_path / "fast")
+    (served,) = (
+        tf.saved_model.load(tmp_path / "fast").signatures["serve"](**{name: UNSEEN}).values()
+    )
+    assert_close(served, y)
+
+
+def test_a_signature_of_one_example():
+    held = weights(model := built(stack, 64))
+    function = tf.function(lambda x: forward(tf.reshape(x, [1, 64]), *held))
+    pruned = quiet(function.get_concrete_function(tf.TensorSpec([1, 64])), X[:100], 0.4)
+    rows = np.concatenate([pruned(row[None]) for row in UNSEEN[:20]])
+    assert error(lambda _: rows, model, UNSEEN[:20]) < 0.1
+
+
+def test_a_call_that_reads_other_weights_is_refused():
+    held, other = weights(built(stack, 64)), tf.Variable(normal(256, 3))
+
+    def function(x, other_head=False):
+        return tf.nn.gelu(x @ held[0] + held[1]) @ other if other_head else forward(x, *held)
+
+    with pytest.raises(ValueError, match="which no call on the data did"):
+        quiet(function, X, 0.4)(X, other_head=True)
+
+
+def test_inputs_that_are_not_by_example_are_refused():
+    with pytest.raises(ValueError, match="examples on its first axis"):
+        quiet(lambda x, w: x @ w, (X, normal(64, 64)), 0.4)
+
+
+def save_frozen(model, folder):
+    """As TensorFlow 1 does, with the weights as constants."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, [None, 64])
+        y = forward(x, *model)
+        tf.compat.v1.saved_model.simple_save(session, str(folder), {"x": x}, {"y": y})
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_command_prunes(tmp_path, capsys, is_frozen):
+    model, source, name = built(stack, 64), tmp_path / "source", "x"
+    if is_frozen:
+        save_frozen(model.get_weights(), source)
+    else:
+        name = as_signature(model, source)[1]
+    np.savez(tmp_path / "examples.npz", **{name: X})
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    assert main(["optimize", str(source), str(tmp_path / "new"), *options]) == 0
+    assert "held-out examples" in capsys.readouterr().out
+    signature = tf.saved_model.load(tmp_path / "new").signatures["serving_default"]
+    (y,) = signature(**{name: tf.constant(UNSEEN)}).values()
+    assert_close(y, quiet(model, X, 0.4)(UNSEEN))
+
+
+def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
+    module = tf.Module()
+    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    spec = tf.TensorSpec([None, 64])
+    signatures = {
+        "serving_default": tf.function(lambda x: forward(x, *module.held), [spec]),
+        "units": tf.function(lambda other: other @ module.held[0], [spec]),
+    }
+    tf.saved_model.save(module, tmp_path / "source", signatures)
+    np.savez(tmp_path / "examples.npz", x=X)
+    command = ["optimize", str(tmp_path / "source"), str(tmp_path / "new")]
+    examples = ["--examples", str(tmp_path / "examples.npz")]
+    for options, words in [
+        (["--speedup", "2"], "needs --examples"),
+        ([*examples, "--speedup", "1000"], "allows at most"),
+        ([*examples, "--density", "2"], "density must be"),
+        ([*examples, "--density", "0.4"], "'units' uses pruned weights in another way"),
+    ]:
+        with pytest.raises(SystemExit, match=words):
+            main(command + options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["examples.npz", "source"]
