@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from . import dense
+from .backends import Cpu
 from .checks import DTYPES, assert_close, case_id, normal, pairwise, parameter, present
 from .dense_conv import Geometry, geometries
 from .layouts import Layout
@@ -116,6 +117,30 @@ def test_many_row_blocks(backend, rng, channels, int8):
     geometry = Geometry((13, 15), (3, 3), (1, 1), (1, 1), "same")
     x = normal(rng, (3, *geometry.sizes, channels), "float32")
     check_packed(backend, rng, geometry, x, 16, int8, residual=True)
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(128, 136), (544, 20), (120, 88)])
+def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
+    """They go in slices, or else through packed rows. Either way an image has its own bits."""
+    geometry = Geometry((3, 3), (3, 3), (1, 1), (1, 1), "same")
+    inputs, attributes, kernel = packed_kernel(rng, geometry, channels, outputs, "float32", False)
+    x = normal(rng, (3, 3, 3, channels), "float32")
+    y = backend.run("PackedConv", inputs | {"x": x}, attributes)["y"]
+    assert_close(y, geometry.conv(dense.wide(x), kernel))
+    if isinstance(backend, Cpu):
+        alone = backend.run("PackedConv", inputs | {"x": x[2:]}, attributes)["y"]
+        np.testing.assert_array_equal(alone, y[2:])
+
+
+def test_neighbours_with_the_same_tiles(backend, rng):
+    """Runs of one to seven equal panels, which wide vectors join."""
+    geometry = GEOMETRIES["3x3"]
+    layout = Layout.of(np.repeat(rng.random((18, 4)) < 0.6, [4, 1, 7, 3], 1), 16, (0, 5))
+    tiles, matrix = tiles_of(layout, normal(rng, layout.shape, "float32"))
+    x = normal(rng, (1, *geometry.sizes, 32), "float32")
+    attributes = attributes_of(geometry, layout=layout.encode(), taps=[3, 3])
+    y = backend.run("PackedConv", {"x": x, "tiles": tiles}, attributes)["y"]
+    assert_close(y, geometry.conv(dense.wide(x), dense.wide(matrix).reshape(3, 3, 32, -1)))
 
 
 @seeded

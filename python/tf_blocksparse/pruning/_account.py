@@ -12,7 +12,7 @@ from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._plan import Plan
 
 # A block of the model is a numbered part of its layers' names, such as "transformer_layer_3".
-_BLOCK = re.compile(r".*(?:block|layer|stage|\bh)[_./]*\d+[a-z]?(?=[_./])", re.IGNORECASE)
+_BLOCK = re.compile(r".*?(?:block|layers?|\bh)[_./]*\d+[a-z]?(?=[_./])", re.IGNORECASE)
 _MOST_NAMES = 3  # for each reason to leave a layer
 
 
