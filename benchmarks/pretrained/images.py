@@ -75,7 +75,8 @@ def resnet_accuracy(sst2: Path | None, rounds: int) -> Iterator[str]:
         for function in (tf.function(model), bs.optimize(model, quantize="int8", report=None))
     )
     agreement = np.mean(logits.argmax(1) == exact.argmax(1))
-    yield f"int8 on {len(exact)} crops: agreement {agreement:.1%}, error {error(logits, exact):.3f}"
+    spread = error(logits - exact.mean(), exact - exact.mean())
+    yield f"int8 on {len(exact)} crops: agreement {agreement:.1%}, error {spread:.3f} of the spread"
 
 
 def sparse_layer(sst2: Path | None, rounds: int) -> Iterator[str]:

@@ -56,10 +56,10 @@ def distilbert(sst2: Path, rounds: int) -> Iterator[str]:
         "optimize": bs.optimize(model, report=None),
         "ONNX Runtime int8": runtimes.onnx_runtime(presets.DISTILBERT, "int8"),
     }
-    for amount in {"speedup": 2}, {"speedup": 3}:
-        pruned, took = _timed(model, data, **amount)
+    for speedup in 2, 3:
+        pruned, took = _timed(model, data, speedup=speedup)
         for quantize in None, "int8":
-            name = f"{amount}{', int8' * bool(quantize)}"
+            name = f"speedup={speedup}{', int8' * bool(quantize)}"
             runs[name] = bs.optimize(pruned, quantize=quantize, report=None)
             logits = presets.predict(any_shape(runs[name]), inputs)
             accuracy, agreement = (

@@ -12,8 +12,10 @@ import tf_blocksparse as bs
 from kernels.dense_conv import Geometry
 from layers.checks import assert_close, normal
 from ops.harness import calls
+from tf_blocksparse.__main__ import main
 
 from .checks import ops_of, rewritten, weight
+from .serving import Request, from_session
 
 OURS = {f"TfBlocksparse{name}" for name in ("PackedConv", "DepthwiseConv", "Pool", "PackedMatmul")}
 IDLE = {"Const", "Identity", "NoOp", "Placeholder", "ReadVariableOp", "Reshape", "VarHandleOp"}
@@ -297,3 +299,22 @@ def test_int8_keeps_the_images_of_a_batch_apart_in_a_quarter_of_the_size():
 def test_a_sparse_kernel_loses_its_zero_blocks():
     filters = kernel(3, 3, 32, 32) * np.kron([[1, 0], [1, 1]], np.ones((16, 16), np.float32))
     assert "without its zero blocks" in rewritten(conv, [normal(2, 5, 5, 32)], [filters])
+
+
+def test_a_signature_that_feeds_features_needs_no_image(tmp_path):
+    v1, filters = tf.compat.v1, normal(3, 3, 16, 16) / 12
+    with tf.Graph().as_default(), v1.Session() as session:
+        image = v1.placeholder(tf.float32, [None, 5, 5, 16])
+        features = tf.tanh(conv(image, filters))
+        y = conv(features, 2 * filters)
+        signatures = {
+            name: v1.saved_model.predict_signature_def({"x": x}, {"y": y})
+            for name, x in (("whole", image), ("head", features))
+        }
+        builder = v1.saved_model.Builder(str(tmp_path / "source"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new")]) == 0
+    x, geometry = normal(2, 5, 5, 16), Geometry((5, 5), (3, 3), (1, 1), (1, 1), "same")
+    (result,) = from_session(tmp_path / "new", [Request("head", {"x": x})])
+    assert_close(result["y"], geometry.conv(np.float64(x), 2 * np.float64(filters)))

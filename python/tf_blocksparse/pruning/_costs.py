@@ -20,6 +20,7 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm, Pool
 from tf_blocksparse.graph.ir.write import Writer
+from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.pruning._matrices import Matrix
 
 _CALL, _NATIVE_OP, _STOCK_OP = 3e7, 6e5, 1e5
@@ -29,6 +30,7 @@ _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
 _GATHERED, _ELEMENTWISE, _NORM, _SCORE = 25, 15, 20, 30
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT, _SCORE_FEATURE = 1.3, 9, 3
+_MOST_CACHED = 1 << 22  # elements; a larger image goes through memory on its way to the filters
 
 Sizes = dict[Value, tuple[int, ...]]
 
@@ -80,9 +82,8 @@ class Costs:
         per_output = rows * activated * _ACTIVATIONS.get(linear.activation or "", 0)
         if linear.window:
             reading = float(_CONVOLUTION_ELEMENT * given)
-            reading += (
-                _GATHERED * rows * math.prod(linear.window.taps) * inputs if inputs < 16 else 0
-            )
+            if inputs < TILE:  # Its rows are put together element by element.
+                reading += _GATHERED * rows * math.prod(linear.window.taps) * inputs
             per_output += rows * _CONVOLUTION_ELEMENT * (1 + linear.has_residual)
         else:
             reading, per_output = _PRODUCT_INPUT * given, per_output + rows * _PRODUCT_OUTPUT
@@ -148,7 +149,8 @@ def _time_of_other(node: Node, sizes: Sizes) -> float:
     if isinstance(operation, Linear | Pool) and operation.window:
         per_output = _DEPTHWISE_TAP * math.prod(operation.window.taps)
         per_output += _ACTIVATIONS.get(getattr(operation, "activation", None) or "", 0)
-        return float(made * per_output + _DEPTHWISE_INPUT * given)
+        per_input = _DEPTHWISE_INPUT * (2 if given > _MOST_CACHED else 1)
+        return float(made * per_output + per_input * given)
     if isinstance(operation, Attention):
         return _time_of_attention(node, operation, sizes)
     if isinstance(operation, Norm):

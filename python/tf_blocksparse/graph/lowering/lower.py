@@ -71,7 +71,9 @@ def _run_windows_in_turn(graph: Graph) -> None:
         if value.node:
             feeds[value.node].add(index)
     for node in reversed(graph.nodes):
-        for source in filter(None, (x.node for x in node.inputs)):
+        read = [*node.inputs, *(x for body in node.bodies for x in body.outer)]
+        # A signature may feed a tensor in the middle, and then needs nothing before it.
+        for source in () if node.obstacle else filter(None, (x.node for x in read)):
             feeds[source] |= feeds[node]
     windows = [node for node in graph.nodes if window_of(node)]
     for before, node in itertools.pairwise(windows):
