@@ -108,9 +108,10 @@ def test_a_resnet_loses_its_dead_channels_and_skips_its_zero_blocks():
     other = next(w for w in model.weights if w.path.endswith("stack1_block0_2_conv/kernel"))
     kernel.assign(kernel * (np.arange(64) % 4 > 0)[:, None])
     other.assign(other * np.kron(np.eye(4), np.ones((16, 16))))
-    with runs_natively("Conv"):
+    with runs_natively("PackedConv"):
         assert_close(bs.optimize(model, report=lines.append)(x), model(x))
-    assert "1  convolution: made sparse" in lines[0]
+    assert lines[0].count("packed, without its zero blocks") == 1
+    assert "16  hidden units whose weights are all zeros: removed" in lines[0]
 
 
 @pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit"])

@@ -33,6 +33,7 @@ from tf_blocksparse.graph.rules.images import (
     layouts,
     padding,
     pools,
+    sparse_layers,
     strides,
 )
 from tf_blocksparse.graph.rules.masks.rule import split_masks
@@ -49,6 +50,7 @@ RECOGNISE: dict[str, Pass] = {
     "experts": experts.RULE,  # before `products`, which would take their first for a plain one
     "products": products.RULE,
     "convolutions": convolutions.RULE,
+    "sparse_layers": sparse_layers.RULE,
     "embeddings": embeddings.RULE,
     "tidy": simplify.tidy,  # so that products of one input are seen to be such
 }

@@ -55,11 +55,8 @@ def _as_conv(call: Call, layout: BlockLayout | ChannelGroups) -> dict[str, Any]:
 
 def _packed_gradient(call: Call) -> Backward:
     """It goes through the weights as floats."""
-    inputs, taps, tiling = (
-        call.inputs,
-        call.attributes["taps"],
-        tiling_of(call.attributes["layout"]),
-    )
+    inputs, taps = call.inputs, call.attributes["taps"]
+    tiling = tiling_of(call.attributes["layout"])
 
     def backward(gradients: Tensors) -> Tensors:
         dz, dbias = _before_activation(_PACKED_CONV, call, gradients["y"])

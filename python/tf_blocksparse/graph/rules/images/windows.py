@@ -33,7 +33,9 @@ def channels_to_first(rank: int) -> list[int]:
 
 
 def has_channels_first(node: Node) -> bool:
-    return "data_format" in node.attributes and node.attribute("data_format").startswith("NC")
+    return "data_format" in node.attributes and node.attribute("data_format").startswith(
+        ("NC", "channels_first")
+    )
 
 
 def spatial(node: Node, values: Sequence[int]) -> tuple[int, ...] | None:
