@@ -219,6 +219,8 @@ def check(call, how):
             actual, expected = actual.sum(-1), expected.sum(-1)
         if name == "quantized":  # which a rounding error can move by one step
             np.testing.assert_allclose(actual, expected, rtol=1 / 8, atol=1)
+        elif call.attributes.get("kind") == "image_mean" and 0 in inputs["x"].shape:
+            np.testing.assert_array_equal(actual, expected)  # The mean of no positions is NaN.
         else:
             checks.assert_close(actual, expected, name, tolerance, floor=1.0)
     return "right"
