@@ -29,7 +29,7 @@ def prune_folder(
     loaded = tf.saved_model.load(str(source), tags)
     first, data = next(iter(examples.items()))
     # Signatures of the same inputs are pruned together, so that the outputs of each are kept.
-    names = [name for name, own in examples.items() if _are_equal(own, data)]
+    names = [name for name, own in examples.items() if _have_same_shapes_and_dtypes(own, data)]
     signatures = [loaded.signatures[name] for name in names]
 
     def all_signatures(**inputs: tf.Tensor) -> list[Any]:
@@ -48,7 +48,7 @@ def prune_folder(
     copy_with_weights(source, folder, changed)
 
 
-def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
+def _have_same_shapes_and_dtypes(first: dict[str, Array], second: dict[str, Array]) -> bool:
     def kinds(inputs: dict[str, Array]) -> dict[str, Any]:
         return {name: (array.dtype, array.shape) for name, array in inputs.items()}
 

@@ -85,7 +85,7 @@ class FunctionSubject:
         self._call = calls[0].without_values()
         self._names = [
             f"{index:04} {'/'.join(map(str, path))}"
-            for index, (path, _) in enumerate(self._paths(calls[0]))
+            for index, path in enumerate(self._paths(calls[0]))
         ]
         specs = tf.nest.flatten([declared.args, declared.kwargs]) if declared.is_signature else []
         sizes = map(_batch_of, specs)
@@ -94,10 +94,10 @@ class FunctionSubject:
         self._new = NewWeights()
 
     @staticmethod
-    def _paths(call: Call) -> list[tuple[Any, Any]]:
+    def _paths(call: Call) -> list[Any]:
         """Of its tensors, in their order."""
         paths = {id(leaf): path for path, leaf in leaves_by_path(call.structure)}
-        return [(paths.get(id(x), ()), x) for x in call.inputs]
+        return [paths.get(id(x), ()) for x in call.inputs]
 
     def _in_batches(self, call: Call) -> list[dict[str, Any]]:
         values = [x.value for x in call.inputs]

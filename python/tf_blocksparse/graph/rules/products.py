@@ -18,7 +18,7 @@ from tf_blocksparse.reference._blocks import sides, unpack
 
 SPARSE_PRODUCT = "TfBlocksparseMatmul"
 _SMALL_STEP = 1 << 14  # weights: those of an LSTM of 64 units
-_MOST_UNPACKED = 1 << 28  # elements of a sparse layer's matrix, which packing builds whole
+MOST_UNPACKED = 1 << 28  # elements of a sparse layer's matrix, which packing builds whole
 
 
 class _Found(NamedTuple):
@@ -97,7 +97,7 @@ def _sparse_product(node: Node) -> Linear:
         raise NoMatch("it is a sparse one with a gate, a gradient or a bias that varies")
     layout, is_transposed = node.attributes["layout"].s, node.attribute("transpose")
     inputs, outputs = sides(layout)
-    if not 0 < inputs.features * outputs.features <= _MOST_UNPACKED:
+    if not 0 < inputs.features * outputs.features <= MOST_UNPACKED:
         raise NoMatch("it is a sparse one, and too large to pack")
 
     def dense(values: Any) -> tf.Tensor:

@@ -44,11 +44,20 @@ def without_unit_axis(node: Node, window: Window) -> Found:
 
 def replace(found: Found, operation: Linear | Pool, name: str) -> None:
     node, x, window, result = found
-    graph, is_first = node.graph, windows.has_channels_first(node)
-    if is_first:
-        x = build.transpose(graph, x, windows.channels_to_last(x.rank))
-    y = windows.apply(graph, dataclasses.replace(operation, window=window), [x], name)
-    result.replace(build.transpose(graph, y, windows.channels_to_first(y.rank)) if is_first else y)
+    operation = dataclasses.replace(operation, window=window)
+    is_first = windows.has_channels_first(node)
+    result.replace(apply_in_layout(node.graph, operation, x, is_first, name))
+
+
+def apply_in_layout(
+    graph: Graph, operation: Linear | Pool, x: Value, has_channels_first: bool, name: str
+) -> Value:
+    """Applies `operation`, which takes its channels last, and gives the layout that `x` has."""
+    if not has_channels_first:
+        return windows.apply(graph, operation, [x], name)
+    x = build.transpose(graph, x, windows.channels_to_last(x.rank))
+    y = windows.apply(graph, operation, [x], name)
+    return build.transpose(graph, y, windows.channels_to_first(y.rank))
 
 
 def _match(node: Node, context: Context) -> tuple[Found, Linear] | None:

@@ -12,6 +12,7 @@ from tf_blocksparse.graph.ir import build
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.integers import integer_at
 from tf_blocksparse.graph.rules.images import windows
+from tf_blocksparse.graph.rules.images.convolutions import apply_in_layout
 from tf_blocksparse.graph.rules.rule import Rule
 
 
@@ -66,9 +67,8 @@ def _build_dilated(found: _Dealt, context: Context) -> None:
     assert linear and linear.window
     pairs = tuple(zip(pads[::2], pads[1::2], strict=True))
     window = dataclasses.replace(linear.window, dilations=tuple(dilations), pads=pairs)
-    x = build.transpose(graph, x, windows.channels_to_last(x.rank)) if is_first else x
-    y = windows.apply(graph, dataclasses.replace(linear, window=window), [x], node.name)
-    result.replace(build.transpose(graph, y, windows.channels_to_first(y.rank)) if is_first else y)
+    linear = dataclasses.replace(linear, window=window)
+    result.replace(apply_in_layout(graph, linear, x, is_first, node.name))
 
 
 RULE = Rule(["BatchToSpaceND"], _match_dilations, _build_dilated)

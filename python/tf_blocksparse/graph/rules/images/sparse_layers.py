@@ -11,13 +11,12 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Node
 from tf_blocksparse.graph.ir.operations import Linear, Window
 from tf_blocksparse.graph.rules.images import convolutions
+from tf_blocksparse.graph.rules.products import MOST_UNPACKED
 from tf_blocksparse.graph.rules.rule import Rule
 from tf_blocksparse.layouts._groups import describes_groups
 from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.reference._blocks import sides
 from tf_blocksparse.reference._tiles import tiling
-
-_MOST_UNPACKED = 1 << 28  # elements of the dense kernel, which packing builds whole
 
 
 def _match(node: Node, context: Context) -> tuple[convolutions.Found, Linear] | None:
@@ -36,7 +35,7 @@ def _match(node: Node, context: Context) -> tuple[convolutions.Found, Linear] | 
     shape = (*taps, inputs.features, outputs.features)
     # Blocks that are not whole tiles are faster as they are.
     is_tiled = not any(size % TILE for size in (inputs.block, outputs.block, inputs.features))
-    if not is_tiled or not 0 < math.prod(shape) <= _MOST_UNPACKED:
+    if not is_tiled or not 0 < math.prod(shape) <= MOST_UNPACKED:
         return None
 
     def dense(values: Any) -> tf.Tensor:
