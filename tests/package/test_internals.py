@@ -35,9 +35,8 @@ def test_a_flat_call_gives_the_structure_and_the_gradient():
 
 def test_no_other_module_reaches_for_a_private_name():
     files = Path(bs.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if re.search(PRIVATE, file.read_text())] == [
-        "_internals.py"
-    ]
+    found = {file.parent.name for file in files if re.search(PRIVATE, file.read_text())}
+    assert found == {"_internals"}
 
 
 def test_children_and_own_weights():
