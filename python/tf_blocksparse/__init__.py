@@ -16,12 +16,14 @@ from tf_blocksparse.ops._matmul import grouped_matmul, matmul, sampled_matmul
 from tf_blocksparse.ops._norms import NormResult, fused_norm, layer_norm, rms_norm
 from tf_blocksparse.ops._packed import PackedWeights, prepack
 from tf_blocksparse.ops._portable import portable
-from tf_blocksparse.pruning._callback import BlockPruning
 from tf_blocksparse.pruning._prune import prune
+from tf_blocksparse.training._pruning import BlockPruning
+from tf_blocksparse.training._regrowth import BlockRegrowth
 
 __all__ = [
     "BlockLayout",
     "BlockPruning",
+    "BlockRegrowth",
     "ChannelGroups",
     "NormResult",
     "PackedWeights",

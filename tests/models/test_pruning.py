@@ -56,12 +56,16 @@ def test_the_schedule_is_cubic_and_pruned_blocks_stay_zero(optimizer, jit_compil
     assert model.layers[1].kernel.numpy().all()
 
 
-def test_the_blocks_of_least_norm_go():
+def test_the_blocks_of_least_norm_go_but_for_the_last_of_a_line():
     model = mlp(keras.optimizers.SGD(0.0))
     model.build((None, 64))
     norms = block_norms(model.layers[0])
-    kept = fit(model, bs.BlockPruning(0.25, BLOCK, 0, 5), 1)[-1]
-    assert np.array_equal(kept, norms >= np.sort(norms, None)[-20])
+    expected = np.ones(norms.shape, bool)
+    for row, column in zip(*np.unravel_index(np.argsort(norms, None), norms.shape), strict=True):
+        if expected.sum() > 20 and expected[row].sum() > 1 and expected[:, column].sum() > 1:
+            expected[row, column] = False
+    assert not np.array_equal(expected, norms >= np.sort(norms, None)[-20])
+    assert np.array_equal(fit(model, bs.BlockPruning(0.25, BLOCK, 0, 5), 1)[-1], expected)
 
 
 def test_several_steps_in_one_call():

@@ -121,10 +121,10 @@ def test_a_converted_model_is_pruned_further():
     model.build((None, 64))
     small = bs.sparsify(model, BLOCK, 0.25, report=None)
     small.compile("adam", "mse")
-    counts = [kept.sum() for kept in fit(small, pruning(0.1))]
-    assert counts[0] > 16 and counts[-1] == 8
+    counts = [kept.sum() for kept in fit(small, pruning(0.15))]
+    assert counts[0] > 16 and counts[-1] == 12
     smaller = bs.sparsify(small, BLOCK, report=None)
-    assert ours(smaller)[0].layout.density == 0.1
+    assert ours(smaller)[0].layout.density == 0.15
     assert_close(smaller(DATA), small(DATA))
 
 

@@ -10,4 +10,5 @@ from tf_blocksparse._internals.checkpoints import *
 from tf_blocksparse._internals.copying import *
 from tf_blocksparse._internals.graphs import *
 from tf_blocksparse._internals.layers import *
+from tf_blocksparse._internals.resizing import *
 from tf_blocksparse._internals.training import *

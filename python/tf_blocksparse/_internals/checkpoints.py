@@ -43,11 +43,6 @@ class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
         object_map[self] = self
 
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> None:
-        """Restoring calls this with the name of each saved child. See `_TextAsName`."""
-        if name.startswith(_TextAsName.PREFIX):
-            self.check(name.removeprefix(_TextAsName.PREFIX).encode())
-
 
 class _TextAsName(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
     """Saves a `CheckedText` as the name of an empty child, where it must not have a value.
@@ -64,7 +59,29 @@ class _TextAsName(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
         return {self.PREFIX + self._record.text(): self._empty}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        self._record._lookup_dependency(name)
+        """Restoring calls this with the name of each saved child."""
+        if name.startswith(self.PREFIX):
+            self._record.check(name.removeprefix(self.PREFIX).encode())
+        return self._empty
+
+
+class AnnouncedText(CheckedText):
+    """Also saves the text as a child's name. Restoring reads all names before any value.
+
+    So `prepare` gets the text while it can still give variables the shapes that their values need.
+    """
+
+    prepare: Callable[[bytes], None]
+
+    def __init__(self) -> None:
+        self._empty = tf.__internal__.tracking.Trackable()
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return {_TextAsName.PREFIX + self.text(): self._empty}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        if name.startswith(_TextAsName.PREFIX):
+            self.prepare(name.removeprefix(_TextAsName.PREFIX).encode())
         return self._empty
 
 

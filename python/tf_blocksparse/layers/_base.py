@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.layers import _kernel_options as options
-from tf_blocksparse.layers._blocks import Blocks, Layout, Packing, read_layout
+from tf_blocksparse.layers._blocks import Blocks, SavedLayout
 from tf_blocksparse.layers._dense_kernel import DenseKernel, read, scope_of, variable_of
 from tf_blocksparse.layers._drawing import DEFAULT_SIDE, draw_layout
+from tf_blocksparse.layers._packing import Layout, Packing
 from tf_blocksparse.layers._product import product_of, to_matrix_shape
 from tf_blocksparse.layers._weight_options import require_tensorflow
 from tf_blocksparse.layouts import BlockLayout
@@ -81,7 +82,9 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
     @property
     def layout(self) -> Layout | None:
         """The kernel's layout; with `density`, `None` until the layer is built."""
-        return self._layout
+        kernel = self._dense_kernel if self.built else None
+        # Training and loading change the layout through the variable.
+        return kernel.blocks.packing.layout if isinstance(kernel, DenseKernel) else self._layout
 
     @property
     def block_size(self) -> Pair | None:
@@ -145,20 +148,21 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         if None in kernel_shape:
             raise ValueError(f"{label} needs a known number of input features, got None")
         shape = to_matrix_shape(self, kernel_shape)
-        if self.density is not None and (self.layout is None or self.layout.shape != shape):
+        if self.density is not None and (self._layout is None or self._layout.shape != shape):
             size = self._given_block_size
             self._layout = draw_layout(label, shape, size, self.density, self.seed)
-        assert self.layout is not None
-        if self.layout.shape != shape:
-            raise ValueError(f"{label} needs a layout of shape {shape}, got {self.layout.shape}")
-        return Packing(self.layout, kernel_shape, product_of(self))
+        layout = self._layout
+        assert layout is not None
+        if layout.shape != shape:
+            raise ValueError(f"{label} needs a layout of shape {shape}, got {layout.shape}")
+        return Packing(layout, kernel_shape, product_of(self))
 
     def _make_kernel(
         self, packing: Packing, initializer: Any, regularizer: Any, constraint: Any
     ) -> DenseKernel:
         blocks = Blocks(initializer, packing, self.variable_dtype)
-        blocks.regularizer = options.sparse_regularizer(regularizer, packing)
-        blocks.constraint = options.sparse_constraint(constraint, packing)
+        blocks.regularizer = options.sparse_regularizer(regularizer, blocks)
+        blocks.constraint = options.sparse_constraint(constraint, blocks)
         # Checkpoints hold these two names.
         children = {"kernel": blocks, "_layout_record": blocks.record}
         _internals.set_checkpoint_children(self, children)
@@ -211,7 +215,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
             store["1"] = self.bias
         if self.quantization_mode:
             store[_SCALES_KEY] = self.kernel_scale
-        store[_LAYOUT_KEY] = np.frombuffer(self.blocks.record.text().encode(), np.uint8)
+        store[_LAYOUT_KEY] = np.frombuffer(self.blocks.saved_layout.text().encode(), np.uint8)
         if self.lora_enabled:  # Keras merges them into the kernel, which would fill it
             store[_ALPHA_KEY] = np.array([self.lora_alpha], np.float64)
             for name in _ADAPTERS:
@@ -241,10 +245,10 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
                 f"Layer '{self.name}' and its saved weights differ in being quantised. Quantise a "
                 "model before loading quantised weights, and after loading others."
             )
-        text = np.asarray(store[_LAYOUT_KEY]).tobytes()
-        if (saved := read_layout(text)) != self.layout and saved == self._format1_layout():
-            self._store_as(saved)
-        self.blocks.record.check(text)
+        saved = SavedLayout.read(np.asarray(store[_LAYOUT_KEY]).tobytes())
+        if saved.layout != self.layout and saved.layout == self._format1_layout():
+            self._store_as(saved.layout)
+        self.blocks.load_layout(saved, store["0"].shape, has_state=True)
         self.blocks.assign(store["0"])
         if self.bias is not None:
             self.bias.assign(store["1"])
@@ -260,6 +264,8 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
     def _format1_layout(self) -> Layout | None:
         """What these arguments drew when blocks were 32 wide by default, even if too few."""
         if self.density is None or self._given_block_size is not None or self.quantization_mode:
+            return None
+        if self.blocks.saved_layout.is_learned:  # then it takes any layout, in its own variable
             return None
         shape = self.blocks.packing.layout.shape
         return BlockLayout.random(shape, DEFAULT_SIDE, self.density, self.seed)

@@ -1,14 +1,19 @@
-"""The variable of a sparse layer, which takes only values of its own layout.
+"""The variable of a sparse layer, which takes values only together with their layout.
 
-Two layouts with as many blocks have weights of one shape, so nothing else would notice. Each way
-of copying weights carries the layout as it can. Pickled weights name this module.
+Two layouts with as many blocks have weights of one shape, so nothing else would notice a mix-up.
+Each way of copying weights carries the layout as it can. Pickled weights name this module.
+
+A layout that the program fixed must match. One that training changed is called learned. No program
+can build it again, so it is loaded with the weights.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,109 +21,203 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
-from tf_blocksparse.layers._product import Product
+from tf_blocksparse.layers._packing import Layout, Packing
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
-
-Layout = BlockLayout | ChannelGroups
 
 
 @dataclasses.dataclass(frozen=True)
-class Packing:
-    """Goes between a dense kernel, in the shape of Keras's layer, and its blocks."""
+class SavedLayout:
+    """What goes with the values of the blocks."""
 
     layout: Layout
-    kernel_shape: tuple[int, ...]
-    product: Product | None  # of an einsum
+    is_learned: bool
 
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return () if self.product else self.kernel_shape[:-2]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.taps + self.layout.weight_shape
-
-    def pack(self, kernel: Any) -> tf.Tensor:
-        matrix = self.product.to_matrix(kernel) if self.product else kernel
-        layout = self.layout
-        return layout._pack(matrix) if isinstance(layout, ChannelGroups) else layout.pack(matrix)
-
-    def unpack(self, blocks: Any) -> tf.Tensor:
-        matrix = self.layout.unpack(blocks)
-        return self.product.to_kernel(matrix, self.kernel_shape) if self.product else matrix
-
-
-def read_layout(text: bytes) -> Layout:
-    config = json.loads(text)
-    return (ChannelGroups if "groups" in config else BlockLayout).from_config(config)
-
-
-class LayoutRecord(_internals.CheckedText):
-    """Is saved beside the blocks in weight files, checkpoints and SavedModels."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.path = "kernel"
-        self._layout = layout
-        self.digest = "layout " + hashlib.sha256(layout._encoded).hexdigest()[:16]
+    @classmethod
+    def read(cls, text: bytes) -> SavedLayout:
+        config = json.loads(text)
+        is_learned = config.pop("learned", False)
+        kind = ChannelGroups if "groups" in config else BlockLayout
+        return cls(kind.from_config(config), is_learned)
 
     def text(self) -> str:
-        return json.dumps(self._layout.get_config())
+        config = self.layout.get_config()
+        return json.dumps(config | {"learned": True} if self.is_learned else config)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return "layout " + hashlib.sha256(self.layout._encoded).hexdigest()[:16]
+
+    def gives_way_to(self, other: SavedLayout) -> bool:
+        """Whether a layer with this layout takes `other` when it loads weights."""
+        ours, theirs = self.layout, other.layout
+        if not (isinstance(ours, BlockLayout) and isinstance(theirs, BlockLayout)):
+            return False
+        return (self.is_learned or other.is_learned) and ours._grid == theirs._grid
+
+
+class LayoutRecord(_internals.AnnouncedText):
+    """Is saved beside the blocks in checkpoints and SavedModels."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        super().__init__()
+        self._blocks = blocks
+
+    def text(self) -> str:
+        return self._blocks.saved_layout.text()
+
+    def prepare(self, text: bytes) -> None:
+        self._blocks.load_layout(SavedLayout.read(text))
 
     def check(self, text: bytes) -> None:
-        if (saved := read_layout(text)) != self._layout:
-            raise self.mismatch(f", {saved}")
+        if (saved := SavedLayout.read(text).layout) != self._blocks.packing.layout:
+            raise self._blocks.mismatch(f", {saved}")
 
-    def mismatch(self, other: str = "") -> ValueError:
-        return ValueError(
-            f"'{self.path}' has {self._layout}, but these weights were saved with a different "
-            f"layout{other}. Build the layer with the layout, or the density, block_size and seed, "
-            "that they were saved with."
-        )
+
+class _ArrayShape(tuple[int, ...]):
+    saved_layout: SavedLayout
+
+
+class _VariableShape(tf.TensorShape):  # type: ignore[misc]
+    """`set_weights` compares shapes with `!=` first, and must let a learned layout through."""
+
+    saved_layout: SavedLayout
+
+    def __ne__(self, other: object) -> bool:
+        if isinstance(other, _ArrayShape) and self.saved_layout.gives_way_to(other.saved_layout):
+            return False
+        return not self == other
 
 
 class BlocksArray(np.ndarray[Any, Any]):
     """What `get_weights` gives: an array that knows its layout, as do those made from it."""
 
     digest: str | None
+    saved_layout: SavedLayout | None  # pickles of formats 1 and 2 have only the digest
 
     def __array_finalize__(self, source: Any) -> None:
         self.digest = getattr(source, "digest", None)
+        self.saved_layout = getattr(source, "saved_layout", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _labelled, (np.asarray(self), self.digest)
+        text = self.saved_layout and self.saved_layout.text().encode()
+        return _labelled, (np.asarray(self), self.digest, text)
+
+    @property  # type: ignore[misc]
+    def shape(self) -> tuple[int, ...]:
+        if self.saved_layout is None:
+            return tuple(super().shape)
+        shape = _ArrayShape(super().shape)
+        shape.saved_layout = self.saved_layout
+        return shape
 
 
-def _labelled(values: NDArray[Any], digest: str | None) -> BlocksArray:
+def _labelled(values: NDArray[Any], digest: str | None, text: bytes | None = None) -> BlocksArray:
     array = values.view(BlocksArray)
-    array.digest = digest
+    array.digest, array.saved_layout = digest, SavedLayout.read(text) if text else None
     return array
 
 
 class Blocks(_internals.RecordedVariable):
     """`[*taps, *layout.weight_shape]`. It is named as the kernel that it stands for."""
 
+    probe: Any = None  # a `GradientProbe`, for the one step in which `BlockRegrowth` measures
+
     def __init__(self, initializer: Any, packing: Packing, dtype: str) -> None:
         self.packing = packing
-        self.record = LayoutRecord(packing.layout)
+        self.saved_layout = SavedLayout(packing.layout, is_learned=False)
+        self.record = LayoutRecord(self)
         super().__init__(initializer, packing.shape, dtype, name="kernel")
-        self.record.path = self.path
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        shape = _VariableShape(self.packing.shape)
+        shape.saved_layout = self.saved_layout
+        return shape
+
+    def operands(self) -> tuple[Any, Any]:
+        """The blocks and the layout to compute with."""
+        return self.probe.widen() if self.probe else (self, self.packing.layout)
 
     def numpy(self) -> BlocksArray:
-        return _labelled(super().numpy(), self.record.digest)
+        array = _labelled(super().numpy(), self.saved_layout.digest)
+        array.saved_layout = self.saved_layout
+        return array
 
     def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> Any:
         values = np.array(super().numpy(), dtype, copy=copy)
         # A legacy .h5 file keeps nothing of an array but its values and its dtype.
         is_legacy = _internals.is_saving_legacy_file()
-        return values.view([(self.record.digest, values.dtype)]) if is_legacy else values
+        return values.view([(self.saved_layout.digest, values.dtype)]) if is_legacy else values
 
     def assign(self, value: Any) -> Any:
-        digest = getattr(value.record if isinstance(value, Blocks) else value, "digest", None)
+        digest = getattr(value, "digest", None)
         if isinstance(value, np.ndarray) and value.dtype.names:
             digest, value = value.dtype.names[0], value[value.dtype.names[0]]
-        if digest not in (None, self.record.digest):
-            raise self.record.mismatch()
+        if saved := getattr(value, "saved_layout", None):
+            self.load_layout(saved, shape=tuple(value.shape))
+        elif digest not in (None, self.saved_layout.digest):
+            raise self.mismatch()
         return super().assign(value)
+
+    def load_layout(
+        self, saved: SavedLayout, shape: tuple[int, ...] | None = None, has_state: bool = False
+    ) -> None:
+        """Makes room for values of the layout `saved`, or refuses them.
+
+        Args:
+            saved: the layout of the values that are about to be assigned.
+            shape: theirs, if it is known, so that wrong ones are refused before anything changes.
+            has_state: whether they come with the optimisers' state, which may be loaded already.
+        """
+        if saved.layout == self.packing.layout:
+            if saved.is_learned:
+                self.saved_layout = saved
+            return
+        if not self.saved_layout.gives_way_to(saved):
+            raise self.mismatch(f", {saved.layout}")
+        wanted = dataclasses.replace(self.packing, layout=saved.layout).shape
+        if shape not in (None, wanted):
+            raise ValueError(f"'{self.path}' needs weights of shape {wanted}, got {shape}")
+        change_layouts([(self, saved.layout)], moves_state=not has_state or wanted != self.shape)
+
+    def mismatch(self, other: str = "") -> ValueError:
+        return ValueError(
+            f"'{self.path}' has {self.packing.layout}, but these weights were saved with a "
+            f"different layout{other}. Build the layer with the layout, or the density, block_size "
+            "and seed, that they were saved with."
+        )
+
+
+def change_layouts(changes: Sequence[tuple[Blocks, Layout]], moves_state: bool = True) -> None:
+    """Gives each variable its new, learned layout. Blocks that stay keep their values and state.
+
+    The Keras variables stay the same objects, so layers, optimisers and checkpoints go on holding
+    them. The `tf.function`s that read them are traced again.
+    """
+    users = _internals.VariableUsers([blocks for blocks, _ in changes])
+    users.forget_traces()
+    with tf.init_scope(), _internals.without_autocast():
+        for blocks, layout in changes:
+            old, new = blocks.packing, dataclasses.replace(blocks.packing, layout=layout)
+            for optimizer in users.optimizers_of(blocks) if moves_state else ():
+                _move_state(optimizer, blocks, old, new)
+            values = new.take_from(old, tf.convert_to_tensor(blocks))
+            blocks.packing, blocks.saved_layout = new, SavedLayout(layout, is_learned=True)
+            _internals.replace_value(blocks, values)
+
+
+def _move_state(optimizer: Any, blocks: Blocks, old: Packing, new: Packing) -> None:
+    averages = _internals.moving_averages(optimizer, blocks)
+    leading = old.shape[:-2]  # Adafactor's state lacks one of a block's own two axes
+    for state in _internals.optimizer_state(optimizer, blocks):
+        values = state.numpy()
+        if values.shape[: len(leading)] != leading:
+            continue
+        # State with no negative entry sums squares, and divides the step. From zero, a new block
+        # would take steps several times too large, so it starts from the mean.
+        is_scale = values.size and values.min() >= 0 and not any(state is x for x in averages)
+        fill = values.mean(dtype=np.float64) if is_scale else 0
+        _internals.replace_value(state, new.take_from(old, tf.constant(values), fill))

@@ -108,7 +108,7 @@ class _Convolution(BlockSparseLayer):
 
 class _ForwardConvolution(_Convolution, WithLora):
     def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
-        blocks, layout = self.blocks, self.blocks.packing.layout
+        blocks, layout = self.blocks.operands()
         return conv(x, blocks, layout, bias=bias, activation=activation, **self._keywords())
 
     def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -151,7 +151,7 @@ class _TransposedConvolution(_Convolution):
         given = spatial_sizes(x, self.rank, self.data_format)
         sizes = [self._output_size(size, d) for d, size in enumerate(given)]
         options = {"bias": bias, "activation": activation, **self._keywords()}
-        return conv_transpose(x, self.blocks, self.blocks.packing.layout, sizes, **options)
+        return conv_transpose(x, *self.blocks.operands(), sizes, **options)
 
     def _output_size(self, size: Size, d: int) -> Size:
         extent, stride, padding = self._axis(d)

@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.layers._base import WithLora
-from tf_blocksparse.layers._blocks import Blocks, Packing
+from tf_blocksparse.layers._blocks import Blocks
 from tf_blocksparse.layers._dense_kernel import DenseKernel, scope_of, variable_of
+from tf_blocksparse.layers._packing import Packing
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._tiling import TILE, Tiling
 from tf_blocksparse.ops._arguments import Arguments
@@ -32,6 +33,10 @@ class _Tiles(Packing):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tiling.count, TILE, TILE
+
+    def take_from(self, source: Packing, blocks: Any, fill: float = 0) -> tf.Tensor:
+        """Tiles do not train, so their layout changes only for values that are being loaded."""
+        return tf.zeros(self.shape, blocks.dtype)
 
 
 class _Int8Kernel(DenseKernel):
@@ -81,6 +86,7 @@ class WithInt8(WithLora):
         except ValueError as error:
             raise ValueError(f"Cannot quantise layer '{self.name}': {error}") from None
         self._store_int8(blocks.packing)
+        self.blocks.saved_layout = blocks.saved_layout
         self.blocks.assign(codes)
         self._dense_kernel.scales.assign(scales)
 
@@ -137,7 +143,6 @@ class WithInt8(WithLora):
     def _product(self, x: tf.Tensor, bias: Any = None, activation: str | None = None) -> tf.Tensor:
         blocks = self.blocks
         if not isinstance(blocks.packing, _Tiles):
-            assert isinstance(self.layout, BlockLayout)
-            return matmul(x, blocks, self.layout, bias=bias, activation=activation)
+            return matmul(x, *blocks.operands(), bias=bias, activation=activation)
         packed = blocks.packing.tiling, blocks, self.kernel_scale
         return packed_product(Arguments("matmul"), x, *packed, bias, activation or "none")

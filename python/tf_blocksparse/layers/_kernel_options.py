@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras import constraints, initializers, regularizers
 from numpy.typing import NDArray
 
-from tf_blocksparse.layers._blocks import Layout, Packing
+from tf_blocksparse.layers._blocks import Blocks
+from tf_blocksparse.layers._packing import Layout, Packing
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.layouts._groups import cells
 
@@ -85,14 +86,14 @@ def sparse_initializer(
     return initialize
 
 
-def sparse_constraint(constraint: Any, packing: Packing) -> Any:
+def sparse_constraint(constraint: Any, blocks: Blocks) -> Any:
     """Any constraint but those of `BY_AXIS` sees the blocks."""
     if isinstance(constraint, BY_AXIS):
-        return lambda blocks: packing.pack(constraint(packing.unpack(blocks)))
+        return lambda values: blocks.packing.pack(constraint(blocks.packing.unpack(values)))
     return constraint
 
 
-def sparse_regularizer(regularizer: Any, packing: Packing) -> Any:
+def sparse_regularizer(regularizer: Any, blocks: Blocks) -> Any:
     if isinstance(regularizer, regularizers.OrthogonalRegularizer):
-        return lambda blocks: regularizer(packing.unpack(blocks))
+        return lambda values: regularizer(blocks.packing.unpack(values))
     return regularizer

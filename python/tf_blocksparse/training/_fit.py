@@ -1,13 +1,14 @@
-"""Where pruning meets Keras's training: its optimisers, its step and its other callbacks."""
+"""Where the callbacks meet Keras's training: its optimisers, its step and its other callbacks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 
-from tf_blocksparse.pruning._mask import KernelMask
+from tf_blocksparse.training._mask import KernelMask
 
 
 def _with_inner(optimizer: Any) -> Iterator[Any]:
@@ -25,13 +26,17 @@ def optimizers_of(model: Any) -> list[Any]:
     return [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
 
 
+def count_iterations(model: Any) -> int:
+    return max((int(each.iterations.numpy()) for each in optimizers_of(model)), default=0)
+
+
 def apply_masks(model: Any, masks: Sequence[KernelMask]) -> None:
     optimizers = [inner for outer in optimizers_of(model) for inner in _with_inner(outer)]
     for mask in masks:
         mask.apply(optimizers)
 
 
-class MaskedStep:
+class TrainStep:
     """Stands for a model's `train_function`, and applies masks inside the compiled step.
 
     So no interruption, and no other callback, finds pruned blocks grown back. An interrupted `fit`
@@ -43,10 +48,11 @@ class MaskedStep:
         self._plain = model.train_function
         self._functions: dict[tuple[KernelMask, ...], Any] = {}
         self._asked: dict[KernelMask, Any] = {}  # with the history of the `fit` that asked
+        self._after_call = contextlib.ExitStack()
         self.calls = 0
 
     @classmethod
-    def of(cls, model: Any) -> MaskedStep | None:
+    def of(cls, model: Any) -> TrainStep | None:
         """None for a model that Keras has never trained."""
         step = getattr(model, "train_function", None)
         if step is not None and not isinstance(step, cls):
@@ -58,16 +64,23 @@ class MaskedStep:
         if isinstance(step := getattr(model, "train_function", None), cls):
             model.train_function = step._plain
 
-    def ask(self, masks: Sequence[KernelMask]) -> None:
+    def ask_for_masks(self, masks: Sequence[KernelMask]) -> None:
         self._asked |= dict.fromkeys(masks, getattr(self._model, "history", None))
+
+    def after_next_call(self, function: Callable[[], None]) -> None:
+        """It runs even if the step raises."""
+        self._after_call.callback(function)
 
     def __call__(self, data: Any) -> Any:
         history = getattr(self._model, "history", None)
         masks = tuple(mask for mask, asker in self._asked.items() if asker is history)
         self._asked, self.calls = {}, self.calls + 1
-        if masks and masks not in self._functions:
+        if not masks:
+            self._functions = {}  # which frees the masks of earlier steps
+        elif masks not in self._functions:
             self._functions = {masks: self._make(masks)}
-        return (self._functions[masks] if masks else self._plain)(data)
+        with self._after_call:
+            return (self._functions[masks] if masks else self._plain)(data)
 
     def _make(self, masks: Sequence[KernelMask]) -> Any:
         model = self._model

@@ -1,0 +1,85 @@
+"""Keras and TensorFlow: giving a variable a new shape, which neither has a way to do.
+
+A variable does not know the optimisers that train it or the functions that read it, and weights
+are loaded where neither is at hand. So both are found through the garbage collector.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+
+
+class VariableUsers:
+    """The Keras optimisers and the `tf.function`s that may use some Keras variables."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._variables = variables
+        objects = gc.get_objects()
+        if id(variables[0]) not in map(id, objects):  # `gc.freeze` hides the model
+            gc.unfreeze()
+            objects = gc.get_objects()
+        # By type, since `isinstance` would run the code of proxies and of lazy modules.
+        kinds = {
+            kind for kind in set(map(type, objects)) if issubclass(kind, keras.Optimizer | Function)
+        }
+        found = [each for each in objects if type(each) in kinds]
+        self._functions = [each for each in found if hasattr(each, "_function_cache")]
+        self._optimizers = [each for each in found if hasattr(each, "_trainable_variables")]
+
+    def optimizers_of(self, variable: Any) -> list[Any]:
+        return [each for each in self._optimizers if _index_in(each, variable) is not None]
+
+    def forget_traces(self) -> None:
+        """Each function that reads one of the variables is traced again at its next call."""
+        handles = {id(x.handle) for each in self._variables for x in _replicas(each._value)}
+        for function in self._functions:
+            traces = function._function_cache.values()
+            if any(id(x) in handles for trace in traces for x in trace.graph.external_captures):
+                function._function_cache.clear()
+
+
+def _index_in(optimizer: Any, variable: Any) -> int | None:
+    return next((i for i, x in enumerate(optimizer._trainable_variables) if x is variable), None)
+
+
+def _replicas(variable: tf.Variable) -> Sequence[tf.Variable]:
+    return getattr(variable, "values", [variable])
+
+
+def optimizer_state(optimizer: Any, variable: Any) -> list[Any]:
+    """Its moments, average and so on. Each kind is a list in the order of the trained variables."""
+    index, count = _index_in(optimizer, variable), len(optimizer._trainable_variables)
+    assert index is not None
+    lists = [
+        value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list) and len(value) == count
+        if name not in ("_variables", "_trainable_variables")
+    ]
+    return [each[index] for each in lists if isinstance(each[index], keras.Variable)]
+
+
+def placed_like(variable: Any) -> Any:
+    """A scope whose new variables are on the same devices."""
+    strategy = variable._value._distribute_strategy
+    return strategy.scope() if strategy else tf.device(variable._value.device)
+
+
+def replace_value(variable: Any, value: Any) -> None:
+    """Puts a new `tf.Variable` inside a Keras variable."""
+    old_replicas = _replicas(variable._value)
+    with tf.init_scope(), placed_like(variable):
+        variable._shape = tuple(value.shape)
+        variable._initialize(value)
+        for old, new in zip(old_replicas, _replicas(variable._value), strict=True):
+            # Optimisers know a variable by this id.
+            new._unique_id, new._handle_name = old._unique_id, old._handle_name
+            # Emptied, it frees its memory, and a concrete function that still reads it fails.
+            with tf.device(old.device):
+                tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))

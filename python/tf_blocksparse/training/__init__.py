@@ -1,0 +1,1 @@
+"""The callbacks that change which blocks a model has while it trains."""

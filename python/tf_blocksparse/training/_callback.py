@@ -1,0 +1,98 @@
+"""What the two callbacks share: finding their layers, and counting steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from tf_blocksparse.layers._dense_kernel import variable_of
+from tf_blocksparse.models._objects import walk
+from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
+from tf_blocksparse.training._fit import TrainStep, count_iterations
+
+
+class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """A subclass defines `_start`, `_before_step` and `_after_step`.
+
+    The same hooks serve `fit` and a user's own loop, which may leave `on_train_batch_begin` out.
+    """
+
+    def __init__(self, owner: str, layer_filter: LayerFilter) -> None:
+        super().__init__()
+        check_filter(owner, layer_filter)
+        self._owner, self._filter = owner, layer_filter
+        self._has_started = False
+        self._calls_batch_begin = False  # whether the training loop does
+        self._step = 0  # of the schedule
+        self._iterations: int | None = None  # the optimiser's, at `_step`
+        self._first_iterations = 0  # before the first step of this run
+        self._calls: int | None = None  # of Keras's step, when this batch began
+
+    def _start(self, latest_step: int) -> None:
+        """Finds the layers, and sets `_step`, to at most `latest_step`."""
+        raise NotImplementedError
+
+    def _before_step(self, step: TrainStep | None) -> None:
+        raise NotImplementedError
+
+    def _after_step(self, is_own_loop: bool, steps_taken: int) -> None:
+        raise NotImplementedError
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._has_started = self._calls_batch_begin = False
+        self._first_iterations = count_iterations(self.model)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._calls_batch_begin = True
+        # Not sooner, since a later callback may restore a checkpoint when training begins.
+        if not self._has_started:
+            self._first_iterations = count_iterations(self.model)
+            if all(layer.built for layer in walk(self.model)):
+                self._start_run()
+        step = TrainStep.of(self.model)
+        self._calls = step.calls if step else None
+        if self._has_started:
+            self._before_step(step)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._has_started:  # the first step built the model
+            self._start_run()
+        step, iterations = TrainStep.of(self.model), count_iterations(self.model)
+        is_own_loop = step is None or self._calls in (None, step.calls)
+        taken = iterations - (self._iterations or 0)
+        if is_own_loop:  # The model may not know its optimiser.
+            taken = taken or 1
+        self._step, self._iterations = self._step + taken, iterations
+        self._after_step(is_own_loop, taken)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        TrainStep.remove(self.model)
+        self._has_started = False
+
+    def _start_run(self) -> None:
+        # Going on from where it stopped, it knows its step better than the optimiser does.
+        iterations = self._first_iterations
+        self._start(self._step if iterations == self._iterations else iterations)
+        self._iterations, self._has_started = iterations, True
+
+    def _find_layers(
+        self, kinds: tuple[type, ...], wanted: str, obstacle: Callable[[Any], str | None]
+    ) -> list[Any]:
+        """The model's trainable layers of these kinds for which `obstacle` gives no reason."""
+        obstacles = Obstacles(self._owner, self.model, self._filter)
+        trainable = {id(weight) for weight in self.model.trainable_weights}
+
+        def why_not(layer: Any) -> str | None:
+            if reason := obstacles.to_blocks(layer):
+                return reason
+            if id(variable_of(layer.kernel)) not in trainable:
+                return "it is frozen"
+            return obstacle(layer)
+
+        reasons = {x: why_not(x) for x in obstacles.paths if isinstance(x, kinds)}
+        if all(reasons.values()):
+            lines = "".join(f"\n  {obstacles.paths[x]}: {reason}" for x, reason in reasons.items())
+            raise ValueError(f"{self._owner}: '{self.model.name}' has no {wanted}{lines}")
+        return [layer for layer, reason in reasons.items() if not reason]

@@ -1,0 +1,138 @@
+"""Weights with a learned layout load into the model that the same program builds."""
+
+import functools
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_blocksparse as bs
+from layers.checks import assert_close
+
+from .runs import CALLBACKS, X, assert_same_run, fit, in_float64, layouts, sparse_model
+
+
+def weights_file(model, folder):
+    model.save_weights(folder / "model.weights.h5")
+    return lambda target: target.load_weights(folder / "model.weights.h5")
+
+
+def keras_file(model, folder):
+    model.save(folder / "model.keras")
+    return lambda target: target.load_weights(folder / "model.keras")
+
+
+def checkpoint(model, folder):
+    path = tf.train.Checkpoint(model=model).save(str(folder / "checkpoint"))
+    return lambda target: tf.train.Checkpoint(model=target).restore(path).expect_partial()
+
+
+def arrays(model, folder):
+    saved = pickle.dumps(model.get_weights())
+    return lambda target: target.set_weights(pickle.loads(saved))
+
+
+def with_state(name):
+    model = sparse_model(CALLBACKS[name][0], keras.optimizers.Adam(0.01))
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+@functools.cache
+def trained(name, epochs):
+    model = with_state(name)
+    fit(model, CALLBACKS[name][1](), epochs=epochs)
+    return model
+
+
+@pytest.mark.parametrize("save", [weights_file, keras_file, checkpoint, arrays])
+@pytest.mark.parametrize("name", ["pruning", "random"])
+def test_weights_of_any_step_load_in_any_order(name, save, tmp_path):
+    first, last, model = with_state(name), trained(name, 2), with_state(name)
+    assert layouts(first) != layouts(last)
+    model.predict(X, verbose=0)
+    for source in last, first, last:
+        save(source, tmp_path)(model)
+        assert_same_run(model, source, 0)
+        assert_close(model.predict(X, verbose=0), in_float64(source))
+        for ours, theirs in zip(model.optimizer.variables, source.optimizer.variables, strict=True):
+            assert ours.shape == theirs.shape
+            assert save is arrays or np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [("pruning", "backup"), ("pruning", "model"), ("random", "backup"), ("gradient", "model")],
+)
+def test_a_resumed_run_ends_as_a_whole_one(name, how, tmp_path):
+    model, callback = with_state(name), CALLBACKS[name][1]
+    if how == "model":
+        fit(model, callback(), epochs=1)
+        model.save(tmp_path / "half.keras")
+        model = keras.saving.load_model(tmp_path / "half.keras")
+        fit(model, callback(), epochs=1)
+    else:
+        backup = functools.partial(keras.callbacks.BackupAndRestore, str(tmp_path))
+        crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (1 - epoch))
+        with pytest.raises(ZeroDivisionError):
+            fit(model, callback(), backup(), crash)
+        model = with_state(name)
+        fit(model, callback(), backup())
+    assert_same_run(model, trained(name, 2))
+
+
+def test_early_stopping_restores_the_best_layout_with_its_weights():
+    def worsen(epoch, logs):
+        logs["val_loss"] = epoch
+
+    model = with_state("random")
+    stopping = keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+    worsening = keras.callbacks.LambdaCallback(on_epoch_end=worsen)
+    fit(model, CALLBACKS["random"][1](), worsening, stopping, epochs=5)
+    assert layouts(model) != layouts(trained("random", 2))
+    assert_same_run(model, trained("random", 1))
+    assert_close(model.predict(X, verbose=0), in_float64(model))
+
+
+def test_a_checkpoint_restored_before_the_build(tmp_path):
+    source = trained("pruning", 2).layers[1]
+    layer = bs.layers.BlockSparseDense(32, density=1.0, block_size=8)
+    checkpoint(source, tmp_path)(layer)
+    x = np.ones((2, 48), np.float32)
+    np.testing.assert_array_equal(layer(x), source(x))
+
+
+def test_quantised_weights_bring_their_layout_too(tmp_path):
+    source, model = sparse_model(1.0, None), sparse_model(1.0, None)
+    source.set_weights(trained("pruning", 2).get_weights())
+    for each in source, model:
+        each.layers[1].quantize("int8")
+    weights_file(source, tmp_path)(model)
+    np.testing.assert_array_equal(model(X), source(X))
+
+
+def test_the_result_exports_converts_and_optimises(tmp_path):
+    model = trained("pruning", 2)
+    model.export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(tmp_path)
+    for run in loaded.serve, bs.densify(model, report=None), bs.optimize(model, report=None):
+        assert_close(run(X), in_float64(model))
+
+
+def test_weights_in_other_blocks_are_refused_and_change_nothing():
+    layer = bs.layers.BlockSparseDense(32, density=1.0, block_size=16)
+    layer.build((None, 48))
+    before = layer.kernel.numpy()
+    with pytest.raises(ValueError, match="different layout"):
+        layer.blocks.assign(trained("pruning", 2).layers[1].blocks)
+    np.testing.assert_array_equal(layer.kernel, before)
+
+
+def test_a_concrete_function_of_the_old_layout_fails():
+    model = with_state("random")
+    concrete = tf.function(model).get_concrete_function(X)
+    model.set_weights(trained("random", 2).get_weights())
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        concrete(X)
