@@ -155,3 +155,13 @@ def test_the_command_keeps_to_the_tolerance_too(tmp_path, capsys):
 def test_refusals(model, options, words):
     with pytest.raises(ValueError, match=words):
         bs.optimize(model, **options)
+
+
+@pytest.mark.parametrize("is_sequential", [False, True])
+def test_one_input_in_a_list_exports_as_a_plain_one(is_sequential, tmp_path):
+    inputs, dense, x = keras.Input([32]), layers.Dense(32), normal(2, 32)
+    model = (
+        keras.Sequential([inputs, dense]) if is_sequential else keras.Model(inputs, dense(inputs))
+    )
+    bs.optimize(model, examples=[x], report=None).export(tmp_path)
+    assert_close(tf.saved_model.load(tmp_path).serve(x), f64(x) @ f64(dense.kernel))

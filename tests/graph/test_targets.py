@@ -72,3 +72,15 @@ def test_the_target_need_not_be_this_machine(monkeypatch, sees_a_gpu):
     for target, is_packed in ("cpu", True), ("gpu", False), (None, not sees_a_gpu):
         fast = bs.optimize(lambda x: x @ w, target=target, report=None)
         assert ("TfBlocksparsePackedMatmul" in ops_of(fast, X)) == is_packed
+
+
+def test_a_padded_convolution_for_a_gpu_takes_an_empty_image():
+    kernel, bias = weight(3, 3, 32, 32), weight(32)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, None, 32])])
+    def layer(x):
+        padded = tf.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)])
+        return tf.nn.relu(tf.nn.conv2d(padded, kernel, 2, "VALID") + bias)
+
+    y = bs.optimize(layer, target="gpu", report=None)(tf.zeros([1, 0, 8, 32]))
+    np.testing.assert_array_equal(y, np.broadcast_to(np.maximum(bias, 0), (1, 1, 5, 32)))

@@ -53,6 +53,9 @@ def batches_of(model: Any, data: Any) -> list[Any]:
     """Without labels, and after a keras-hub model's preprocessor."""
     if any(getattr(x, "shape", (1,))[:1] == (0,) for x in tf.nest.flatten(data)):
         return []
+    is_wrapped = isinstance(data, list | tuple) and len(data) == 1 and hasattr(data[0], "shape")
+    if is_wrapped and _takes_one_array(model):
+        data = data[0]  # `predict` takes it so, but a trace would go on demanding the list
     has_preprocessor = getattr(model, "preprocessor", None) is not None
     if has_preprocessor and not is_stream(data):  # Keras's own reader takes no text.
         is_text = isinstance(data, list) and all(isinstance(x, str | bytes) for x in data)
@@ -64,6 +67,12 @@ def batches_of(model: Any, data: Any) -> list[Any]:
     if not has_preprocessor:
         return batches
     return [keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))[0] for x in batches]
+
+
+def _takes_one_array(model: Any) -> bool:
+    if len(getattr(model, "inputs", None) or ()) != 1:
+        return False
+    return hasattr(model, "add") or not tf.nest.is_nested(model.input)
 
 
 def as_arrays(data: Any) -> Any:

@@ -168,7 +168,9 @@ def stock_conv(
     if window.rank == 3 and groups > 1:  # which the CPU has no op for
         pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
         return tf.concat([stock_conv(part, own, window, 1) for part, own in pairs], -1)
-    if window.rank == 2 and pads_inside and window.has_pads and window.pads:
+    # With pads inside, TensorFlow divides by zero on an empty image, and ends the process.
+    is_never_empty = x.shape.rank == 4 and all(x.shape[1:3])
+    if pads_inside and is_never_empty and window.has_pads and window.pads:
         return tf.nn.conv2d(x, kernel, strides, [(0, 0), *window.pads, (0, 0)], dilations=dilations)
     x, padding = window.padded(x)
     if window.rank == 2:
