@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_blocksparse as bs
 from package.processes import run
 
 from .runs import CALLBACKS, X, Y, assert_same_run, fit, layouts, sparse_model
@@ -19,8 +20,8 @@ from .test_saving import trained
 each_callback = pytest.mark.parametrize("name", CALLBACKS)
 
 
-def own_loop(model, callback, calls_begin=True):
-    optimizer, variables = keras.optimizers.Adam(0.01), model.trainable_variables
+def own_loop(model, callback, calls_begin=True, optimizer=None):
+    optimizer, variables = optimizer or keras.optimizers.Adam(0.01), model.trainable_variables
 
     @tf.function
     def step(x, y):
@@ -45,6 +46,30 @@ def test_an_own_compiled_step_trains_as_fit_does(name):
     model = sparse_model(density, None)
     own_loop(model, callback(), calls_begin=name == "gradient")
     assert_same_run(model, trained(name, 2), 1e-4)
+
+
+def test_the_averages_of_an_optimizer_that_the_model_does_not_know_are_pruned():
+    model = bs.densify(sparse_model(1.0, None), report=None)
+    optimizer = keras.optimizers.Adam(use_ema=True)
+    own_loop(model, bs.BlockPruning(0.25, 8, end_step=5), optimizer=optimizer)
+    optimizer.finalize_variable_values(model.trainable_variables)
+    assert [np.mean(layer.kernel.numpy() != 0) for layer in model.layers] == [0.25, 0.25]
+
+
+def test_an_own_train_step_with_its_optimizers_in_a_list():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            self.steppers[0].apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": loss}
+
+    model = Own([keras.Input(X.shape[1:]), *sparse_model(0.5, None).layers])
+    model.steppers = [keras.optimizers.Adam(0.01)]
+    model.compile()
+    for _ in range(2):
+        fit(model, CALLBACKS["random"][1](), epochs=1)
+    assert_same_run(model, trained("random", 2), 1e-4)
 
 
 def test_growth_by_gradient_needs_both_hooks():

@@ -1,5 +1,8 @@
 """`BlockRegrowth`."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -109,6 +112,50 @@ def test_a_very_sparse_layer_never_needs_its_dense_size():
     assert layer.layout != before and layer.layout.num_blocks == before.num_blocks
 
 
+class Cell(keras.Layer):
+    state_size = 32
+
+    def __init__(self):
+        super().__init__()
+        self.inner = bs.layers.BlockSparseDense(32, density=0.5, block_size=BLOCK)
+
+    def build(self, shape):
+        self.inner.build(shape)
+
+    def call(self, x, states):
+        y = keras.ops.tanh(self.inner(x + states[0]) + x @ self.inner.kernel)
+        return y, [y]
+
+
+def test_the_gradient_sums_over_a_loop_and_over_reads_of_the_kernel():
+    cell = Cell()
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.RNN(cell)])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    before, kernel, y = cell.inner.layout, tf.Variable(cell.inner.kernel.numpy()), 0
+    with tf.GradientTape() as tape:
+        for x in X.swapaxes(0, 1):
+            y = tf.tanh(tf.matmul(2 * x + y, kernel))
+        loss = tf.reduce_mean((y - Y[:, 0]) ** 2)
+    sums = np.where(before.mask, 0, block_sums(tape.gradient(loss, kernel)))
+    model.fit(X, Y[:, 0], 40, 2, 0, [bs.BlockRegrowth(0.25, 99, frequency=1, grow="gradient")])
+    assert np.array_equal(cell.inner.layout.mask & ~before.mask, sums >= np.sort(sums, None)[-2])
+
+
+def test_no_gradient_is_kept_after_an_update():
+    model, totals = sparse_model(0.5), []
+
+    def note(batch, logs):
+        totals.extend(
+            weakref.ref(x.blocks.probe._total.handle) for x in model.layers if x.blocks.probe
+        )
+
+    fit(
+        model, CALLBACKS["gradient"][1](), keras.callbacks.LambdaCallback(on_train_batch_begin=note)
+    )
+    gc.collect()
+    assert [total() for total in totals] == [None, None]
+
+
 def test_the_seed_decides():
     models = [sparse_model(0.5) for _ in range(3)]
     for index, (model, seed) in enumerate(zip(models, (0, 0, 1), strict=True)):
@@ -145,7 +192,7 @@ def test_it_runs_beside_pruning(order):
 def test_a_schedule_that_is_already_over_is_reported():
     model = sparse_model(0.5)
     fit(model, epochs=1)
-    with pytest.warns(UserWarning, match="no block will move.*at step 10"):
+    with pytest.warns(UserWarning, match="no block has moved.*at step 20"):
         fit(model, bs.BlockRegrowth(end_step=5), epochs=1)
 
 

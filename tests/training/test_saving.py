@@ -130,6 +130,41 @@ def test_weights_in_other_blocks_are_refused_and_change_nothing():
     np.testing.assert_array_equal(layer.kernel, before)
 
 
+@pytest.mark.parametrize("name", ["early_optimizer", "other_optimizer", None])
+def test_state_matches_its_blocks_whether_it_loads_first_last_or_not_at_all(name, tmp_path):
+    def holder(model, name):
+        parent = keras.Model()
+        parent.inner, parent.built = keras.Sequential(model.layers), True
+        if name:
+            setattr(parent, name, model.optimizer)
+        return parent
+
+    source, model = trained("random", 2), with_state("random")
+    momentum, before = model.optimizer.variables[-4], model.layers[1].layout
+    momentum.assign(-tf.ones(momentum.shape))
+    weights_file(holder(source, name), tmp_path)(holder(model, name))
+    after = source.layers[1].layout
+    if name:
+        np.testing.assert_array_equal(momentum, source.optimizer.variables[-4])
+    else:
+        np.testing.assert_array_equal(momentum[:, 0, 0] == -1, before.mask[after.mask])
+
+
+def test_weights_of_two_layouts_are_not_averaged():
+    first, last = with_state("random").get_weights(), trained("random", 2).get_weights()
+    with pytest.raises(ValueError, match="different layouts"):
+        _ = (first[0] + last[0]) / 2
+
+
+def test_an_export_that_was_begun_under_the_old_layout_is_refused(tmp_path):
+    model, archive = sparse_model(0.5, None), keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", model.call, [tf.TensorSpec(X.shape)])
+    model.set_weights(trained("random", 2).get_weights())
+    with pytest.raises(ValueError, match="has changed since"):
+        archive.write_out(str(tmp_path), verbose=False)
+
+
 def test_a_concrete_function_of_the_old_layout_fails():
     model = with_state("random")
     concrete = tf.function(model).get_concrete_function(X)

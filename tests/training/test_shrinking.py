@@ -1,6 +1,7 @@
 """`BlockPruning` on sparse layers, and its budgets."""
 
 import itertools
+import signal
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ from keras import optimizers
 
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, runs_natively
+from tf_blocksparse import _internals
 from tf_blocksparse.training._cover import smallest_cover
 
 from .runs import BLOCK, CALLBACKS, X, fit, in_float64, layouts, reaches_every_feature, sparse_model
@@ -118,6 +120,29 @@ def test_a_density_that_would_cut_off_features_is_not_reached():
         fit(model, bs.BlockPruning(0.05, end_step=0), epochs=1)
     assert [layout.num_blocks for layout in layouts(model)] == [6, 6]
     assert all(map(reaches_every_feature, layouts(model)))
+
+
+def test_inputs_that_have_not_been_seen_yet_keep_a_block():
+    layer = bs.layers.BlockSparseDense(
+        32, density=1.0, block_size=BLOCK, kernel_initializer="zeros"
+    )
+    model, x = keras.Sequential([layer]), normal(8, 32) * (np.arange(32) >= BLOCK)
+    model.compile("sgd", "mse")
+    model.fit(x, normal(8, 32), 2, 1, 0, [bs.BlockPruning(0.5, end_step=2)])
+    assert layer.layout.density == 0.5 and reaches_every_feature(layer.layout)
+
+
+def test_ctrl_c_waits_until_the_layouts_have_changed(monkeypatch):
+    def interrupted(*arguments, replace=_internals.replace_value):
+        signal.raise_signal(signal.SIGINT)
+        replace(*arguments)
+
+    model = sparse_model(1.0)
+    monkeypatch.setattr(_internals, "replace_value", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, bs.BlockPruning(0.25, end_step=0))
+    fit(model, epochs=1)
+    assert [layout.density for layout in layouts(model)] == [0.25, 0.25]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,9 +6,10 @@ are loaded where neither is at hand. So both are found through the garbage colle
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -32,8 +33,13 @@ class VariableUsers:
         self._functions = [each for each in found if hasattr(each, "_function_cache")]
         self._optimizers = [each for each in found if hasattr(each, "_trainable_variables")]
 
-    def optimizers_of(self, variable: Any) -> list[Any]:
-        return [each for each in self._optimizers if _index_in(each, variable) is not None]
+    def optimizers_of(self, *variables: Any) -> list[Any]:
+        """Those that have been built for any of them."""
+        return [
+            optimizer
+            for optimizer in self._optimizers
+            if any(_index_in(optimizer, variable) is not None for variable in variables)
+        ]
 
     def forget_traces(self) -> None:
         """Each function that reads one of the variables is traced again at its next call."""
@@ -71,9 +77,17 @@ def placed_like(variable: Any) -> Any:
     return strategy.scope() if strategy else tf.device(variable._value.device)
 
 
+def _refuse_saving(path: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        f"The layout of '{path}' has changed since this checkpoint or export took its inner "
+        "tf.Variable. Make the checkpoint or the export again."
+    )
+
+
 def replace_value(variable: Any, value: Any) -> None:
     """Puts a new `tf.Variable` inside a Keras variable."""
     old_replicas = _replicas(variable._value)
+    variable._value._trackable_children = functools.partial(_refuse_saving, variable.path)
     with tf.init_scope(), placed_like(variable):
         variable._shape = tuple(value.shape)
         variable._initialize(value)

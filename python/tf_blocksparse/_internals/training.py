@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 
@@ -13,14 +15,23 @@ def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
     return [average for source, average in pairs if source is variable and average is not None]
 
 
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def caller(kind: type) -> Any:
     """The nearest such object whose method is running, or None.
 
     A callback is not told of its `CallbackList`, nor a constraint of its optimiser.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(found := frame.f_locals.get("self"), kind):
-            return found
-        frame = frame.f_back
-    return None
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    return next((owner for owner in owners if isinstance(owner, kind)), None)
+
+
+def is_loaded_already(optimizer: Any) -> bool:
+    """Whether a running `load_weights` has given it its state. Layers load before it or after."""
+    loading = (frame for frame in _frames() if frame.f_code.co_name == "_load_state")
+    return any(id(optimizer) in frame.f_locals["visited_saveables"] for frame in loading)

@@ -248,7 +248,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         saved = SavedLayout.read(np.asarray(store[_LAYOUT_KEY]).tobytes())
         if saved.layout != self.layout and saved.layout == self._format1_layout():
             self._store_as(saved.layout)
-        self.blocks.load_layout(saved, store["0"].shape, has_state=True)
+        self.blocks.load_layout(saved, store["0"].shape)
         self.blocks.assign(store["0"])
         if self.bias is not None:
             self.bias.assign(store["1"])

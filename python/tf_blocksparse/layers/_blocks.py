@@ -9,11 +9,14 @@ can build it again, so it is loaded with the weights.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,6 +102,12 @@ class BlocksArray(np.ndarray[Any, Any]):
         self.saved_layout = getattr(source, "saved_layout", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        operands = context[1] if context else ()
+        if len({getattr(operand, "digest", None) for operand in operands} - {None}) > 1:
+            raise ValueError(
+                "These weights have different layouts, so their blocks do not correspond. Combine "
+                "the layers' dense `kernel`s instead."
+            )
         return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -162,16 +171,8 @@ class Blocks(_internals.RecordedVariable):
             raise self.mismatch()
         return super().assign(value)
 
-    def load_layout(
-        self, saved: SavedLayout, shape: tuple[int, ...] | None = None, has_state: bool = False
-    ) -> None:
-        """Makes room for values of the layout `saved`, or refuses them.
-
-        Args:
-            saved: the layout of the values that are about to be assigned.
-            shape: theirs, if it is known, so that wrong ones are refused before anything changes.
-            has_state: whether they come with the optimisers' state, which may be loaded already.
-        """
+    def load_layout(self, saved: SavedLayout, shape: tuple[int, ...] | None = None) -> None:
+        """Makes room for values of the layout `saved`, or refuses them and changes nothing."""
         if saved.layout == self.packing.layout:
             if saved.is_learned:
                 self.saved_layout = saved
@@ -181,17 +182,18 @@ class Blocks(_internals.RecordedVariable):
         wanted = dataclasses.replace(self.packing, layout=saved.layout).shape
         if shape not in (None, wanted):
             raise ValueError(f"'{self.path}' needs weights of shape {wanted}, got {shape}")
-        change_layouts([(self, saved.layout)], moves_state=not has_state or wanted != self.shape)
+        change_layouts([(self, saved.layout)])
 
     def mismatch(self, other: str = "") -> ValueError:
         return ValueError(
             f"'{self.path}' has {self.packing.layout}, but these weights were saved with a "
             f"different layout{other}. Build the layer with the layout, or the density, block_size "
-            "and seed, that they were saved with."
+            "and seed, that they were saved with. A layout that training changed loads into a "
+            "layer of the same shape and block size, from any file but a legacy .h5."
         )
 
 
-def change_layouts(changes: Sequence[tuple[Blocks, Layout]], moves_state: bool = True) -> None:
+def change_layouts(changes: Sequence[tuple[Blocks, Layout]]) -> None:
     """Gives each variable its new, learned layout. Blocks that stay keep their values and state.
 
     The Keras variables stay the same objects, so layers, optimisers and checkpoints go on holding
@@ -199,14 +201,31 @@ def change_layouts(changes: Sequence[tuple[Blocks, Layout]], moves_state: bool =
     """
     users = _internals.VariableUsers([blocks for blocks, _ in changes])
     users.forget_traces()
-    with tf.init_scope(), _internals.without_autocast():
+    with _without_interrupts(), tf.init_scope(), _internals.without_autocast():
         for blocks, layout in changes:
             old, new = blocks.packing, dataclasses.replace(blocks.packing, layout=layout)
-            for optimizer in users.optimizers_of(blocks) if moves_state else ():
-                _move_state(optimizer, blocks, old, new)
+            for optimizer in users.optimizers_of(blocks):
+                if not _internals.is_loaded_already(optimizer):
+                    _move_state(optimizer, blocks, old, new)
             values = new.take_from(old, tf.convert_to_tensor(blocks))
             blocks.packing, blocks.saved_layout = new, SavedLayout(layout, is_learned=True)
             _internals.replace_value(blocks, values)
+
+
+@contextlib.contextmanager
+def _without_interrupts() -> Iterator[None]:
+    """Holds Ctrl-C back, which would otherwise leave a variable and its state in two layouts."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _move_state(optimizer: Any, blocks: Blocks, old: Packing, new: Packing) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,8 @@ class DenseKernel(_internals.TensorLike):
 
     @property
     def value(self) -> tf.Tensor:
-        return self.blocks.packing.unpack(self.blocks)
+        blocks, layout = self.blocks.operands()
+        return dataclasses.replace(self.blocks.packing, layout=layout).unpack(blocks)
 
     def numpy(self) -> Any:
         return self.value.numpy()

@@ -52,4 +52,5 @@ class Packing:
         axis = len(self.taps)
         shape = [*blocks.shape[:axis], 1, *blocks.shape[axis + 1 :]]
         padded = tf.concat([blocks, tf.fill(shape, tf.cast(fill, blocks.dtype))], axis)
-        return tf.gather(padded, places_in(source.layout, self.layout), axis=axis)
+        # On axis 0, the gradient of a gather would be an `IndexedSlices`.
+        return tf.gather(padded[None], places_in(source.layout, self.layout), axis=axis + 1)[0]

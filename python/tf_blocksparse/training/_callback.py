@@ -10,7 +10,7 @@ import keras
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
-from tf_blocksparse.training._fit import TrainStep, count_iterations
+from tf_blocksparse.training._fit import TrainStep, optimizers_of
 
 
 class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -25,6 +25,7 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._owner, self._filter = owner, layer_filter
         self._has_started = False
         self._calls_batch_begin = False  # whether the training loop does
+        self._optimizers: list[Any] = []  # those that the model holds
         self._step = 0  # of the schedule
         self._iterations: int | None = None  # the optimiser's, at `_step`
         self._first_iterations = 0  # before the first step of this run
@@ -42,13 +43,14 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._has_started = self._calls_batch_begin = False
-        self._first_iterations = count_iterations(self.model)
+        self._optimizers = optimizers_of(self.model)
+        self._first_iterations = self._count_iterations()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._calls_batch_begin = True
         # Not sooner, since a later callback may restore a checkpoint when training begins.
         if not self._has_started:
-            self._first_iterations = count_iterations(self.model)
+            self._first_iterations = self._count_iterations()
             if all(layer.built for layer in walk(self.model)):
                 self._start_run()
         step = TrainStep.of(self.model)
@@ -59,17 +61,20 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self._has_started:  # the first step built the model
             self._start_run()
-        step, iterations = TrainStep.of(self.model), count_iterations(self.model)
+        step, iterations = TrainStep.of(self.model), self._count_iterations()
         is_own_loop = step is None or self._calls in (None, step.calls)
         taken = iterations - (self._iterations or 0)
-        if is_own_loop:  # The model may not know its optimiser.
-            taken = taken or 1
+        if is_own_loop or not any(optimizer.built for optimizer in self._optimizers):
+            taken = taken or 1  # The model may not know the optimiser that trains it.
         self._step, self._iterations = self._step + taken, iterations
         self._after_step(is_own_loop, taken)
 
     def on_train_end(self, logs: Any = None) -> None:
         TrainStep.remove(self.model)
         self._has_started = False
+
+    def _count_iterations(self) -> int:
+        return max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
 
     def _start_run(self) -> None:
         # Going on from where it stopped, it knows its step better than the optimiser does.

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
+from tf_blocksparse import _internals
 from tf_blocksparse.training._mask import KernelMask
 
 
-def _with_inner(optimizer: Any) -> Iterator[Any]:
-    yield optimizer
-    for inner in (
-        getattr(optimizer, "inner_optimizer", None),
-        *getattr(optimizer, "optimizers", ()),
-    ):
-        if inner is not None:
-            yield from _with_inner(inner)
-
-
 def optimizers_of(model: Any) -> list[Any]:
-    """A model with its own `train_step` may have several."""
-    return [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
+    """A model with its own `train_step` may have several, also in a list or a dict."""
+    found = []
+    for value in vars(model).values():
+        items = list(value.values()) if isinstance(value, dict) else value
+        items = items if isinstance(items, list | tuple) else [items]
+        found += [item for item in items if isinstance(item, keras.Optimizer)]
+    return found
 
 
-def count_iterations(model: Any) -> int:
-    return max((int(each.iterations.numpy()) for each in optimizers_of(model)), default=0)
-
-
-def apply_masks(model: Any, masks: Sequence[KernelMask]) -> None:
-    optimizers = [inner for outer in optimizers_of(model) for inner in _with_inner(outer)]
-    for mask in masks:
-        mask.apply(optimizers)
+def optimizers_that_train(masks: Sequence[KernelMask]) -> list[Any]:
+    """Inner ones too, and those of a user's own loop. Finding them takes a tenth of a second."""
+    kernels = [mask.variable for mask in masks]
+    return _internals.VariableUsers(kernels).optimizers_of(*kernels)
 
 
 class TrainStep:
@@ -86,9 +79,14 @@ class TrainStep:
         model = self._model
         plain, before = model.train_step, dict(vars(model))
 
+        optimizers = functools.cache(
+            lambda: optimizers_that_train(masks)
+        )  # The step may build them.
+
         def train_step(data: Any) -> Any:
             logs = plain(data)
-            apply_masks(model, masks)
+            for mask in masks:
+                mask.apply(optimizers())
             return logs
 
         vars(model)["train_step"] = train_step

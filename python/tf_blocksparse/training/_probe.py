@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +11,8 @@ from numpy.typing import NDArray
 from tf_blocksparse import _internals
 from tf_blocksparse.layers._blocks import Blocks
 from tf_blocksparse.layouts import BlockLayout
+
+_GRADIENT = "TfBlocksparseRecordGradient"
 
 
 class GradientProbe:
@@ -34,19 +34,32 @@ class GradientProbe:
             )
 
     def widen(self) -> tuple[tf.Tensor, BlockLayout]:
-        narrow, wide = self.blocks.packing, self._packing
-
-        def widened(values: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.Tensor]]:
-            def backward(gradient: Any) -> tf.Tensor:
-                self._total.assign_add(tf.cast(gradient, tf.float32))
-                return narrow.take_from(wide, gradient)
-
-            return wide.take_from(narrow, values), backward
-
-        return tf.custom_gradient(widened)(tf.convert_to_tensor(self.blocks)), self.layout
+        values = self._packing.take_from(self.blocks.packing, tf.convert_to_tensor(self.blocks))
+        return _recording_gradient(values, self._total.handle), self.layout
 
     def gradient(self) -> NDArray[np.float32]:
         return np.asarray(self._total.numpy())
+
+
+def _recording_gradient(values: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    """`values`, whose gradient is added to the variable with the handle `total`.
+
+    `tf.custom_gradient` would keep the step's graph, and all its variables, alive for good.
+    """
+    with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": _GRADIENT}):
+        result = tf.identity_n([values, total])[0]  # for the graphs of loops and branches
+    _internals.record_call(
+        [result], [values], lambda gradient: [_add(total, gradient)]
+    )  # for tapes
+    return result
+
+
+def _add(total: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    tf.raw_ops.AssignAddVariableOp(resource=total, value=tf.cast(gradient, tf.float32))
+    return gradient
+
+
+tf.RegisterGradient(_GRADIENT)(lambda op, gradient, _: [_add(op.inputs[1], gradient), None])
 
 
 def attach(probes: list[GradientProbe]) -> None:

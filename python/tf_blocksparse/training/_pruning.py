@@ -20,7 +20,7 @@ from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.training._budget import Budget
 from tf_blocksparse.training._callback import BlockCallback
-from tf_blocksparse.training._fit import BestEpochs, TrainStep, apply_masks
+from tf_blocksparse.training._fit import BestEpochs, TrainStep, optimizers_that_train
 from tf_blocksparse.training._mask import KernelMask
 
 _OWNER = "BlockPruning"
@@ -89,6 +89,8 @@ class BlockPruning(BlockCallback):
         self._frequency = integer("frequency", frequency, 1, owner=_OWNER)
         self._is_shared = Arguments(_OWNER).choice("budget", budget, ("layer", "model")) == "model"
         self._budgets: list[Budget] = []
+        self._trainers: list[Any] = []  # the optimisers of the pruned kernels
+        self._has_stepped = False  # in this run
         self._best = BestEpochs([])
         self._remaining = 1.0  # the part of the pruning that is still to come
         self._is_settled = False  # whether the last step was taken at the final density
@@ -103,7 +105,7 @@ class BlockPruning(BlockCallback):
             self._follow_layouts()
             self._shrink_layouts(1)
             self._warn_if_too_dense()
-        self._budgets = []
+        self._budgets, self._trainers = [], []
         super().on_train_end()
 
     def _start(self, latest_step: int) -> None:
@@ -121,6 +123,7 @@ class BlockPruning(BlockCallback):
         def cuts(step: int) -> bool:
             return any(budget.would_cut(self._scheduled(step)) for budget in self._budgets)
 
+        self._trainers, self._has_stepped = optimizers_that_train(self._masks()), False
         self._step = max(bisect.bisect(range(latest_step + 1), False, key=cuts) - 1, 0)
         self._is_settled = self._step >= self._end and not cuts(self._end)
         self._prune(self._scheduled(self._step))
@@ -131,9 +134,11 @@ class BlockPruning(BlockCallback):
             step.ask_for_masks(self._masks_to_apply())
 
     def _after_step(self, is_own_loop: bool, steps_taken: int) -> None:
+        if not self._has_stepped:  # The first step may have built an optimiser.
+            self._trainers, self._has_stepped = optimizers_that_train(self._masks()), True
         self._follow_layouts()
         if is_own_loop:
-            apply_masks(self.model, self._masks_to_apply())
+            self._apply(self._masks_to_apply())
         if not self._is_settled:
             self._best.forget()
             self._is_settled = not self._remaining
@@ -177,7 +182,11 @@ class BlockPruning(BlockCallback):
     def _mask_weakest(self) -> None:
         for budget in self._budgets:
             budget.prune(self._remaining)
-        apply_masks(self.model, self._masks())
+        self._apply(self._masks())
+
+    def _apply(self, masks: list[KernelMask]) -> None:
+        for mask in masks:
+            mask.apply(self._trainers)
 
     def _shrink_layouts(self, limit: float) -> None:
         """Removes the pruned blocks of the sparse layers, if at most `limit` of them stay."""

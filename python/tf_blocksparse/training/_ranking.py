@@ -21,8 +21,14 @@ class Scored(NamedTuple):
 
     @property
     def unpruned(self) -> NDArray[np.bool_]:
-        """A block of zeros was pruned before, unless the whole kernel starts at zero."""
-        return self.scores > 0 if self.scores.any() else np.ones(len(self.scores), bool)
+        """A block of zeros was pruned before, unless it is all that its row or column has."""
+        if not self.scores.any():  # The kernel starts at zero.
+            return np.ones(len(self.scores), bool)
+        unpruned = self.scores > 0
+        for line in self.layout.coords.T:
+            lines, firsts = np.unique(line, return_index=True)
+            unpruned[firsts[~np.isin(lines, line[unpruned])]] = True
+        return unpruned
 
     def with_smallest_cover(self) -> Scored:
         """Ranks first the fewest blocks that leave every feature a weight."""

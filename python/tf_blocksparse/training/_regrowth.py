@@ -84,6 +84,13 @@ class BlockRegrowth(BlockCallback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._drop_probes()
+        if self._has_started and not any(x.blocks.saved_layout.is_learned for x in self._layers):
+            warnings.warn(
+                f"BlockRegrowth: no block has moved. Training ended at step {self._step}, and "
+                f"updates follow the multiples of {self._frequency} below end_step {self._end}. "
+                "A layer also needs an empty place, and a block that it can spare.",
+                stacklevel=2,
+            )
         super().on_train_end()
 
     def _start(self, latest_step: int) -> None:
@@ -93,13 +100,6 @@ class BlockRegrowth(BlockCallback):
         # An earlier run may have saved its weights when an update was due, and not yet made.
         previous_step = latest_step - getattr(self.model, "steps_per_execution", 1)
         self._next_update = self._update_after(max(previous_step, 0))
-        has_moved = any(layer.blocks.saved_layout.is_learned for layer in self._layers)
-        if self._next_update >= self._end and not has_moved:
-            warnings.warn(
-                f"BlockRegrowth: no block will move, since the optimiser is at step {latest_step} "
-                f"and no multiple of {self._frequency} is left before end_step {self._end}",
-                stacklevel=2,
-            )
 
     def _before_step(self, step: TrainStep | None) -> None:
         if self._grow != "gradient" or not self._is_due(self._step):
@@ -138,12 +138,15 @@ class BlockRegrowth(BlockCallback):
         layout: BlockLayout = self._layers[index].layout
         return round(share * layout.num_blocks)
 
+    def _generator(self, index: int) -> np.random.Generator:
+        """It depends on nothing else, so a resumed run and every worker draw the same."""
+        return np.random.default_rng([self._seed, self._next_update, index])
+
     def _draw(self, index: int, count: int) -> Cells:
         """Up to `count` of a layer's empty places, in a random order."""
         layout = self._layers[index].layout
         empty = layout._grid.size - layout.num_blocks
-        generator = np.random.default_rng([self._seed, self._next_update, index])
-        ranks = generator.choice(empty, min(count, empty), replace=False)
+        ranks = self._generator(index).choice(empty, min(count, empty), replace=False)
         empty_before = layout._cells - np.arange(layout.num_blocks)  # for each block
         return np.asarray(ranks + np.searchsorted(empty_before, ranks, "right"))
 
@@ -168,7 +171,8 @@ class BlockRegrowth(BlockCallback):
             if not np.isfinite(gradient).all():  # as when a loss scale overflows
                 return None
             scores = mean_squares(_OWNER, probe.layout, gradient)
-            cells = probe.layout._cells[np.argsort(-scores, kind="stable")]
+            ties = self._generator(index).random(len(scores))
+            cells = probe.layout._cells[np.lexsort((ties, -scores))]
             wanted.append(cells[~np.isin(cells, layer.layout._cells)][: self._count(index)])
         return wanted
 
