@@ -1,14 +1,15 @@
-"""A training step of keras-hub's BERT-base, with fused norms and attention and without."""
+"""Training steps: of BERT-base after `accelerate`, and of wide layers after `BlockPruning`."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -73,7 +74,39 @@ def _training(rounds: int) -> list[Line]:
     return [dict(zip(columns, line, strict=True)) for line in lines]
 
 
+def _shrinking(rounds: int, width: int = 2048, depth: int = 4, batch: int = 256) -> list[Line]:
+    x = harness.normal([batch, width])
+
+    def stack(make_layer: Callable[[], Any]) -> Any:
+        model = keras.Sequential([keras.Input([width]), *(make_layer() for _ in range(depth))])
+        model.compile("adam", "mse")
+        return model
+
+    sparse_layer = functools.partial(bs.layers.BlockSparseDense, width, "relu", density=1.0)
+    pruned, whole = stack(sparse_layer), stack(sparse_layer)
+    stock = stack(functools.partial(keras.layers.Dense, width, "relu"))
+    batches = tf.data.Dataset.from_tensors((x, x)).repeat(12)
+    pruned.fit(batches, verbose=0, shuffle=False, callbacks=[bs.BlockPruning(0.1, end_step=10)])
+    harness.check("pruned", pruned(x), [np.float64(bs.densify(pruned, report=None)(x))], 1e-4)
+    steps = [functools.partial(each.train_on_batch, x, x) for each in (pruned, whole, stock)]
+    after, *others = harness.alternate(list(steps), rounds)
+    lines: list[Line] = []
+    for name, times in zip(("the same layers at 100%", "stock `Dense`"), others, strict=True):
+        speedup = float(np.median(np.divide(times, after)))
+        lines.append(
+            {
+                "At 10%": duration(statistics.median(after)),
+                "Baseline": f"{name}: {duration(statistics.median(times))}",
+                "Ratio": f"{speedup:.2f}x its speed",
+                "Target": "5x",
+                "Met": verdict(speedup >= 5),
+            }
+        )
+    return lines
+
+
 def rows() -> Iterator[Row]:
+    yield Row("training step of four layers of 2048, pruned from 100% to 10%", _shrinking)
     if importlib.util.find_spec("keras_hub"):
         yield Row(f"BERT-base training step {BATCH}x{LENGTH}", _training)
 

@@ -1,145 +1,85 @@
-"""Trains a byte-level transformer twice, from stock Keras layers and from block-sparse ones."""
+"""Trains sparse and dense byte-level language models for the same time, and compares them."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import statistics
-import sys
-import time
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
+import byte_text
 
-# Keras and TensorFlow are imported where they are used, so that a bad argument fails at once.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if TYPE_CHECKING:
+    from byte_models import Run
 
-WIDTH, HIDDEN, DEPTH, DENSITY = 256, 1024, 2, 0.125
-HEADS, HEAD_SIZE, WINDOW = 2, 32, 64
-LENGTH, BATCH = 256, 2  # bytes in a sequence, and sequences in a step
-STEPS = 800
-HELD_OUT_SEQUENCES = 128  # at most, from the last tenth of the text
-MIN_BYTES = 10 * (LENGTH + 1)
-
-Bytes = NDArray[np.uint8]
-Pairs = tuple[Bytes, Bytes]  # sequences, and the byte that follows each position
+WINDOW = 13  # twelve bytes of context, and the one to predict
+FIRST_MODELS = 3  # are trained without --all
 
 
-def build_model(
-    sparse: bool, hidden: int = HIDDEN, attention: Any = None, feed_forward: Any = None
-) -> Any:
-    """A transformer with a sliding window. A causal convolution tells it the order of the bytes."""
-    import keras
-
-    import tf_blocksparse as bs
-
-    keras.utils.set_random_seed(0)
-    mask = bs.masks.Window(WINDOW - 1)
-
-    def attend(x: Any) -> Any:
-        if sparse:
-            return bs.layers.BlockSparseMultiHeadAttention(HEADS, HEAD_SIZE, mask)(x, x)
-        pairs = mask.to_dense(LENGTH, LENGTH)[None]
-        return keras.layers.MultiHeadAttention(HEADS, HEAD_SIZE)(x, x, attention_mask=pairs)
-
-    def dense(units: int, seed: int, activation: str | None = None) -> Any:
-        if sparse:
-            return bs.layers.BlockSparseDense(units, activation, density=DENSITY, seed=seed)
-        return keras.layers.Dense(units, activation)
-
-    def add_and_norm(x: Any, residual: Any) -> Any:
-        if sparse:
-            return bs.layers.ResidualNormalization("layer")(x, residual)
-        total = x + residual
-        return keras.layers.LayerNormalization(epsilon=1e-5)(total), total
-
-    inputs = keras.Input([LENGTH], dtype="int32")
-    total = keras.layers.Conv1D(WIDTH, 8, padding="causal")(keras.layers.Embedding(256, 24)(inputs))
-    y = (bs.layers if sparse else keras.layers).LayerNormalization(epsilon=1e-5)(total)
-    for block in range(DEPTH):
-        y, total = add_and_norm((attention or attend)(y), total)
-        if feed_forward:
-            y = feed_forward(y)
-        else:
-            wide = dense(hidden, 2 * block, "gelu")(y)
-            y = dense(WIDTH, 2 * block + 1)(wide)
-        y, total = add_and_norm(y, total)
-    return keras.Model(inputs, keras.layers.Dense(256)(y))
-
-
-def read_text(path: Path | None) -> Bytes:
-    try:
-        text = path.read_bytes() if path else "\n".join(topics.values()).encode()
-    except OSError as error:
-        sys.exit(f"cannot read {path}: {error.strerror}")
-    if len(text) < MIN_BYTES:
-        sys.exit(f"{path} is too short: it has {len(text)} bytes, and training needs {MIN_BYTES}")
-    return np.frombuffer(text, np.uint8)
-
-
-def split(text: Bytes, steps: int) -> tuple[Pairs, Pairs]:
-    """Random sequences from the first nine tenths, and evenly spaced ones from the rest."""
-
-    def pairs(starts: NDArray[np.int64]) -> Pairs:
-        windows = text[starts[:, None] + np.arange(LENGTH + 1)]
-        return windows[:, :-1], windows[:, 1:]
-
-    cut = len(text) - len(text) // 10
-    training = np.random.default_rng(0).integers(cut - LENGTH, size=steps * BATCH)
-    count = min(HELD_OUT_SEQUENCES, (len(text) - cut - 1) // LENGTH)
-    held_out = np.linspace(cut, len(text) - LENGTH - 1, count).astype(np.int64)
-    return pairs(training), pairs(held_out)
-
-
-def train(model: Any, training: Pairs, *callbacks: Any) -> float:
-    """Returns the median seconds of a step."""
-    import keras
-
-    steps = len(training[0]) // BATCH
-    rate = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - steps // 20, warmup_target=3e-3, warmup_steps=steps // 20
-    )
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(rate), loss)
-    times: list[float] = []
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda batch, logs: times.append(time.perf_counter()),
-        on_epoch_end=lambda epoch, logs: times.append(time.perf_counter()),
-    )
-    model.fit(*training, batch_size=BATCH, shuffle=False, callbacks=[clock, *callbacks])
-    return float(statistics.median(np.diff(times)))
-
-
-def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    parser.add_argument(
-        "--text",
-        type=Path,
-        metavar="FILE",
-        help="read as bytes (default: Python's own help topics)",
-    )
-    parser.add_argument("--steps", type=int, default=STEPS, help="a model (default: %(default)s)")
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="read as bytes (default: Python's library)")
+    add("--seconds", type=float, default=40, help="for each model (default: %(default)s)")
+    add("--seeds", type=int, default=1, help="runs of each model (default: %(default)s)")
+    add("--all", action="store_true", help="also regrown and pruned layouts, and experts")
+    add("--plot", type=Path, default=Path("build/training.png"), metavar="FILE")
     options = parser.parse_args()
-    if options.steps < 1:
-        sys.exit(f"--steps must be positive, got {options.steps}")
+    if not 0 < options.seconds <= 3600 or options.seeds < 1:
+        parser.error("--seconds must be above 0 and at most 3600, and --seeds at least 1")
     return options
 
 
+def print_table(runs: dict[str, list[Run]]) -> None:
+    print(
+        f"\n{'model':<28}{'weights':>9}{'steps':>8}{'last steps':>12}  held-out loss (nats a byte)"
+    )
+    for name, own in runs.items():
+        steps = statistics.mean(run.steps for run in own)
+        milliseconds = 1e3 * statistics.mean(run.step_seconds for run in own)
+        losses = [run.losses[-1] for run in own]
+        spread = f" ({min(losses):.3f} to {max(losses):.3f})" if len(own) > 1 else ""
+        print(
+            f"{name:<28}{own[0].weights:>9,}{steps:>8,.0f}{milliseconds:>9.1f} ms"
+            f"  {statistics.mean(losses):.3f}{spread}"
+        )
+
+
+def plot(runs: dict[str, list[Run]], path: Path) -> None:
+    """Each curve is the mean over the seeds."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, own in runs.items():
+        seconds = [*map(statistics.mean, zip(*(run.seconds for run in own), strict=False))]
+        losses = [*map(statistics.mean, zip(*(run.losses for run in own), strict=False))]
+        axes.plot(seconds, losses, "-" if name.startswith("sparse") else "--", label=name)
+    axes.set(xlabel="seconds of training", ylabel="held-out loss, nats a byte")
+    axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
-    options = parse(argparse.ArgumentParser(description=__doc__))
-    text = read_text(options.text)
-    training, held_out = split(text, options.steps)
-    results = {}
-    for name, sparse in (("stock Keras", False), ("block-sparse", True)):
-        print(f"\n{name}: {options.steps} steps on a text of {len(text):,} bytes", flush=True)
-        model = build_model(sparse)
-        seconds = train(model, training)
-        results[name] = model.count_params(), seconds, model.evaluate(*held_out, verbose=0)
-    print(f"\n{'model':<14}{'parameters':>12}{'step time':>12}{'held-out loss (nats/byte)':>28}")
-    for name, (parameters, seconds, loss) in results.items():
-        print(f"{name:<14}{parameters:>12,}{seconds * 1e3:>9.1f} ms{loss:>28.3f}")
+    options = parse_arguments()
+    text = byte_text.read(options.text, WINDOW)
+    # Importing TensorFlow takes seconds, so a bad argument is refused first.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    from byte_models import RECIPES, train
+
+    names = list(RECIPES) if options.all else list(RECIPES)[:FIRST_MODELS]
+    runs: dict[str, list[Run]] = {name: [] for name in names}
+    for seed in range(options.seeds):
+        fixed_steps = 0  # of the first model, which the others' schedules are set by
+        for name in names:
+            print(f"{name}: {options.seconds:g} s on {text[0].size:,} bytes", flush=True)
+            runs[name].append(train(RECIPES[name], text, options.seconds, seed, fixed_steps))
+            fixed_steps = runs[names[0]][-1].steps
+    print_table(runs)
+    plot(runs, options.plot)
+    print(f"\nThe curves are in {options.plot}.")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,15 @@
 
 import importlib.util
 import inspect
+import itertools
 import json
 import re
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tf_blocksparse as bs
@@ -38,26 +41,39 @@ def test_the_convolution_example_learns_with_each_layout(capsys):
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
 
 
-def test_the_demo_learns_the_shortest_text_in_any_encoding(tmp_path):
-    (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:2570])
-    output = output_of_script(EXAMPLES / "char_lm.py", "--text", tmp_path / "text", "--steps", 30)
-    stock, sparse = (line.replace(",", "").split() for line in output.splitlines()[-2:])
-    assert int(sparse[-4]) < int(stock[-4]) / 3
-    assert float(sparse[-1]) < 1 and float(stock[-1]) < 1
+def test_the_demo_compares_models_of_one_size_on_a_text_in_any_encoding(tmp_path):
+    (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:1300])
+    options = ["--text", tmp_path / "text", "--seconds", 1, "--plot", tmp_path / "plot.png"]
+    lines = output_of_script(EXAMPLES / "char_lm.py", *options).replace(",", "").splitlines()
+    sparse, dense = (int(line.split()[-5]) for line in lines[-5:-3])
+    assert sparse == pytest.approx(dense, rel=0.05)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["sparse, regrown at random", "sparse, pruned from dense"])
+def test_the_demo_learns_while_its_layouts_change(name, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    models = importlib.import_module("byte_models")
+    ticks = itertools.count()  # a step takes one, whatever the machine
+    monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 30))
+    monkeypatch.setattr(models, "DEPTH", 1)
+    text = np.resize(np.frombuffer(b"sparse ", np.uint8), (2, 700))
+    run = models.train(models.RECIPES[name], (text, text), 1, 0, 12)
+    assert run.weights < 120_000 and run.losses[-1] < 0.1
 
 
 @pytest.mark.parametrize(
     ("name", "message"), [("absent", "No such file"), ("short", "too short"), ("", "directory")]
 )
 def test_the_demo_refuses_a_bad_text_in_one_line(tmp_path, name, message):
-    (tmp_path / "short").write_bytes(b"x" * 2569)
+    (tmp_path / "short").write_bytes(b"x" * 1299)
     result = run(EXAMPLES / "char_lm.py", "--text", tmp_path / name)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
 
 
 def test_the_example_with_experts_learns(tmp_path):
-    (tmp_path / "text").write_bytes(b"sparse " * 400)
+    (tmp_path / "text").write_bytes(b"sparse " * 4000)
     options = ["--text", tmp_path / "text", "--steps", "30"]
     assert float(output_of_script(EXAMPLES / "experts_lm.py", *options).split()[-1]) < 1
 
@@ -77,15 +93,6 @@ def test_the_benchmark_plots_its_curves(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["benchmarks", *words])
     benchmark()
     assert (tmp_path / "width.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_pruning_example_compares_models_of_one_size(tmp_path):
-    options = ["--steps", "4", "--densities", "0.25", "--plot", tmp_path / "plot.png"]
-    output = output_of_script(EXAMPLES / "prune_and_convert.py", *options)
-    lines = output.replace(",", "").splitlines()
-    whole, pruned, _, smaller = (int(line.split()[-4]) for line in lines[-4:])
-    assert pruned == pytest.approx(smaller, rel=0.01) and pruned < whole / 2
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_reference_has_every_public_name_with_its_arguments():

@@ -6,7 +6,19 @@ from pathlib import Path
 import tf_blocksparse as bs
 
 # Each may import those before it.
-ORDER = ["layouts", "reference", "masks", "ops", "compat", "layers", "models", "graph", "pruning"]
+ORDER = [
+    "_internals",
+    "layouts",
+    "reference",
+    "masks",
+    "ops",
+    "compat",
+    "layers",
+    "models",
+    "training",
+    "graph",
+    "pruning",
+]
 
 
 def test_imports_run_one_way():

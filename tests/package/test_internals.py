@@ -191,6 +191,19 @@ def test_a_tensor_like_is_watched_through_its_handle():
     assert list(_internals.checkpoint_children(layer.blocks.value)) == ["record"]
 
 
+def test_a_variable_gets_a_new_shape_and_its_users_follow():
+    variable, optimizer = keras.Variable(tf.ones(2)), keras.optimizers.SGD(1.0, 0.5)
+    step = tf.function(lambda: optimizer.apply([tf.ones(variable.shape)], [variable]))
+    step()
+    users = _internals.VariableUsers([variable])
+    assert users.optimizers_of(variable) == [optimizer]
+    users.forget_traces()
+    for each in variable, *_internals.optimizer_state(optimizer, variable):
+        _internals.replace_value(each, tf.zeros(3))
+    step()
+    assert variable.numpy().tolist() == [-1, -1, -1]
+
+
 def test_eager_calls_and_tapes():
     x, variable = tf.constant(2.0), tf.Variable(3.0)
     assert type(x) is _internals.EagerTensor

@@ -1,6 +1,7 @@
 """What earlier versions saved still opens, and gives the outputs that it gave."""
 
 import json
+import pickle
 from pathlib import Path
 
 import keras
@@ -65,6 +66,17 @@ def test_the_masks(folder):
         kept = kernel.constraint(tf.ones(kernel.shape)).numpy()
         np.testing.assert_array_equal(kept != 0, kernel.numpy() != 0)
         assert not kept[0].any()
+
+
+@pytest.mark.parametrize("folder", FOLDERS[4:], ids=lambda folder: folder.name)
+def test_the_learned_layouts(folder):
+    x, saved = np.load(folder / "values.npz")["x"], folder / "learned"
+    models = [write_fixtures.trainable() for _ in range(3)]
+    models[0].load_weights(saved / "model.weights.h5")
+    tf.train.Checkpoint(models[1]).read(str(saved / "checkpoint")).expect_partial()
+    models[2].set_weights(pickle.loads((saved / "weights.pickle").read_bytes()))
+    for model in *models, keras.saving.load_model(saved / "model.keras"):
+        assert_close(model(x), np.load(saved / "y.npy"))
 
 
 @each_folder

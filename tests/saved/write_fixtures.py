@@ -4,6 +4,7 @@ Existing folders are never rewritten or removed, since they stand for what users
 """
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -66,6 +67,27 @@ def masked():
     for kernel in dense.kernel, stock.layers[1].parts[1].kernel, stock.layers[2].kernel:
         kernel.value[0].assign(0 * kernel[0])
     return bs.sparsify(stock, (1, 4))
+
+
+def trainable():
+    """What a program builds, before training changes its layouts."""
+    sparsity = {"density": 1.0, "block_size": 2}
+    parts = [layers.BlockSparseConv1D(8, 2, **sparsity), layers.BlockSparseDense(8, **sparsity)]
+    result = keras.Sequential([keras.Input([6, 8]), *parts])
+    result.compile("adam", "mse")
+    result.optimizer.build(result.trainable_variables)
+    return result
+
+
+def write_learned(folder, x):
+    folder.mkdir()
+    trained = trainable()
+    trained.fit(x, x[:, 1:], verbose=0, callbacks=[bs.BlockPruning(0.5, end_step=0)])
+    trained.save(folder / "model.keras")
+    trained.save_weights(folder / "model.weights.h5")
+    tf.train.Checkpoint(trained).write(str(folder / "checkpoint"))
+    (folder / "weights.pickle").write_bytes(pickle.dumps(trained.get_weights()))
+    np.save(folder / "y.npy", trained(x))
 
 
 class Ops(tf.Module):
@@ -146,6 +168,7 @@ def main(folder):
     bs.optimize(decode).export(folder / "optimized", [tf.TensorSpec(x.shape)])
     bs.optimize(gated).export(folder / "merged", [tf.TensorSpec(x.shape)])
     bs.optimize(excited).export(folder / "excited", [tf.TensorSpec(x.shape)])
+    write_learned(folder / "learned", x)
     np.savez(folder / "values.npz", x=x, model=saved(x), **ops.serve(x))
     configs = {"layout": LAYOUT, "groups": GROUPS, "mask": MASK}
     configs = {name: value.get_config() for name, value in configs.items()}
