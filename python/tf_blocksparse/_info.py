@@ -7,7 +7,17 @@ from tf_blocksparse._version import __version__
 
 
 def info() -> dict[str, Any]:
-    """What is installed and in use. `library` is the path to give `tf.load_op_library`."""
+    """Says what is installed and in use.
+
+    Returns:
+        A dict. `version` and `tensorflow` are the two versions, `cpu_isa` is the build of the CPU
+        kernels that runs, `cuda_archs` lists the GPU targets, and `library` is the path to give
+        `tf.load_op_library`.
+
+    Examples:
+        >>> list(bs.info())
+        ['version', 'tensorflow', 'cpu_isa', 'cuda_archs', 'library']
+    """
     return {
         "version": __version__,
         "tensorflow": tf.__version__,

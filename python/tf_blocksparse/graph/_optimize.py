@@ -57,6 +57,13 @@ def optimize(
     Raises:
         ValueError: if `target="stock"` comes with `quantize`, or if without `quantize` the result
             differs from `model` on the examples.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input([64]), keras.layers.Dense(256, "gelu")])
+        >>> fast = bs.optimize(model, report=None)
+        >>> x = np.ones((2, 64), np.float32)
+        >>> bool(np.allclose(fast(x), model(x), atol=1e-4))
+        True
     """
     arguments = Arguments("optimize")
     if not callable(model) or isinstance(model, type):
@@ -93,7 +100,7 @@ _not_converted: Callable[[Callable[..., Any]], Callable[..., Any]] = (
 
 
 class Optimized:
-    """What `optimize` gives."""
+    """What `optimize` gives. It is called as the original model is."""
 
     def __init__(
         self,

@@ -44,6 +44,17 @@ class BlockSparseMultiHeadAttention(FusedAttention, GroupedHeads, keras.layers.M
         mask: a value from `bs.masks`, or None to keep every pair.
         num_key_value_heads: divides `num_heads`; consecutive query heads share a key and a value.
         **kwargs: the other arguments of `MultiHeadAttention`.
+
+    Raises:
+        TypeError: if `mask` is not a value from `bs.masks`, or has a `Dynamic` in it.
+        ValueError: if the numbers of heads disagree, if a head is over 256 wide, or if a call asks
+            for the attention scores, which are never formed.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseMultiHeadAttention(4, 16, bs.masks.Window(31))
+        >>> x = tf.ones((2, 100, 64))
+        >>> layer(x, x).shape
+        TensorShape([2, 100, 64])
     """
 
     def __init__(

@@ -169,41 +169,101 @@ class _TransposedConvolution(_Convolution):
 
 @serializable
 class BlockSparseConv1D(_ForwardConvolution, keras.layers.Conv1D):  # type: ignore[misc]
-    """Keras's `Conv1D`, with a `layout` of shape `(channels, filters)` or a `density`."""
+    """Keras's `Conv1D` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(channels, filters)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv1D(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 64))).shape
+        TensorShape([1, 2, 32])
+    """
 
     _RANK = 1
 
 
 @serializable
 class BlockSparseConv2D(_ForwardConvolution, keras.layers.Conv2D):  # type: ignore[misc]
-    """Keras's `Conv2D`, with a `layout` of shape `(channels, filters)` or a `density`."""
+    """Keras's `Conv2D` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(channels, filters)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv2D(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 4, 64))).shape
+        TensorShape([1, 2, 2, 32])
+    """
 
     _RANK = 2
 
 
 @serializable
 class BlockSparseConv3D(_ForwardConvolution, keras.layers.Conv3D):  # type: ignore[misc]
-    """Keras's `Conv3D`, with a `layout` of shape `(channels, filters)` or a `density`."""
+    """Keras's `Conv3D` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(channels, filters)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv3D(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 4, 4, 64))).shape
+        TensorShape([1, 2, 2, 2, 32])
+    """
 
     _RANK = 3
 
 
 @serializable
 class BlockSparseConv1DTranspose(_TransposedConvolution, keras.layers.Conv1DTranspose):  # type: ignore[misc]
-    """Keras's `Conv1DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
+    """Keras's `Conv1DTranspose` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(filters, channels)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv1DTranspose(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 64))).shape
+        TensorShape([1, 8, 32])
+    """
 
     _RANK = 1
 
 
 @serializable
 class BlockSparseConv2DTranspose(_TransposedConvolution, keras.layers.Conv2DTranspose):  # type: ignore[misc]
-    """Keras's `Conv2DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
+    """Keras's `Conv2DTranspose` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(filters, channels)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv2DTranspose(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 4, 64))).shape
+        TensorShape([1, 8, 8, 32])
+    """
 
     _RANK = 2
 
 
 @serializable
 class BlockSparseConv3DTranspose(_TransposedConvolution, keras.layers.Conv3DTranspose):  # type: ignore[misc]
-    """Keras's `Conv3DTranspose`, with a `layout` of shape `(filters, channels)` or a `density`."""
+    """Keras's `Conv3DTranspose` with a block-sparse kernel. Give either `layout` or `density`.
+
+    It takes the arguments of Keras's layer but for `groups`, any `padding` of `bs.conv`, and the
+    `density`, `block_size` and `seed` of `BlockSparseDense`, whose attributes and errors it has
+    too. `layout` is a `BlockLayout` or `ChannelGroups` of shape `(filters, channels)`.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseConv3DTranspose(32, 2, strides=2, density=0.5)
+        >>> layer(tf.ones((1, 4, 4, 4, 64))).shape
+        TensorShape([1, 8, 8, 8, 32])
+    """
 
     _RANK = 3

@@ -20,17 +20,27 @@ class BlockSparseDense(WithInt8, keras.layers.Dense):  # type: ignore[misc]
 
     Args:
         units: the number of outputs.
-        *args, **kwargs: the other arguments of `Dense`. A relu, gelu or silu activation is fused.
+        *args: the other arguments of `Dense`. A relu, gelu or silu activation is fused.
         layout: a `BlockLayout` of shape `(inputs, units)`.
         density: the fraction of blocks to keep, drawn by `BlockLayout.random` at build time.
         block_size: the size of the drawn blocks. By default 32, halved until every input and
             output has a weight.
         seed: picks the drawn layout. `None` is 0, so every process draws the same one.
+        **kwargs: the other keywords of `Dense`.
 
     Attributes:
         layout: the `BlockLayout`; with `density`, `None` until the layer is built.
         blocks: the variable, of `layout.weight_shape`.
         kernel: the dense kernel, which is computed from the blocks when it is read.
+
+    Raises:
+        ValueError: if both or neither of `layout` and `density` are given, if the layout has
+            another shape, or if `block_size` is too large to give every feature a weight.
+
+    Examples:
+        >>> layer = bs.layers.BlockSparseDense(256, "relu", density=0.25)
+        >>> layer(tf.ones((2, 128))).shape, layer.blocks.shape
+        (TensorShape([2, 256]), TensorShape([8, 32, 32]))
     """
 
     def __init__(

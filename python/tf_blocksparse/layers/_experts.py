@@ -39,8 +39,17 @@ class MixtureOfExperts(WeightOptions):
 
     Attributes:
         router: `[width, num_experts]`.
-        gate, up: `[num_experts, width, hidden_units]`; `gate` is None unless `gated`.
+        gate: `[num_experts, width, hidden_units]`, or None unless `gated`.
+        up: `[num_experts, width, hidden_units]`.
         down: `[num_experts, hidden_units, width]`.
+
+    Raises:
+        ValueError: if `top_k` is above `num_experts`, or another argument is out of range.
+
+    Examples:
+        >>> layer = bs.layers.MixtureOfExperts(num_experts=8, hidden_units=32)
+        >>> layer(tf.ones((2, 10, 16))).shape
+        TensorShape([2, 10, 16])
     """
 
     def __init__(

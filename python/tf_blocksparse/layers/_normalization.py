@@ -42,7 +42,12 @@ def _epsilon(epsilon: float | None) -> float:
 
 @serializable
 class LayerNormalization(keras.layers.LayerNormalization):  # type: ignore[misc]
-    """`keras.layers.LayerNormalization`, fused, with its arguments, defaults and weights."""
+    """`keras.layers.LayerNormalization`, fused, with its arguments, defaults and weights.
+
+    Examples:
+        >>> bs.layers.LayerNormalization(epsilon=0.0)(tf.constant([[1.0, 3.0]])).numpy()
+        array([[-1.,  1.]], dtype=float32)
+    """
 
     def call(self, inputs: Any) -> Any:
         inputs = _value(inputs)
@@ -62,7 +67,12 @@ class LayerNormalization(keras.layers.LayerNormalization):  # type: ignore[misc]
 
 @serializable
 class RMSNormalization(keras.layers.RMSNormalization):  # type: ignore[misc]
-    """`keras.layers.RMSNormalization`, fused, with its arguments, defaults and weights."""
+    """`keras.layers.RMSNormalization`, fused, with its arguments, defaults and weights.
+
+    Examples:
+        >>> bs.layers.RMSNormalization(epsilon=0.0)(tf.constant([[1.0, 7.0]])).numpy()
+        array([[0.2, 1.4]], dtype=float32)
+    """
 
     def call(self, x: Any) -> Any:
         x = _value(x)

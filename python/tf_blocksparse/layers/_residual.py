@@ -32,15 +32,28 @@ class ResidualNormalization(WeightOptions):
 
     Args:
         kind: `"layer"` or `"rms"`.
+        axis: the axis, or list of axes, to normalise over.
+        epsilon: by default 1e-5 for `"layer"` and 1e-6 for `"rms"`.
         center: whether to learn `beta`; by default a layer norm does and an RMS norm does not.
         scale: whether to learn `gamma`, which starts at `1 - gamma_offset`.
         use_bias: whether to learn `bias`.
         dropout: the rate, applied in training only.
         seed: seeds the dropout.
+        gamma_offset: the gain is `gamma + gamma_offset`.
+        groups: normalises this many equal slices of the axes separately.
+        activation: None or `"relu"`.
+        save: what the gradient is computed from, as in `fused_norm`.
         **kwargs: `gamma_`, `beta_` and `bias_` initialisers, regularisers and constraints, and
             `Layer`'s arguments.
 
-    `axis`, `epsilon`, `gamma_offset`, `groups`, `activation` and `save` are those of `fused_norm`.
+    Raises:
+        ValueError: if `kind` or `dropout` is out of range, or an axis has an unknown size.
+
+    Examples:
+        >>> layer = bs.layers.ResidualNormalization("rms", epsilon=0.0)
+        >>> y, total = layer(tf.constant([[0.0, 3.0]]), tf.constant([[1.0, 4.0]]))
+        >>> y.numpy(), total.numpy()
+        (array([[0.2, 1.4]], dtype=float32), array([[1., 7.]], dtype=float32))
     """
 
     def __init__(

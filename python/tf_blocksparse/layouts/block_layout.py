@@ -71,6 +71,15 @@ class BlockLayout(LayoutValue):
             eager tensor or SciPy sparse matrix.
         block_size: an int, or `(rows, columns)`.
         shape: `(inputs, outputs)`, where the last blocks overhang the matrix.
+
+    Raises:
+        TypeError: if `mask` holds anything but numbers and booleans.
+        ValueError: if it is not 2-D or holds NaN, or if `shape` does not fit it.
+
+    Examples:
+        >>> layout = bs.BlockLayout([[1, 0, 1], [0, 1, 0]], block_size=32)
+        >>> layout.shape, layout.weight_shape, layout.density
+        ((64, 96), (3, 32, 32), 0.5)
     """
 
     _grid: Grid
@@ -109,13 +118,46 @@ class BlockLayout(LayoutValue):
     def random(
         cls, shape: Sequence[int], block_size: BlockSize, density: float, seed: int = 0
     ) -> BlockLayout:
-        """Keeps `density` of the blocks, leaving no row or column empty if there are enough."""
+        """Keeps `density` of the blocks, leaving no row or column empty if there are enough.
+
+        Args:
+            shape: `(inputs, outputs)`, in features.
+            block_size: an int, or `(rows, columns)`.
+            density: from 0 to 1. A positive one keeps at least one block.
+            seed: names the same layout in every process and under every version of NumPy.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: if an argument is out of range.
+
+        Examples:
+            >>> bs.BlockLayout.random((128, 128), 32, density=0.25).num_blocks
+            4
+        """
         grid = Grid.of(shape, block_size)
         return cls._of(grid, _patterns.random(grid, density, seed))
 
     @classmethod
     def banded(cls, shape: Sequence[int], block_size: BlockSize, width: int) -> BlockLayout:
-        """Keeps the corner-to-corner diagonal and `width` blocks on each side of it in a row."""
+        """Keeps the corner-to-corner diagonal and `width` blocks on each side of it in a row.
+
+        Args:
+            shape: `(inputs, outputs)`, in features.
+            block_size: an int, or `(rows, columns)`.
+            width: in blocks; 1 gives a tridiagonal mask.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: if `width` is negative.
+
+        Examples:
+            >>> bs.BlockLayout.banded((3, 3), 1, width=1).mask.astype(int).tolist()
+            [[1, 1, 0], [1, 1, 1], [0, 1, 1]]
+        """
         grid = Grid.of(shape, block_size)
         return cls._of(grid, _patterns.banded(grid, width))
 
@@ -123,7 +165,23 @@ class BlockLayout(LayoutValue):
     def block_diagonal(
         cls, shape: Sequence[int], block_size: BlockSize, groups: int
     ) -> BlockLayout:
-        """Connects inputs to outputs within `groups` runs, as equal as whole blocks allow."""
+        """Connects inputs to outputs within `groups` runs, as equal as whole blocks allow.
+
+        Args:
+            shape: `(inputs, outputs)`, in features.
+            block_size: an int, or `(rows, columns)`.
+            groups: as in a grouped convolution.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: if there are more groups than blocks along a side.
+
+        Examples:
+            >>> bs.BlockLayout.block_diagonal((2, 4), 1, groups=2).mask.astype(int).tolist()
+            [[1, 1, 0, 0], [0, 0, 1, 1]]
+        """
         grid = Grid.of(shape, block_size)
         return cls._of(grid, _patterns.block_diagonal(grid, groups))
 
@@ -140,6 +198,23 @@ class BlockLayout(LayoutValue):
 
         Each node of a ring is linked to `neighbours // 2` on each side, and each link then moves
         to a random node with probability `rewire`.
+
+        Args:
+            shape: `(inputs, outputs)`, in features.
+            block_size: an int, or `(rows, columns)`.
+            neighbours: how many links a node has in the ring.
+            rewire: the probability that a link moves.
+            seed: names the same layout in every process and under every version of NumPy.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: if the ring has too few nodes for `neighbours`.
+
+        Examples:
+            >>> bs.BlockLayout.small_world((8, 8), 1, neighbours=2, rewire=0.5).num_blocks
+            24
         """
         grid = Grid.of(shape, block_size)
         return cls._of(grid, _patterns.small_world(grid, neighbours, rewire, seed))
@@ -151,6 +226,22 @@ class BlockLayout(LayoutValue):
         """A Barabasi-Albert graph of blocks, with the diagonal.
 
         Each new node is linked to `attachments` earlier ones, drawn in proportion to their degree.
+
+        Args:
+            shape: `(inputs, outputs)`, in features.
+            block_size: an int, or `(rows, columns)`.
+            attachments: how many links each new node makes.
+            seed: names the same layout in every process and under every version of NumPy.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: if the graph has too few nodes for `attachments`.
+
+        Examples:
+            >>> bs.BlockLayout.scale_free((8, 8), 1, attachments=1).num_blocks
+            22
         """
         grid = Grid.of(shape, block_size)
         return cls._of(grid, _patterns.scale_free(grid, attachments, seed))
@@ -159,9 +250,22 @@ class BlockLayout(LayoutValue):
     def from_dense(
         cls, weights: Any, block_size: BlockSize, density: float | None = None
     ) -> BlockLayout:
-        """Keeps the non-zero blocks or, given a density, those of largest mean square.
+        """Keeps the blocks that are not all zeros or, given a density, the largest ones.
 
-        `weights` is `[..., inputs, outputs]`; leading axes count towards a block's mean.
+        Args:
+            weights: `[..., inputs, outputs]`. Leading axes count towards a block's size.
+            block_size: an int, or `(rows, columns)`.
+            density: the share of blocks to keep, by their mean square.
+
+        Returns:
+            The layout. Its `pack` takes the blocks out of `weights`.
+
+        Raises:
+            ValueError: if `weights` has fewer than two axes, or with a density if it holds NaN.
+
+        Examples:
+            >>> bs.BlockLayout.from_dense(np.eye(4), 2).mask.tolist()
+            [[True, False], [False, True]]
         """
         array = _numbers("BlockLayout.from_dense: weights", weights)
         if array.ndim < 2:
@@ -176,9 +280,20 @@ class BlockLayout(LayoutValue):
     def from_scipy(
         cls, matrix: Any, block_size: BlockSize | None = None
     ) -> tuple[BlockLayout, NDArray[Any]]:
-        """Returns `(layout, blocks)`, with a block wherever `matrix` stores an entry.
+        """Takes a SciPy sparse matrix apart, with a block wherever it stores an entry.
 
-        `block_size` defaults to that of `matrix.tobsr()`.
+        Args:
+            matrix: in any of SciPy's sparse formats.
+            block_size: by default that of `matrix.tobsr()`.
+
+        Returns:
+            The layout, and its blocks as a NumPy array.
+
+        Examples:
+            >>> import scipy.sparse
+            >>> layout, blocks = bs.BlockLayout.from_scipy(scipy.sparse.eye_array(4), 2)
+            >>> blocks.shape
+            (2, 2, 2)
         """
         grid, cells, blocks = _scipy.from_matrix(matrix, block_size)
         return cls._of(grid, cells), blocks
@@ -240,11 +355,39 @@ class BlockLayout(LayoutValue):
         return stored
 
     def pack(self, dense: Any) -> tf.Tensor:
-        """`[..., inputs, outputs]` to `[..., num_blocks, rows, columns]`; the overhang is zero."""
+        """Takes the layout's blocks out of a dense matrix. It is differentiable.
+
+        Args:
+            dense: `[..., inputs, outputs]`.
+
+        Returns:
+            `[..., num_blocks, rows, columns]`, with zeros where a block overhangs the matrix.
+
+        Raises:
+            ValueError: if `dense` has another shape.
+
+        Examples:
+            >>> bs.BlockLayout([[0, 1]], 1).pack([[3.0, 4.0]]).numpy().tolist()
+            [[[4.0]]]
+        """
         return _packing.pack(self._grid, self._cells, dense)
 
     def unpack(self, blocks: Any) -> tf.Tensor:
-        """`[..., num_blocks, rows, columns]` to `[..., inputs, outputs]`, zero between blocks."""
+        """Builds the dense matrix from its blocks. It is differentiable.
+
+        Args:
+            blocks: `[..., num_blocks, rows, columns]`.
+
+        Returns:
+            `[..., inputs, outputs]`, with zeros between the blocks.
+
+        Raises:
+            ValueError: if `blocks` has another shape.
+
+        Examples:
+            >>> bs.BlockLayout([[0, 1]], 1).unpack([[[4.0]]]).numpy().tolist()
+            [[0.0, 4.0]]
+        """
         return _packing.unpack(self._grid, self._cells, blocks)
 
     def to_scipy(self, blocks: Any) -> Any:

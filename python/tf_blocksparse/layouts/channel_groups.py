@@ -52,6 +52,15 @@ class ChannelGroups(LayoutValue):
     Args:
         groups: `(input_ids, output_ids)` for each group.
         shape: the numbers of input and output channels; by default one more than the largest ids.
+
+    Raises:
+        TypeError: if an id is not an integer.
+        ValueError: if one list repeats an id, or an id lies outside `shape`.
+
+    Examples:
+        >>> groups = bs.ChannelGroups([([0, 1], [0]), ([1], [1])])
+        >>> groups.unpack([1.0, 2.0, 3.0]).numpy().tolist()
+        [[1.0, 0.0], [2.0, 3.0]]
     """
 
     _groups: tuple[Group, ...]

@@ -24,6 +24,15 @@ class Dynamic(Mask):
         keep: broadcasts to `[batch, heads, query blocks, key blocks]`. Its rows go by a query's
             index, whatever `query_offset` is.
         block_size: the side of a block. The last ones may be cut short.
+
+    Raises:
+        TypeError: if `keep` is not boolean.
+        ValueError: if it has more than four axes.
+
+    Examples:
+        >>> scores = tf.constant([[0.9, 0.1]])
+        >>> bs.masks.Dynamic(scores > 0.5, block_size=2).to_dense(1, 4)[0, 0].tolist()
+        [[True, True, False, False]]
     """
 
     def __init__(self, keep: Any, block_size: int = 1) -> None:

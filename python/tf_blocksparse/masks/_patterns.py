@@ -13,7 +13,12 @@ from tf_blocksparse.reference._mask import UNBOUNDED, Kind, Node
 
 @dataclasses.dataclass(frozen=True)
 class Causal(Mask):
-    """Keeps `j <= i`."""
+    """Lets each query see itself and the earlier keys: `j <= i`.
+
+    Examples:
+        >>> bs.masks.Causal().to_dense(3, 3).astype(int).tolist()
+        [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    """
 
     def _lower(self, pool: Pool) -> Postfix:
         return Postfix([Node(Kind.BAND, -UNBOUNDED - 1, 0)])
@@ -21,7 +26,19 @@ class Causal(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Window(Mask):
-    """Keeps `i - left <= j <= i + right`, so `Window(255)` is a causal window of 256 keys."""
+    """Keeps `i - left <= j <= i + right`, so `Window(255)` is a causal window of 256 keys.
+
+    Args:
+        left: how many earlier keys a query sees.
+        right: how many later ones.
+
+    Raises:
+        ValueError: if either is negative.
+
+    Examples:
+        >>> bs.masks.Window(1).to_dense(3, 3).astype(int).tolist()
+        [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
+    """
 
     left: int
     right: int = 0
@@ -36,7 +53,19 @@ class Window(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Chunked(Mask):
-    """Keeps `i // size == j // size`, and `neighbours` more chunks on each side."""
+    """Keeps `i // size == j // size`, and `neighbours` more chunks on each side.
+
+    Args:
+        size: the positions in a chunk.
+        neighbours: how many more chunks a query sees on each side.
+
+    Raises:
+        ValueError: if an argument is out of range.
+
+    Examples:
+        >>> bs.masks.Chunked(2).to_dense(3, 3).astype(int).tolist()
+        [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
+    """
 
     size: int
     neighbours: int = dataclasses.field(default=0, kw_only=True)
@@ -51,7 +80,19 @@ class Chunked(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Strided(Mask):
-    """Keeps `j % stride >= stride - width`: the last `width` keys of every stride."""
+    """Keeps `j % stride >= stride - width`: the last `width` keys of every stride.
+
+    Args:
+        stride: the period, in keys.
+        width: how many keys of each period are kept.
+
+    Raises:
+        ValueError: if an argument is out of range.
+
+    Examples:
+        >>> bs.masks.Strided(2).to_dense(3, 3).astype(int).tolist()
+        [[0, 1, 0], [0, 1, 0], [0, 1, 0]]
+    """
 
     stride: int
     width: int = 1
@@ -66,7 +107,18 @@ class Strided(Mask):
 
 @dataclasses.dataclass(frozen=True)
 class Global(Mask):
-    """Keeps `i < count or j < count`: the first positions see all, and all see them."""
+    """Keeps `i < count or j < count`: the first positions see all, and all see them.
+
+    Args:
+        count: how many positions are global.
+
+    Raises:
+        ValueError: if it is negative.
+
+    Examples:
+        >>> bs.masks.Global(1).to_dense(3, 3).astype(int).tolist()
+        [[1, 1, 1], [1, 0, 0], [1, 0, 0]]
+    """
 
     count: int
 
@@ -84,6 +136,19 @@ class RandomBlocks(Mask):
     It draws among the blocks up to an example's last key that `key_mask` keeps, and under `&` with
     a causal mask among those up to the query's own. So neither padding nor the length of a cache
     changes a result. With `all_keys` it draws among all blocks, hidden ones too.
+
+    Args:
+        per_row: how many blocks of keys a block of queries sees.
+        block_size: the side of a block, in positions.
+        seed: decides the draw.
+        all_keys: whether hidden blocks may be drawn too.
+
+    Raises:
+        ValueError: if an argument is out of range.
+
+    Examples:
+        >>> bs.masks.RandomBlocks(2, block_size=4).to_dense(2, 32).sum(1).tolist()
+        [8, 8]
     """
 
     per_row: int
@@ -108,7 +173,22 @@ class RandomBlocks(Mask):
 
 
 def longformer(window: int = 512, global_tokens: int = 1) -> Mask:
-    """Longformer's pattern: `window // 2` keys on each side, and the first tokens global."""
+    """Longformer's pattern: `window // 2` keys on each side, and the first tokens global.
+
+    Args:
+        window: the keys round a query, on both sides together.
+        global_tokens: how many first tokens see all, and are seen by all.
+
+    Returns:
+        The mask.
+
+    Raises:
+        ValueError: if an argument is out of range.
+
+    Examples:
+        >>> bs.masks.longformer(window=256)
+        Window(left=128, right=128) | Global(count=1)
+    """
     side = integer("window", window, 0, MAX_SIZE, "longformer") // 2
     count = integer("global_tokens", global_tokens, 0, MAX_SIZE, "longformer")
     return Window(side, side) | Global(count) if count else Window(side, side)
@@ -121,7 +201,25 @@ def bigbird(
     random_blocks: int = 3,
     seed: int = 0,
 ) -> Mask:
-    """BigBird's pattern: a centred window of blocks, the first blocks global, and random ones."""
+    """BigBird's pattern: a centred window of blocks, the first blocks global, and random ones.
+
+    Args:
+        block_size: the side of a block, in positions.
+        window_blocks: the width of the window; an odd number.
+        global_blocks: how many first blocks see all, and are seen by all.
+        random_blocks: how many are drawn for each block of queries.
+        seed: decides the draw.
+
+    Returns:
+        The mask.
+
+    Raises:
+        ValueError: if `window_blocks` is even, or an argument is out of range.
+
+    Examples:
+        >>> bs.masks.bigbird(2, 1, 0, 0).to_dense(3, 3).astype(int).tolist()
+        [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
+    """
     size = integer("block_size", block_size, 1, MAX_SIZE, "bigbird")
     window = integer("window_blocks", window_blocks, 1, MAX_SIZE, "bigbird")
     if window % 2 == 0:

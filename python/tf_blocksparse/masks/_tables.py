@@ -63,7 +63,16 @@ class _Table(Mask):
 class Blocks(_Table):
     """Keeps the pairs for which `mask[i // block_size, j // block_size]` is not zero.
 
-    `mask` is 2-D: a list, NumPy array, eager tensor or SciPy sparse matrix.
+    Args:
+        mask: `[query blocks, key blocks]`: a list, NumPy array, eager tensor or SciPy matrix.
+        block_size: the side of a block, in positions.
+
+    Raises:
+        ValueError: if `mask` is not 2-D, holds NaN, or is an additive mask of 0 and `-inf`.
+
+    Examples:
+        >>> bs.masks.Blocks([[1, 0], [1, 1]], 2).to_dense(3, 3).astype(int).tolist()
+        [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
     """
 
     def __init__(self, mask: Any, block_size: int) -> None:
@@ -84,10 +93,19 @@ class Blocks(_Table):
 
 
 class FromFunction(_Table):
-    """Keeps the pairs for which `fn(i, j)` is true, up to `lengths`: an int, or (queries, keys).
+    """Keeps the pairs for which `fn(i, j)` is true.
 
-    `fn` is called here and never again, with a column of some query positions and a row of all key
-    positions as NumPy arrays. The mask, and its config, hold the pattern and not the function.
+    Args:
+        fn: takes a column of some query positions and a row of all key positions, as NumPy arrays,
+            and gives booleans. It is called here and never again; the mask keeps the pattern.
+        lengths: the longest sequence that the mask covers: an int, or `(queries, keys)`.
+
+    Raises:
+        ValueError: if what `fn` gives does not broadcast to the shape of its arguments.
+
+    Examples:
+        >>> bs.masks.FromFunction(lambda i, j: i + j == 2, 3).to_dense(3, 3).astype(int).tolist()
+        [[0, 0, 1], [0, 1, 0], [1, 0, 0]]
     """
 
     def __init__(self, fn: Callable[[Any, Any], Any], lengths: int | Sequence[int]) -> None:

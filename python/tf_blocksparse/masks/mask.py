@@ -33,7 +33,15 @@ class Postfix(NamedTuple):
 
 
 class Mask(abc.ABC):
-    """Which keys each query sees. An immutable value; masks combine with `&` and `|`."""
+    """Which keys each query sees. An immutable value; masks combine with `&` and `|`.
+
+    Examples:
+        >>> mask = bs.masks.Causal() & (bs.masks.Window(0) | bs.masks.Global(1))
+        >>> mask.to_dense(3, 3).astype(int).tolist()
+        [[1, 0, 0], [1, 1, 0], [1, 0, 1]]
+        >>> bs.masks.Mask.from_config(mask.get_config()) == mask
+        True
+    """
 
     _terms = 1  # at most, for any one head
     _positions = 0  # how many query positions its tables cover, or 0 if it has no table
@@ -51,9 +59,19 @@ class Mask(abc.ABC):
     def to_dense(
         self, query_length: int, key_length: int, *, query_offset: int = 0
     ) -> NDArray[np.bool_]:
-        """`[query_length, key_length]`, after an axis of heads if there is a `PerHead` in it.
+        """The mask as NumPy booleans, true where a query sees a key.
 
-        With a `Dynamic` in it, it is `[batch or 1, heads or 1, query_length, key_length]`.
+        Args:
+            query_length: how many queries.
+            key_length: how many keys.
+            query_offset: the position of the first query.
+
+        Returns:
+            `[query_length, key_length]`, after an axis of heads if the mask has a `PerHead`.
+            With a `Dynamic` in it, `[batch or 1, heads or 1, query_length, key_length]`.
+
+        Raises:
+            ValueError: if the mask has a table that is too short for these lengths.
         """
         if self._dynamics:
             return self._dense_with_tensors(query_length, key_length, query_offset)
@@ -101,6 +119,7 @@ class Mask(abc.ABC):
 
     @staticmethod
     def from_config(config: Mapping[str, Any]) -> Mask:
+        """The mask whose `get_config` gave `config`."""
         if not isinstance(config, Mapping):
             raise TypeError(f"Mask: config must be a dict, got {type(config).__name__}")
         fields = dict(config)
@@ -209,7 +228,18 @@ class _Compound(Mask):
 
 
 class PerHead(_Compound):
-    """One mask for each query head."""
+    """Gives each query head a mask of its own.
+
+    Args:
+        masks: one for each query head, in order.
+
+    Raises:
+        ValueError: if the list is empty.
+
+    Examples:
+        >>> bs.masks.PerHead([bs.masks.Causal(), bs.masks.Window(0)]).to_dense(3, 3).shape
+        (2, 3, 3)
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()

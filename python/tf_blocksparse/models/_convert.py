@@ -40,6 +40,19 @@ def accelerate(model: Any, *, layer_filter: LayerFilter = None, report: Report =
         model: a Sequential, functional or subclassed model, or a layer.
         layer_filter: takes a layer of `model`, and says whether it may be changed.
         report: takes a table of what was converted, what was left and why. None is silent.
+
+    Returns:
+        The copy, of the same kind as `model`, which is left as it is.
+
+    Raises:
+        TypeError: if `model` is not a Keras 3 model or layer.
+        ValueError: if the model's code reaches a layer through a global or a closure, so that
+            the copy would use the original's.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input([8]), keras.layers.LayerNormalization()])
+        >>> type(bs.accelerate(model, report=None).layers[0]) is bs.layers.LayerNormalization
+        True
     """
     obstacles = Obstacles("accelerate", model, layer_filter)
 
@@ -77,6 +90,18 @@ def sparsify(
         layer_filter: takes a layer of `model`, and says whether it may be changed.
         force: converts a layer even where it is faster dense, or only one block wide.
         report: takes a table of what was converted, what was left and why. None is silent.
+
+    Returns:
+        The copy, of the same kind as `model`, which is left as it is.
+
+    Raises:
+        TypeError: if `model` is not a Keras 3 model or layer.
+        ValueError: if the model is not built or cannot be copied, or if a kernel holds NaN.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input([128]), keras.layers.Dense(128)])
+        >>> bs.sparsify(model, 32, density=0.25, force=True, report=None).layers[0].layout
+        BlockLayout(shape=(128, 128), block_size=(32, 32), num_blocks=4, density=0.25)
     """
     obstacles = Obstacles("sparsify", model, layer_filter)
     given = None if block_size is None else block_pair(block_size)
@@ -124,7 +149,24 @@ def _holds_less(new: BlockLayout, old: Any) -> bool:
 def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = print) -> Any:
     """An uncompiled copy of `model`, with Keras's layers in place of block-sparse and fused ones.
 
-    The arguments are those of `accelerate`.
+    Args:
+        model: a Sequential, functional or subclassed model, or a layer.
+        layer_filter: takes a layer of `model`, and says whether it may be changed.
+        report: takes a table of what was converted, what was left and why. None is silent.
+
+    Returns:
+        The copy, of the same kind as `model`, which is left as it is.
+
+    Raises:
+        TypeError: if `model` is not a Keras 3 model or layer.
+        ValueError: if the model's code reaches a layer through a global or a closure, so that
+            the copy would use the original's.
+
+    Examples:
+        >>> sparse = bs.layers.BlockSparseDense(64, density=0.5)
+        >>> model = keras.Sequential([keras.Input([64]), sparse])
+        >>> type(bs.densify(model, report=None).layers[0]) is keras.layers.Dense
+        True
     """
     obstacles = Obstacles("densify", model, layer_filter)
 

@@ -60,6 +60,18 @@ def attention(
 
     Returns:
         `[batch, query length, heads, value size]`, or that and the log-sum-exp.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if the shapes disagree, or a position lies outside the mask's table.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        With equal scores and a causal mask, each query gets the mean of the values so far.
+
+        >>> zeros, value = tf.zeros((1, 3, 1, 1)), tf.reshape([2.0, 4.0, 6.0], (1, 3, 1, 1))
+        >>> bs.attention(zeros, zeros, value, bs.masks.Causal())[0, :, 0, 0].numpy()
+        array([2., 3., 4.], dtype=float32)
     """
     outputs = attention_outputs(
         query,

@@ -47,6 +47,20 @@ def conv(
         bias: one value for each channel of the result.
         activation: None, "relu", "gelu" (the erf form), "gelu_tanh", "silu", "relu6" or
             "hard_swish".
+
+    Returns:
+        `[batch, *sizes, outputs]`, or `[batch, outputs, *sizes]`, in the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape does not fit the layout, or the filter is larger than the image.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> layout = bs.BlockLayout.random((32, 64), block_size=16, density=0.5)
+        >>> filters = tf.ones((3, 3, *layout.weight_shape))
+        >>> bs.conv(tf.ones((1, 8, 8, 32)), filters, layout, strides=2, padding="same").shape
+        TensorShape([1, 4, 4, 64])
     """
     arguments = Arguments("conv")
     activation = arguments.choice("activation", activation, ACTIVATIONS)
@@ -77,11 +91,35 @@ def conv_transpose(
     bias: Any = None,
     activation: str | None = None,
 ) -> tf.Tensor:
-    """The adjoint of `conv` with the same filters, layout and keywords.
+    """The transposed convolution: the adjoint of `conv` with the same filters, layout and keywords.
 
-    So `x` has the layout's outputs as channels, and the result and the bias have its inputs.
-    `output_shape` holds the result's spatial sizes, which `conv` must take to those of `x`. By
-    default they are those of Keras's transposed convolutions, less any explicit padding.
+    Args:
+        x: an image whose channels are the layout's outputs.
+        filters: `[*taps, *layout.weight_shape]`, in the dtype of `x`.
+        layout: that of the `conv` that this is the adjoint of.
+        output_shape: the result's spatial sizes, which `conv` must take to those of `x`. By default
+            they are those of Keras's transposed convolutions, less any explicit padding.
+        strides: as in `conv`.
+        padding: as in `conv`.
+        dilations: as in `conv`.
+        data_format: as in `conv`.
+        bias: one value for each of the layout's inputs.
+        activation: as in `conv`.
+
+    Returns:
+        An image whose channels are the layout's inputs, in the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape does not fit the layout, or `output_shape` does not fit `x`.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> layout = bs.BlockLayout.random((32, 64), block_size=16, density=0.5)
+        >>> filters = tf.ones((3, 3, *layout.weight_shape))
+        >>> x = tf.ones((1, 4, 4, 64))
+        >>> bs.conv_transpose(x, filters, layout, strides=2, padding="same").shape
+        TensorShape([1, 8, 8, 32])
     """
     arguments = Arguments("conv_transpose")
     if isinstance(filters, PackedWeights):

@@ -14,10 +14,29 @@ from tf_blocksparse.reference._common import Tensors
 def l2_normalize(
     weights: Any, layout: BlockLayout | ChannelGroups, gain: Any = None, *, epsilon: float = 1e-12
 ) -> tf.Tensor:
-    """`gain * w / sqrt(max(sum(w**2), epsilon))` for each output feature.
+    """Scales the weights of each output feature to a norm of `gain`, as in weight normalisation.
 
-    `weights` is `[..., *layout.weight_shape]`, and the sum covers all the weights of a feature and
-    all leading axes, such as a convolution's taps. `gain` is `[outputs]`.
+    The result is `gain * w / sqrt(max(sum(w**2), epsilon))`. The sum covers all the weights of one
+    output feature, and all leading axes, such as a convolution's taps.
+
+    Args:
+        weights: `[..., *layout.weight_shape]`.
+        layout: says which output each weight belongs to.
+        gain: one value for each output; by default 1.
+        epsilon: the least value of the sum of squares.
+
+    Returns:
+        The scaled weights, with the shape and the dtype of `weights`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape does not fit the layout.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> layout = bs.BlockLayout([[1], [1]], block_size=1)
+        >>> bs.l2_normalize([[[3.0]], [[4.0]]], layout)[:, 0, 0].numpy()
+        array([0.6, 0.8], dtype=float32)
     """
     arguments = Arguments("l2_normalize")
     weights = arguments.data("weights", weights)

@@ -36,6 +36,19 @@ def matmul(
             "hard_swish".
         gate: `[num_blocks]`; scales each block. A block gated to zero is skipped.
         transpose: multiplies by the transposed matrix.
+
+    Returns:
+        `[..., outputs]`, or `[..., inputs]` with `transpose`, in the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape does not fit the layout, or the activation is unknown.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> layout = bs.BlockLayout([[1, 0], [1, 1]], block_size=2)
+        >>> bs.matmul(tf.ones((1, 4)), tf.ones(layout.weight_shape), layout).numpy()
+        array([[4., 4., 2., 2.]], dtype=float32)
     """
     arguments = Arguments("matmul")
     activation = arguments.choice("activation", activation, ACTIVATIONS)
@@ -73,6 +86,19 @@ def grouped_matmul(
         group_sizes: integers, `[groups]`. Groups may be empty, and rows past the sum give zeros.
         bias: `[groups, outputs]`.
         activation: as in `matmul`.
+
+    Returns:
+        `[rows, outputs]`, in the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if the shapes disagree, or, on the CPU, the sizes are negative or too large.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> weights = tf.constant([[[2.0]], [[10.0]]])
+        >>> bs.grouped_matmul(tf.ones((4, 1)), weights, [1, 2])[:, 0].numpy()
+        array([ 2., 10., 10.,  0.], dtype=float32)
     """
     arguments = Arguments("grouped_matmul")
     activation = arguments.choice("activation", activation, ACTIVATIONS)
@@ -103,9 +129,27 @@ def _check_matrices(arguments: Arguments, shape: tf.TensorShape) -> None:
 
 @public_op
 def sampled_matmul(a: Any, b: Any, layout: BlockLayout) -> tf.Tensor:
-    """The layout's blocks of `aᵀ·b`, summed over all leading axes.
+    """Computes only the layout's blocks of `aᵀ·b`, summed over all leading axes.
 
-    `a` is `[..., inputs]`, `b` is `[..., outputs]`, and the result has `layout.weight_shape`.
+    This is the product behind the gradient of `matmul`'s blocks.
+
+    Args:
+        a: `[..., inputs]`.
+        b: `[..., outputs]`, with the leading axes and the dtype of `a`.
+        layout: which blocks to compute.
+
+    Returns:
+        The blocks, of `layout.weight_shape`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape does not fit the layout.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> layout = bs.BlockLayout([[1, 0], [0, 1]], block_size=1)
+        >>> bs.sampled_matmul([[1.0, 2.0]], [[3.0, 4.0]], layout)[:, 0, 0].numpy()
+        array([3., 8.], dtype=float32)
     """
     arguments = Arguments("sampled_matmul")
     a = arguments.data("a", a)

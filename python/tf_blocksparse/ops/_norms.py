@@ -21,6 +21,19 @@ class NormResult(NamedTuple):
 
     Only `y` and `total` carry a gradient. `mean`, `rstd` and `scale` are float32, and have the
     shape of `x` without the normalised axes, then an axis of `groups` if that is over 1.
+
+    Attributes:
+        y: the normalised data, unless `keep_unquantized` was False.
+        total: what was normalised, if there was a bias, a residual or dropout.
+        mean: of each row, for a layer norm.
+        rstd: one over the standard deviation, or over the root mean square, of each row.
+        quantized: with `quantize`, `y` in that dtype.
+        scale: with `quantize`, what each row of `quantized` is to be multiplied by.
+
+    Examples:
+        >>> result = bs.fused_norm([[1.0, 3.0]], kind="layer")
+        >>> result.mean.numpy(), result.total
+        (array([2.], dtype=float32), None)
     """
 
     y: tf.Tensor | None
@@ -35,9 +48,26 @@ class NormResult(NamedTuple):
 def layer_norm(
     x: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-5
 ) -> tf.Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * gamma + beta` over `axis`, an int or a list.
+    """Layer normalisation: `(x - mean) / sqrt(variance + epsilon) * gamma + beta`.
 
-    `gamma` and `beta` have the sizes of those axes, in ascending order.
+    Args:
+        x: the data.
+        gamma: the gain, with the sizes of the normalised axes in ascending order; by default 1.
+        beta: added after the gain, and shaped as `gamma`; by default 0.
+        axis: the axis, or list of axes, to normalise over.
+        epsilon: added to the variance.
+
+    Returns:
+        A tensor with the shape and the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if an axis is out of range, or `gamma` or `beta` has the wrong shape.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> bs.layer_norm([[1.0, 3.0]], epsilon=0.0).numpy()
+        array([[-1.,  1.]], dtype=float32)
     """
     return _plain_norm("layer", x, gamma, beta, axis, epsilon)
 
@@ -46,9 +76,26 @@ def layer_norm(
 def rms_norm(
     x: Any, gamma: Any = None, beta: Any = None, *, axis: Axis = -1, epsilon: float = 1e-6
 ) -> tf.Tensor:
-    """`x / sqrt(mean(x**2) + epsilon) * gamma + beta` over `axis`, an int or a list.
+    """RMS normalisation: `x / sqrt(mean(x**2) + epsilon) * gamma + beta`.
 
-    `gamma` and `beta` have the sizes of those axes, in ascending order.
+    Args:
+        x: the data.
+        gamma: the gain, with the sizes of the normalised axes in ascending order; by default 1.
+        beta: added after the gain, and shaped as `gamma`; by default 0.
+        axis: the axis, or list of axes, to normalise over.
+        epsilon: added to the mean square.
+
+    Returns:
+        A tensor with the shape and the dtype of `x`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if an axis is out of range, or `gamma` or `beta` has the wrong shape.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> bs.rms_norm([[1.0, 7.0]], epsilon=0.0).numpy()
+        array([[0.2, 1.4]], dtype=float32)
     """
     return _plain_norm("rms", x, gamma, beta, axis, epsilon)
 
@@ -95,6 +142,19 @@ def fused_norm(
         keep_unquantized: if False, `y` is never written.
         save: with "output" the gradient is computed from `y`, so the input can be freed. A feature
             whose gain is zero cannot be recovered, so its gradient is refused, or NaN on a GPU.
+
+    Returns:
+        A `NormResult`, with the norm in `y` and the sum in `total`.
+
+    Raises:
+        TypeError: if an argument has the wrong type or dtype.
+        ValueError: if a shape is wrong, or the options do not go together.
+            Where the op itself finds this, the error is `tf.errors.InvalidArgumentError`.
+
+    Examples:
+        >>> result = bs.fused_norm([[0.0, 3.0]], kind="rms", residual=[[1.0, 4.0]], epsilon=0.0)
+        >>> result.total.numpy(), result.y.numpy()
+        (array([[1., 7.]], dtype=float32), array([[0.2, 1.4]], dtype=float32))
     """
     arguments = Arguments("fused_norm")
     x = arguments.data("x", x)

@@ -38,7 +38,16 @@ class _Record(_internals.CheckedText):
 
 
 class PackedWeights(tf.Module):  # type: ignore[misc]
-    """What `prepack` gives. It is saved with the `tf.Module` that holds it."""
+    """Weights in the form that the kernels are fastest on. `prepack` makes them.
+
+    They hold variables, which are saved with the `tf.Module` that holds them, in one form for every
+    processor. They have no gradient.
+
+    Examples:
+        >>> packed = bs.prepack(np.eye(64, dtype=np.float32))
+        >>> packed.shape, packed.layout.density, packed.nbytes
+        ((64, 64), 0.25, 4096)
+    """
 
     def __init__(
         self,
@@ -62,7 +71,7 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
 
     @property
     def layout(self) -> BlockLayout | ChannelGroups:
-        """The one that was given, or that of the blocks of 16 that are not all zeros."""
+        """The layout that was given, or else that of the blocks of 16 that are not all zeros."""
         if self._layout is None and self._taps:
             self._layout = BlockLayout.from_dense(self.unpack().numpy(), TILE)
         elif self._layout is None:
@@ -72,7 +81,7 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the dense matrix or kernel, or of a matrix for each group."""
+        """The shape of the dense matrix or kernel, or `[groups, inputs, outputs]`."""
         if self._tiling is None:
             return (*self._taps, *self.layout.shape)
         rows, outputs = self._tiling.grid.shape
@@ -80,10 +89,12 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
 
     @property
     def dtype(self) -> tf.DType:
+        """The dtype of the stored weights: a float, or int8."""
         return self.values.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the weights and their scales take."""
         arrays = [self.values] if self.scales is None else [self.values, self.scales]
         return sum(math.prod(array.shape) * array.dtype.size for array in arrays)
 
@@ -119,6 +130,20 @@ def prepack(
             product then quantises `x` as it comes.
         convolution: says that three axes without a layout are `[taps, inputs, outputs]`. `conv`
             also takes them packed as groups, but then unpacks them in each call.
+
+    Returns:
+        `PackedWeights`, which those three ops take in the place of weights and a layout.
+
+    Raises:
+        TypeError: if the weights are not floats.
+        ValueError: if their shape is wrong, if int8 weights are not finite, or if it is called
+            inside `tf.function`.
+
+    Examples:
+        >>> packed = bs.prepack(2 * np.eye(32, dtype=np.float32), quantize="int8")
+        >>> y = bs.matmul(tf.ones((1, 32)), packed)
+        >>> bool(np.allclose(y, 2, rtol=0.02))
+        True
     """
     arguments = Arguments("prepack")
     quantize = arguments.choice("quantize", quantize, (None, "int8"))

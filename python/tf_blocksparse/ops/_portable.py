@@ -26,6 +26,16 @@ def portable() -> Iterator[None]:
 
     A SavedModel written in here loads without this package. A `tf.function` is traced anew inside
     the scope, and goes back to its native traces afterwards.
+
+    Raises:
+        ValueError: if a concrete function or a loaded SavedModel that holds native ops is saved in
+            the scope, since those cannot be traced again.
+
+    Examples:
+        >>> with bs.portable():
+        ...     graph = tf.function(bs.rms_norm).get_concrete_function(tf.ones((2, 8))).graph
+        >>> any(op.type.startswith("TfBlocksparse") for op in graph.get_operations())
+        False
     """
     scope = object()
     token = _SCOPE.set(scope)

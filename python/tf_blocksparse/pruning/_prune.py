@@ -69,6 +69,13 @@ def prune(
 
     Raises:
         ValueError: if nothing can be pruned, or if what cannot be rules out `speedup`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input([32]), *map(keras.layers.Dense, (128, 32, 4))])
+        >>> data = np.random.default_rng(0).normal(size=(256, 32))
+        >>> pruned = bs.prune(model, data, density=0.5, report=None)
+        >>> bool(np.mean(pruned.layers[0].kernel.numpy() != 0) <= 0.5)
+        True
     """
     _check(model, density, speedup, block_size, layer_filter, report)
     subject = (KerasSubject if isinstance(model, keras.Model) else FunctionSubject)(model, data)

@@ -43,22 +43,22 @@ class BlockPruning(BlockCallback):
     that joins the schedule at its own density.
 
     Args:
-        density: The fraction of blocks that is left at the end, or a function that gives it for
+        density: the fraction of blocks that is left at the end, or a function that gives it for
             a layer.
-        block_size: An int, or `(rows, columns)`. By default a sparse layer is pruned in its own
+        block_size: an int, or `(rows, columns)`. By default a sparse layer is pruned in its own
             blocks, and a stock layer in blocks of 32. Give `sparsify` the same size.
-        begin_step: When pruning starts.
-        end_step: When `density` is reached.
-        frequency: The steps between two prunings; by default a fiftieth of the schedule.
-        layer_filter: Takes a layer, and says whether it may be pruned.
-        budget: With `"layer"`, each layer reaches its own density. With `"model"`, the blocks of
+        begin_step: when pruning starts.
+        end_step: when `density` is reached.
+        frequency: the steps between two prunings; by default a fiftieth of the schedule.
+        layer_filter: takes a layer, and says whether it may be pruned.
+        budget: with `"layer"`, each layer reaches its own density. With `"model"`, the blocks of
             all layers are ranked together, and as many weights are left in all.
 
     Raises:
-        ValueError: If an argument is out of range, or, when training starts, if the model has no
+        ValueError: if an argument is out of range, or, when training starts, if the model has no
             layer that can be pruned. The message says why for each layer.
 
-    Example:
+    Examples:
         >>> layer = bs.layers.BlockSparseDense(128, density=1.0, block_size=16)
         >>> model = keras.Sequential([layer])
         >>> model.compile("adam", "mse")

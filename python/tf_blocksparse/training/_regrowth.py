@@ -33,20 +33,20 @@ class BlockRegrowth(BlockCallback):
     were empty. The new blocks start at zero. Every input and output that has a block keeps one.
 
     Args:
-        fraction: The share of a layer's blocks that moves at first. It falls along a cosine.
-        end_step: When that share reaches zero. Steps are the optimiser's `iterations`.
-        frequency: The steps between two updates; by default a tenth of `end_step`. The training
+        fraction: the share of a layer's blocks that moves at first. It falls along a cosine.
+        end_step: when that share reaches zero. Steps are the optimiser's `iterations`.
+        frequency: the steps between two updates; by default a tenth of `end_step`. The training
             step is traced again after each update.
-        grow: With `"random"`, the new places are drawn, as in SET. With `"gradient"`, they are
+        grow: with `"random"`, the new places are drawn, as in SET. With `"gradient"`, they are
             those with the largest gradient in one step, as in RigL.
-        seed: Decides what is drawn. It ignores Keras's global seed, so that all workers agree.
-        layer_filter: Takes a layer, and says whether its blocks may move.
+        seed: decides what is drawn. It ignores Keras's global seed, so that all workers agree.
+        layer_filter: takes a layer, and says whether its blocks may move.
 
     Raises:
-        ValueError: If an argument is out of range, or, when training starts, if the model has no
+        ValueError: if an argument is out of range, or, when training starts, if the model has no
             sparse layer whose blocks can move. The message says why for each layer.
 
-    Example:
+    Examples:
         >>> layer = bs.layers.BlockSparseDense(128, density=0.25, block_size=16)
         >>> model = keras.Sequential([keras.Input([128]), layer])
         >>> model.compile("adam", "mse")
