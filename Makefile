@@ -15,18 +15,30 @@ CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPA
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks examples \
                 -name '*.c' -o -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained serve bench bench-models FORCE
+.PHONY: build check docs test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained serve bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
 	$(BIN)/cmake --build $(BUILD)
 
 # The emulator's checks need one process, for their census of kernels, so they run beside the rest.
-test: lint build $(HUB)/installed
+test: lint docs build $(HUB)/installed
 	$(EMULATED) > build/emulator.log 2>&1 & \
 	  $(STAND_IN) && $(BIN)/pytest $(PARALLEL) tests/kernels && $(HUB_TESTS) && \
 	  $(BIN)/pytest $(PARALLEL) --ignore tests/kernels; rest=$$?; \
 	  wait $$!; emulated=$$?; cat build/emulator.log; exit $$((rest | emulated))
+
+# A telling part of the tests: a sample of the kernel checks, and each layer of the package once.
+CHECKS := tests/layouts tests/masks tests/ops/test_errors.py tests/layers/test_dense.py \
+  tests/graph/test_compiler.py tests/graph/test_targets.py tests/training/test_shrinking.py \
+  tests/docs/test_reference.py tests/saved tests/package/test_imports.py
+check: lint build
+	$(BIN)/pytest -q $(PARALLEL) tests/kernels --one-in=10
+	$(BIN)/pytest -q $(PARALLEL) $(CHECKS)
+
+# Fails on a broken link, and on a docstring that does not fit its signature.
+docs: $(VENV)/installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # The CUDA back end, on the stand-in driver. A process has one driver, so these two run apart.
 EMULATED = $(BIN)/pytest tests/kernels --backends emulator --every-kernel

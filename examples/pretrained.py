@@ -76,6 +76,14 @@ def download() -> tuple[Any, Any]:
     return model, kind.from_preset(preset, sequence_length=LENGTH)
 
 
+def export_stock(model: Any, signature: Any, folder: Path) -> None:
+    """Keras's own `export` writes each weight twice, which would flatter the other sizes."""
+    module = tf.Module()
+    module.weights = [variable.value for variable in model.variables]
+    module.serve = tf.function(lambda inputs: model(inputs), signature)
+    tf.saved_model.save(module, folder)
+
+
 def trimmed(batch: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     """Padded only to its longest example."""
     length = np.sum(batch["padding_mask"], 1).max()
@@ -141,7 +149,7 @@ def main() -> None:
     signature = [{name: tf.TensorSpec([None, None], x.dtype, name) for name, x in data.items()}]
 
     folders = {"stock": options.output / "stock"}
-    model.export(folders["stock"], input_signature=signature, verbose=False)
+    export_stock(model, signature, folders["stock"])
     for density in 1, *options.densities:
         pruned = bs.prune(model, data, density) if density < 1 else model
         for kind, options_of_kind in KINDS.items():

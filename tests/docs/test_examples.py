@@ -1,7 +1,6 @@
 """Runs what the manual tells users to run."""
 
 import importlib.util
-import inspect
 import itertools
 import json
 import re
@@ -13,7 +12,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import tf_blocksparse as bs
 from benchmarks.__main__ import main as benchmark
 from package.processes import output_of_script, run
 
@@ -21,7 +19,9 @@ from .blocks import python_of
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
-PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if python_of(page)]
+PAGES = [
+    page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]) if python_of(page)
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -93,17 +93,3 @@ def test_the_benchmark_plots_its_curves(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["benchmarks", *words])
     benchmark()
     assert (tmp_path / "width.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_reference_has_every_public_name_with_its_arguments():
-    page = " ".join((ROOT / "docs" / "api.md").read_text().split())
-    for module in (bs, bs.layers, bs.masks):
-        for name in module.__all__:
-            value = getattr(module, name)
-            if not inspect.isfunction(value):
-                assert name in page
-                continue
-            arguments = re.search(rf"\b{name}\((.*?)\)`", page)[1]
-            assert re.findall(r"(?:^| )(\w+)", arguments) == list(
-                inspect.signature(value).parameters
-            )
