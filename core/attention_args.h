@@ -10,7 +10,9 @@ namespace tfbs {
 class MaskPlan;
 
 inline constexpr int kMaxHeadSize = 256;
-inline constexpr float kBlind = -1;  // no sum of weights is under 1, so none has this logarithm
+// Marks a "blind" query, which sees no key, in the log-sum-exp below. Any other query's weights sum
+// to at least 1, so their logarithm is never negative.
+inline constexpr float kBlind = -1;
 
 // Any size may be zero, except the key size and the numbers of heads.
 struct AttentionInputs {

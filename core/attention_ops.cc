@@ -1,3 +1,4 @@
+// The attention op and its gradient: their checks, their output shapes and their kernel arguments.
 #include <algorithm>
 #include <cmath>
 
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxHeads = 1 << 20;
 
-// An unknown size passes.
+// Checks that a size lies in a range, unless it is not known yet.
 Status CheckSize(const char* what, int64_t size, int64_t low, int64_t high) {
   return size < 0 ? Status() : CheckRange(what, size, low, high);
 }
@@ -20,7 +21,8 @@ class AttentionBase : public Op {
  protected:
   enum { kQuery, kKey, kValue, kKeyMask, kSegmentIds, kQueryOffset, kBias, kSeed, kShared };
 
-  // Slots are only ever appended, so that of "keep" differs between the two ops.
+  // `keep` is the index of the input "keep". It differs between the two ops, because saved models
+  // require that a new input is added after the existing ones.
   explicit AttentionBase(int keep) : keep_(keep) {}
 
   Status Configure(const Attributes& attributes) override {
@@ -88,11 +90,14 @@ class AttentionBase : public Op {
   // A padded length would change what dropout and random blocks draw.
   bool MayPad(const Tensors& in, int input, int axis) const override {
     if (input == kSeed) return false;
-    if (axis == (input == keep_) && (input != kBias || in[kBias].rank() == 4)) return true;
+    const int batch_axis = input == keep_ ? 1 : 0;  // the first axis of "keep" counts its terms
+    const bool has_batch_axis = input != kBias || in[kBias].rank() == 4;
+    if (has_batch_axis && axis == batch_axis) return true;
     if (!in[kKeyMask] || dropout_.threshold > 0 || mask_->draws_by_length()) return false;
     if (input == kBias || input == keep_) return axis >= in[input].rank() - 2;
     const std::string_view name = schema().inputs[input].name;
-    return axis == (name == "logsumexp" || name == "dlogsumexp" ? 2 : 1);
+    const int length_axis = name == "logsumexp" || name == "dlogsumexp" ? 2 : 1;
+    return axis == length_axis;
   }
 
   AttentionInputs Inputs(const Tensors& in) const {
@@ -133,6 +138,8 @@ class AttentionBase : public Op {
   }
 
  private:
+  // Checks the tensors of the mask's Dynamic terms. `blocks` arrives as the shape of the scores,
+  // and its last two sizes are then turned into numbers of blocks.
   Status CheckKeep(const Tensor& keep, Shape blocks) const {
     if (static_cast<bool>(keep) != (mask_->dynamic_terms() > 0)) {
       return InvalidArgument("keep must be given exactly when the mask has a Dynamic term");

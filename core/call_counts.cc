@@ -1,3 +1,4 @@
+// The counters of call_counts.h: one for each op and back end.
 #include "core/call_counts.h"
 
 namespace tfbs {

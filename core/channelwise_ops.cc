@@ -44,8 +44,9 @@ class DepthwiseConv : public WindowOp {
   Activation activation_;
 };
 
-// Explicit padding counts as zeros, and that of "same" does not count. "image_mean" has no window,
-// and gives each spatial axis one position.
+// Max and mean pooling. Explicit padding takes part in the result as zeros, while the padding of
+// "same" is left out. The kind "image_mean" has no window: it averages each whole image, and leaves
+// each spatial axis with a size of 1.
 class Pool : public WindowOp {
   Status Configure(const Attributes& attributes) override {
     TFBS_RETURN_IF_ERROR(attributes.GetChoice("kind", {"max", "mean", "image_mean"}, reduction_));

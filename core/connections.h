@@ -1,3 +1,5 @@
+// A convolution says which input channels feed which output channels with either a block layout or
+// channel groups. These helpers let the code that takes both ignore the difference.
 #ifndef TFBS_CORE_CONNECTIONS_H_
 #define TFBS_CORE_CONNECTIONS_H_
 
@@ -21,7 +23,7 @@ inline int32_t Outputs(const Connections& connections) {
   return VisitPlan(connections, [](const auto& plan) { return plan.outputs(); });
 }
 
-// Of one tap.
+// The shape of the weights of one tap, that is, of one position in the filter.
 inline Shape WeightShape(const Connections& connections) {
   return connections.layout ? connections.layout->weight_shape()
                             : Shape{connections.groups->num_weights()};

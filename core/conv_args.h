@@ -56,10 +56,11 @@ struct ConvFilterGradArgs {
   Output dfilters;
 };
 
-// What becomes of the values in a window. That of kImageMean is the whole image.
+// How the values in a window are combined. For kImageMean the window is the whole image.
 enum class Reduction : int32_t { kMax, kMean, kImageMean, kWeightedSum };
 
-// Depthwise convolution and pooling, which keep the channels apart. Those are last.
+// Depthwise convolution and pooling, which treat each channel separately. The channels are the last
+// axis of the images.
 struct ChannelwiseArgs {
   ConvGeometry geometry;
   int64_t channels;

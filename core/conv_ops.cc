@@ -34,7 +34,7 @@ class ConvBase : public WindowOp {
   ConnectionsPlan connections_;
 };
 
-// It is the adjoint if "image" is given.
+// The convolution or, if the input "image" is given, its adjoint (the transposed convolution).
 class Conv : public ConvBase {
   enum { kX, kFilters, kBias, kImage };
   enum { kY, kPreactivation };
@@ -89,7 +89,7 @@ class Conv : public ConvBase {
   Activation activation_;
 };
 
-// The filters are an input for their shape alone.
+// The gradient of the filters. It takes them as an input only to learn their shape.
 class ConvFilterGrad : public ConvBase {
   enum { kX, kDy, kFilters };
 

@@ -1,3 +1,8 @@
+// Splits a convolution, or its adjoint, into the phases that conv_args.h describes.
+//
+// In the adjoint of a strided convolution, a position receives only some of the taps, and which
+// ones depends on its remainder (residue) modulo the stride. The positions with one remainder form
+// a phase, which a kernel can compute as an ordinary convolution with those taps.
 #include <algorithm>
 #include <numeric>
 
@@ -15,8 +20,9 @@ PhaseAxis Forward(const ConvAxis& a) {
 // The x in [1, m] with a * x = 1 modulo m, for coprime a < m.
 int64_t Inverse(int64_t a, int64_t m) { return a > 1 ? m - Inverse(m % a, a) * m / a : 1; }
 
-// Input position p gets tap t of output position (p + pad - t * dilation) / stride, if that is
-// whole.
+// Input position p gets tap t of output position (p + pad - t * dilation) / stride, if that
+// division is exact. For one residue of p, the taps for which it is exact lie `period` apart, and
+// the first of them solves t * dilation = p + pad modulo the stride.
 PhaseAxis Adjoint(const ConvAxis& a, int32_t residue) {
   const int32_t common = std::gcd(a.stride, a.dilation), period = a.stride / common;
   const auto positions = static_cast<int32_t>(CeilDiv(a.input - residue, a.stride));

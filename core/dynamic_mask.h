@@ -47,7 +47,7 @@ struct DynamicMask {
     return (term * examples + (examples > 1 ? example : 0)) * heads + (heads > 1 ? head : 0);
   }
 
-  // `first` is a multiple of 32.
+  // Bit n says whether the query sees key first + n. `first` is a multiple of 32.
   TFBS_INLINE uint32_t Bits(int64_t plane, int query, int first) const {
     return words[(plane * rows + RowOf(query)) * key_tiles() + first / 32];
   }
@@ -67,6 +67,7 @@ struct DynamicMask {
  private:
   TFBS_INLINE int RowOf(int query) const { return rows == 1 ? 0 : query / block_size; }
 
+  // Packs one row of `keep` into a bit for each of the 32 keys from `key` on.
   TFBS_INLINE uint32_t Word(const uint8_t* cells, int key) const {
     if (columns == 1) return cells[0] ? ~0u : 0;
     uint32_t word = 0;
@@ -75,7 +76,9 @@ struct DynamicMask {
       for (int n = 0; n < 32; n += 8) {
         uint64_t bytes;
         __builtin_memcpy(&bytes, cells + key + n, 8);
-        word |= (bytes & 0x0101010101010101) * 0x0102040810204080 >> 56 << n;  // gathers the bits
+        // The multiplication gathers the low bits of the eight booleans in the top byte.
+        const uint64_t eight_bits = ((bytes & 0x0101010101010101) * 0x0102040810204080) >> 56;
+        word |= eight_bits << n;
       }
       return word;
     }

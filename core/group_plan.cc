@@ -1,3 +1,4 @@
+// Decodes and checks channel groups, and regroups them into the lines that group_plan.h describes.
 #include "core/group_plan.h"
 
 #include <algorithm>
@@ -25,7 +26,9 @@ Status CheckIds(std::vector<int32_t> ids, int32_t channels, const char* side, si
 
 GroupLines MakeLines(const std::vector<Group>& groups, const int32_t (&channels)[2],
                      bool transpose) {
-  const int from = transpose, to = !transpose;
+  // Which of a group's two lists of ids this product reads, and which it writes.
+  const int from = transpose ? 1 : 0;
+  const int to = 1 - from;
   // For each output, the groups that write it, and where it stands in their lists.
   std::vector<std::vector<int32_t>> writers(channels[to]), places(channels[to]);
   for (size_t g = 0; g < groups.size(); ++g) {
@@ -35,6 +38,7 @@ GroupLines MakeLines(const std::vector<Group>& groups, const int32_t (&channels)
       places[groups[g].ids[to][place]].push_back(place);
     }
   }
+  // Sorting brings together the outputs that the same groups write, which can share a line.
   std::vector<int32_t> order(channels[to]);
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),

@@ -1,3 +1,4 @@
+// The op that normalises the weights of each output feature, and its gradient.
 #include <cmath>
 
 #include "core/connections.h"
@@ -26,6 +27,7 @@ class L2NormalizeBase : public Op {
     return CheckParameter("gain", gain, weights.dtype, {Outputs(connections_)});
   }
 
+  // The number of axes of one tap's weights. Any axes before those count taps.
   int TapRank() const { return WeightShape(connections_).size(); }
 
   int64_t Taps(const Tensor& weights) const {

@@ -1,3 +1,4 @@
+// Decodes and checks a block layout, and lists its blocks both by row and by column.
 #include "core/layout_plan.h"
 
 #include <algorithm>
@@ -75,12 +76,14 @@ Status LayoutPlan::Decode(std::string_view encoded) {
   }
   rows_.entries.resize(blocks);
   for (int32_t row = 0; row < mask_rows; ++row) {
-    for (int32_t i = starts[row], previous = -1; i < starts[row + 1]; previous = columns[i++]) {
+    int32_t previous = -1;
+    for (int32_t i = starts[row]; i < starts[row + 1]; ++i) {
       if (columns[i] <= previous || columns[i] >= mask_columns) {
         return InvalidArgument("the layout is damaged: the columns of block row ", row,
                                " must rise and stay below ", mask_columns, ", got ", columns[i]);
       }
       rows_.entries[i] = {columns[i], places.empty() ? i : places[i]};
+      previous = columns[i];
     }
   }
   OrderLongestFirst(rows_);

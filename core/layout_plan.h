@@ -1,3 +1,4 @@
+// The plan of a BlockLayout value: its saved encoding, and the tables that kernels walk.
 #ifndef TFBS_CORE_LAYOUT_PLAN_H_
 #define TFBS_CORE_LAYOUT_PLAN_H_
 

@@ -8,7 +8,8 @@
 
 namespace tfbs {
 
-// Programs are postfix. With i a query's position and j a key's, each leaf keeps:
+// A program is a list of nodes in postfix order: a leaf pushes a value onto a stack, and kAnd and
+// kOr combine the top two. With i a query's position and j a key's, each leaf keeps these pairs:
 enum class MaskKind : int32_t {
   kAnd,
   kOr,
@@ -23,8 +24,8 @@ enum class MaskKind : int32_t {
   kRandomEarlier,   // as kRandom, among the blocks up to i / size
   kDynamic,         // what that term of the DynamicMask does, on blocks of that size
 };
-// The kinds from kChunked on, but kStrided, kGlobal and kDynamic, keep nothing for a negative i. A
-// bitmap keeps nothing outside itself.
+// For a negative i, kChunked, the random kinds and the bitmaps keep nothing. A bitmap also keeps
+// nothing outside itself.
 //
 // A bitmap is: its query length and key length, in positions; then, row by row, one word for each
 // tile of 32 by 32 cells. That word is kEmptyTile, kFullTile, or the index in the pool of the
@@ -42,7 +43,7 @@ struct alignas(16) MaskNode {
   MaskKind kind;
   int32_t size, count, seed;
 
-  // What other kinds keep in those words.
+  // Bands, bitmaps and dynamic terms give `size` and `count` other meanings.
   TFBS_INLINE int32_t low() const { return size; }
   TFBS_INLINE int32_t high() const { return count; }
   TFBS_INLINE int32_t offset() const { return count; }
@@ -51,8 +52,9 @@ struct alignas(16) MaskNode {
 
 inline constexpr int kMaskStack = 6;  // the most values that a program holds at once
 
-// What a rectangle of scores holds. & and | of two are right for the masks' & and |, except that
-// kPartial may turn out to be either of the others.
+// How much of a rectangle of scores a mask keeps. The values are chosen so that the bitwise & and |
+// of two coverages give the coverage of the masks' & and |. kPartial is the cautious answer: such a
+// rectangle may turn out to be empty or full.
 enum Coverage : uint32_t { kEmpty = 0, kPartial = 1, kFull = 3 };
 
 TFBS_INLINE Coverage Covers(bool any, bool all) { return any ? (all ? kFull : kPartial) : kEmpty; }
@@ -68,7 +70,8 @@ TFBS_INLINE uint32_t BitRange(int64_t first, int64_t last) {
   return (first > 0 ? ~0u << first : ~0u) & (last < 31 ? ~0u >> (31 - last) : ~0u);
 }
 
-// A permutation of [0, count): a bijection of the next power of two, repeated until it lands.
+// Where a pseudo-random permutation of [0, count) takes `index`. It permutes the range up to the
+// next power of two, and repeats that until the result is below `count` (cycle walking).
 TFBS_INLINE uint32_t Shuffle(uint32_t index, uint32_t count, uint32_t seed, uint32_t row) {
   int bits = 1;
   while (1u << bits < count) ++bits;
@@ -77,13 +80,16 @@ TFBS_INLINE uint32_t Shuffle(uint32_t index, uint32_t count, uint32_t seed, uint
     TFBS_ROLLED
     for (uint32_t round = 0; round < 4; ++round) {
       const uint32_t salt = Mix32<uint32_t>(key + round * 0x9E3779B9u);
-      index = (index * (salt >> 16 | 1) + salt) & ((1u << bits) - 1);
-      index ^= index >> (bits + 1) / 2;
+      const uint32_t odd_factor = (salt >> 16) | 1;
+      index = (index * odd_factor + salt) & ((1u << bits) - 1);
+      index ^= index >> ((bits + 1) / 2);
     }
   } while (index >= count);
   return index;
 }
 
+// A mask as the kernels get it. Classify says whether a whole rectangle of scores can be skipped,
+// and Bits says which single pairs are kept.
 struct MaskProgram {
   int32_t low, high;  // nothing is kept unless low <= j - i <= high
   int32_t programs;   // 0 if that band is the whole mask; else 1, or one for each head
@@ -148,6 +154,7 @@ struct MaskProgram {
            Shuffle(column, last + 1, node.seed, row) < static_cast<uint32_t>(node.count);
   }
 
+  // Evaluates a leaf on a rectangle of queries i and keys j, to a Coverage.
   struct Classifier {
     const int32_t* pool;
     Span i, j;
@@ -202,6 +209,7 @@ struct MaskProgram {
     }
   };
 
+  // Evaluates a leaf for one query and the 32 keys from `first` on, to a bit for each key.
   struct Row {
     const int32_t* pool;
     int i, first, key_length, padding;
@@ -222,15 +230,16 @@ struct MaskProgram {
       TFBS_ROLLED
       for (int start = column * size - first; start < 32 && first + start < key_length;
            start += size) {
-        int skipped = 0;
+        int skipped = 0;  // how many keys at the start of this block are hidden
         if (node.kind == MaskKind::kStrided) {
           skipped = node.count < size ? size - node.count : 0;
-        } else if (node.kind == MaskKind::kChunked
-                       ? column - row > node.count || row - column > node.count
-                   : !IsBitmap(node.kind)
-                       ? !Drawn(node, row, column, key_length, padding)
-                       : (Cells(pool, node, row, column / 32) >> column % 32 & 1) == 0) {
-          skipped = size;
+        } else if (node.kind == MaskKind::kChunked) {
+          if (column - row > node.count || row - column > node.count) skipped = size;
+        } else if (!IsBitmap(node.kind)) {
+          if (!Drawn(node, row, column, key_length, padding)) skipped = size;
+        } else {
+          const uint32_t cells = Cells(pool, node, row, column / 32);
+          if (((cells >> (column % 32)) & 1) == 0) skipped = size;
         }
         bits |= BitRange(start + skipped, start + size - 1);
         ++column;
@@ -239,7 +248,8 @@ struct MaskProgram {
     }
   };
 
-  // The stack shifts, so that a GPU can keep it in registers.
+  // Runs a head's program. The top of the stack is always element 0 and the values move instead,
+  // because a GPU can keep an array in registers only if its indices are constants.
   template <class Leaf, class Dynamic>
   TFBS_INLINE uint32_t Evaluate(int head, const Leaf& leaf, const Dynamic& dynamic) const {
     uint32_t stack[kMaskStack] = {};

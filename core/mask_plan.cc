@@ -1,3 +1,5 @@
+// Decodes and checks a mask. Kernels follow a program's indices unchecked, so every one of them is
+// checked here.
 #include "core/mask_plan.h"
 
 #include <algorithm>
@@ -17,8 +19,8 @@ Status MaskPlan::CheckLeaf(const MaskNode& node) {
     return Damaged("it has a node of kind ", static_cast<int32_t>(node.kind));
   }
   if (node.kind == MaskKind::kBand) return {};
-  TFBS_RETURN_IF_ERROR(
-      CheckRange("a mask's size", node.size, node.kind != MaskKind::kGlobal, kMaxSize));
+  const int least_size = node.kind == MaskKind::kGlobal ? 0 : 1;  // the others divide by it
+  TFBS_RETURN_IF_ERROR(CheckRange("a mask's size", node.size, least_size, kMaxSize));
   TFBS_RETURN_IF_ERROR(CheckRange("a mask's count", node.count, 0, kMaxSize));
   if (node.kind == MaskKind::kDynamic) {
     if (dynamic_terms_ > 0 && node.size != dynamic_block_) return Damaged("its block sizes differ");
@@ -59,6 +61,7 @@ Status MaskPlan::CheckBitmap(const MaskNode& node) {
   return fits ? Status() : Damaged("a bitmap's tiles lie outside it");
 }
 
+// Checks the nodes from `begin` to `end`, and finds the band outside which they keep nothing.
 Status MaskPlan::CheckProgram(int32_t begin, int32_t end, Band& band) {
   TFBS_RETURN_IF_ERROR(
       CheckRange("the number of a mask's terms and operators", end - begin, 1, kMaxNodes));

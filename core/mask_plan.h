@@ -1,3 +1,4 @@
+// The plan of an attention mask: its saved encoding, and what the op needs to know about it.
 #ifndef TFBS_CORE_MASK_PLAN_H_
 #define TFBS_CORE_MASK_PLAN_H_
 
@@ -37,7 +38,7 @@ class MaskPlan : public Plan {
   int32_t dynamic_terms() const { return dynamic_terms_; }
   int32_t dynamic_block() const { return dynamic_block_; }
 
-  // With pointers into the vectors below.
+  // The program points into the vectors below, so this plan must outlive it.
   MaskProgram program() const;
 
   std::vector<int32_t> starts, pool;

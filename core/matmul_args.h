@@ -32,10 +32,11 @@ struct MatmulArgs {
   Input bias;  // optional
   Output y;
   Output preactivation;  // optional
-  Input steps = {};      // of each row, if x is int8 already
+  Input steps = {};      // if x is int8 already, the scale of each of its rows
   RowGroups groups = {};
   ResultParts parts = {};
 
+  // The part that holds `output`. Without parts that is y, which is `outputs` wide.
   TFBS_INLINE ResultPart PartWith(int64_t output, int64_t outputs) const {
     for (int i = 0; i < parts.count; ++i) {
       if (output < parts.list[i].first + parts.list[i].width) return parts.list[i];
@@ -53,7 +54,7 @@ struct PackedConvArgs {
   Input residual;  // optional
   Input gains;     // optional; [batch, channels]
 
-  // Whether the images are those rows as they lie.
+  // Whether the images already are the rows of that product, so that nothing need be gathered.
   TFBS_INLINE bool IsProduct() const {
     bool is_product = !gains;
     for (const ConvAxis& axis : geometry.axes) {

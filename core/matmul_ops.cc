@@ -80,7 +80,8 @@ class SampledMatmul : public Op {
   std::shared_ptr<const LayoutPlan> plan_;
 };
 
-// The bias is an input for its dtype and presence alone.
+// The gradient of the bias and the activation. The bias's values are not read: it is an input only
+// to say that its gradient is wanted, and in which dtype.
 class EpilogueGrad : public Op {
   enum { kDy, kSaved, kBias };
   enum { kDz, kDbias };

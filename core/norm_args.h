@@ -36,7 +36,8 @@ struct NormArgs {
   Output quantized, scale;
 };
 
-// Whether y, rounded to this dtype, is beta whatever the normalised value was.
+// Whether the gain is so small beside beta that y, rounded to this dtype, equals beta whatever the
+// normalised value was. That value can then not be recovered from y.
 TFBS_INLINE bool GainIsLost(float gain, float beta, DType dtype) {
   const bool half = dtype == DType::kFloat16;
   const float rounding = dtype == DType::kFloat32 ? 0x1p-24f : half ? 0x1p-11f : 0x1p-8f;

@@ -7,17 +7,25 @@
 namespace tfbs {
 namespace {
 
+float FromBits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+float FromFloat16Bits(uint32_t bits) {
+  const uint32_t sign = bits & 0x8000, exponent = bits & 0x7C00, mantissa = bits & 0x3FF;
+  // The way below passes through a subnormal float32, which TensorFlow's threads flush to zero.
+  if (exponent == 0) return mantissa * (sign ? -0x1p-24f : 0x1p-24f);
+  // The factor makes up for the two exponents' biases, 15 and 127.
+  return FromBits((sign << 16) | ((exponent | mantissa) << 13)) * 0x1p112f;
+}
+
 // An element of a float tensor that is on the host.
 float FloatAt(const Tensor& tensor, int64_t index) {
   if (tensor.dtype == DType::kFloat32) return tensor.in().as<const float>()[index];
   const uint32_t bits = tensor.in().as<const uint16_t>()[index];
-  const bool half = tensor.dtype == DType::kFloat16;
-  // TensorFlow's threads would flush a subnormal float to zero.
-  if (half && (bits & 0x7C00) == 0) return (bits & 0x3FF) * (bits >> 15 ? -0x1p-24f : 0x1p-24f);
-  const uint32_t word = half ? (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13 : bits << 16;
-  float value;
-  std::memcpy(&value, &word, sizeof value);
-  return half ? value * 0x1p112f : value;  // the exponents' biases are 15 and 127
+  return tensor.dtype == DType::kFloat16 ? FromFloat16Bits(bits) : FromBits(bits << 16);
 }
 
 class NormBase : public Op {
@@ -159,8 +167,9 @@ class Norm : public NormBase {
   bool keep_unquantized_;
 };
 
-// The bias is an input for its dtype and presence alone. The residual is not even kept alive: an
-// attribute says whether there was one, and whether it had the data's dtype or was float32.
+// The gradient of a norm. The bias's values are not read: it is an input only to say that its
+// gradient is wanted, and in which dtype. The residual is no input at all, so that it can be freed.
+// Instead an attribute says whether there was one, and whether it had the data's dtype or float32.
 class NormGrad : public NormBase {
   enum { kDy, kSaved, kMean, kRstd, kGamma, kBeta, kBias, kDtotal, kSeed };
   enum { kDx, kDresidual, kDgamma, kDbeta, kDbias };

@@ -1,3 +1,4 @@
+// What all ops share: reading attributes, the list of schemas, and the checks round each op's own.
 #include "core/op.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@ namespace {
 // Keeps every byte offset, and every product of a size and a small factor, inside int64.
 constexpr double kMaxElements = 1e15;
 
-// An empty input may still ask for a result of any size.
+// Sizes of zero count as 1 here, because an empty input may still ask for a result of any size.
 Status CheckSize(const char* name, const Tensor& tensor) {
   double elements = 1;
   for (int64_t size : tensor.shape) elements *= std::max<int64_t>(size, 1);

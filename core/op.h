@@ -56,6 +56,7 @@ class Attributes {
 
 class Op;
 
+// An op's name, inputs, outputs and attributes. Every entry point registers its ops from these.
 struct OpSchema {
   struct Slot {
     const char* name;

@@ -1,5 +1,5 @@
-// The products and convolutions on packed weights, and the products on groups of rows that each
-// have their own.
+// The ops on packed weights (a product and a convolution), and the grouped products, in which each
+// group of rows has a weight matrix of its own.
 #include "core/panels.h"
 #include "core/schemas.h"
 #include "core/window_op.h"
@@ -7,13 +7,15 @@
 namespace tfbs {
 namespace {
 
-Status CheckGroups(const Tensor& sizes, const char* name, const Tensor& x) {
+// With groups, the sizes must be an int64 vector and x must be a matrix.
+Status CheckGroupShapes(const Tensor& sizes, const char* name, const Tensor& x) {
   if (!sizes) return {};
   TFBS_RETURN_IF_ERROR(CheckLike("group_sizes", sizes, DType::kInt64, {kUnknownSize}));
   return CheckShape(name, x, {kUnknownSize, kUnknownSize});
 }
 
-Status CheckSizes(const Tensor& sizes, int64_t rows) {
+// Checks the values of the sizes, which are on the host.
+Status CheckGroupSizes(const Tensor& sizes, int64_t rows) {
   for (int64_t group = 0, left = rows; sizes && group < sizes.size(); ++group) {
     const int64_t size = sizes.in().as<const int64_t>()[group];
     if (size < 0) return InvalidArgument("group_sizes[", group, "] is negative: ", size);
@@ -41,6 +43,7 @@ Status GetMatrixPlan(const Attributes& attributes, std::shared_ptr<const LayoutP
   return InvalidArgument("the layout must be one block, of the whole matrix");
 }
 
+// The layout of packed weights, whose blocks are whole tiles, and the number of those tiles.
 Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,
                     int64_t& tiles) {
   TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan));
@@ -52,7 +55,8 @@ Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPl
 }
 
 class PackedMatmul : public Op {
-  enum { kX, kTiles, kScales, kBias, kSteps, kGroupSizes };
+  // kXScales has the scale of each row of an x that is int8 already. Saved models call it "steps".
+  enum { kX, kTiles, kScales, kBias, kXScales, kGroupSizes };
 
   Status Configure(const Attributes& attributes) override {
     TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
@@ -85,13 +89,13 @@ class PackedMatmul : public Op {
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
     const Tensor &x = in[kX], &sizes = in[kGroupSizes];
     if (sizes && !widths_.empty()) return InvalidArgument("a grouped product has no parts");
-    TFBS_RETURN_IF_ERROR(CheckDType("x", x, in[kSteps] ? DType::kInt8 : result_));
+    TFBS_RETURN_IF_ERROR(CheckDType("x", x, in[kXScales] ? DType::kInt8 : result_));
     TFBS_RETURN_IF_ERROR(CheckFeatures("x", x, plan_->inputs(), "the weights' inputs"));
-    TFBS_RETURN_IF_ERROR(CheckGroups(sizes, "x", x));
-    if (in[kSteps] && !in[kScales]) return InvalidArgument("an int8 x needs int8 weights");
+    TFBS_RETURN_IF_ERROR(CheckGroupShapes(sizes, "x", x));
+    if (in[kXScales] && !in[kScales]) return InvalidArgument("an int8 x needs int8 weights");
     const Shape rows(x.shape.begin(), x.shape.end() - 1);
     const Shape outputs = ForEachGroup(sizes, {plan_->outputs()});
-    TFBS_RETURN_IF_ERROR(CheckLike("steps", in[kSteps], DType::kFloat32, rows));
+    TFBS_RETURN_IF_ERROR(CheckLike("steps", in[kXScales], DType::kFloat32, rows));
     TFBS_RETURN_IF_ERROR(CheckLike("the packed weights", in[kTiles],
                                    in[kScales] ? DType::kInt8 : result_,
                                    ForEachGroup(sizes, {tiles_, kTileSide, kTileSide})));
@@ -107,11 +111,11 @@ class PackedMatmul : public Op {
   }
 
   Status CheckValues(const Tensors& in) const override {
-    return CheckSizes(in[kGroupSizes], in[kX].rows());
+    return CheckGroupSizes(in[kGroupSizes], in[kX].rows());
   }
 
   bool MayPad(const Tensors& in, int input, int axis) const override {
-    return (input == kX || input == kSteps) && axis < in[kX].rank() - 1;
+    return (input == kX || input == kXScales) && axis < in[kX].rank() - 1;
   }
 
   Problem Bind(const Tensors& in, const Tensors& out) const override {
@@ -122,13 +126,15 @@ class PackedMatmul : public Op {
                     in[kBias].in(),
                     out[0].out(),
                     {},
-                    in[kSteps].in(),
+                    in[kXScales].in(),
                     Groups(in[kGroupSizes])};
     args.parts.count = widths_.size();
-    for (int64_t i = 0, first = 0; i < args.parts.count; first += widths_[i++]) {
+    int64_t first = 0;
+    for (int64_t i = 0; i < args.parts.count; ++i) {
       const bool is_plain = i >= args.parts.count - plain_parts_;
       args.parts.list[i] = {out[i].out(), first, widths_[i],
                             is_plain ? Activation::kNone : activation_};
+      first += widths_[i];
     }
     return args;
   }
@@ -206,7 +212,7 @@ class GroupedMatmul : public Op {
     const BlockLines& lines = plan_->lines(transpose_);
     const Tensor &x = in[kX], &sizes = in[kGroupSizes];
     TFBS_RETURN_IF_ERROR(CheckFloat("x", x));
-    TFBS_RETURN_IF_ERROR(CheckGroups(sizes, "x", x));
+    TFBS_RETURN_IF_ERROR(CheckGroupShapes(sizes, "x", x));
     TFBS_RETURN_IF_ERROR(CheckFeatures("x", x, lines.inputs, "the weights' inputs"));
     TFBS_RETURN_IF_ERROR(CheckLike("weights", in[kWeights], x.dtype,
                                    ForEachGroup(sizes, {plan_->inputs(), plan_->outputs()})));
@@ -218,7 +224,7 @@ class GroupedMatmul : public Op {
   }
 
   Status CheckValues(const Tensors& in) const override {
-    return CheckSizes(in[kGroupSizes], in[kX].rows());
+    return CheckGroupSizes(in[kGroupSizes], in[kX].rows());
   }
 
   bool MayPad(const Tensors&, int input, int axis) const override {
@@ -252,7 +258,7 @@ class GroupedMatmulGrad : public Op {
   Status InferOutputs(const Tensors& in, Tensors& out) const override {
     const Tensor& a = in[kA];
     TFBS_RETURN_IF_ERROR(CheckFloat("a", a));
-    TFBS_RETURN_IF_ERROR(CheckGroups(in[kGroupSizes], "a", a));
+    TFBS_RETURN_IF_ERROR(CheckGroupShapes(in[kGroupSizes], "a", a));
     TFBS_RETURN_IF_ERROR(CheckFeatures("a", a, plan_->inputs(), "the weights' inputs"));
     TFBS_RETURN_IF_ERROR(CheckLike("b", in[kB], a.dtype, {a.shape[0], plan_->outputs()}));
     out[0] = {a.dtype, ForEachGroup(in[kGroupSizes], {plan_->inputs(), plan_->outputs()})};
@@ -260,7 +266,7 @@ class GroupedMatmulGrad : public Op {
   }
 
   Status CheckValues(const Tensors& in) const override {
-    return CheckSizes(in[kGroupSizes], in[kA].rows());
+    return CheckGroupSizes(in[kGroupSizes], in[kA].rows());
   }
 
   bool MayPad(const Tensors&, int input, int axis) const override {

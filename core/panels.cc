@@ -1,3 +1,4 @@
+// Lists the tiles of each panel, from a layout's blocks.
 #include "core/panels.h"
 
 #include <algorithm>
@@ -17,6 +18,7 @@ int64_t Panels::CountTiles(const LayoutPlan& plan) {
   int64_t tiles = 0;
   for (int32_t line = 0; line < lines.size(); ++line) {
     if (lines.length(line) == 0) continue;
+    // Only the last block of a line can overhang the inputs.
     const int32_t last = lines.entries[lines.starts[line + 1] - 1].source;
     const int64_t depth = (lines.length(line) - int64_t{1}) * (lines.in_block / kTileSide) +
                           TilesInside(last, lines.in_block, lines.inputs);

@@ -1,3 +1,5 @@
+// The index of packed weights: which tiles each panel has, and which inputs each tile reads.
+// weights.h defines tiles and panels.
 #ifndef TFBS_CORE_PANELS_H_
 #define TFBS_CORE_PANELS_H_
 
@@ -14,7 +16,7 @@ struct Panels {
   explicit Panels(const LayoutPlan& plan);
 
   static const Panels& Of(const LayoutPlan& plan) { return Plan::Extension<Panels>(plan); }
-  // Without listing them.
+  // Counts the tiles without building the lists.
   static int64_t CountTiles(const LayoutPlan& plan);
 
   size_t bytes() const { return 4 * (starts.size() + sources.size()); }

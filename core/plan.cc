@@ -1,3 +1,4 @@
+// The process-wide cache of decoded plans, and the reading of the header that all encodings share.
 #include "core/plan.h"
 
 #include <list>
@@ -43,7 +44,8 @@ class PlanCache {
 
  private:
   static constexpr size_t kMaxPlans = 2048;
-  // Of the 512 MB in all, Python's two caches take 64, and the rest is for the allocator's gaps.
+  // Plans may hold 512 MB in all. Python's two caches take 64 MB of that, and what is left beyond
+  // this bound allows for the allocator's gaps.
   static constexpr size_t kMaxBytes = size_t{384} << 20;
 
   struct Entry {

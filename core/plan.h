@@ -1,4 +1,6 @@
-// What all plans share: decoding from an attribute, a bounded cache, and back-end extensions.
+// A plan is a layout or a mask that has been decoded from an op's attribute and checked, with the
+// tables that kernels walk. This is what all plans share: the decoding, a bounded cache, and a
+// place for each back end's own tables.
 #ifndef TFBS_CORE_PLAN_H_
 #define TFBS_CORE_PLAN_H_
 

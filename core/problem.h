@@ -1,3 +1,4 @@
+// What an op hands to a back end: the kernel arguments of any one op.
 #ifndef TFBS_CORE_PROBLEM_H_
 #define TFBS_CORE_PROBLEM_H_
 

@@ -1,3 +1,4 @@
+// Errors as return values. core/ cannot use TensorFlow's status, since it does not depend on it.
 #ifndef TFBS_CORE_STATUS_H_
 #define TFBS_CORE_STATUS_H_
 

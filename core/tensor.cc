@@ -1,3 +1,4 @@
+// Names of dtypes and shapes for error messages, and the checks that tensor.h declares.
 #include "core/tensor.h"
 
 #include <algorithm>

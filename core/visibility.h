@@ -45,7 +45,8 @@ TFBS_INLINE int QueryOffset(const AttentionInputs& in, int64_t example) {
   return offset < -kLimit ? -kLimit : offset > kLimit ? kLimit : offset;
 }
 
-// For one example. Queries are given by index, not by position.
+// Answers for one example. Queries are given by their index, and `offset` turns that into the
+// position that the mask goes by.
 struct Visibility {
   const AttentionInputs& in;
   const MaskProgram& mask;
@@ -53,7 +54,7 @@ struct Visibility {
   int64_t example;
   int offset;
 
-  // Not lambdas, which would not always be inlined.
+  // These two answer for the mask's dynamic terms. Lambdas would not always be inlined.
   struct TermCoverage {
     const Visibility& of;
     int head;
@@ -90,6 +91,7 @@ struct Visibility {
     const Coverage coverage = mask.Classify(head, at, keys, in.key_length, padding(),
                                             TermCoverage{*this, head, queries, keys});
     if (coverage == kEmpty || !(in.key_mask || in.segment_ids)) return coverage;
+    // `own` gets the range of the queries' segment ids, to compare with that of each 32 keys.
     KeySummary own{0, 0, 0, 0};
     bool any = false, all = true;
     if (in.segment_ids) {

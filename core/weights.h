@@ -12,9 +12,11 @@ namespace tfbs {
 inline constexpr int kTileSide = 16;
 inline constexpr int kTileSize = kTileSide * kTileSide;
 
+// The zero point of int8 weights, which are stored as unsigned bytes.
 inline constexpr uint32_t kWeightOffset = 128;
 
-// Saved models hold both, so each is the same on every processor.
+// How the weights lie in memory. Saved models hold both forms, so neither may depend on the
+// processor.
 enum class Packing : int32_t {
   // [blocks, rows, columns], in the index's order.
   kBlocks,
@@ -34,28 +36,33 @@ struct Weights {
   Input scales = {};  // with int8 values, float32 for each output
 };
 
-// For int8 weights, x is quantised as it comes: in this way, but for cpu/kernels/int8_quads.h. An
-// element is step * multiplier * q: q is an int8, a run of kRun inputs has an integer multiplier,
-// and a row has a float32 step. So a few huge channels cost only their own runs any precision, and
-// the sums are still of integers.
+// How one row of x is quantised for a product with int8 weights. (cpu/kernels/int8_quads.h has a
+// scheme of its own.)
+//
+// The quantisation is symmetric, with scales on two levels. The row has a float32 scale, step(),
+// and each group of kRun inputs has a small integer multiplier. An element is then scale *
+// multiplier * q, where q is an int8. So a few huge channels cost precision only in their own
+// groups, and the sums are still sums of integers.
 struct Quantization {
-  static constexpr int kRun = 32;
+  static constexpr int kRun = 32;  // the inputs in a group
   static constexpr int kMaxMultiplier = 32;
-  static constexpr int kLevels = 127 * kMaxMultiplier;  // steps in a row's largest magnitude
+  static constexpr int kLevels = 127 * kMaxMultiplier;  // a row's largest magnitude / its scale
   // An int32 holds the sum over this many tiles, even of weights of -128.
   static constexpr int kExactTiles = 0x7FFFFFFF / (kLevels * 128 * kTileSide);
 
-  // From the row's largest magnitude. A row that is not finite has a step of NaN.
+  // `peak` is the row's largest magnitude.
   TFBS_INLINE explicit Quantization(float peak)
       : peak_(peak < 1e-30f ? 1e-30f : peak) {}  // so that kLevels / peak is finite
 
+  // The row's scale. The second term is zero for a finite row, and makes any other's scale NaN.
   TFBS_INLINE float step() const { return peak_ / kLevels + (peak_ - peak_); }
 
-  // Both take floats or vectors of them. The multiplier is Share of the run's peak, rounded up.
+  // A group's multiplier before it is rounded up. T is float or a vector of floats.
   template <class T>
-  TFBS_INLINE T Share(T run_peak) const {
-    return run_peak * (kMaxMultiplier / peak_);
+  TFBS_INLINE T Share(T group_peak) const {
+    return group_peak * (kMaxMultiplier / peak_);
   }
+  // What a group's elements are multiplied by to give q, before rounding.
   template <class T>
   TFBS_INLINE T Factor(T multiplier) const {
     return kLevels / peak_ / multiplier;

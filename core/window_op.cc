@@ -1,3 +1,4 @@
+// The checks of a window's attributes, and the sizes and padding that it gives on an image.
 #include "core/window_op.h"
 
 #include <algorithm>
@@ -50,7 +51,7 @@ Status WindowOp::GetTaps(const Attributes& attributes, Shape& taps) const {
 }
 
 Shape WindowOp::Sizes(const Tensor& images) const {
-  const auto begin = images.shape.begin() + 1 + channels_first_;
+  const auto begin = images.shape.begin() + (channels_first_ ? 2 : 1);
   return {begin, begin + rank()};
 }
 

@@ -8,8 +8,8 @@ namespace tfbs {
 
 class WindowOp : public Op {
  public:
-  // With the attributes of every window. "pads" is (before, after) for each axis in turn, or empty
-  // for none; "same" ignores it.
+  // Adds the attributes that every window has to an op's own. "pads" is (before, after) for each
+  // axis in turn, or empty for none; "same" ignores it.
   static AttributeMap WithDefaults(AttributeMap own);
 
  protected:

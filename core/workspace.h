@@ -1,3 +1,4 @@
+// Kernels never allocate. An op's temporary arrays all lie in one buffer that its caller provides.
 #ifndef TFBS_CORE_WORKSPACE_H_
 #define TFBS_CORE_WORKSPACE_H_
 
