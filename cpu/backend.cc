@@ -1,3 +1,4 @@
+// Sizes an op's workspace and runs the op, both by calling its launcher in cpu/launch/.
 #include "cpu/backend.h"
 
 #include <sys/mman.h>
@@ -28,7 +29,8 @@ void PreferHugePages(const Tensor& tensor) {
 
 }  // namespace
 
-// The most of any build, since a compiled function keeps its workspace across SetIsa.
+// Gives the most that any build needs, because a compiled function keeps the size of its workspace
+// even if SetIsa later chooses another build.
 int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads) {
   const Problem problem = op.Bind(inputs, outputs);
   int64_t bytes = 0;

@@ -1,3 +1,4 @@
+// Finds out which instruction sets the processor has, and chooses among the builds of the kernels.
 #include "cpu/builds.h"
 
 #include <algorithm>
@@ -39,7 +40,8 @@ TFBS_DECLARE_BUILD(plain_avx2_vnni)
 
 namespace {
 
-// Dot products of bytes change only the int8 kernel, so no other is compiled for them.
+// An instruction for dot products of bytes helps only the int8 kernels. So such a build is a copy
+// of its base build with those kernels replaced, and nothing else is compiled for it.
 #define TFBS_WITH_INT8(base, isa) WithInt8(base::kBuild, #isa, isa::kInt8Panels)
 [[maybe_unused]] const Build* WithInt8(Build build, const char* name, const Int8Kernels& int8) {
   build.name = name;
@@ -59,17 +61,18 @@ namespace {
 // 5.16, and where a thread's signal stack could not hold them.
 bool MayUseAmx() {
   constexpr unsigned kBFloat16 = 1 << 22, kTiles = 1 << 24, kInt8 = 1 << 25;
+  constexpr unsigned kNeeded = kBFloat16 | kTiles | kInt8;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-         !(~edx & (kBFloat16 | kTiles | kInt8)) &&
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kNeeded) == kNeeded &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 // Older compilers have no name for this feature.
 bool HasAvxVnni() {
+  constexpr unsigned kAvxVnni = 1 << 4;
   unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnni) != 0;
 }
 #endif
 
@@ -98,6 +101,7 @@ std::vector<const Build*> DetectBuilds() {
 #endif
   builds.push_back(&generic::kBuild);
 #ifdef TFBS_PLAIN_BUILDS
+  // For tests: other processors' kernels, with plain code in the place of their instructions.
   builds.push_back(TFBS_WITH_INT8(generic, plain_avx512_vnni));
   if (builds.size() > 2) builds.push_back(TFBS_WITH_INT8(generic, plain_avx512));  // with AVX2
   builds.push_back(TFBS_WITH_INT8(generic, plain_avx2_vnni));

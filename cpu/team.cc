@@ -1,3 +1,5 @@
+// How a Team shares out tasks. Workers claim them from one atomic counter, so the caller does them
+// all itself if no helper ever gets a thread.
 #include "cpu/team.h"
 
 #include <algorithm>
@@ -37,8 +39,8 @@ struct Team::State : std::enable_shared_from_this<State> {
     threads->schedule([state = shared_from_this()] { state->Help(); });
   }
 
-  // Takes a free worker's slot, if it can the one in `worker`, and runs tasks until none is left.
-  // False if there is no slot.
+  // Takes a free worker's slot, preferably number `worker`, and runs tasks until none is left.
+  // False if no slot is free.
   bool Work(bool is_helper, int& worker) {
     const int places = workers;
     int tries = 0;
@@ -48,8 +50,12 @@ struct Team::State : std::enable_shared_from_this<State> {
     ++working;
     for (int64_t number = next, joined = -1; number < end && worker < workers;) {
       if (!next.compare_exchange_weak(number, number + 1)) continue;
-      // Threads may differ in whether they flush subnormals, and results must not.
-      if (is_helper && std::exchange(joined, begin) != begin) std::fesetenv(&environment);
+      // Threads may differ in whether they flush subnormals, and results must not. So a helper
+      // takes on the caller's floating-point environment when it joins a loop.
+      if (is_helper && joined != begin) {
+        joined = begin;
+        std::fesetenv(&environment);
+      }
       (*task)(number - begin, worker);
       // The system often wakes a thread on the waker's own core, and leaves it waiting there for
       // milliseconds beside an idle one. A second wake-up finds the idle core.
@@ -68,6 +74,8 @@ struct Team::State : std::enable_shared_from_this<State> {
     return true;
   }
 
+  // What a thread of the pool runs: it joins each loop that starts, until it has been idle too
+  // long.
   void Help() {
     std::fenv_t own;
     std::fegetenv(&own);
@@ -99,10 +107,11 @@ struct Team::State : std::enable_shared_from_this<State> {
   const Task* task = nullptr;
   int64_t begin = 0;
   Clock::time_point start;
+  // The next task to claim, the end of the current loop, and how many tasks have finished.
   std::atomic<int64_t> next{0}, end{0}, done{0};
   std::vector<std::atomic<bool>> slots;
   std::atomic<int> workers{0}, working{0}, helpers{0};
-  std::atomic<bool> spare{false};
+  std::atomic<bool> spare{false};  // whether this loop may still summon one extra helper
   std::mutex mutex;
   std::condition_variable finished;
 };
@@ -153,7 +162,8 @@ void Team::ForInShares(int64_t count, int workers, const Task& task) {
     shares[i].end = count * (i + 1) / workers;
     shares[i].left = shares[i].end - shares[i].begin;
   }
-  // There are as many turns as tasks, so each finds one. Another's share is taken from its end.
+  // There are as many turns as tasks, so each turn finds one. A worker takes its own share from the
+  // front, and once that is used up takes from the back of another's.
   For(count, workers, [&](int64_t, int worker) {
     int owner = worker;
     while (shares[owner].left-- <= 0) owner = (owner + 1) % workers;

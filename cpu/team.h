@@ -1,3 +1,4 @@
+// Runs loops of tasks on the calling thread and the threads of its pool.
 #ifndef TFBS_CPU_TEAM_H_
 #define TFBS_CPU_TEAM_H_
 

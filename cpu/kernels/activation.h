@@ -36,6 +36,7 @@ TFBS_INLINE Vec ExpOfNegative(Vec x) {
   return x < -87.0f ? Vec{} : e.fraction * e.power;
 }
 
+// The Gaussian bell, e^(-x^2 / 2).
 TFBS_INLINE Vec Bell(Vec x) { return ExpOfNegative(x * x * -0.5f); }
 
 // The normal distribution function, given Bell(x). The polynomial is a least-squares fit of the
@@ -63,7 +64,7 @@ TFBS_INLINE Vec Tanh(Vec x) {
 
 TFBS_INLINE Vec GeluLogit(Vec z) { return z * Fma(z * z, Splat(kGeluCubic), Splat(kGeluLinear)); }
 
-// NaN passes these.
+// These three give NaN for NaN.
 TFBS_INLINE Vec Clamp(Vec x, Vec least, Vec most) { return AtMost(AtLeast(x, least), most); }
 TFBS_INLINE Vec Relu(Vec x) { return AtLeast(x, Vec{}); }
 TFBS_INLINE Vec Relu6(Vec x) { return Clamp(x, Vec{}, Splat(6)); }

@@ -1,4 +1,11 @@
-// Attention in one pass, with an online softmax.
+// The forward pass of attention, which never stores the scores.
+//
+// A task takes a block of queries through its keys, a chunk at a time. For each query it keeps the
+// largest score so far (its peak), the total of exp(score - peak), and the sum of the values with
+// those weights. When a later chunk raises the peak, the total and the sums are scaled down to
+// match. This is the online softmax of FlashAttention.
+//
+// With few queries, several tasks each take a share of the keys, and MergeAttention combines them.
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/attention_tiles.h"
 #include "cpu/kernels/build.h"
@@ -14,7 +21,7 @@ struct Greater {
 // What is taken from a row's scores before they are exponentiated.
 TFBS_INLINE Vec ShiftOf(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
-// `index` is the row's place in [batch, heads, queries].
+// Writes one query's output and log-sum-exp. `index` is its place in [batch, heads, queries].
 void FinishAttentionRow(const AttentionJob& job, int64_t index, float peak, float total,
                         const float* sums) {
   const AttentionInputs& in = job.in;
@@ -195,7 +202,8 @@ class QueryBlock {
   const QueryRows rows_;
   float *const queries_, *const sums_, *const keys_, *const values_;
   float peaks_[AttentionJob::kMaxRows], totals_[AttentionJob::kMaxRows];
-  // A tile's keys and values are packed when the first query tile needs them.
+  // A tile's keys and values are packed when the first query tile needs them. `packed_` has a bit
+  // for each tile of the chunk, which says whether that has happened.
   uint32_t packed_;
   FloatRows key_slots_[kChunkTiles], value_slots_[kChunkTiles];
   int64_t value_step_;
@@ -219,8 +227,9 @@ void Attention(const AttentionJob& job, int64_t task, int worker) {
 
 void MergeAttention(const AttentionJob& job, int64_t row, int) {
   const int size = job.in.value_size, step = 2 + size;
-  const float *const begin = job.partials + row * job.splits * step, *const end =
-                                                                         begin + job.splits * step;
+  // Each partial result is a peak, a total and `size` sums.
+  const float* const begin = job.partials + row * job.splits * step;
+  const float* const end = begin + job.splits * step;
   float peak = -kInfinity, total = 0, sums[kMaxHeadSize] = {};
   for (const float* partial = begin; partial != end; partial += step) peak = Max(peak, partial[0]);
   for (const float* partial = begin; partial != end; partial += step) {

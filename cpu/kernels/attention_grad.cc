@@ -1,4 +1,9 @@
-// The gradients of attention in one pass of five products, from the saved log-sum-exp.
+// The gradients of attention, in one pass.
+//
+// A task owns a chunk of keys. For each tile of queries that sees them it makes five products: the
+// scores again (whose weights follow from the saved log-sum-exp), the weights' gradients, and its
+// shares of dvalue, dkey and dquery. Only dquery is shared with other tasks, and ChainLink makes
+// them add to it in a fixed order.
 #include <sched.h>
 
 #include "cpu/kernels/activation.h"
@@ -63,7 +68,7 @@ class KeyChunk {
 
   // Query tiles go from the last to the first. The next task of the chain, whose keys are later,
   // then tends to start at query tiles that this one never visits or has just left. `passed` counts
-  // them.
+  // the query tiles that this task has left behind, over all its heads and examples.
   void Run(const ChainLink& link, int64_t& passed) {
     const int keys = span_.last + 1 - span_.first, group = in_.heads / in_.key_heads;
     __builtin_memset(dkeys_, 0, sizeof(float) * keys * job_.key_step);
@@ -106,7 +111,7 @@ class KeyChunk {
     for (int at = 0, key = span_.first; key <= span_.last; at += kSide, key += kSide) {
       if (!scorer_.Open(query_tile, key, Min(kSide, span_.last + 1 - key), tile_)) continue;
       if (count == 0) PackQueryTile(query_tile);
-      if (!(packed_ >> at / kSide & 1)) PackKeys(at);
+      if (!((packed_ >> (at / kSide)) & 1)) PackKeys(at);
       const FloatRows keys = job_.is_gemv ? FloatRows{keys_ + at * key_step, key_step}
                                           : FloatRows{key_columns_ + at * in_.key_size, kSide};
       scorer_.Score(query_tile, queries_, keys, tile_, slopes_);
@@ -151,7 +156,7 @@ class KeyChunk {
     if (!job_.is_gemv) PackColumns(keys, key_columns_ + at * in_.key_size, kSide);
     PackColumns(scorer_.OfKeys(in_.value, in_.value_size, key_head_, tile_.key, tile_.keys),
                 value_columns_ + at * in_.value_size, kSide);
-    packed_ |= 1u << at / kSide;
+    packed_ |= 1u << (at / kSide);
   }
 
   // The tile's scores become its weights, and the weights' gradients become the scores'.
@@ -236,7 +241,7 @@ class KeyChunk {
 
 }  // namespace
 
-// A task is kSide positions of [batch, queries].
+// Clears dquery and computes the deltas. A task is kSide positions of [batch, queries].
 TFBS_LOOP void PrepareAttentionGrad(const AttentionGradJob& job, int64_t task, int) {
   const AttentionInputs& in = job.in;
   const int64_t first = task * kSide, end = Min(first + kSide, in.batch * in.query_length);

@@ -1,3 +1,4 @@
+// Makes tiles of scores and multiplies by them, mostly through the tile routine of tile.h.
 #include "cpu/kernels/attention_tiles.h"
 
 #include "cpu/kernels/activation.h"
@@ -71,7 +72,8 @@ TFBS_LOOP void SumSkippingZeros(const WeightedRows& rows) {
 
 TFBS_LOOP bool MayLeak(const ScoreTile& tile, FloatRows keys, int size) {
   if (!tile.masked) return false;
-  Bits carries{};  // into the sign, from an exponent of all ones
+  // NaN and the infinities have an exponent of all ones. Adding one to that carries into the sign.
+  Bits carries{};
   for (int key = 0; key < tile.keys; ++key) {
     for (int i = 0; i < size; i += kLanes) {
       carries |= (Bits(Load(keys.data + key * keys.step + i)) & 0x7F800000) + 0x00800000;

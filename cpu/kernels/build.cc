@@ -1,3 +1,4 @@
+// Fills in the table of kernels for the instruction set that this file is being compiled for.
 #include "cpu/kernels/build.h"
 
 #include "cpu/kernels/tile.h"

@@ -1,4 +1,5 @@
-// One compilation of the kernels, for one instruction set.
+// A Build is the table of all kernels as compiled for one instruction set. The launchers, which are
+// compiled only once, call the kernels through it.
 #ifndef TFBS_CPU_KERNELS_BUILD_H_
 #define TFBS_CPU_KERNELS_BUILD_H_
 
@@ -37,17 +38,18 @@ namespace tfbs::cpu {
 template <class Job>
 using Kernel = void(const Job& job, int64_t task, int worker);
 
-// One row of a build's table of weight formats.
+// The packed product for one weight format, and the sizes that the launcher must plan for.
 struct PanelKernel {
   Kernel<PanelJob>* run;
   Kernel<PanelJob>* pack_image;  // null if it takes no convolutions
   int mr;                        // the most rows of a microkernel
-  int x_words;                   // of a row of packed x, for one tile
-  int x_tiles;                   // packed x is filled out to a multiple of this many
-  int block_rows;                // the most in a row block
+  int x_words;                   // the 32-bit words that a row of packed x takes for one tile
+  int x_tiles;                   // packed x is padded to a multiple of this many tiles
+  int block_rows;                // the most rows in a row block
 };
 
 struct Int8Kernels {
+  // For an x that must be quantised first, and for one that is int8 already.
   PanelKernel float_rows, int8_rows;
 };
 

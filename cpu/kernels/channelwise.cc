@@ -32,7 +32,8 @@ class ChannelwiseTask {
   }
 
  private:
-  // Positions past `count` repeat the last.
+  // Fills the table of what each tap of the next positions reads. Positions past `count` repeat the
+  // last one.
   void FindSources(WindowWalk& walk, int count) {
     const int64_t channels = args_.channels;
     const int64_t image_size = args_.geometry.Volume(&ConvAxis::input) * channels;
@@ -45,21 +46,21 @@ class ChannelwiseTask {
 #pragma GCC unroll 6
         for (int i = 0; i < kPositions; ++i) sources_[tap * kPositions + i] = first + i * step;
       }
-      for (int i = 0; i < kPositions; ++i, walk.Next()) shares_[i] = taps_;
+      for (int i = 0; i < kPositions; ++i, walk.Next()) divisors_[i] = taps_;
       return;
     }
     for (int i = 0; i < kPositions; ++i) {
       const T* const image = args_.x.as<const T>() + walk.image() * image_size;
       const T** const own = sources_ + i;
-      const T* real = zeros;
+      const T* real = zeros;  // what the last tap inside the image reads
       int64_t inside = 0;
       walk.ForTaps([&](int64_t tap, int64_t position) {
         const bool is_inside = position != WindowWalk::kOutside;
         own[tap * kPositions] = is_inside ? real = image + position * channels : zeros;
         inside += is_inside;
       });
-      shares_[i] = kReduction == Reduction::kMean ? args_.skips_padding ? inside : taps_ : 1;
-      // Reading a position twice changes no maximum.
+      divisors_[i] = kReduction == Reduction::kMean ? (args_.skips_padding ? inside : taps_) : 1;
+      // A maximum leaves the padding out by reading a real position again in its place.
       if (kReduction == Reduction::kMax && args_.skips_padding && inside < taps_) {
         for (int64_t tap = 0; tap < taps_; ++tap) {
           if (own[tap * kPositions] == zeros) own[tap * kPositions] = real;
@@ -99,7 +100,8 @@ class ChannelwiseTask {
 #pragma GCC unroll 12
     for (int j = 0; j < kPositions * kVectors; ++j) {
       const int i = j / kVectors, v = j % kVectors;
-      finished[i][v] = kReduction == Reduction::kMean ? results[i][v] / shares_[i] : results[i][v];
+      finished[i][v] =
+          kReduction == Reduction::kMean ? results[i][v] / divisors_[i] : results[i][v];
     }
     const auto write = [&](auto activate) {
       for (int i = 0; i < count; ++i) {
@@ -123,7 +125,7 @@ class ChannelwiseTask {
   const ChannelwiseArgs args_;
   const int64_t taps_;
   const T** const sources_;
-  float shares_[kPositions];  // the number of taps in each mean
+  float divisors_[kPositions];  // the number of taps in each mean
 };
 
 // Sums runs of positions first, since one long sum would lose digits.

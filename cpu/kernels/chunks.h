@@ -1,4 +1,5 @@
-// Cuts the blocks behind a run of outputs into chunks, each one call of the tile routine.
+// Cuts the product on blocks into chunks, each of which is one call of the tile routine.
+// matmul_jobs.h defines spans, and core/layout_plan.h defines lines.
 #ifndef TFBS_CPU_KERNELS_CHUNKS_H_
 #define TFBS_CPU_KERNELS_CHUNKS_H_
 
@@ -25,6 +26,8 @@ struct Chunk {
   Piece pieces[kMaxPieces];
 };
 
+// Gives the chunks of a range of outputs in order. A block that is deeper than max_depth() is cut
+// into several pieces, and a block whose gate is zero is left out.
 class ChunkWalk {
  public:
   // The outputs from `begin`, which starts a span, to `end`.
@@ -89,7 +92,7 @@ class ChunkWalk {
   const int64_t end_;
   int64_t column_, span_begin_, line_;
   int64_t entry_ = -1;  // negative between lines
-  int64_t taken_ = 0;   // inputs of the entry's block
+  int64_t taken_ = 0;   // how many inputs of the entry's block are in earlier pieces
 };
 
 // The weights to fetch during piece i of the chunk before `next`.

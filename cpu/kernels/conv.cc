@@ -1,5 +1,8 @@
-// Convolution and its adjoint. The lanes run along the outputs of a strip, and the tile routine's
-// columns are positions, which it reads from the patch through a table.
+// Convolution and its adjoint, on unpacked filters.
+//
+// A task copies what a box of result positions reads into a patch (patch.h), and multiplies that by
+// each strip of the weights (strips.h). The lanes run along the outputs of a strip, and the tile
+// routine's columns are positions, which it reads from the patch through a table.
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/matrix_view.h"
@@ -9,7 +12,7 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-// Ascending distances into the result.
+// A list of offsets into the result, in ascending order.
 struct Places {
   const int64_t* offsets;
   int64_t count;

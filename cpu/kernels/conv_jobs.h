@@ -7,8 +7,10 @@
 
 namespace tfbs::cpu {
 
-// One axis of the source positions that `count` result positions read. They are one run, or else a
-// run for each tap, if strides or dilations would leave most of the one run unread.
+// One axis of a patch: the source positions that `count` result positions read, each in a slot.
+// Normally the slots are one range of neighbouring positions. If strides or dilations would leave
+// most of that range unread, the axis is `unfolded` instead, into a run of `count` slots for each
+// tap.
 struct PatchAxis {
   PatchAxis() = default;
   TFBS_INLINE PatchAxis(const PhaseAxis& axis, int64_t count, bool unfolded) {

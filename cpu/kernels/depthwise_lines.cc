@@ -30,7 +30,8 @@ class DepthwiseLineTask {
       const int skipped = Min<int64_t>(Max<int64_t>(-walk.start(), 0), kInputs);
       const int64_t inside = Max<int64_t>(args.geometry.axes[2].input - walk.start(), 0);
       const int reached = Min<int64_t>((count - 1) * kStride + kTaps, inside);
-      const uint32_t present = ((1u << reached) - 1) >> skipped << skipped;
+      const uint32_t before_reached = (1u << reached) - 1;
+      const uint32_t present = (before_reached >> skipped) << skipped;  // a bit for each of those
       const float* const image = args.x.as<const float>() + walk.image() * image_size;
       const float** line = lines_;
       walk.ForLines([&](int64_t tap, int64_t position) {
@@ -44,7 +45,11 @@ class DepthwiseLineTask {
           Convolve<is_whole>(channel, lanes, line, present, count, y);
         });
       };
-      present == (1u << kInputs) - 1 ? convolve(std::true_type{}) : convolve(std::false_type{});
+      if (present == (1u << kInputs) - 1) {
+        convolve(std::true_type{});
+      } else {
+        convolve(std::false_type{});
+      }
       if (clamp_.rest != Activation::kNone) ActivateInPlace(clamp_.rest, y, count * channels_);
       first += count;
       for (int i = 0; i < count; ++i) walk.Next();
@@ -52,6 +57,7 @@ class DepthwiseLineTask {
   }
 
  private:
+  // One vector of channels for `count` neighbouring outputs. With kWhole, every input is present.
   template <bool kWhole, class Count>
   void Convolve(int64_t channel, Count lanes, const float* const* end, uint32_t present, int count,
                 float* y) const {
@@ -69,7 +75,7 @@ class DepthwiseLineTask {
       const float* x = line[0] + channel;
 #pragma GCC unroll 32
       for (int input = 0; input < kInputs; ++input) {
-        if (!kWhole && !(present & 1u << input)) continue;
+        if (!kWhole && !(present & (1u << input))) continue;
         const Vec value = Load(x, lanes);
         x += channels;
         asm("" : "+r"(x));  // or each input's offset would take a register

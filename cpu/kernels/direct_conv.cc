@@ -1,8 +1,10 @@
-// A packed float32 convolution that reads the image where it lies, as an indirect product does.
+// A packed float32 convolution that reads the image in place, through a table of pointers, as
+// XNNPACK's indirect GEMM does.
 //
-// With few outputs or few inputs, packing the rows and keeping the sums would take as long as the
-// multiplication. So here a few rows go through a slice of panels that stays in L2, each panel in
-// one call, and the results go from the registers to their place.
+// With few outputs or few inputs, packing the rows and storing partial sums, as PanelProduct does,
+// would take as long as the multiplication. So here a few rows go through a slice of panels that
+// stays in L2. Each panel takes one call of the microkernel, and the results go from the registers
+// straight to the output.
 #include "cpu/kernels/panel_product.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -26,7 +28,8 @@ class DirectConvTask {
     next_x_ = is_gathered_ ? 0 : kDirectRows * stride * channels_ * sizeof(float);
   }
 
-  // Meanwhile it fetches the weights from panel `next` on.
+  // Multiplies some rows by the panels from `begin` to `end`. Meanwhile it prefetches the weights
+  // from panel `next` on, which the next task needs.
   void Run(int64_t first_row, int64_t end_row, int64_t begin, int64_t end, int64_t next) {
     const int64_t count = end_row - first_row, calls = CeilDiv(count, kDirectRows);
     end_column_ = Min(end * kTileSide, job_.outputs);
@@ -34,8 +37,8 @@ class DirectConvTask {
     ahead_step_ = Min<int64_t>(kTileSize * sizeof(float) / calls, 2 * kCacheLineBytes);
     WindowWalk walk(job_.patches.window, first_row);
     for (int64_t call = 0; call < calls; ++call) {
-      // Even shares, since a call with few rows takes nearly as long as a full one.
-      const int rows = count / calls + (call < count % calls);
+      // The rows are spread evenly, since a call with few takes nearly as long as a full one.
+      const int rows = count / calls + (call < count % calls ? 1 : 0);
       FindRows(walk, first_row, rows);
       WithRows<kDirectRows>(rows, first_row, begin, end);
       first_row += rows;
@@ -47,6 +50,7 @@ class DirectConvTask {
     return job_.args.weights.values.as<const float>() + int64_t{job_.starts[panel]} * kTileSize;
   }
 
+  // Points the table at what each tap of the next `count` rows reads.
   TFBS_LOOP void FindRows(WindowWalk& walk, int64_t first, int count) const {
     if (is_gathered_) {
       GatherElements<float>(job_, walk, count, gathered_);
@@ -68,6 +72,7 @@ class DirectConvTask {
     }
   }
 
+  // Turns the number of rows into a constant, and runs the microkernel over the panels.
   template <int kRows>
   void WithRows(int rows, int64_t first_row, int64_t begin, int64_t end) {
     if constexpr (kRows > 1) {
@@ -98,7 +103,7 @@ class DirectConvTask {
     const int32_t* const starts = job_.starts + panel;
     const int64_t tiles = starts[1] - starts[0];
     const bool is_dense = tiles == CeilDiv(job_.x_stride, kTileSide);
-    int count = panel < end;
+    int count = panel < end ? 1 : 0;
     for (; count > 0 && count < kMostJoined && panel + count < end; ++count) {
       bool is_alike = starts[count + 1] - starts[count] == tiles;
       for (int64_t i = 0; is_alike && !is_dense && i < tiles; ++i) {
@@ -109,7 +114,7 @@ class DirectConvTask {
     return count == 3 ? 2 : count;
   }
 
-  // kVectors vectors of outputs, from `column` on.
+  // The microkernel: kRows rows of kVectors vectors of outputs, from `column` on.
   template <int kRows, int kVectors, class Count>
   TFBS_LOOP void Multiply(int64_t first_row, int64_t column, Count lanes) {
     const int64_t panel = column / kTileSide, outputs = job_.outputs;
@@ -118,7 +123,7 @@ class DirectConvTask {
     const float* tile = Tiles(panel) + column % kTileSide;
     // Only the last panel fetches the next rows, which would crowd these out of L1.
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
-    // From one vector of weights to the next. Joined panels are of one length.
+    // The distance between two vectors of weights. Joined panels have equally many tiles.
     const int64_t step = kPanelVectors == 1 ? (end - source) * kTileSize : kLanes;
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4

@@ -1,3 +1,4 @@
+// Applies the dropout mask of core/dropout.h to a vector at a time.
 #ifndef TFBS_CPU_KERNELS_DROPOUT_H_
 #define TFBS_CPU_KERNELS_DROPOUT_H_
 

@@ -1,3 +1,4 @@
+// The epilogue of the product on blocks: adds the bias, applies the activation and rounds.
 #include "cpu/kernels/epilogue.h"
 
 #include "cpu/kernels/activation.h"

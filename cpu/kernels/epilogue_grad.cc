@@ -1,3 +1,5 @@
+// The gradient of a bias and an activation, as one sweep (sweep.h) that writes dz and sums it by
+// feature.
 #include "cpu/kernels/activation.h"
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/sweep.h"

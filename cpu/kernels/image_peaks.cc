@@ -1,4 +1,5 @@
-// The largest magnitude in each part of each image, from which an int8 convolution takes its step.
+// Finds the largest magnitude in each part of each image. An int8 convolution derives the image's
+// scale from those.
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/patch_rows.h"
 

@@ -1,3 +1,7 @@
+// Normalises the weights of each output feature or, given dy, computes the gradient of that.
+//
+// A task owns one strip of outputs, with the lanes along them. It reads the strip's weights twice:
+// first to sum their squares, and then to write the result.
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/matrix_view.h"
 
@@ -35,6 +39,7 @@ void L2Normalize(const L2NormalizeJob& job, int64_t task, int) {
   });
 
   const MatrixView features{0, 1, 0, strip.outputs, 1};
+  // The gradient is (dy - along * w) * scale: the part of dy along w changes only the norm.
   Vec scale[kVectors], dgain[kVectors], along[kVectors];
   if (job.gain) Gather(job.gain, features, floats(scale), 0);
   for (int64_t v = 0; v < vectors; ++v) {

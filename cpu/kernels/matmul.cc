@@ -1,5 +1,8 @@
-// y = activation(x W + bias). The lanes run along the rows of x, which is packed transposed, so any
-// block size fills the vectors and float32 weights are read where they lie.
+// The product on unpacked blocks: y = activation(x W + bias).
+//
+// The lanes run along the rows of x, which is packed transposed. So any block size fills the
+// vectors, and float32 weights are read in place. A few rows would not fill a vector, and go to
+// matmul_gemv.cc instead.
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/chunks.h"
 #include "cpu/kernels/epilogue.h"
@@ -11,6 +14,9 @@ namespace {
 
 // One worker's product of one row block. Packed x is [tiles, inputs, tile_rows], and the sums of a
 // span are [tiles, span, tile_rows]. In a gemv job they are [rows, inputs] and [rows, span].
+//
+// Depths count 32-bit words. With `pairs` a word holds two inputs, so `n >> job.pairs` turns a
+// number of inputs into a number of words.
 class BlockProduct {
  public:
   BlockProduct(const MatmulJob& job, int64_t block, int worker)
@@ -33,7 +39,8 @@ class BlockProduct {
     }
   }
 
-  // Stays a chunk ahead, to fetch its weights meanwhile.
+  // Computes the outputs from `begin` to `end`. The walk stays one chunk ahead, so that the next
+  // chunk's weights are prefetched while this one is multiplied.
   void Run(int64_t begin, int64_t end) const {
     ChunkWalk walk(job_, begin, end);
     Chunk chunks[2];
@@ -151,9 +158,9 @@ class BlockProduct {
 void Matmul(const MatmulJob& job, int64_t task, int worker) {
   const auto [block, begin, end] = job.tasks[task];
   const BlockProduct product(job, block, worker);
-  int64_t& held = *job.held.of(worker);
-  if (held != block) product.Pack();
-  held = block;
+  int64_t& packed_block = *job.packed_block.of(worker);
+  if (packed_block != block) product.Pack();
+  packed_block = block;
   product.Run(begin * job.span, Min(end * job.span, job.lines.outputs));
 }
 

@@ -1,4 +1,5 @@
-// The product of a few rows, which is bound by reading the weights: the lanes run along those.
+// The product on blocks for very few rows of x (a "gemv", after BLAS's matrix-vector product). Its
+// speed is bound by reading the weights, so the lanes run along those.
 #include "cpu/kernels/chunks.h"
 
 namespace tfbs::cpu::TFBS_ISA {

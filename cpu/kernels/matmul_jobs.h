@@ -17,7 +17,8 @@ struct Scratch {
   TFBS_INLINE T* of(int worker) const { return data + worker * stride; }
 };
 
-// BlockLines without its containers, whose inline code must stay out of the kernels.
+// A view of core's BlockLines without std::vector. Kernels must not use the standard library's
+// inline code, because the linker could hand one instruction set's copy to every caller.
 struct Lines {
   struct Entry {
     int32_t source, block;
@@ -28,8 +29,9 @@ struct Lines {
   const Entry* entries;
 };
 
-// The product on blocks. Each row block is multiplied by every line. A span is some outputs, whose
-// sums are finished and written together; the spans are the columns of the tasks.
+// The product on blocks. Each row block of x is multiplied by every line of the weights. A span is
+// a range of outputs whose sums are finished and written together. Spans are what RowTasks calls
+// columns.
 struct MatmulJob {
   // The most inputs and outputs in one call of the tile routine: its operands then stay near L1.
   static constexpr int64_t kMaxDepth = 128, kMaxSpan = 128;
@@ -44,11 +46,12 @@ struct MatmulJob {
   int64_t span;
   RowTasks tasks;
   Scratch<float> x, sums, weights;
-  Scratch<int64_t> held;  // which row block the worker has packed
+  Scratch<int64_t> packed_block;  // which row block the worker has packed
 };
 
-// One pass over `rows` rows. All workers first pack `a`, in pieces of up to kPiece rows of a block.
-// A task then packs one strip of b, and multiplies it by a share of the blocks of its column.
+// One pass of the sampled product a^T b, over `rows` rows. All workers first pack `a`, in pieces of
+// up to kPiece rows of a block. A task then packs one strip of b, and multiplies it by a share of
+// the blocks of its column.
 struct SampledMatmulJob {
   static constexpr int64_t kPiece = 32;
   static constexpr int64_t kPackRows = 32;  // of a packing task

@@ -1,3 +1,4 @@
+// Gather and Scatter, with a fast path for views whose rows are contiguous.
 #include "cpu/kernels/matrix_view.h"
 
 #include "cpu/kernels/pack.h"
@@ -7,7 +8,7 @@ namespace {
 
 bool HasWholeRows(const MatrixView& view) { return !view.lanes.list && view.lane_step == 1; }
 
-// `count` elements from `first` of the row that starts at `row`.
+// Loads lanes `first` to `first + count` of a row one by one, since they are not neighbours.
 template <class T>
 TFBS_INLINE Vec LoadApart(const T* row, const MatrixView& view, int64_t first, int count) {
   T values[kLanes] = {};

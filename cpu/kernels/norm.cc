@@ -13,6 +13,7 @@ namespace {
 TFBS_INLINE Bits EncodeFloat8(Vec v) {
   const Vec magnitude = Min(Splat(448), Abs(v));
   const Bits bits = Bits(magnitude);
+  // Changes the exponent's bias from 127 to 7, and rounds off 20 bits, with ties to even.
   const Bits normal = (bits - ((127 - 7) << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20;
   // Beside 2^14, float32 has the spacing of the float8 subnormals.
   const Bits finite = magnitude < 0x1p-6f ? Bits(magnitude + 0x1p14f) : normal;
@@ -25,11 +26,14 @@ TFBS_INLINE Bits EncodeInt8(Vec v) { return Bits(v + 0x1.8p23f); }
 // Magnitudes order as their bits do, and NaN is then the largest.
 TFBS_INLINE Vec Larger(Vec a, Vec b) { return Vec(Max(Ints(a), Ints(b))); }
 
+// Combines the results of a Reduce: the first kSums of them are sums, and the rest are maxima.
 template <int kSums>
 struct SumsThenLargest {
   Vec operator()(int k, Vec a, Vec b) const { return k < kSums ? a + b : Larger(a, b); }
 };
 
+// total = dropout(x + bias) + residual. Throughout this file, T is the element type of the data and
+// U that of the total.
 template <class T, class U, class Tile>
 TFBS_LOOP void WriteTotal(const NormJob& job, const Tile tile) {
   const T* x = job.args.x.as<const T>();
@@ -184,8 +188,9 @@ void NormTile(const NormJob& job, Tile tile) {
   if (args.total) WriteTotal<T, U>(job, tile);
   const U* source = args.total ? args.total.as<const U>() : args.x.as<const U>();
   if constexpr (std::is_same_v<Tile, RowTile>) {
-    if (const int done =
-            sizeof(T) == 2 && IsPlain(job, tile) ? NormalisePlainRows<T>(job, tile) : 0) {
+    // The fast path may stop early, and leaves the remaining rows to the general one.
+    const int done = sizeof(T) == 2 && IsPlain(job, tile) ? NormalisePlainRows<T>(job, tile) : 0;
+    if (done != 0) {
       if (done == tile.rows) return;
       tile.rows -= done, tile.first_statistic += done, tile.offset += done * tile.width;
     }

@@ -18,8 +18,8 @@ void WithNormTypes(DType data, DType total, Visit visit) {
   WithType(data, [&](auto type) { total == data ? visit(type, type) : visit(type, float{}); });
 }
 
-// A row's normalised value is (x - mean) * rstd + shift. The shift is what a float32 mean is too
-// coarse to say, which matters once it is large beside the spread.
+// A row's normalised value is (x - mean) * rstd + shift. The shift corrects for the rounding of the
+// mean to float32, which matters once the mean is large beside the spread.
 struct RowStatistics {
   template <class Row>
   auto Normalizer(Row row) const {
@@ -29,8 +29,8 @@ struct RowStatistics {
   PerRow mean, rstd, shift;
 };
 
-// The means of x, less its centre with kCentred, and of the square of that. The first sweep
-// also fetches the output.
+// For each row, the means of d and of d^2, where d is x or, with kCentred, x - centre. The
+// uncentred sweep comes first, so it also prefetches the output.
 template <bool kCentred, class Tile, class U, class T = U>
 TFBS_LOOP void Moments(const Tile tile, const U* x, const PerRow* centre, PerRow (&moments)[2],
                        const T* output = nullptr) {

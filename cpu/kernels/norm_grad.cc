@@ -9,6 +9,8 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
+// Reads the saved statistics. The shift was not saved, so it is computed again for the rows whose
+// mean is larger than their spread.
 template <class U, class Tile>
 void RecoverStatistics(const NormGradArgs& args, const Tile& tile, RowStatistics& statistics) {
   const int vectors = tile.vectors();

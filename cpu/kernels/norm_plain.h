@@ -1,5 +1,6 @@
-// Plain 16-bit LayerNorm. Its bytes are so few that a sweep's tests and prefetches for each vector
-// would set the pace, so it goes a cache line at a time, and converts each element once.
+// A fast path for 16-bit layer norm with no fused stages. So few bytes move that the branches and
+// prefetches which sweep.h makes for each vector would set the pace. This goes a cache line at a
+// time instead, and converts each element only once.
 #ifndef TFBS_CPU_KERNELS_NORM_PLAIN_H_
 #define TFBS_CPU_KERNELS_NORM_PLAIN_H_
 
@@ -8,7 +9,7 @@
 namespace tfbs::cpu::TFBS_ISA {
 
 constexpr int kCacheLineElements = 32;
-constexpr int kPlainWidth = 4096;  // the most: a float32 row then fills half of L1
+constexpr int kPlainWidth = 4096;  // the widest row: as float32 it fills half of L1
 
 TFBS_INLINE bool IsPlain(const NormJob& job, const RowTile& tile) {
   const NormArgs& args = job.args;

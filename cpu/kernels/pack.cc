@@ -1,3 +1,4 @@
+// The copies that pack.h declares. Those of columns transpose a square of vectors at a time.
 #include "cpu/kernels/pack.h"
 
 namespace tfbs::cpu::TFBS_ISA {

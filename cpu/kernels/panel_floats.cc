@@ -1,11 +1,13 @@
-// Panels of float32, float16 and bfloat16, packed or in a plain matrix.
+// The weight format (see panel_product.h) for float32, float16 and bfloat16. The weights are either
+// packed tiles or, in a grouped product, a plain matrix.
 #include "cpu/kernels/panel_product.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
+// The operands of MultiplyWords, for weights of type T.
 template <class T>
-struct FloatStep {
+struct FloatOperands {
   using Sum = Vec;
   using Element = T;
   static constexpr int kWords = kTileSide, kSourceBytes = kTileSize * sizeof(T);
@@ -61,6 +63,8 @@ struct Floats {
     }
   }
 
+  // Copies a chunk as float32 tiles. A plain matrix (no job.starts) always needs that. Packed
+  // 16-bit weights are converted only if several calls of the microkernel will read them.
   TFBS_LOOP static bool Stage(const PanelJob& job, const RowBlock& block, const PanelChunk& chunk,
                               void* staged) {
     const Weights& weights = job.args.weights;
@@ -90,10 +94,10 @@ struct Floats {
   }
 
   template <int kRows, int kPanels>
-  static void Multiply(const PanelJob& job, const Micro& m) {
-    if constexpr (kPanels > 1) return MultiplyWords<FloatStep<float>, kRows, kPanels>(m);
+  static void Multiply(const PanelJob& job, const MicrokernelArgs& m) {
+    if constexpr (kPanels > 1) return MultiplyWords<FloatOperands<float>, kRows, kPanels>(m);
     WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype,
-             [&](auto type) { MultiplyWords<FloatStep<decltype(type)>, kRows, 1>(m); });
+             [&](auto type) { MultiplyWords<FloatOperands<decltype(type)>, kRows, 1>(m); });
   }
 };
 

@@ -1,15 +1,16 @@
-// Panels of int8. Builds that differ only in their dot product compile this file alone.
-#include "cpu/kernels/int8_runs.h"
+// Chooses this build's int8 weight formats. A build that differs from another only in its
+// instruction for dot products compiles this file alone.
+#include "cpu/kernels/int8_groups.h"
 
 #if defined(__AVX2__) && !defined(TFBS_HAS_DOT4)
 #include "cpu/kernels/int8_quads.h"
-#define TFBS_FOR_FLOAT_ROWS Quads
+#define TFBS_FOR_FLOAT_ROWS QuadInt8
 #else
-#define TFBS_FOR_FLOAT_ROWS Runs8
+#define TFBS_FOR_FLOAT_ROWS GroupedInt8
 #endif
 
 namespace tfbs::cpu::TFBS_ISA {
 
-const Int8Kernels kInt8Panels = {KernelOf<TFBS_FOR_FLOAT_ROWS>(), KernelOf<Runs8>()};
+const Int8Kernels kInt8Panels = {KernelOf<TFBS_FOR_FLOAT_ROWS>(), KernelOf<GroupedInt8>()};
 
 }  // namespace tfbs::cpu::TFBS_ISA

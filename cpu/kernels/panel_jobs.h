@@ -10,7 +10,7 @@ namespace tfbs::cpu {
 struct RowBlock {
   int64_t first_row, rows;
   int64_t inputs;
-  int64_t x, weights, bias;  // offsets in elements; that of the bias is also that of the scales
+  int64_t x, weights, bias;  // offsets in elements; `bias` also serves the weights' scales
 };
 
 // Some rows of x that a weight format packs, for one call of its microkernel.
@@ -21,10 +21,10 @@ struct XRows {
   int count;
   bool transposed;
   // The rest is for int8.
-  const float* given_steps;  // if x is int8 already
-  float least_peak;          // a row is quantised as if it held this too
-  float* steps;
-  float* scratch;  // for one or two rows, as float32
+  const float* given_scales;  // each row's scale, if x is int8 already
+  float least_peak;           // a row is quantised as if its largest magnitude were at least this
+  float* scales;              // gets each row's scale
+  float* scratch;             // for one or two rows, as float32
 };
 
 // Where the rows of a convolution come from.
@@ -42,15 +42,16 @@ struct Patches {
   // For kTiles, unless x and the weights are float32. Each image is packed by `parts` tasks.
   int64_t parts;
   uint32_t* words;  // [images, pairs of positions, tiles, 2, words]
-  float* peaks;     // for int8, [images, parts]
-  float* steps;     // for int8, [images]
+  float* peaks;     // for int8, the largest magnitudes: [images, parts]
+  float* scales;    // for int8, the scale of each image
 };
 
-// The panels are the columns of the tasks.
+// The product by panels. Each panel is one of the columns that RowTasks shares out.
 struct PanelJob {
   // A chunk is some tiles of one panel, which stay in L1 while all of a block's rows meet them.
   static constexpr int kChunkBytes = 16 << 10;
-  // The panels whose first chunks are done before their second, so that x is found in L2.
+  // A span is this many panels. All their first chunks are done before any second one, so that the
+  // part of x which those read is still in L2.
   static constexpr int kSpan = 16;
 
   MatmulArgs args;
@@ -64,10 +65,10 @@ struct PanelJob {
   const RowBlock* blocks;
   RowTasks tasks;
   Scratch<uint32_t> x;
-  Scratch<float> row;     // one or two of x, as float32 on their way to int8
-  Scratch<float> steps;   // of the rows of the block
-  Scratch<float> sums;    // [kSpan, rows, kTileSide]
-  Scratch<int64_t> held;  // which row block the worker has packed
+  Scratch<float> row;             // one or two rows of x, as float32 on their way to int8
+  Scratch<float> x_scales;        // for int8, the scale of each row of the row block
+  Scratch<float> sums;            // [kSpan, rows, kTileSide]
+  Scratch<int64_t> packed_block;  // which row block the worker has packed
 };
 
 // A task is some rows, with a slice of the panels.

@@ -1,3 +1,5 @@
+// Fills a patch from an image, and finds where positions and taps lie in it. Arrays of four axes
+// start with the batch, so spatial axis d is their axis d + 1.
 #include "cpu/kernels/patch.h"
 
 #include "cpu/kernels/matrix_view.h"

@@ -10,7 +10,7 @@ namespace tfbs::cpu::TFBS_ISA {
 // The larger of two magnitudes. As integers, NaN is the largest.
 TFBS_INLINE Vec LargerMagnitude(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
 
-// Packs some positions of one image, two at a time, with the step that suits the whole image.
+// Packs some positions of one image, two at a time. In int8 the whole image has one scale.
 template <class Format>
 void PackImage(const PanelJob& job, int64_t task, int worker) {
   const Patches& patches = job.patches;
@@ -21,9 +21,9 @@ void PackImage(const PanelJob& job, int64_t task, int worker) {
   for (int64_t i = 0; patches.peaks && i < patches.parts; ++i) {
     peak = LargerMagnitude(peak, Splat(patches.peaks[image * patches.parts + i]));
   }
-  float steps[2] = {};
+  float scales[2] = {};
   XRows rows{job.args.x, 0,       channels, channels, 0,
-             false,      nullptr, peak[0],  steps,    job.row.of(worker)};
+             false,      nullptr, peak[0],  scales,   job.row.of(worker)};
   const int64_t pairs = CeilDiv(positions, 2),
                 pair_words = 2 * channels / kTileSide * Format::kWords;
   for (int64_t pair = pairs * part / patches.parts; pair < pairs * (part + 1) / patches.parts;
@@ -31,11 +31,12 @@ void PackImage(const PanelJob& job, int64_t task, int worker) {
     rows.start = (image * positions + 2 * pair) * channels;
     rows.count = Min<int64_t>(2, positions - 2 * pair);
     Format::PackX(rows, 2, patches.words + (image * pairs + pair) * pair_words);
-    if (pair == 0 && patches.steps) patches.steps[image] = steps[0];
+    if (pair == 0 && patches.scales) patches.scales[image] = scales[0];
   }
 }
 
-// In vectors, which a copy of a fixed size is not sure to become. Null stands for zeros.
+// Copies kWords words, or writes zeros if `from` is null. It uses vectors explicitly, because the
+// compiler does not always do so for a memcpy of a fixed size.
 template <int kWords>
 TFBS_INLINE void CopyWords(const uint32_t* from, uint32_t* to) {
   constexpr int kPiece = kWords % kLanes ? kWords : kLanes;
@@ -52,10 +53,12 @@ TFBS_INLINE void CopyWords(const uint32_t* from, uint32_t* to) {
 // Writes the next `count` rows as Format::PackX would, by copying the tiles of the packed images.
 template <int kWords>
 TFBS_LOOP void GatherTiles(const PanelJob& job, WindowWalk& given, int count, int height,
-                           float* steps, uint32_t* to) {
+                           float* scales, uint32_t* to) {
   const Patches& patches = job.patches;
   const int64_t tiles = patches.window.channels / kTileSide;
-  // float32 is packed as it lies, a position at a time.
+  // PackImage interleaves the positions in pairs. float32 needs no packing, and is read from x a
+  // position at a time. So `position >> pairing` is the pair, and `position & pairing` the place in
+  // it.
   const int pairing = patches.words ? 1 : 0, together = 1 << pairing;
   const uint32_t* const words = patches.words ? patches.words : job.args.x.as<const uint32_t>();
   const int64_t image_words =
@@ -64,7 +67,7 @@ TFBS_LOOP void GatherTiles(const PanelJob& job, WindowWalk& given, int count, in
   WindowWalk walk = given;
   for (int row = 0; row < height; ++row) {
     const uint32_t* const image = words + walk.image() * image_words;
-    if (row < count && patches.steps) steps[row] = patches.steps[walk.image()];
+    if (row < count && patches.scales) scales[row] = patches.scales[walk.image()];
     uint32_t* at = to + row * kWords;
     walk.ForTaps([&](int64_t, int64_t position) {
       const uint32_t* from =
@@ -76,7 +79,7 @@ TFBS_LOOP void GatherTiles(const PanelJob& job, WindowWalk& given, int count, in
         CopyWords<kWords>(from, at);
       }
     });
-    // A row that only fills the microkernel repeats the last.
+    // Where the microkernel is higher than the rows that are left, the last row is repeated.
     if (row + 1 < count || row + 1 == height) walk.Next();
   }
   given = walk;

@@ -1,4 +1,4 @@
-// How both kinds of product are cut into tasks.
+// How the product on blocks and the product by panels are cut into tasks.
 #ifndef TFBS_CPU_KERNELS_ROW_TASKS_H_
 #define TFBS_CPU_KERNELS_ROW_TASKS_H_
 

@@ -1,4 +1,7 @@
-// The layout's blocks of a^T b. The lanes run along the columns of a block.
+// The sampled product: only the layout's blocks of a^T b, as the gradient of the weights needs.
+//
+// A block's rows are cut into pieces and its columns into strips (see SampledMatmulJob). The lanes
+// run along a strip's columns.
 #include "cpu/kernels/build.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/tile.h"
@@ -8,6 +11,7 @@ namespace {
 
 using Sampled = SampledMatmulJob;
 
+// The rows of this pass in words. With `pairs` two rows share a word, and an odd one is padded.
 int64_t PackedDepth(const Sampled& job) { return (job.rows + job.pairs) >> job.pairs; }
 
 float* PackedPiece(const Sampled& job, int64_t block_row, int64_t piece) {

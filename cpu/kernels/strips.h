@@ -1,4 +1,5 @@
-// Block layouts and channel groups in one form, for the kernels that take either.
+// Block layouts and channel groups in one form, for the kernels that take either. A strip is up to
+// 32 outputs, and a piece is a small dense matrix of weights from up to 32 inputs to one strip.
 #ifndef TFBS_CPU_KERNELS_STRIPS_H_
 #define TFBS_CPU_KERNELS_STRIPS_H_
 

@@ -1,8 +1,16 @@
-// Sweeps over a tile of rows. A kernel states each sweep once, and the tile decides which way the
-// lanes run: along a row where it is contiguous (RowTile), and across rows otherwise (StridedTile).
+// Sweeps, which the norms are made of: passes over a tile, a few rows that stay in the cache.
 //
-// A sweep takes `prepare(row)`, which reads per-row values with row(array) and returns the body.
-// The body is called with a Place for each vector.
+// A kernel states each sweep once, and the tile decides which way the lanes run: along a row where
+// it is contiguous (RowTile), and across rows otherwise (StridedTile). Map is a sweep that writes
+// elements, and Reduce is one that gives values for each row.
+//
+// Both take a function `prepare(row)`. It reads the per-row values that it needs with
+// `row(values)`, and returns the body of the sweep. The body is then called with a Place for each
+// vector. This scales each row of x by its own factor:
+//
+//   tile.Map([&](auto row) {
+//     return [=, factor = row(factors)](auto at) { at.Set(y, at.Get(x) * factor); };
+//   });
 #ifndef TFBS_CPU_KERNELS_SWEEP_H_
 #define TFBS_CPU_KERNELS_SWEEP_H_
 
@@ -40,6 +48,7 @@ struct FeatureSums {
   float* rows[Partials::kMaxSums] = {};
 };
 
+// One vector's place in a tile, through which a sweep's body reads and writes tensors.
 template <class Count, bool kStrided>
 struct Place {
   template <class T>
@@ -63,7 +72,9 @@ struct Place {
   Vec Parameter(const float* parameter) const {
     return kStrided ? Splat(parameter[feature]) : Load(parameter + feature, count);
   }
+  // Zeroes the lanes that lie past the end.
   Vec Valid(Vec v) const { return Keep(v, count); }
+  // Adds to per-feature sum k, such as a parameter's gradient, if that sum is wanted.
   void AddToFeature(int k, Vec v) const {
     if (TFBS_RARELY(!sums.rows[k])) return;
     if (kStrided) {

@@ -30,7 +30,7 @@ struct Partials {
 struct StageParameterJob {
   Input from;
   float offset;
-  bool invert;  // gives the reciprocal, and 0 for 0
+  bool invert;  // gives the reciprocal of that
   int64_t size;
   float* to;
 };

@@ -1,8 +1,10 @@
+// The tile routine's microkernel, and the choice among its compiled shapes.
 #include "cpu/kernels/tile.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
+// How the scalars of neighbouring columns lie: side by side, at a stride, or at listed offsets.
 enum class Spacing { kAdjacent, kStrided, kListed };
 
 template <bool kPairs>
@@ -60,6 +62,7 @@ TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
   for (int i = 0; i < kColumns * kVectors; ++i) Store(at(i), sums[i]);
 }
 
+// Does the columns from `first` on, kColumns at a time, and those left over in halves of that.
 template <bool kPairs, Spacing kSpacing, int kVectors, int kColumns>
 void MultiplyFrom(const TileProduct& p, int64_t first) {
   for (; first + kColumns <= p.columns; first += kColumns) {

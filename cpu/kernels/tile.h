@@ -1,5 +1,9 @@
-// The tile routine, which does the multiplying for every op. One operand is read in vectors and the
-// other an element at a time, with any strides, so it can be used where it lies, transposed or not.
+// The tile routine: the small matrix product behind the ops on unpacked weights (matmul,
+// sampled_matmul, the convolutions and their gradients) and behind attention. Packed and grouped
+// products have microkernels of their own; see panel_product.h.
+//
+// One operand is read in vectors. The other is read an element at a time with any strides, so it
+// can be used in place, transposed or not.
 #ifndef TFBS_CPU_KERNELS_TILE_H_
 #define TFBS_CPU_KERNELS_TILE_H_
 
@@ -24,8 +28,8 @@ struct Term {
 
 // For column < columns and lane < lanes, rounded up to whole vectors:
 //   sums[column * sums_step + lane] (+)= the sum over the terms, and over k < depth, of
-//       vectors[vector_offset + k * vector_step + lane] * scalars[k * scalar_step + column *
-//       column_step]
+//       vectors[vector_offset + k * vector_step + lane]
+//       * scalars[k * scalar_step + column * column_step]
 // The bits of a sum depend on its terms alone, not on its place in the tile.
 struct TileProduct {
   const Term* terms;

@@ -1,3 +1,4 @@
+// Moves the window of a convolution or a pooling over a batch of images.
 #ifndef TFBS_CPU_KERNELS_WINDOW_WALK_H_
 #define TFBS_CPU_KERNELS_WINDOW_WALK_H_
 

@@ -1,4 +1,5 @@
-// Attention. Whatever shapes a sum depends on the problem alone, never on the number of threads.
+// Cuts attention and its gradient into tasks. Whatever affects the order of a sum is chosen from
+// the problem alone, never from the number of threads, so that the results do not depend on that.
 #include "core/mask_plan.h"
 #include "cpu/launch/launchers.h"
 
@@ -12,7 +13,7 @@ constexpr int64_t kEnoughTasks = 32;
 constexpr int kGemvRows = 4;
 
 // The largest divisor of `number` that is at most `limit`, or 1.
-int Divisor(int number, int limit) {
+int LargestDivisor(int number, int limit) {
   int divisor = std::clamp(limit, 1, number);
   while (number % divisor != 0) --divisor;
   return divisor;
@@ -25,7 +26,7 @@ int64_t KeysInReach(const AttentionShared& job, int queries) {
 
 // How many heads have their queries in one query tile of the forward pass.
 int TileHeads(const AttentionInputs& in) {
-  return Divisor(in.heads / in.key_heads, kSide / std::max(in.query_length, 1));
+  return LargestDivisor(in.heads / in.key_heads, kSide / std::max(in.query_length, 1));
 }
 
 struct SummaryJob {
@@ -46,7 +47,8 @@ void PrepareTileRow(const DynamicMask& mask, int64_t task, int) {
   for (int tile = 0; tile < mask.key_tiles(); ++tile) mask.Prepare(plane, row, tile);
 }
 
-void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
+// Sets what both passes share, summarises the keys' padding and segments, and packs a tensor mask.
+void PrepareSharedJob(const AttentionInputs& in, AttentionShared& job, Context& context) {
   job.in = in;
   job.mask = in.mask->program();
   job.key_step = RoundUp(in.key_size, context.build.lanes);
@@ -67,8 +69,34 @@ void Begin(const AttentionInputs& in, AttentionShared& job, Context& context) {
               context.Workers(16.0 * (dynamic.num_words() + dynamic.num_tiles())));
 }
 
-// As many workers as the products pay for, and as have room for scratch within the size of the op's
-// tensors. The gradient has each of those twice, and over twice the products.
+// Chooses how many heads and queries a task of the forward pass takes, and into how many shares its
+// keys are split. Gives the number of tasks.
+int64_t CutForwardPass(AttentionJob& job) {
+  const AttentionInputs& in = job.in;
+  job.tile_heads = job.block_heads = TileHeads(in);
+  job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
+  const auto blocks = [&] {
+    return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
+  };
+  if (in.query_length <= kSide) {
+    // Decoding is bound by memory, and the heads of a key lie side by side in it.
+    const int tile_rows = job.tile_heads * in.query_length;
+    const int most = (job.is_gemv ? AttentionJob::kMaxRows : 2 * kSide) / tile_rows;
+    job.block_heads *= LargestDivisor(in.heads / job.tile_heads, most);
+  }
+  while (job.block_queries > 2 * kSide && blocks() < kEnoughTasks) {
+    job.block_queries = RoundUp(job.block_queries / 2, kSide);
+  }
+  // A share is long enough that its partial sums are small beside its keys.
+  const int64_t rows_per_key_head = int64_t{in.heads} * in.query_length / in.key_heads;
+  const int64_t share = std::max<int64_t>(256, 8 * rows_per_key_head);
+  job.splits = std::clamp<int64_t>(KeysInReach(job, job.block_queries) / share, 1,
+                                   CeilDiv(kEnoughTasks, blocks()));
+  return blocks() * job.splits;
+}
+
+// As many workers as the work is worth, and whose scratch fits within the size of the op's tensors.
+// `passes` is 1, or 2 for the gradient, which has twice the tensors and over twice the products.
 int AttentionWorkers(const Context& context, const AttentionShared& job, int passes,
                      int64_t scratch_floats) {
   const AttentionInputs& in = job.in;
@@ -106,28 +134,11 @@ void Launch(const AttentionArgs& args, Context& context) {
   const int64_t rows = in.batch * in.heads * in.query_length;
   if (rows == 0) return;
   AttentionJob job{};
-  Begin(in, job, context);
+  PrepareSharedJob(in, job, context);
   job.output = args.output;
   job.logsumexp = args.logsumexp.as<float>();
 
-  job.tile_heads = job.block_heads = TileHeads(in);
-  job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
-  const auto blocks = [&] {
-    return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
-  };
-  if (in.query_length <= kSide) {
-    // Decoding is bound by memory, and the heads of a key lie side by side in it.
-    const int tile_rows = job.tile_heads * in.query_length;
-    const int most = (job.is_gemv ? AttentionJob::kMaxRows : 2 * kSide) / tile_rows;
-    job.block_heads *= Divisor(in.heads / job.tile_heads, most);
-  }
-  while (job.block_queries > 2 * kSide && blocks() < kEnoughTasks) {
-    job.block_queries = RoundUp(job.block_queries / 2, kSide);
-  }
-  // A share is long enough that its partial sums are small beside its keys.
-  const int64_t share = std::max<int64_t>(256, 8 * (rows / in.batch / in.key_heads));
-  job.splits = std::clamp<int64_t>(KeysInReach(job, job.block_queries) / share, 1,
-                                   CeilDiv(kEnoughTasks, blocks()));
+  const int64_t tasks = CutForwardPass(job);
   if (job.splits > 1) {
     job.partials = context.workspace.Take<float>(rows * job.splits * (2 + in.value_size));
   }
@@ -139,14 +150,14 @@ void Launch(const AttentionArgs& args, Context& context) {
   job.sums = context.TakeScratch<float>(workers, block_rows * job.value_step);
   job.keys = context.TakeScratch<float>(workers, job.chunk * job.key_step);
   job.values = context.TakeScratch<float>(workers, job.chunk * job.value_step);
-  context.Run(context.build.Attention, job, blocks() * job.splits, workers);
+  context.Run(context.build.Attention, job, tasks, workers);
   if (job.splits > 1) context.Run(context.build.MergeAttention, job, rows, workers);
 }
 
 void Launch(const AttentionGradArgs& args, Context& context) {
   const AttentionInputs& in = args.inputs;
   AttentionGradJob job{};
-  Begin(in, job, context);
+  PrepareSharedJob(in, job, context);
   job.doutput = args.doutput, job.output = args.output;
   job.logsumexp = args.logsumexp.as<const float>();
   job.dlogsumexp = args.dlogsumexp.as<const float>();

@@ -1,4 +1,5 @@
-// The ops on block-sparse weights.
+// Cuts the ops on unpacked block-sparse weights into tasks: matmul, sampled_matmul and
+// l2_normalize.
 #include <cstddef>
 
 #include "core/connections.h"
@@ -9,7 +10,7 @@
 namespace tfbs::cpu {
 namespace {
 
-// Half of a common L2 cache.
+// This many floats fill half of a common L2 cache.
 constexpr int64_t kCachedFloats = 128 << 10;
 
 Lines View(const BlockLines& lines) {
@@ -52,14 +53,18 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   const Build& build =
       pairs ? context.build : BuildForLanes(context.build, job.is_gemv ? contiguous : args.rows);
   job.pairs = pairs;
-  job.staged = !job.is_gemv && (pairs ? !args.weights.transpose
-                                      : args.weights.gate || args.x.dtype != DType::kFloat32);
+  // The tile routine reads float32 weights in place unless they are gated. It reads bfloat16 pairs
+  // in place only if the weights are transposed, since a pair's two inputs are neighbours only
+  // then.
+  const bool needs_copy =
+      pairs ? !args.weights.transpose : args.weights.gate || args.x.dtype != DType::kFloat32;
+  job.staged = !job.is_gemv && needs_copy;
 
-  // Whole lines, enough of them to write a few cache lines of each row.
+  // A span of narrow blocks is several whole lines, enough to write a few cache lines of each row.
   job.span = lines.out_block < 64 ? 64 / lines.out_block * lines.out_block
                                   : std::min(lines.out_block, MatmulJob::kMaxSpan);
   job.span = std::min(job.span, lines.outputs);
-  const int64_t words = lines.inputs >> pairs;
+  const int64_t words = pairs ? lines.inputs / 2 : lines.inputs;  // of a packed row
   job.tile_rows = job.block_rows = args.rows;
   if (!job.is_gemv) {
     // A row block of several tiles reads and stages each weight once for all of them.
@@ -80,7 +85,7 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   job.x = context.TakeScratch<float>(workers, packed);
   job.sums = context.TakeScratch<float>(workers, sums);
   job.weights = context.TakeScratch<float>(workers, staged);
-  job.held = context.TakeHeldBlocks(workers);
+  job.packed_block = context.TakePackedBlockIndices(workers);
   if (context.sizing()) return;
   job.tasks =
       CutRowBlocks(CeilDiv(args.rows, job.block_rows), CeilDiv(lines.outputs, job.span), workers);
@@ -102,12 +107,15 @@ void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   job.strips = CeilDiv(lines.out_block, build.tile_lanes);
   job.strip = RoundUp(CeilDiv(lines.out_block, job.strips), build.lanes);
 
-  // A pass is long enough to make light of rereading the blocks' sums. 16-bit blocks cannot carry
-  // those themselves, and one pass over everything may then take less room than a float32 copy.
+  // The rows are taken in passes, each long enough that reading the blocks' sums again costs
+  // little. float32 blocks carry those sums from pass to pass themselves. 16-bit blocks need a
+  // float32 copy for that, so a single pass over all rows is used wherever it takes less room than
+  // the copy.
   const int64_t row_floats = CeilDiv(lines.inputs, lines.in_block) * job.pieces * job.piece;
-  const auto depth = [&](int64_t rows) { return (rows + job.pairs) >> job.pairs; };
-  int64_t pass_rows = std::clamp<int64_t>(kCachedFloats / row_floats / 256, 1, 4) * 256
-                      << job.pairs;
+  // With pairs, two rows share a word. Shifting rounds down also where `rows` is negative.
+  const auto depth = [&](int64_t rows) { return job.pairs ? (rows + 1) >> 1 : rows; };
+  const int64_t pass_depth = std::clamp<int64_t>(kCachedFloats / row_floats / 256, 1, 4) * 256;
+  int64_t pass_rows = job.pairs ? 2 * pass_depth : pass_depth;
   const int64_t copy = size == 4 ? 0 : NumWeights({&plan, nullptr});
   if (depth(args.rows - pass_rows) * (row_floats + job.strip) <= copy) pass_rows = args.rows;
   job.packed_a = context.workspace.Take<float>(depth(pass_rows) * row_floats);

@@ -1,10 +1,11 @@
-// Depthwise convolution and pooling.
+// Cuts depthwise convolution and pooling into tasks, and chooses their kernel.
 #include "cpu/launch/launchers.h"
 #include "cpu/launch/window.h"
 
 namespace tfbs::cpu {
 namespace {
 
+// Whether the faster kernel of depthwise_lines.cc takes these filters.
 bool SuitsLines(const ChannelwiseArgs& args) {
   const ConvAxis& axis = args.geometry.axes[2];
   return args.filters.dtype == DType::kFloat32 && axis.dilation == 1 && axis.stride <= 2 &&

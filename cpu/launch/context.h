@@ -1,3 +1,4 @@
+// What every launcher uses to take workspace, to choose a number of workers and to run tasks.
 #ifndef TFBS_CPU_LAUNCH_CONTEXT_H_
 #define TFBS_CPU_LAUNCH_CONTEXT_H_
 
@@ -13,8 +14,10 @@ namespace tfbs::cpu {
 // With this many tasks each, workers end close together whatever the tasks' lengths.
 inline constexpr int64_t kTasksPerWorker = 8;
 
+// Each row block is one task, except the last few. Those are cut into parts, so that no worker is
+// left with a long task while the others are idle.
 inline RowTasks CutRowBlocks(int64_t blocks, int64_t columns, int workers) {
-  const int64_t cut = workers == 1 ? 0 : blocks < workers ? blocks : workers - 1;
+  const int64_t cut = std::min<int64_t>(blocks, workers - 1);
   const int64_t parts = CeilDiv(kTasksPerWorker * workers, std::max<int64_t>(cut, 1));
   return {blocks, columns, blocks - cut, std::min(columns, parts)};
 }
@@ -38,7 +41,7 @@ struct Context {
   }
 
   // For each worker, the row block that it has packed: none so far.
-  Scratch<int64_t> TakeHeldBlocks(int workers) {
+  Scratch<int64_t> TakePackedBlockIndices(int workers) {
     const Scratch<int64_t> held = TakeScratch<int64_t>(workers, 1);
     for (int worker = 0; team && worker < workers; ++worker) *held.of(worker) = -1;
     return held;

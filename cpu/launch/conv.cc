@@ -1,4 +1,4 @@
-// Convolution, its adjoint and its filter gradient.
+// Cuts a convolution on unpacked filters, its adjoint and its filter gradient into tasks.
 #include <numeric>
 
 #include "cpu/builds.h"
@@ -13,7 +13,7 @@ constexpr double kCachedPatch = 112 << 10;
 // A box of fewer positions spends too long on staging the weights, whatever it saves in the cache.
 constexpr int64_t kFewPositions = 96;
 
-// What both launchers work out first.
+// Cuts the result positions into boxes (see conv_jobs.h) whose patches fit the cache.
 class ConvCut {
  public:
   ConvCut(const ConvGeometry& geometry, bool transpose, const Strips& strips, DType dtype)
@@ -57,8 +57,9 @@ class ConvCut {
     return PatchAxis(phase_.axes[d], boxes_.sides[d + 1], unfolded).slots();
   }
 
-  // Shrinks the batch first, and then keeps the box near a cube, which has the least halo, but with
-  // longer rows.
+  // Starts from one box of everything, and shrinks a side at a time until it fits. The batch
+  // shrinks first. After that the box stays near a cube, which reads the fewest positions beyond
+  // its own, but with longer rows.
   void ChooseBoxes() {
     // An odd number of cache lines spreads a channel's slots over all of L1's sets.
     boxes_.pitch = (CeilDiv(strips_.inputs, 16) | 1) * 16;
@@ -136,7 +137,8 @@ void Launch(const ConvFilterGradArgs& args, Context& context) {
   }
   const ConvCut cut(args.geometry, false, strips, args.x.dtype);
   ConvFilterGradJob job{args, strips, cut.boxes(), 1, 1, {}, args.dfilters.as<float>()};
-  // Their sums take a quarter of the room at most.
+  // Each split of the boxes has its own sums, and together those take at most a quarter of the
+  // room.
   const int64_t most = std::min({cut.room() / 4 / weights, job.boxes.size(), kMaxSplits});
   while (2 * job.splits <= most) job.splits *= 2;
   const bool in_place = job.splits == 1 && args.dfilters.dtype == DType::kFloat32;

@@ -8,10 +8,10 @@
 
 namespace tfbs::cpu {
 
-// Blocks of any size, read where they lie. With `by_feature`, as MatmulJob has it.
+// The products on unpacked blocks of any size. MatmulJob explains `by_feature`.
 void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature = false);
 void LaunchBlocks(const SampledMatmulArgs& args, Context& context);
-// Packed weights and groups of dense ones, a panel at a time.
+// The products that go a panel at a time: those on packed weights, and the grouped ones.
 void LaunchPanels(const MatmulArgs& args, Context& context);
 void LaunchPanels(const SampledMatmulArgs& args, Context& context);
 

@@ -1,4 +1,5 @@
-// The products and convolutions on packed weights, and the products on groups of rows.
+// Cuts the ops that multiply by panels into tasks: the products and convolutions on packed weights,
+// and the grouped products.
 #include "core/panels.h"
 
 #include "cpu/launch/launchers.h"
@@ -9,17 +10,19 @@ namespace {
 
 // The part of packed x that a span of panels reads stays in this much, half of a common L2 cache.
 constexpr int64_t kCachedBytes = 256 << 10;
-// With fewer rows than this to a worker, it pays to share the rows and not to stage weights twice.
+// Every row block reads and stages all the weights. So the rows are split evenly among the workers
+// only if each gets this many; otherwise the workers share the rows and split the panels.
 constexpr int64_t kFewRows = 48;
 // The widest vector, by which a kernel may round up its scratch.
 constexpr int64_t kMostLanes = 16;
 
 const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
   const MatmulArgs& args = job.args;
-  // Fewer rows leave most of a register idle. With more inputs, its int32 sums could overflow.
+  // AMX needs 8 rows a group, since fewer leave most of its register idle. From 2^17 inputs on, its
+  // int32 sums could overflow.
   const bool suits_amx =
       job.patches.gather == Patches::Gather::kNothing && args.weights.packing == Packing::kTiles &&
-      args.rows >= 8 * args.groups.count && args.weights.index->inputs() < 1 << 17;
+      args.rows >= 8 * args.groups.count && args.weights.index->inputs() < (1 << 17);
   if (build.amx && suits_amx && args.weights.scales) return build.amx->int8;
   if (build.amx && suits_amx && args.x.dtype == DType::kBFloat16) return build.amx->bfloat16;
   if (!args.weights.scales) return *build.floats;
@@ -32,37 +35,26 @@ class PanelLaunch {
   // `rows` is the number in all `groups`, each of which has up to `inputs` and `weights`.
   PanelLaunch(const PanelJob& job, Context& context, int64_t rows, int64_t groups, int64_t inputs,
               int64_t weights)
-      : job_(job), context_(context), kernel_(KernelFor(job, context.build)) {
+      : job_(job),
+        context_(context),
+        kernel_(KernelFor(job, context.build)),
+        has_one_group_(groups == 1) {
     const int64_t tiles = CeilDiv(inputs, kTileSide);
-    const int64_t words = RoundUp(tiles, kernel_.x_tiles) * kernel_.x_words;
+    const int64_t words = RoundUp(tiles, kernel_.x_tiles) * kernel_.x_words;  // of a packed row
+    // Reading a group's weights costs about as much as multiplying 8 rows by them.
     const double read = std::min(rows, groups) * 8.0;
     workers_ = context.Workers(((rows + read) * weights + 8.0 * rows * (inputs + job.outputs)) /
                                context.build.lanes);
-    // The chunks of a sparse panel reach further into x.
-    const double density = (weights + 1.0) / (tiles * kTileSide * job.outputs + 1);
-    const int64_t chunk = PanelJob::kChunkBytes / kTileSize / (job.args.weights.scales ? 2 : 4);
-    const int64_t reach = std::min<double>(tiles, chunk / density) * 4 * kernel_.x_words;
-    // Very long rows would take a multiple of x's size.
-    const int64_t fitting = std::min(kCachedBytes / (reach + 1), (1 << 20) / (words + 1));
-    most_rows_ = RoundUp(
-        std::clamp<int64_t>(fitting, 1, std::min<int64_t>(rows, kernel_.block_rows)), kernel_.mr);
-
-    const bool quantizes = static_cast<bool>(job.args.weights.scales);
-    job_.x = context.TakeScratch<uint32_t>(workers_, most_rows_ * words + kMostLanes);
-    job_.row =
-        context.TakeScratch<float>(workers_, quantizes * (2 * kTileSide * tiles + 4 * kMostLanes));
-    job_.steps = context.TakeScratch<float>(workers_, quantizes * most_rows_);
-    job_.sums = context.TakeScratch<float>(workers_, PanelJob::kSpan * most_rows_ * kTileSide);
-    job_.held = context.TakeHeldBlocks(workers_);
+    most_rows_ = MostRowsInBlock(rows, tiles, words, weights);
+    TakeScratch(tiles, words);
     job_.blocks = blocks_ = context.workspace.Take<RowBlock>(rows / most_rows_ + groups + workers_);
-    alone_ = groups == 1;
     TakeRoomForPatches();
   }
 
   // Cuts a group's rows into blocks of nearly equal size.
   void Add(const RowBlock& group) {
     int64_t count = CeilDiv(group.rows, most_rows_);
-    if (alone_ && group.rows >= kFewRows * workers_) count = RoundUp(count, workers_);
+    if (has_one_group_ && group.rows >= kFewRows * workers_) count = RoundUp(count, workers_);
     const int64_t units = CeilDiv(group.rows, kernel_.mr);
     count = std::min(count, units);
     for (int64_t i = 0; i < count; ++i) {
@@ -85,30 +77,53 @@ class PanelLaunch {
   }
 
  private:
+  bool quantizes() const { return static_cast<bool>(job_.args.weights.scales); }
+
+  // The largest row block for which the part of packed x that a chunk reads stays in the cache.
+  int64_t MostRowsInBlock(int64_t rows, int64_t tiles, int64_t words, int64_t weights) const {
+    // The chunks of a sparse panel reach further into x.
+    const double density = (weights + 1.0) / (tiles * kTileSide * job_.outputs + 1);
+    const int64_t chunk_tiles = PanelJob::kChunkBytes / kTileSize / (quantizes() ? 2 : 4);
+    const int64_t reach_bytes =
+        std::min<double>(tiles, chunk_tiles / density) * 4 * kernel_.x_words;
+    // Without the second bound, the scratch for very long rows would be several times x's size.
+    const int64_t fitting = std::min(kCachedBytes / (reach_bytes + 1), (1 << 20) / (words + 1));
+    const int64_t most = std::min<int64_t>(rows, kernel_.block_rows);
+    return RoundUp(std::clamp<int64_t>(fitting, 1, most), kernel_.mr);
+  }
+
+  void TakeScratch(int64_t tiles, int64_t words) {
+    const int64_t two_rows = 2 * kTileSide * tiles + 4 * kMostLanes;
+    job_.x = context_.TakeScratch<uint32_t>(workers_, most_rows_ * words + kMostLanes);
+    job_.row = context_.TakeScratch<float>(workers_, quantizes() ? two_rows : 0);
+    job_.x_scales = context_.TakeScratch<float>(workers_, quantizes() ? most_rows_ : 0);
+    job_.sums = context_.TakeScratch<float>(workers_, PanelJob::kSpan * most_rows_ * kTileSide);
+    job_.packed_block = context_.TakePackedBlockIndices(workers_);
+  }
+
   void TakeRoomForPatches() {
     Patches& patches = job_.patches;
     if (patches.gather == Patches::Gather::kElements) {
       patches.rows = context_.TakeScratch<float>(workers_, kernel_.mr * job_.x_stride + kMostLanes);
     }
-    const bool quantizes = static_cast<bool>(job_.args.weights.scales);
     if (patches.gather != Patches::Gather::kTiles) return;
-    if (!quantizes && job_.args.x.dtype == DType::kFloat32) return;
+    if (!quantizes() && job_.args.x.dtype == DType::kFloat32) return;
     const ConvGeometry& geometry = patches.window.geometry;
     const int64_t pairs = CeilDiv(geometry.Volume(&ConvAxis::input), 2);
     const int64_t tiles = patches.window.channels / kTileSide;
     patches.parts = std::min(pairs, CeilDiv(2 * workers_, geometry.batch));
     Workspace& workspace = context_.workspace;
     patches.words = workspace.Take<uint32_t>(geometry.batch * pairs * tiles * 2 * kernel_.x_words);
-    if (!quantizes) return;
+    if (!quantizes()) return;
     patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
-    patches.steps = workspace.Take<float>(geometry.batch);
+    patches.scales = workspace.Take<float>(geometry.batch);
   }
 
   PanelJob job_;
   Context& context_;
   const PanelKernel& kernel_;
+  const bool has_one_group_;
   int workers_;
-  bool alone_;
   int64_t most_rows_, count_ = 0;
   RowBlock* blocks_;
 };
@@ -119,7 +134,9 @@ int64_t SizeOfGroup(const RowGroups& groups, int64_t group, int64_t all_rows) {
 
 Patches::Gather GatherFor(const PackedConvArgs& args) {
   if (args.IsProduct()) return Patches::Gather::kNothing;
-  // No tile may span two taps, and in int8 no run. With one tap, nothing would be packed twice.
+  // Whole tiles can be copied only if none spans two taps, and in int8 no group of inputs may
+  // either. With one tap each position is read once, so quantising the image first would save
+  // nothing.
   const bool quantizes = static_cast<bool>(args.product.weights.scales);
   const bool by_tiles = args.channels % (quantizes ? Quantization::kRun : kTileSide) == 0 &&
                         args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
@@ -143,15 +160,15 @@ PanelJob JobFor(const MatmulArgs& args) {
   return job;
 }
 
-// Of one group.
+// The number of weights that one group of rows has.
 int64_t CountWeights(const PanelJob& job) {
   if (!job.starts) return job.x_stride * job.outputs;
   return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
 }
 
-// False if the convolution is faster as a product on packed rows. The batch plays no part in that,
-// since the two differ in the last bits.
-bool LaunchDirectly(PanelJob job, Context& context) {
+// Runs the kernel of direct_conv.cc, or gives false if the convolution is faster as a product on
+// packed rows. The batch plays no part in that choice, since the two differ in the last bits.
+bool TryDirectConv(PanelJob job, Context& context) {
   // Two slices fit a common L2 cache, beside the rows. One of a single microkernel may be larger.
   constexpr int64_t kSliceBytes = 128 << 10, kMostSliceBytes = 300 << 10;
   constexpr int kRows = DirectConvJob::kMostRows;
@@ -162,7 +179,7 @@ bool LaunchDirectly(PanelJob job, Context& context) {
   // Wide vectors take four panels at once.
   const int64_t together = std::min<int64_t>(panels, context.build.lanes < kTileSide ? 1 : 4);
   const int64_t panel_bytes = std::max<int64_t>(bytes / panels, 1);
-  // Rows that are put together would be so again for each slice.
+  // Gathered rows would be gathered again for each slice, so they need all panels in one.
   const bool is_gathered = job.patches.gather == Patches::Gather::kElements;
   const int64_t fewest = is_gathered ? panels : together;
   if (fewest * panel_bytes > kMostSliceBytes) return false;
@@ -184,8 +201,8 @@ bool LaunchDirectly(PanelJob job, Context& context) {
   context.Clear({zeros, DType::kFloat32}, window.channels);
   direct.zeros = zeros;
   direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
-  job.patches.rows =
-      context.TakeScratch<float>(workers, is_gathered * (kRows * job.x_stride + kMostLanes));
+  const int64_t gathered_floats = is_gathered ? kRows * job.x_stride + kMostLanes : 0;
+  job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
   direct.panels = job;
   context.RunInShares(context.build.DirectConv, direct,
                       CeilDiv(rows, direct.task_rows) * CeilDiv(panels, direct.slice_panels),
@@ -204,6 +221,7 @@ void LaunchProduct(const PanelJob& job, Context& context) {
     launch.Add({row, rows, inputs, row * inputs, group * weights, group * job.outputs});
     row += rows;
   }
+  // The rows after the last group give zeros.
   for (const Output& result : {args.y, args.preactivation}) {
     if (!result) continue;
     context.Clear({result.as<char>() + row * job.outputs * SizeOf(result.dtype), result.dtype},
@@ -227,10 +245,11 @@ void Launch(const PackedConvArgs& args, Context& context) {
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
-  if (!LaunchDirectly(job, context)) LaunchProduct(job, context);
+  if (!TryDirectConv(job, context)) LaunchProduct(job, context);
 }
 
-// For each group this is a product too: of its rows of a, transposed, and its rows of b.
+// The gradient of grouped weights, a^T b for each group. That is a product by panels too: a group's
+// rows of a, transposed, stand for x, and its rows of b stand for the weights.
 void LaunchPanels(const SampledMatmulArgs& args, Context& context) {
   const int64_t inputs = args.plan->inputs(), outputs = args.plan->outputs();
   const int64_t groups = args.groups.count;

@@ -1,3 +1,4 @@
+// Cuts a block layout or channel groups into the strips and pieces of cpu/kernels/strips.h.
 #include "cpu/launch/strip_tables.h"
 
 #include <algorithm>
@@ -39,7 +40,7 @@ class StripTables {
       for (const GroupTerm* term = lines.terms.data() + lines.starts[line]; term != end;) {
         term = AddTerms(lines, term, end, outputs.size());
       }
-      EndStrip(Keep(outputs));
+      EndStrip(StoreIndices(outputs));
     }
     Finish(lines.inputs, lines.outputs, plan.num_weights());
   }
@@ -82,13 +83,14 @@ class StripTables {
                         return b - a != step;
                       }) == map + width;
     AddPiece(
-        Keep(inputs),
+        StoreIndices(inputs),
         {first->weight + (even ? map[0] : 0), rows, rows > 1 ? first[1].weight - first->weight : 1,
-         even ? Indices{0, width, nullptr} : Keep({map, map + width}), even ? step : 1});
+         even ? Indices{0, width, nullptr} : StoreIndices({map, map + width}), even ? step : 1});
     return term;
   }
 
-  Indices Keep(const std::vector<int64_t>& list) {
+  // Consecutive indices become a range. Any others are kept as a list that this object owns.
+  Indices StoreIndices(const std::vector<int64_t>& list) {
     const auto count = static_cast<int64_t>(list.size());
     const auto gap = [](int64_t a, int64_t b) { return b != a + 1; };
     if (std::adjacent_find(list.begin(), list.end(), gap) == list.end()) {

@@ -1,3 +1,4 @@
+// The strips of a layout or of channel groups, which convolution and l2_normalize work on.
 #ifndef TFBS_CPU_LAUNCH_STRIP_TABLES_H_
 #define TFBS_CPU_LAUNCH_STRIP_TABLES_H_
 

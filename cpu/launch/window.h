@@ -1,3 +1,4 @@
+// The table of tap offsets that WindowWalk reads.
 #ifndef TFBS_CPU_LAUNCH_WINDOW_H_
 #define TFBS_CPU_LAUNCH_WINDOW_H_
 
@@ -5,7 +6,7 @@
 
 namespace tfbs::cpu {
 
-// Its table lies in the workspace.
+// Builds the table in the workspace. While the workspace is being sized, it only reserves the room.
 inline ImageWindow TakeWindow(const ConvGeometry& geometry, int64_t channels, Context& context) {
   int64_t* const shifts = context.workspace.Take<int64_t>(geometry.taps());
   int64_t* shift = shifts;

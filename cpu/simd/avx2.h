@@ -1,3 +1,4 @@
+// The part of simd.h that is particular to AVX2 with FMA and F16C.
 #ifndef TFBS_CPU_SIMD_AVX2_H_
 #define TFBS_CPU_SIMD_AVX2_H_
 

@@ -1,3 +1,4 @@
+// The part of simd.h that is particular to AVX-512, which masks the loads and stores of a tail.
 #ifndef TFBS_CPU_SIMD_AVX512_H_
 #define TFBS_CPU_SIMD_AVX512_H_
 

@@ -16,7 +16,8 @@ TFBS_INLINE Bits Field(Bits v, int first, int size) {
   return Bits(Ints(v << (32 - size - first)) >> (32 - size));
 }
 
-// Two int16 of each. The asm keeps the compiler from regrouping a long sum, which would spill.
+// Adds to each lane of `sum` the dot product of the two int16 in x's lane and the two in w's. The
+// asm keeps the compiler from regrouping a long sum, which would spill registers.
 TFBS_INLINE Bits Dot2(Bits x, Bits w, Bits sum) {
 #if defined(__AVX2__) && !defined(TFBS_PLAIN_DOT)
   Bits product;
@@ -27,8 +28,9 @@ TFBS_INLINE Bits Dot2(Bits x, Bits w, Bits sum) {
 #endif
 }
 
-// Two words of signed bytes by unsigned ones. Bytes 0 and 1 of both make one int16, which is
-// multiplied by the low half of `multipliers`; bytes 2 and 3 make another.
+// Multiplies two words of x's signed bytes by the unsigned bytes of w, for int8_quads.h. The four
+// products of bytes 0 and 1 of both words add up to one int16, which is multiplied by the low half
+// of `multipliers`. Bytes 2 and 3 make another, for the high half.
 template <int kVectors>
 TFBS_INLINE void DotQuads(const uint32_t* x, const uint32_t* multipliers,
                           const Bits (&w)[2][kVectors], Bits (&sums)[kVectors]) {
@@ -70,7 +72,9 @@ TFBS_INLINE void DotQuads(const uint32_t* x, const uint32_t* multipliers,
 #endif
 }
 
-// Four signed bytes of x by four unsigned ones, less kDot4Offset from each of those.
+// Dot4 adds to each lane of `sum` the dot product of x's four signed bytes and w's four unsigned
+// ones. Where the processor multiplies only signed bytes, kDot4Offset is first taken from each of
+// w's.
 #if defined(TFBS_PLAIN_VNNI) || defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define TFBS_HAS_DOT4
 constexpr int kDot4Offset = 0;

@@ -1,3 +1,4 @@
+// The part of simd.h that is particular to NEON on AArch64.
 #ifndef TFBS_CPU_SIMD_NEON_H_
 #define TFBS_CPU_SIMD_NEON_H_
 

@@ -9,7 +9,7 @@
 
 namespace tfbs::cpu::TFBS_ISA {
 
-// Elements in memory, beside float.
+// The 16-bit element types. They exist only in memory: Load and Store convert from and to float32.
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
@@ -20,7 +20,8 @@ TFBS_INLINE auto WithType(DType dtype, Visit visit) {
   return dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
-// The standard library's would be one symbol for all builds, and the linker could pick any.
+// std::min and std::max would each be one symbol for all builds, and the linker could pick the copy
+// of an instruction set that this processor lacks.
 template <class T>
 TFBS_INLINE constexpr T Min(T a, T b) {
   return a < b ? a : b;
@@ -117,7 +118,8 @@ TFBS_INLINE Vec Keep(Vec v, int count) { return Iota() < count ? v : Vec{}; }
 
 TFBS_INLINE Vec Abs(Vec v) { return Vec(Bits(v) & 0x7FFFFFFF); }
 
-// NaN in `v` passes. GCC would compare and blend, where x86 has one instruction for each.
+// A NaN in `v` stays NaN. The asm is there because GCC would compare and blend, where x86 has one
+// instruction for each.
 #if defined(__AVX2__) && !defined(TFBS_PLAIN_DOT)
 TFBS_INLINE Vec AtLeast(Vec v, Vec least) {
   asm("vmaxps %0, %1, %0" : "+v"(v) : "v"(least));

@@ -1,22 +1,28 @@
 // Packed int8 and bfloat16 products on AMX.
 //
-// One instruction takes 16 words of depth, which are several tiles of a panel. It computes the
-// transposed result, [outputs, rows], so that each tile of x is whole rows of a register: the tiles
-// that a sparse panel reads can then be brought together by plain copies.
+// An AMX register is a square of 16 by 16 words. One instruction multiplies 16 words of depth,
+// which are several tiles of a panel; that much depth is called a step here. The kernel computes
+// the transposed result, [outputs, rows], so that each tile of x is whole rows of a register: the
+// tiles that a sparse panel reads can then be brought together by plain copies.
 //
-// A microkernel multiplies up to two panels by two planes of x. Registers 0 to 3 hold the sums,
-// 4 and 5 the weights, and 6 and 7 the planes. A format gives:
-//   kRows, kWords   the rows of x in two planes; the words of a tile's depth
-//   PackRows        writes some rows of x as [plane, steps] squares of [row, word]
-//   Weights         word `i` of a tile, for each of its outputs
-//   Dot, Finish     the instruction; from two planes of sums to [kRows, 16] floats
-#include "cpu/kernels/int8_runs.h"
+// Packed x comes in two planes: the low and the high bytes of 16 rows for int8, and two sets of 16
+// rows for bfloat16. A microkernel multiplies up to two panels by both planes. Registers 0 to 3
+// hold the sums, 4 and 5 the weights, and 6 and 7 the planes.
+//
+// A format (AmxInt8 or AmxBFloat16) gives:
+//   kRows      how many rows of x the two planes hold
+//   kWords     how many words the 16 inputs of a tile take
+//   PackRows   writes some rows of x as [plane, steps] squares of [row, word]
+//   Weights    one word of a tile's depth, for each of its outputs
+//   Dot        the multiplying instruction
+//   Finish     turns two planes of sums into [kRows, 16] floats
+#include "cpu/kernels/int8_groups.h"
 #include "cpu/simd/amx.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-// Of one chunk. Two panels of them take half of L1.
+// The most steps in a chunk. The staged chunks of two panels then take half of L1.
 constexpr int kChunkSteps = 12;
 
 TFBS_INLINE float* Row(Square& square, int row) {
@@ -34,8 +40,9 @@ TFBS_INLINE void StoreTransposed(float* to, GetRow row) {
   for (int i = 0; i < 16; ++i) Store(to + 16 * i, rows[i]);
 }
 
-// x is quantised as on VNNI, and an element times its run's multiplier has 13 bits. Their high and
-// low bytes are the two planes, so the sums need no multiplier and stay in the registers.
+// x is quantised as on VNNI, and an element times its group's multiplier has 13 bits. The low and
+// the high byte of that are the two planes, so the sums need no multiplier and stay in the
+// registers.
 struct AmxInt8 {
   static constexpr int kRows = 16, kWords = 4, kTileBytes = kTileSize;
 
@@ -48,7 +55,7 @@ struct AmxInt8 {
     const QuantizedRow quantized(rows);
     const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
     for (int row = 0; row < kRows; ++row) {
-      if (row < rows.count) rows.steps[row] = quantized.Read(row);
+      if (row < rows.count) rows.scales[row] = quantized.Read(row);
       for (int64_t tile = 0; tile < 4 * steps; ++tile) {
         Ints values = {};
         if (row < rows.count && tile < tiles) {
@@ -67,7 +74,8 @@ struct AmxInt8 {
   }
 
   TFBS_INLINE static Vec Weights(const char* tile, int word) {
-    return Vec(LoadRaw<Bits>(tile + 64 * word, Full{}) ^ kWeightOffset * 0x01010101);
+    // Flipping each byte's top bit takes the zero point off, and gives signed bytes.
+    return Vec(LoadRaw<Bits>(tile + 64 * word, Full{}) ^ (kWeightOffset * 0x01010101));
   }
 
   template <int kC, int kA, int kB>
@@ -143,9 +151,13 @@ class AmxProduct {
   void Run(int64_t begin, int64_t end) const {
     Amx amx;
     for (int64_t panel = begin; panel < end;) {
-      const bool joins = panel + 1 < end && HaveSameSources(panel, panel + 1);
-      joins ? Multiply<2>(amx, panel) : Multiply<1>(amx, panel);
-      panel += 1 + joins;
+      if (panel + 1 < end && HaveSameSources(panel, panel + 1)) {
+        Multiply<2>(amx, panel);
+        panel += 2;
+      } else {
+        Multiply<1>(amx, panel);
+        panel += 1;
+      }
     }
   }
 
@@ -163,7 +175,7 @@ class AmxProduct {
     return same;
   }
 
-  // As squares of [output, word], with zeros after the last tile.
+  // Copies a chunk of weights as squares of [output, word], with zeros after its last tile.
   TFBS_LOOP void Stage(int64_t panel, int64_t first, int count, Square* to) const {
     const char* tiles =
         job_.args.weights.values.as<const char>() +
@@ -177,8 +189,9 @@ class AmxProduct {
     }
   }
 
-  // Where each step's tiles of a plane lie together: in the plane, or else in a copy. All are
-  // copied before any is loaded, since a register cannot be loaded from stores that are under way.
+  // Sets steps[i] to a square that holds the tiles of x for step i. If those are neighbours in the
+  // plane it points there, and otherwise to a copy. All copies are made before any is loaded, since
+  // a register cannot be loaded from stores that are under way.
   TFBS_LOOP static void Gather(const Square* plane, const int32_t* sources, int count,
                                Square* copies, const void** steps) {
     constexpr int kBytes = 64 * Format::kWords;
@@ -202,9 +215,9 @@ class AmxProduct {
 
   template <int kPanels>
   void Multiply(Amx& amx, int64_t panel) const {
-    const float* steps = job_.args.weights.scales ? job_.steps.of(worker_) : nullptr;
+    const float* x_scales = job_.args.weights.scales ? job_.x_scales.of(worker_) : nullptr;
     PanelEpilogue epilogues[kPanels];
-    for (int i = 0; i < kPanels; ++i) epilogues[i].Start(job_, block_, panel + i, steps);
+    for (int i = 0; i < kPanels; ++i) epilogues[i].Start(job_, block_, panel + i, x_scales);
     Square weights[kPanels][kChunkSteps], copies[2][kChunkSteps];
     alignas(kCacheLineBytes) float results[Format::kRows * kTileSide];
     int64_t first = 0;
@@ -264,7 +277,7 @@ class AmxProduct {
   const PanelJob& job_;
   const RowBlock& block_;
   const int worker_;
-  const int64_t steps_;  // of a whole row of x
+  const int64_t steps_;  // how many cover all the inputs
 };
 
 // Each row block stages all the weights, which takes as long as multiplying 32 rows by them.

@@ -1,29 +1,34 @@
-// int8 panels, with x in runs as Quantization has it, or int8 already.
-#ifndef TFBS_CPU_KERNELS_INT8_RUNS_H_
-#define TFBS_CPU_KERNELS_INT8_RUNS_H_
+// The int8 weight format (see panel_product.h) in which x has a scale for each row and an integer
+// multiplier for each group of 32 inputs, as Quantization in core/weights.h defines. It also takes
+// an x that is int8 already, whose multipliers are all 1.
+//
+// The microkernel has two versions. One is for processors with a dot product of four bytes, such as
+// VNNI and NEON. The other widens both operands to int16.
+#ifndef TFBS_CPU_KERNELS_INT8_GROUPS_H_
+#define TFBS_CPU_KERNELS_INT8_GROUPS_H_
 
 #include "cpu/kernels/panel_product.h"
 #include "cpu/simd/dot.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
-constexpr int kRun = Quantization::kRun;
-static_assert(kInt8ChunkTiles < Quantization::kExactTiles && kRun == 2 * kTileSide);
+constexpr int kGroupSize = Quantization::kRun;
+static_assert(kInt8ChunkTiles < Quantization::kExactTiles && kGroupSize == 2 * kTileSide);
 
 // Adding this rounds to an integer, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// One row of x, with what quantises each of its runs.
+// One row of x as float32, with each group's multiplier and the factor that quantises the group.
 class QuantizedRow {
  public:
   TFBS_INLINE explicit QuantizedRow(const XRows& rows)
       : rows_(rows),
-        runs_(CeilDiv(rows.inputs, kRun)),
+        groups_(CeilDiv(rows.inputs, kGroupSize)),
         values_(rows.scratch),
-        multipliers_(values_ + runs_ * kRun),
-        factors_(multipliers_ + RoundUp(runs_, kLanes)) {}
+        multipliers_(values_ + groups_ * kGroupSize),
+        factors_(multipliers_ + RoundUp(groups_, kLanes)) {}
 
-  // Gives the row's step.
+  // Takes in a row of x, and gives its scale.
   TFBS_INLINE float Read(int64_t row) const {
     const int64_t start = rows_.start + row * rows_.stride, inputs = rows_.inputs;
     const Input x = rows_.x;
@@ -32,31 +37,32 @@ class QuantizedRow {
       for (int64_t i = 0; i + kTileSide <= inputs; i += kTileSide) {
         for (int j = 0; j < kTileSide; ++j) values_[i + j] = from[i + j];
       }
-      for (int64_t i = inputs - inputs % kTileSide; i < runs_ * kRun; ++i) {
+      for (int64_t i = inputs - inputs % kTileSide; i < groups_ * kGroupSize; ++i) {
         values_[i] = i < inputs ? from[i] : 0;
       }
-      for (int64_t run = 0; run < runs_; ++run) multipliers_[run] = factors_[run] = 1;
-      return rows_.given_steps[row];
+      for (int64_t group = 0; group < groups_; ++group) multipliers_[group] = factors_[group] = 1;
+      return rows_.given_scales[row];
     }
     const float peak = WithType(
         x.dtype, [&](auto type) { return FindPeaks(x.as<const decltype(type)>() + start); });
     const Quantization quantization(peak);
-    for (int64_t run = 0; run < runs_; run += kLanes) {
-      const Vec share = quantization.Share(Load(multipliers_ + run));
+    for (int64_t group = 0; group < groups_; group += kLanes) {
+      // The multiplier is the share rounded up, and kept from 1 to kMaxMultiplier.
+      const Vec share = quantization.Share(Load(multipliers_ + group));
       Vec multiplier = share + kRounder - kRounder;
       multiplier = multiplier < share ? multiplier + 1.0f : multiplier;
       multiplier = multiplier > 1.0f ? multiplier : Splat(1);
       constexpr float kMost = Quantization::kMaxMultiplier;
       multiplier = multiplier < kMost ? multiplier : Splat(kMost);
-      Store(multipliers_ + run, multiplier);
-      Store(factors_ + run, quantization.Factor(multiplier));
+      Store(multipliers_ + group, multiplier);
+      Store(factors_ + group, quantization.Factor(multiplier));
     }
     return quantization.step();
   }
 
   TFBS_INLINE float multiplier(int64_t tile) const { return multipliers_[tile / 2]; }
 
-  // kRounder plus the int8 values of some inputs of a tile.
+  // Quantises a tile's inputs from `first` on. Each result is kRounder plus the int8 value.
   template <class Floats>
   TFBS_INLINE void Round(int64_t tile, int first, Floats& rounded) const {
     __builtin_memcpy(&rounded, values_ + tile * kTileSide + first, sizeof rounded);
@@ -64,33 +70,34 @@ class QuantizedRow {
   }
 
  private:
-  // Leaves each run's peak in its multiplier's place.
+  // Copies the row as float32, and gives its largest magnitude. That of each group is left in
+  // multipliers_, for Read to turn into the multiplier.
   template <class T>
   TFBS_INLINE float FindPeaks(const T* x) const {
-    const int64_t inputs = rows_.inputs, runs = runs_, next_row = rows_.stride * sizeof(T);
+    const int64_t inputs = rows_.inputs, groups = groups_, next_row = rows_.stride * sizeof(T);
     float* const values = values_;
     Vec peak = Splat(rows_.least_peak);
-    for (int64_t first = 0; first < runs; first += kLanes) {
+    for (int64_t first = 0; first < groups; first += kLanes) {
       Vec peaks[kLanes];
       for (int i = 0; i < kLanes; ++i) {
-        const int64_t start = (first + i) * kRun;
-        Vec run = {};
-        if (TFBS_MOSTLY(start + kRun <= inputs)) {
+        const int64_t start = (first + i) * kGroupSize;
+        Vec group_peak = {};
+        if (TFBS_MOSTLY(start + kGroupSize <= inputs)) {
 #pragma GCC unroll 8
-          for (int j = 0; j < kRun; j += kLanes) {
+          for (int j = 0; j < kGroupSize; j += kLanes) {
             if (j * sizeof(T) % kCacheLineBytes == 0) Prefetch(x + start + j, next_row);
             const Vec v = Load(x + start + j);
             Store(values + start + j, v);
-            run = LargerMagnitude(run, Abs(v));
+            group_peak = LargerMagnitude(group_peak, Abs(v));
           }
         } else {
-          for (int64_t at = start; start < inputs && at < start + kRun; at += kLanes) {
+          for (int64_t at = start; start < inputs && at < start + kGroupSize; at += kLanes) {
             const Vec v = at < inputs ? Load(x + at, Lanes(inputs - at)) : Vec{};
             Store(values + at, v);
-            run = LargerMagnitude(run, Abs(v));
+            group_peak = LargerMagnitude(group_peak, Abs(v));
           }
         }
-        peaks[i] = run;
+        peaks[i] = group_peak;
       }
       const Vec each = FoldEach(peaks, LargerMagnitude);
       Store(multipliers_ + first, each);
@@ -100,15 +107,17 @@ class QuantizedRow {
   }
 
   const XRows& rows_;
-  const int64_t runs_;
+  const int64_t groups_;
   float *const values_, *const multipliers_, *const factors_;
 };
 
 #ifdef TFBS_HAS_DOT4
 
-// A row's words for a tile are four of bytes, in the weights' order, the multiplier, and what
-// takes the weights' offset out of their products.
-struct Words {
+// The microkernel on bytes. For each tile, a packed row of x has six words:
+//   0 to 3   the 16 int8 values, in the order of the weights
+//   4        the multiplier of the tile's group
+//   5        the correction for the weights' zero point, which the sums start from
+struct GroupMicrokernel {
   static constexpr int kMr = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 3, kWords = 6;
 
   TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
@@ -120,7 +129,7 @@ struct Words {
     for (int b = 0; b < 4; ++b) {
       Floats rounded;
       row.Round(tile, 4 * b, rounded);
-      quads |= (Words4(rounded) & 0xFF) << 8 * b;
+      quads |= (Words4(rounded) & 0xFF) << (8 * b);
       total += rounded - kRounder;
     }
     __builtin_memcpy(to, &quads, sizeof quads);
@@ -134,20 +143,21 @@ struct Words {
   static bool MayJoin(const PanelJob&) { return true; }
 
   template <int kRows, int kPanels>
-  TFBS_LOOP static void Multiply(const PanelJob&, const Micro& given) {
+  TFBS_LOOP static void Multiply(const PanelJob&, const MicrokernelArgs& given) {
     constexpr int kVectors = kPanels * kPanelVectors;
-    const Micro m = given;
+    const MicrokernelArgs m = given;
     Bits totals[kRows][kVectors];
     uint32_t zero = 0;
     asm("" : "+r"(zero));  // or it becomes a memset, which is slow to start
 #pragma GCC unroll 24
     for (int j = 0; j < kRows * kVectors; ++j) totals[j / kVectors][j % kVectors] = Bits{} + zero;
     for (int i = 0; i < m.count;) {
-      // A run's sums take every register, so its totals lie in memory.
+      // The sums of a group take every register, so the totals over all groups lie in memory.
       if constexpr (kPanels > 1) asm("" : "+m"(totals));
+      // A group is an even tile of x and the odd one after it. A sparse panel may have only one.
       const bool is_whole = i + 1 < m.count && m.sources[i + 1] == (m.sources[i] | 1);
-      is_whole ? AddRun<2>(m, i, totals) : AddRun<1>(m, i, totals);
-      i += 1 + is_whole;
+      is_whole ? AddGroup<2>(m, i, totals) : AddGroup<1>(m, i, totals);
+      i += is_whole ? 2 : 1;
     }
 #pragma GCC unroll 24
     for (int j = 0; j < kRows * kVectors; ++j) {
@@ -156,9 +166,10 @@ struct Words {
   }
 
  private:
-  // The tiles from `first` on that share a multiplier.
+  // Adds to the totals the product of the kTiles tiles from `first` on, which share a multiplier.
   template <int kTiles, int kRows, int kVectors>
-  TFBS_INLINE static void AddRun(const Micro& m, int64_t first, Bits (&totals)[kRows][kVectors]) {
+  TFBS_INLINE static void AddGroup(const MicrokernelArgs& m, int64_t first,
+                                   Bits (&totals)[kRows][kVectors]) {
     const uint32_t* x[kTiles];
 #pragma GCC unroll 2
     for (int i = 0; i < kTiles; ++i) {
@@ -202,9 +213,10 @@ struct Words {
 
 #else
 
-// Word i of a row holds inputs i and i + 8 as int16, with the multiplier in them.
+// The operands of MultiplyWords on int16. Word i of a packed row holds inputs i and i + 8, each
+// already times its multiplier. With kStaged, Stage has widened the weights beforehand.
 template <bool kStaged>
-struct PairStep {
+struct Int16Operands {
   using Sum = Ints;
   using Element = std::conditional_t<kStaged, int16_t, int8_t>;
   using Halves = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -213,6 +225,7 @@ struct PairStep {
 
   static Ints Weights(const Element* tile, int word, int v) {
     if (kStaged) return LoadRaw<Ints>(tile + 2 * (word * kTileSide + v * kLanes), Full{});
+    // The xor takes the zero point off. The shifts then sign-extend the low or the high bytes.
     const auto bytes =
         LoadRaw<UnsignedHalves>(tile + 4 * (word % 4 * kTileSide + v * kLanes), Full{}) ^ 0x8080;
     return Ints(Halves(word < 4 ? bytes << 8 : bytes) >> 8);
@@ -223,7 +236,8 @@ struct PairStep {
   }
 };
 
-struct Words {
+// The microkernel on int16.
+struct GroupMicrokernel {
   static constexpr int kMr = kBroadcastRows, kWords = 8;
 
   TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
@@ -249,7 +263,7 @@ struct Words {
     for (int left = chunk.count; left > 0; --left, tile += kTileSize) {
 #pragma GCC unroll 32
       for (int i = 0; i < kWords * kPanelVectors; ++i) {
-        *to++ = PairStep<false>::Weights(tile, i / kPanelVectors, i % kPanelVectors);
+        *to++ = Int16Operands<false>::Weights(tile, i / kPanelVectors, i % kPanelVectors);
       }
     }
     return true;
@@ -258,23 +272,23 @@ struct Words {
   static bool MayJoin(const PanelJob&) { return false; }
 
   template <int kRows, int>
-  static void Multiply(const PanelJob&, const Micro& m) {
-    m.staged ? MultiplyWords<PairStep<true>, kRows, 1>(m)
-             : MultiplyWords<PairStep<false>, kRows, 1>(m);
+  static void Multiply(const PanelJob&, const MicrokernelArgs& m) {
+    m.staged ? MultiplyWords<Int16Operands<true>, kRows, 1>(m)
+             : MultiplyWords<Int16Operands<false>, kRows, 1>(m);
   }
 };
 
 #endif
 
-struct Runs8 : Words {
+struct GroupedInt8 : GroupMicrokernel {
   static constexpr int kChunkTiles = kInt8ChunkTiles;
 
   TFBS_LOOP static void PackX(const XRows& rows, int height, uint32_t* to) {
     const QuantizedRow quantized(rows);
     const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
     for (int row = 0; row < height; ++row) {
-      // A row that only fills the microkernel repeats the last.
-      if (row < rows.count) rows.steps[row] = quantized.Read(row);
+      // Where the microkernel is higher than the rows that are left, the last row is repeated.
+      if (row < rows.count) rows.scales[row] = quantized.Read(row);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         PackTile(quantized, tile, to + (tile * height + row) * kWords);
       }
@@ -284,4 +298,4 @@ struct Runs8 : Words {
 
 }  // namespace tfbs::cpu::TFBS_ISA
 
-#endif  // TFBS_CPU_KERNELS_INT8_RUNS_H_
+#endif  // TFBS_CPU_KERNELS_INT8_GROUPS_H_
