@@ -23,7 +23,7 @@ def deflate(data: bytes) -> str:
 
 
 def inflate(text: str, most: int) -> bytes:
-    """Stops past `most` bytes, since damaged text may grow a thousandfold."""
+    """Undoes `deflate`, up to `most` bytes, since damaged text may grow a thousandfold."""
     stream = zlib.decompressobj()
     try:
         data = stream.decompress(base64.b64decode(text), most + 1)
@@ -49,16 +49,20 @@ def to_attribute(grid: Grid, cells: Cells) -> bytes:
 
 
 def from_attribute(attribute: bytes) -> tuple[Grid, Cells]:
-    """Of one that the op has checked, and that has no order of its own."""
+    """Decodes an attribute that the op has checked, and whose blocks are in row-major order."""
     words = np.frombuffer(attribute, "<i4")
-    grid = Grid.of(words[2:4].tolist(), words[4:6].tolist())
-    starts, columns = np.split(words[7:], [grid.rows + 1])
-    return grid, np.repeat(np.arange(grid.rows), np.diff(starts)) * grid.columns + columns
+    shape, block_size = words[2:4].tolist(), words[4:6].tolist()
+    grid = Grid.of(shape, block_size)
+    starts, columns = np.split(words[7:], [grid.rows + 1])  # after the header's seven words
+    rows = np.repeat(np.arange(grid.rows), np.diff(starts))
+    return grid, rows * grid.columns + columns
 
 
 def to_config(grid: Grid, cells: Cells) -> dict[str, Any]:
-    # The gaps between blocks are small, so all but their lowest byte planes deflate to nothing.
-    planes = np.diff(cells, prepend=-1).astype("<i8").view(np.uint8).reshape(-1, 8).T
+    # The config holds the gaps between blocks: all their first bytes, then all their second bytes,
+    # and so on. The gaps are small, so all planes but the first deflate to almost nothing.
+    gaps = np.diff(cells, prepend=-1).astype("<i8")
+    planes = gaps.view(np.uint8).reshape(-1, 8).T
     return {
         "version": _CONFIG_VERSION,
         "shape": list(grid.shape),

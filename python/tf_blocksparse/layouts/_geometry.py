@@ -95,4 +95,5 @@ class Grid(NamedTuple):
     def count_at(self, density: Any) -> int:
         """The number of blocks nearest to `density`; a positive density keeps at least one."""
         wanted = fraction("density", density) * self.size
-        return check_count(max(round(wanted), int(wanted > 0)))
+        least = 1 if wanted > 0 else 0
+        return check_count(max(round(wanted), least))

@@ -30,9 +30,10 @@ def to_attribute(groups: Sequence[Group], shape: Pair) -> bytes:
 
 def from_attribute(attribute: bytes) -> tuple[list[Group], Pair]:
     words = np.frombuffer(attribute, "<i4")
-    groups, rest = [], words[5:]
+    groups, rest = [], words[5:]  # after the header's five words
     while len(rest):
-        _, inputs, outputs, rest = np.split(rest, np.cumsum([2, *rest[:2]]))
+        num_inputs, num_outputs = rest[:2]
+        _, inputs, outputs, rest = np.split(rest, np.cumsum([2, num_inputs, num_outputs]))
         groups.append((inputs, outputs))
     return groups, (int(words[2]), int(words[3]))
 

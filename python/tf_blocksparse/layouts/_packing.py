@@ -30,6 +30,7 @@ def fold(label: str, value: Any, tail: tuple[int, ...]) -> tuple[tf.Tensor, tf.T
 def unfold(
     value: tf.Tensor, leading: tf.Tensor, known: tf.TensorShape, tail: tuple[int, ...]
 ) -> tf.Tensor:
+    """Undoes `fold`. `known` is the static form of the `leading` shape."""
     result = tf.reshape(value, tf.concat([leading, tf.constant(tail, tf.int64)], 0))
     result.set_shape(known.concatenate(tail))
     return result

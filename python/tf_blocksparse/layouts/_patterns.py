@@ -35,6 +35,8 @@ def random(grid: Grid, density: float, seed: int) -> Cells:
     rows = stream.permutation(grid.rows)[steps % grid.rows]
     columns = stream.permutation(grid.columns)[steps % grid.columns]
     cells = np.sort(rows * grid.columns + columns)
+    # A fairly dense layout takes the cells with the smallest random keys, the diagonal first. A
+    # sparse one draws cells until it has enough, and so never needs memory for the whole grid.
     if 4 * count > grid.size:
         keys = stream.words(grid.size)
         keys[cells] = 0
@@ -71,6 +73,7 @@ def block_diagonal(grid: Grid, groups: int) -> Cells:
 
 
 def _nodes(grid: Grid) -> int:
+    """The number of nodes in a mask's graph: one for each line of its longer side."""
     return max(grid.rows, grid.columns) if grid.size else 0
 
 
@@ -125,6 +128,7 @@ def scale_free(grid: Grid, attachments: int, seed: int) -> Cells:
 
 
 def _per_block(grid: Grid, values: NDArray[Any]) -> NDArray[Any]:
+    """Sums `[..., inputs, outputs]` within each block, and over the leading axes."""
     values = values.sum(axis=tuple(range(values.ndim - 2)))
     for axis in (1, 0):
         values = np.add.reduceat(
@@ -136,7 +140,11 @@ def _per_block(grid: Grid, values: NDArray[Any]) -> NDArray[Any]:
 def from_dense(
     grid: Grid, weights: NDArray[Any], density: float | None, spared_axis: int | None = None
 ) -> Cells:
-    """Each block row (`spared_axis` 0) or block column (1) keeps its best block, if it has any."""
+    """The non-zero blocks or, with a density, those with the largest mean squares.
+
+    With `spared_axis`, each block row (0) or block column (1) also keeps its best block, unless all
+    of its blocks are zero.
+    """
     if density is None:
         return np.flatnonzero(_per_block(grid, weights != 0))
     count = grid.count_at(density)

@@ -47,7 +47,9 @@ def from_matrix(matrix: Any, block_size: BlockSize | None) -> tuple[Grid, Cells,
             f"{type(matrix).__name__}; from_dense takes dense weights"
         )
     grid = Grid.of(matrix.shape, matrix.tobsr().blocksize if block_size is None else block_size)
-    place: tuple[Any, ...] = ()
+    place: tuple[
+        Any, ...
+    ] = ()  # of each value within its block, unless the values are whole blocks
     if matrix.format == "bsr" and matrix.blocksize == grid.block_size:
         rows = np.repeat(np.arange(grid.rows), np.diff(matrix.indptr))
         columns, values = matrix.indices[: len(rows)], matrix.data[: len(rows)]

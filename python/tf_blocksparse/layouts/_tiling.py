@@ -1,4 +1,8 @@
-"""Packed weights, as core/weights.h lays them out: tiles of 16 by 16, panel by panel."""
+"""Packed weights, as core/weights.h lays them out.
+
+The matrix is cut into tiles of 16 inputs by 16 outputs, and only the tiles that hold weights are
+kept. The tiles of the same 16 outputs form a panel, and they are stored panel by panel.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,14 @@ from tf_blocksparse.layouts.block_layout import BlockLayout
 
 TILE = 16
 INT8_LIMIT = 127
-_OFFSET = 128  # an int8 weight is stored as an unsigned byte, with this added
+_ZERO_POINT = 128  # an int8 weight is stored as an unsigned byte, with this added
 
 
 class Tiling:
     """The tiles that cover a layout's blocks. Values may have leading axes, such as of groups."""
 
     def __init__(self, shape: Pair, keys: NDArray[np.int64]) -> None:
-        """`keys` are `panel * rows of tiles + row`, ascending."""
+        """Each tile has the key `panel * grid.rows + row`. `keys` lists them in ascending order."""
         self.grid = Grid.of(shape, TILE)
         self.count = len(keys)
         # A dense matrix has no list, and in a graph is one block.
@@ -41,26 +45,28 @@ class Tiling:
 
     @property
     def panels(self) -> NDArray[np.int64]:
+        """The panel of each tile."""
         return self.keys // max(self.grid.rows, 1)
 
     def _cells(self) -> NDArray[np.int64]:
+        """Each tile's row-major position in the grid, which is how a `BlockLayout` names blocks."""
         return self.keys % max(self.grid.rows, 1) * self.grid.columns + self.panels
 
     @cached_property
     def index(self) -> BlockLayout:
-        """For the op's attribute."""
+        """The layout that tells the packed ops which tiles there are."""
         if self._keys is None and self.count:
             return BlockLayout([[1]], self.grid.padded_shape, self.grid.shape)
         return BlockLayout._of(self.grid, np.sort(self._cells()))
 
     def as_layout(self) -> BlockLayout:
-        """Float tiles are the blocks of this layout, to the ops on blocks."""
+        """A layout whose blocks are these tiles in their order, for the ops on unpacked blocks."""
         cells = self._cells()
         places = np.argsort(cells)
         return BlockLayout._of(self.grid, cells[places])._stored_at(places)
 
     def pack(self, layout: BlockLayout, blocks: NDArray[Any]) -> NDArray[Any]:
-        """From the blocks of the layout that it covers."""
+        """Rearranges the blocks of `layout`, which this tiling covers, into tiles."""
         keys, (height, width), rows, columns = _pieces(layout)
         count, down, across = keys.shape
         pieces = blocks.reshape(count, down, height, across, width).swapaxes(2, 3)
@@ -69,8 +75,10 @@ class Tiling:
         at = np.searchsorted(self.keys, keys[inside]), rows[inside], columns[inside]
         tiles[at] = pieces[inside]
         tiles = tiles.swapaxes(2, 3).reshape(-1, TILE, TILE)
-        (inputs, outputs), last = self.grid.shape, max(self.grid.rows, 1)
-        tiles[self.keys % last == inputs // TILE, inputs % TILE :] = 0
+        # A block may hold anything where it overhangs the matrix, but a tile must hold zeros.
+        inputs, outputs = self.grid.shape
+        tile_rows = self.keys % max(self.grid.rows, 1)
+        tiles[tile_rows == inputs // TILE, inputs % TILE :] = 0
         tiles[self.panels == outputs // TILE, :, outputs % TILE :] = 0
         return tiles
 
@@ -80,7 +88,8 @@ class Tiling:
         starts = np.searchsorted(self.panels, np.arange(self.grid.columns + 1))
         codes = np.empty((*leading, count, 4, TILE, 4), np.uint8)
         scales = np.zeros((*leading, self.grid.columns, TILE), np.float32)
-        for panel in np.flatnonzero(np.diff(starts)):  # so that no copy is of the whole
+        # A panel at a time, so that there is never a float32 copy of all the weights.
+        for panel in np.flatnonzero(np.diff(starts)):
             span = slice(starts[panel], starts[panel + 1])
             values = tiles[..., span, :, :].astype(np.float32)
             peaks = np.abs(values).max((-3, -2))
@@ -92,14 +101,16 @@ class Tiling:
             scales[..., panel, :] = scale = peaks / np.float32(INT8_LIMIT)
             values /= np.where(scale > 0, scale, np.float32(1))[..., None, None, :]
             values = np.rint(values).clip(-INT8_LIMIT, INT8_LIMIT).reshape(*leading, -1, 4, 4, TILE)
-            codes[..., span, :, :, :] = np.moveaxis(values, -3, -1) + _OFFSET
+            # An int8 tile is [j, output, b], for input j + 4 b.
+            codes[..., span, :, :, :] = np.moveaxis(values, -3, -1) + _ZERO_POINT
         outputs = scales.reshape(*leading, self.grid.padded_shape[1])[..., : self.grid.shape[1]]
         return codes.view(np.int8).reshape(tiles.shape), outputs
 
     def dequantize(self, codes: Any, scales: Any) -> tf.Tensor:
-        """Float32 tiles."""
+        """The float32 tiles that int8 tiles and their scales stand for."""
+        # The tensor is int8, but its bytes are unsigned: those from 128 on read as negative.
         signed = tf.cast(codes, tf.float32)
-        values = signed + tf.where(signed < 0, float(_OFFSET), float(-_OFFSET))
+        values = signed + tf.where(signed < 0, float(_ZERO_POINT), float(-_ZERO_POINT))
         quads = tf.reshape(values, [-1, 4, TILE, 4])
         tiles = tf.reshape(tf.transpose(quads, [0, 3, 1, 2]), codes.shape)
         leading = scales.shape[:-1]
@@ -117,7 +128,7 @@ class Tiling:
 
 
 def tile_matrix(matrix: NDArray[Any], like: Tiling | None = None) -> tuple[Tiling, NDArray[Any]]:
-    """Of `[..., inputs, outputs]`. It keeps the tiles of `like`, or else the non-zero ones."""
+    """Cuts `[..., inputs, outputs]` into the tiles of `like`, or else into its non-zero tiles."""
     *leading, inputs, outputs = matrix.shape
     grid = Grid.of((inputs, outputs), TILE)
     if grid.padded_shape != grid.shape:
@@ -135,9 +146,11 @@ def tile_matrix(matrix: NDArray[Any], like: Tiling | None = None) -> tuple[Tilin
 
 
 def _pieces(layout: BlockLayout) -> tuple[NDArray[np.int64], Pair, Any, Any]:
-    """Cuts the blocks into pieces that each lie in one tile, as `[blocks, down, across]`.
+    """Cuts the blocks into equal pieces that each lie within one tile.
 
-    Gives their tiles' keys, which are negative outside the matrix; their size; and their places.
+    Returns the key of each piece's tile, which is negative outside the matrix; the size of a piece;
+    and each piece's row and column among the pieces of its tile. The arrays are `[blocks, down,
+    across]`.
     """
     size = math.gcd(layout.block_size[0], TILE), math.gcd(layout.block_size[1], TILE)
     firsts = [
@@ -145,7 +158,8 @@ def _pieces(layout: BlockLayout) -> tuple[NDArray[np.int64], Pair, Any, Any]:
         for axis, side in enumerate(layout.block_size)
     ]
     rows, columns = np.broadcast_arrays(firsts[0][:, :, None], firsts[1][:, None, :])
-    keys = columns // TILE * -(-layout.shape[0] // TILE) + rows // TILE
+    tiles_down = -(-layout.shape[0] // TILE)
+    keys = (columns // TILE) * tiles_down + rows // TILE
     keys[(rows >= layout.shape[0]) | (columns >= layout.shape[1])] = -1
     return keys, size, rows % TILE // size[0], columns % TILE // size[1]
 

@@ -1,4 +1,8 @@
-"""`BlockLayout`. Pickles name this module, so it keeps its path."""
+"""`BlockLayout`, which says which blocks of a matrix exist.
+
+The class holds a `Grid` and the cells of its blocks, and the private modules beside this one do its
+work. Pickles name this module, so it keeps its path.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,10 @@ def _numbers(label: str, value: Any) -> NDArray[Any]:
 
 
 def _mask_entries(label: str, mask: Any) -> Any:
-    """`_numbers`, or a SciPy matrix as it is, if its non-zero entries can be what it keeps."""
+    """Checks a mask whose non-zero entries are the kept ones, and returns it as an array.
+
+    A SciPy matrix is returned as it is. An additive mask is refused, since it means the opposite.
+    """
     sparse = _scipy.is_sparse(mask)
     entries = mask.tocoo().data if sparse else _numbers(label, mask)
     if entries.dtype != bool and entries.size:
@@ -329,7 +336,7 @@ class BlockLayout(LayoutValue):
 
     @property
     def weight_shape(self) -> tuple[int, int, int]:
-        """`(num_blocks, rows, columns)`, the shape of the packed weights."""
+        """`(num_blocks, rows, columns)`, the shape of the blocks as `pack` gives them."""
         return (self.num_blocks, *self.block_size)
 
     @cached_property

@@ -1,4 +1,7 @@
-"""`ChannelGroups`. Pickles name this module, so it keeps its path."""
+"""`ChannelGroups`, which connects a convolution's channels by lists of ids instead of blocks.
+
+Pickles name this module, so it keeps its path.
+"""
 
 from __future__ import annotations
 
@@ -126,7 +129,7 @@ class ChannelGroups(LayoutValue):
         return unfold(tf.transpose(sums), leading, weights.shape[:-1], self.shape)
 
     def _pack(self, dense: Any) -> tf.Tensor:
-        """The way back. Groups that share a cell take equal parts of it."""
+        """Undoes `unpack`. Groups that share an element of the matrix take equal parts of it."""
         dense = tf.convert_to_tensor(dense)
         x, leading = fold("ChannelGroups: the dense kernel", dense, self.shape)
         flat = self._flat_cells()

@@ -1,4 +1,8 @@
-"""Boolean tables, kept as the tiles of core/mask.h so that a regular pattern stays small."""
+"""Boolean tables, stored as the nested bitmaps of core/mask.h so that a regular pattern is small.
+
+A tile is 32 by 32 cells, and a region is 32 by 32 tiles. Each has a code, which says that it is
+empty, that it is full, or which of the distinct partly filled ones it is.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,11 @@ def row_chunks(rows: int, columns: int) -> list[slice]:
 def _codes(
     words: NDArray[np.int32], empty: int, full: int, distinct: dict[bytes, int]
 ) -> NDArray[np.int32]:
-    """For each row: empty or full if it is all that word, or else its index in `distinct`."""
+    """The code of each row of `words`, which is a tile or a region.
+
+    A row that is all `empty` or all `full` gets that code. Any other gets its index in `distinct`,
+    to which it is added if it is new.
+    """
     is_full = (words == full).all(1)
     partial = (words != empty).any(1) & ~is_full
     codes = np.where(is_full, FULL_TILE, EMPTY_TILE).astype("<i4")
@@ -41,7 +49,7 @@ class Bitmap(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, columns: int, read: Callable[[slice], NDArray[np.bool_]]) -> Bitmap:
-        """`read` gives some of the table's rows."""
+        """Builds the bitmap a chunk at a time. `read` gives a slice of the table's rows."""
         codes = []
         distinct: dict[bytes, int] = {}
         for chunk in row_chunks(rows, columns):
@@ -54,6 +62,7 @@ class Bitmap(NamedTuple):
 
     @classmethod
     def _nest(cls, rows: int, columns: int, by_tile: NDArray[np.int32], tiles: bytes) -> Bitmap:
+        """Groups the codes of all tiles into regions."""
         by_tile = by_tile.reshape(-1, -(-columns // TILE))
         codes = []
         distinct: dict[bytes, int] = {}
@@ -65,8 +74,9 @@ class Bitmap(NamedTuple):
         return cls(rows, columns, b"".join(codes), b"".join(distinct), tiles)
 
     def to_text(self) -> str:
-        """A code for each tile, row by row, and then the tiles."""
+        """The form that configs hold: a code for each tile, row by row, and then the tiles."""
         down, across = -(-self.rows // TILE), -(-self.columns // TILE)
+        # A full and an empty region go last, where their negative codes index them.
         uniform = np.repeat(np.array([FULL_TILE, EMPTY_TILE], "<i4"), TILE * TILE).tobytes()
         regions = np.frombuffer(self.regions + uniform, "<i4").reshape(-1, TILE, TILE)
         codes = np.frombuffer(self.codes, "<i4").reshape(-(-down // TILE), -1)
@@ -96,14 +106,15 @@ class Pool:
         self._places: dict[bytes, int] = {}
 
     def add(self, bitmap: Bitmap, block_size: int) -> int:
-        regions = self._point(bitmap.regions, bitmap.tiles, _TILE_BYTES)
+        """Adds a bitmap, and returns the index of its first word."""
+        regions = self._relocate(bitmap.regions, bitmap.tiles, _TILE_BYTES)
         lengths = np.array([bitmap.rows * block_size, bitmap.columns * block_size], "<i4")
-        return self._place(lengths.tobytes() + self._point(bitmap.codes, regions, _REGION_BYTES))
+        return self._place(lengths.tobytes() + self._relocate(bitmap.codes, regions, _REGION_BYTES))
 
     def words(self) -> NDArray[np.int32]:
         return np.frombuffer(self._data, "<i4")
 
-    def _point(self, codes: bytes, items: bytes, size: int) -> bytes:
+    def _relocate(self, codes: bytes, items: bytes, size: int) -> bytes:
         """Adds the items, and gives the codes with their places instead of their indices."""
         places = [self._place(items[n : n + size]) for n in range(0, len(items), size)]
         # The two negative codes index the end of this table.

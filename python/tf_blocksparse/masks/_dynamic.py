@@ -1,4 +1,4 @@
-"""Masks that are tensors."""
+"""Masks that are tensors. The op takes them as an input, and its mask program refers to them."""
 
 from __future__ import annotations
 
@@ -93,7 +93,10 @@ def _without_tensors(mask: Mask, block_size: int) -> Mask:
 
 
 def split(mask: Mask, query: tf.Tensor, key: tf.Tensor) -> tuple[Mask, tf.Tensor]:
-    """The mask for the op's attribute, and its terms' tensors as one input."""
+    """Splits a mask into the part for the op's attribute, and its tensors as one input.
+
+    The tensors are stacked, so they are first brought to one block size and one shape.
+    """
     terms: Any = mask._dynamics
     size = math.gcd(*(term.block_size for term in terms))
     keeps = [_with_four_axes(term.keep) for term in terms]
@@ -117,6 +120,7 @@ def _with_four_axes(keep: tf.Tensor) -> tf.Tensor:
 
 
 def _refined(keep: tf.Tensor, size: int, new_size: int, lengths: list[tf.Tensor]) -> tf.Tensor:
+    """Repeats the blocks of `keep`, so that it says the same in smaller blocks of `new_size`."""
     for axis, length in zip((2, 3), lengths, strict=True):
         if size != new_size and keep.shape[axis] != 1:
             whole = tf.tensor_scatter_nd_update(tf.shape(keep), [[axis]], [-(-length // size)])

@@ -165,7 +165,8 @@ class RandomBlocks(Mask):
 
     @classmethod
     def _from_fields(cls, **fields: Any) -> Mask:
-        return cls(**{"all_keys": True, **fields})  # the draw of the configs that lack this field
+        # Configs without this field were saved when every draw was among all keys.
+        return cls(**{"all_keys": True, **fields})
 
     def _lower(self, pool: Pool) -> Postfix:
         kind = Kind.RANDOM if self.all_keys else Kind.RANDOM_UNPADDED

@@ -16,7 +16,8 @@ from tf_blocksparse.masks._bitmap import Bitmap, Pool
 from tf_blocksparse.masks.mask import MAX_SIZE, Mask, Postfix
 from tf_blocksparse.reference._mask import Kind, Node
 
-# A chunk of 32 rows is held densely, and so is a word for each 1024 cells.
+# These bound the memory that building a table takes: it holds 32 whole rows at a time, and a word
+# for each tile of 1024 cells.
 _MAX_SIDE, _MAX_CELLS = 1 << 22, 1 << 36
 
 
@@ -33,6 +34,7 @@ class _Table(Mask):
     def _fill(
         self, name: str, shape: Any, block_size: int, make: Callable[[int, int], Bitmap]
     ) -> _Table:
+        """Checks the sizes and sets the fields. `make(rows, columns)` builds the bitmap."""
         label = type(self).__name__
         size = integer("block_size", block_size, 1, MAX_SIZE, label)
         most = min(MAX_SIZE // size, _MAX_SIDE)

@@ -1,4 +1,8 @@
-"""`Mask`, and the masks made of others. Pickles name this module, so it keeps its path."""
+"""`Mask`, and the masks that are made of others.
+
+A mask is a tree of terms. `encode` lowers it to the postfix program that core/mask.h describes,
+which is the op's attribute. Pickles name this module, so it keeps its path.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +25,15 @@ from tf_blocksparse.reference._mask import Kind, Node, Program, check_offset
 # The limits of core/mask.h and core/mask_plan.h.
 MAX_SIZE, MAX_LENGTH = 1 << 30, 1 << 28
 _MAX_STACK, _MAX_TERMS = 6, 128
-_CURE = "use one Blocks or FromFunction in their place"
+_ADVICE = "use one Blocks or FromFunction in their place"
 
 _CONFIG_VERSION = 1
 KINDS: dict[str, type[Mask]] = {}  # by the class names that configs hold, which may never change
 
 
 class Postfix(NamedTuple):
+    """The program of a mask, or of a part of one."""
+
     nodes: list[Node]
     depth: int = 1  # the most values that it holds at once
 
@@ -89,13 +95,14 @@ class Mask(abc.ABC):
         dense = np.zeros((max(program.heads, 1), rows, columns), bool)
         with tf.init_scope(), tf.device("/CPU:0"):
             j = tf.range(columns, dtype=tf.int64)
-            for chunk in row_chunks(rows, columns) if columns else ():
+            chunks = row_chunks(rows, columns) if columns else []
+            for chunk in chunks:
                 i = tf.range(chunk.start, chunk.stop, dtype=tf.int64) + offset
                 dense[:, chunk] = program.keeps(i[None], j[None], columns)[0, 0]
         return dense if program.heads else dense[0]
 
     def _dense_with_tensors(self, queries: int, keys: int, offset: int) -> NDArray[np.bool_]:
-        """Of a mask that has a `Dynamic` term."""
+        """`to_dense` for a mask that has a `Dynamic` term."""
         raise NotImplementedError
 
     def plot(
@@ -150,16 +157,16 @@ class Mask(abc.ABC):
         return ()
 
     def _replaced(self, replace: Callable[[Any], Mask]) -> Mask:
-        """With another term for each of those."""
+        """The same mask, with `replace(term)` in the place of each `Dynamic` term."""
         return self
 
     def _for_head(self, head: int) -> Mask:
-        """The same mask without any `PerHead`."""
+        """The mask that one head sees, which has no `PerHead` in it."""
         return self
 
     @abc.abstractmethod
     def _lower(self, pool: Pool) -> Postfix:
-        """Of a mask without any `PerHead`."""
+        """The program of a mask that has no `PerHead`. Its tables are added to `pool`."""
 
     def _fields(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -178,11 +185,12 @@ def _encode(mask: Mask) -> bytes:
     pool = Pool()
     programs = [mask._for_head(head)._lower(pool) for head in range(max(mask._heads, 1))]
     if (depth := max(program.depth for program in programs)) > _MAX_STACK:
-        raise ValueError(f"Mask: it may need {_MAX_STACK} terms at once, got {depth}; {_CURE}")
+        raise ValueError(f"Mask: it may need {_MAX_STACK} terms at once, got {depth}; {_ADVICE}")
     return Program(mask._heads, [program.nodes for program in programs], pool.words()).encode()
 
 
-# By value, because callers often write the mask out anew in each call. Its tables are in both.
+# Cached by value, because callers often write the mask out anew in each call. An entry counts twice
+# its encoding's size, since the mask that is its key holds the same tables.
 encode = BoundedCache(_encode, lambda _, encoded: 2 * len(encoded))
 
 
@@ -268,11 +276,11 @@ class _Combination(_Compound):
         # Refused here, because an expression that uses itself twice doubles with each line.
         vars(self)["_terms"] = terms = sum(mask._terms for mask in self.masks)
         if terms > _MAX_TERMS:
-            raise ValueError(f"Mask: it may have {_MAX_TERMS} terms, got {terms}; {_CURE}")
+            raise ValueError(f"Mask: it may have {_MAX_TERMS} terms, got {terms}; {_ADVICE}")
 
     @classmethod
     def join(cls, *masks: Mask) -> Mask:
-        """A chain stays flat, and holds each term once."""
+        """Combines masks. A chain of one operator stays flat, and holds each term once."""
         chains = [mask.masks if isinstance(mask, cls) else [mask] for mask in masks]
         terms = list(dict.fromkeys(term for chain in chains for term in chain))
         return cls(terms) if len(terms) > 1 else terms[0]
@@ -287,9 +295,11 @@ class _Combination(_Compound):
     def _lower(self, pool: Pool) -> Postfix:
         # The deepest operand runs first, while the stack is still empty.
         operands = [mask._lower(pool) for mask in self.masks]
-        (nodes, depth), *others = sorted(operands, key=lambda operand: -operand.depth)
+        deepest, *others = sorted(operands, key=lambda operand: -operand.depth)
+        nodes, depth = deepest
         for other in others:
-            nodes, depth = [*nodes, *other.nodes, Node(self._OPERATOR)], max(depth, other.depth + 1)
+            nodes = [*nodes, *other.nodes, Node(self._OPERATOR)]
+            depth = max(depth, other.depth + 1)
         return Postfix(nodes, depth)
 
     def __repr__(self) -> str:
@@ -304,8 +314,10 @@ class AllOf(_Combination):
 
     def _lower(self, pool: Pool) -> Postfix:
         nodes, depth = super()._lower(pool)
-        # Where no query looks ahead, neither does a draw, so a cache's length does not matter.
-        if Program(0, [nodes], np.zeros(0, np.int32)).band()[1] <= 0:
+        # If no query sees a later key, random blocks are drawn among the earlier ones too. The
+        # result then does not depend on the length of a key-value cache.
+        _, furthest_ahead = Program(0, [nodes], np.zeros(0, np.int32)).band()
+        if furthest_ahead <= 0:
             nodes = [
                 node._replace(kind=Kind.RANDOM_EARLIER)
                 if node.kind == Kind.RANDOM_UNPADDED

@@ -17,12 +17,18 @@ _FLOATS = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
 
 
 def public_op(function: _Function) -> _Function:
-    """The wrappers never branch on a tensor's value, so AutoGraph would only slow their tracing."""
+    """Keeps AutoGraph out of a function.
+
+    The wrappers never branch on a tensor's value, so AutoGraph would only slow their tracing.
+    """
     return cast(_Function, tf.autograph.experimental.do_not_convert(function))
 
 
 class Arguments:
-    """Each error names the op, the argument, what was expected and what came."""
+    """Checks and converts the arguments of one op.
+
+    Each error names the op, the argument, what was expected and what came.
+    """
 
     def __init__(self, op: str) -> None:
         self._op = op
@@ -34,7 +40,7 @@ class Arguments:
         return self._convert(name, value, None)
 
     def data(self, name: str, value: Any) -> tf.Tensor:
-        """The tensor whose dtype the result has."""
+        """Converts the op's main float input, whose dtype the result has."""
         tensor = self._convert(name, value, None if hasattr(value, "dtype") else tf.float32)
         if tensor.dtype not in _FLOATS:
             expected = "float32, float16, bfloat16 or float64"
@@ -43,20 +49,20 @@ class Arguments:
 
     def like(self, data: tf.Tensor, name: str, value: Any, or_float32: bool = False) -> tf.Tensor:
         """A tensor of the data's dtype, to which lists and NumPy's float64 are converted."""
-        return self._beside(data.dtype, name, value, data.dtype, or_float32)
+        return self._convert_beside_data(data.dtype, name, value, data.dtype, or_float32)
 
     def parameters(self, data: tf.Tensor, **values: Any) -> Tensors:
-        """Those of the values that are not None. They may be float32 beside 16-bit data."""
+        """Converts the values that are not None. Beside 16-bit data they may also be float32."""
         dtype = data.dtype
         preferred = dtype if dtype is tf.float64 else tf.float32
         return {
-            name: self._beside(dtype, name, value, preferred, True)
+            name: self._convert_beside_data(dtype, name, value, preferred, True)
             for name, value in values.items()
             if value is not None
         }
 
     def addend(self, name: str, value: Any) -> Any:
-        """Refuses a mask, which as ones and zeros to add would hide nothing."""
+        """Refuses a boolean or integer bias. That is probably a mask, and would hide nothing."""
         if value is None or type(value) in (int, float):
             return value
         dtype = (value if hasattr(value, "dtype") else self._convert(name, value, None)).dtype
@@ -75,7 +81,7 @@ class Arguments:
         return self.integers("seed", value, "two integers")
 
     def rate(self, value: object) -> float:
-        """The dropout mask depends on the rate as the op's float32 attribute holds it."""
+        """The dropout rate as the op's float32 attribute holds it, which decides the mask."""
         return float(np.float32(self.real("dropout", value)))
 
     def integers(self, name: str, value: Any, expected: str = "integers") -> tf.Tensor:
@@ -125,12 +131,15 @@ class Arguments:
             raise TypeError(self.message(name, "a Python number", repr(value)))
         return float(value)
 
-    def _beside(
+    def _convert_beside_data(
         self, data: tf.DType, name: str, value: Any, preferred: tf.DType, or_float32: bool
     ) -> tf.Tensor:
-        is_typed = isinstance(value, np.ndarray) and value.dtype.itemsize <= 4
-        keep = is_typed and value.dtype.kind in "fV" and data is not tf.float64
-        tensor = self._convert(name, value, None if keep else preferred)
+        """Converts a value that goes with data of the dtype `data`, and refuses any other dtype."""
+        # An array of 16-bit or 32-bit floats keeps its dtype, so that a mismatch is reported. NumPy
+        # gives bfloat16 the kind "V".
+        is_narrow = isinstance(value, np.ndarray) and value.dtype.itemsize <= 4
+        keeps_dtype = is_narrow and value.dtype.kind in "fV" and data is not tf.float64
+        tensor = self._convert(name, value, None if keeps_dtype else preferred)
         or_float32 = or_float32 and data.size == 2
         if tensor.dtype is not data and not (or_float32 and tensor.dtype is tf.float32):
             expected = f"{data.name}, as the data is" + (", or float32" if or_float32 else "")

@@ -94,7 +94,7 @@ def attention(
 
 
 def sees_a_key(outputs: Tensors) -> tf.Tensor:
-    """`[batch, query length, heads]`."""
+    """Whether each query sees any key, as `[batch, query length, heads]`."""
     return tf.transpose(tf.not_equal(outputs["logsumexp"][..., 1], reference.BLIND), [0, 2, 1])
 
 
@@ -113,7 +113,11 @@ def attention_outputs(
     seed: Any = None,
     soft_cap: float | None = None,
 ) -> Tensors:
-    """With "logsumexp", `[batch, heads, query length, 2]`: the largest score, and the rest."""
+    """Checks the arguments of `attention`, runs the op, and returns both of its outputs by name.
+
+    "logsumexp" is `[batch, heads, query length, 2]`: each query's largest score, and the log of its
+    sum of `exp(score - largest)`.
+    """
     arguments = Arguments("attention")
     query = arguments.data("query", query)
     inputs = {
@@ -137,12 +141,8 @@ def attention_outputs(
         attributes["soft_cap"] = arguments.real("soft_cap", soft_cap)
         if not attributes["soft_cap"] >= 1e-30:
             raise ValueError(arguments.message("soft_cap", "positive, or None", soft_cap))
-    if mask is not None and not isinstance(mask, Mask):
-        if not (tf.is_tensor(mask) or isinstance(mask, np.ndarray | list | keras.Variable)):
-            expected = "a value from bs.masks or a boolean tensor"
-            raise TypeError(arguments.message("mask", expected, type(mask).__name__))
-        mask = Dynamic(mask)
     if mask is not None:
+        mask = _as_mask(arguments, mask)
         if mask._dynamics:
             mask, inputs["keep"] = split(mask, query, inputs["key"])
         attributes["mask"] = encode(mask)
@@ -156,7 +156,18 @@ def attention_outputs(
     return _ATTENTION(inputs, dtypes, attributes)
 
 
+def _as_mask(arguments: Arguments, mask: Any) -> Mask:
+    """A boolean tensor becomes a `Dynamic` mask."""
+    if isinstance(mask, Mask):
+        return mask
+    if not (tf.is_tensor(mask) or isinstance(mask, np.ndarray | list | keras.Variable)):
+        expected = "a value from bs.masks or a boolean tensor"
+        raise TypeError(arguments.message("mask", expected, type(mask).__name__))
+    return Dynamic(mask)
+
+
 def _check_offset(mask: Mask, offset: Any, length: int | None) -> None:
+    """Refuses an offset that puts a query outside the mask's table, if its value is known."""
     if tf.is_symbolic_tensor(offset):
         offset = tf.get_static_value(offset)
     if isinstance(offset, (int, np.integer, np.ndarray)) and length:
@@ -168,7 +179,9 @@ def _gradient(call: Call) -> Backward:
     saved = call.inputs | call.outputs
     bias_grad = "bias" in call.wanted
     attributes = {**call.attributes, "bias_grad": bias_grad}
-    names = ["query", "key", "value", *["bias"] * bias_grad]
+    names = ["query", "key", "value"]
+    if bias_grad:
+        names.append("bias")
 
     def backward(gradients: Tensors) -> Tensors:
         dtypes = {f"d{name}": saved[name].dtype for name in names}
@@ -181,14 +194,15 @@ def _gradient(call: Call) -> Backward:
     return backward
 
 
-def _examples(inputs: Tensors, attributes: Attributes) -> Collection[str]:
+def _batched_inputs(inputs: Tensors, attributes: Attributes) -> Collection[str]:
+    """The inputs whose batch `vectorized_map` may fold its iterations into."""
     # Dropout follows the position in the batch, and a bias or a tensor mask may be shared along it.
     if attributes["dropout"] or {"bias", "keep"} & set(inputs):
         return ()
     return [name for name in set(inputs) - {"seed"} if inputs[name].shape.rank != 0]
 
 
-_ATTENTION = Op("Attention", reference.attention, _gradient, _examples, fixed_rank=True)
+_ATTENTION = Op("Attention", reference.attention, _gradient, _batched_inputs, fixed_rank=True)
 _ATTENTION_GRAD = Op(
-    "AttentionGrad", reference.attention_grad, row_inputs=_examples, fixed_rank=True
+    "AttentionGrad", reference.attention_grad, row_inputs=_batched_inputs, fixed_rank=True
 )

@@ -12,6 +12,8 @@ from tf_blocksparse.reference._common import Tensors, pull_back
 
 
 class Call(NamedTuple):
+    """One call of an op, as its gradient sees it."""
+
     inputs: Tensors
     outputs: Tensors
     attributes: Attributes
@@ -29,7 +31,10 @@ _DIFFERENTIABLE = (tf.float32, tf.float16, tf.bfloat16)
 def record_eager_call(
     gradient: Gradient, inputs: Tensors, outputs: Tensors, attributes: Attributes
 ) -> None:
-    """TensorFlow's own record of a custom op would keep all its inputs and outputs alive."""
+    """Records a call on the tapes, so that they keep only the tensors that its gradient needs.
+
+    TensorFlow's own record of a custom op would keep all its inputs and outputs alive.
+    """
     wanted = {name for name, tensor in inputs.items() if is_watched(tensor)}
     if not wanted:
         return
@@ -47,6 +52,8 @@ def record_eager_call(
 
 
 def register_gradient(signature: Signature, gradient: Gradient) -> None:
+    """Registers the gradient for graphs, where inputs and outputs are flat lists without names."""
+
     def flat_gradient(op: tf.Operation, *gradients: tf.Tensor | None) -> list[tf.Tensor | None]:
         inputs = dict(zip(signature.present(signature.inputs, op), op.inputs, strict=True))
         outputs = dict(zip(signature.present(signature.outputs, op), op.outputs, strict=True))
@@ -64,7 +71,10 @@ def register_gradient(signature: Signature, gradient: Gradient) -> None:
 
 
 def _is_filler(gradient: tf.Tensor) -> bool:
-    """Whether this is the zeros that a graph has for an unused output. Unread, they are pruned."""
+    """Whether this gradient is just the zeros that a graph supplies for an unused output.
+
+    If nothing reads them, TensorFlow prunes them from the graph.
+    """
     if not tf.is_symbolic_tensor(gradient) or is_watched(gradient):
         return False
     op = gradient.op

@@ -1,4 +1,4 @@
-"""`conv` and `conv_transpose`."""
+"""`conv` and `conv_transpose`: their arguments, and the choice of the plain or the packed op."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -142,16 +142,17 @@ def _check_packed(arguments: Arguments, x: tf.Tensor, packed: PackedWeights, lay
     if len(packed.shape) < 3:
         expected, got = "[*taps, inputs, outputs]", f"a matrix of shape {packed.shape}"
         raise ValueError(arguments.message("the packed weights", expected, got))
-    if packed.dtype not in (tf.int8, x.dtype) and (packed.dtype, x.dtype) != (
-        tf.float32,
-        tf.float64,
-    ):
+    is_float64_form = packed.dtype == tf.float32 and x.dtype == tf.float64
+    if packed.dtype not in (tf.int8, x.dtype) and not is_float64_form:
         expected = f"{packed.dtype.name}, as the packed weights are"
         raise TypeError(arguments.message("x", expected, x.dtype.name))
 
 
 def _as_filters(packed: PackedWeights, dtype: tf.DType) -> tuple[tf.Tensor, Any]:
-    """With their layout, for weights that were kept as they were or packed as groups."""
+    """Plain filters and their layout, from packed weights that the packed op cannot take.
+
+    `prepack` either kept those as they were, or took their axis of taps for one of groups.
+    """
     if packed._tiling is None:
         filters, layout = packed.values, packed.layout
     else:
@@ -183,9 +184,8 @@ def _convolve_packed(
     if x.shape.rank not in (None, rank + 2):
         expected = f"of rank {rank + 2}, as the packed weights have {rank} axes of taps"
         raise ValueError(arguments.message("x", expected, f"shape {x.shape.as_list()}"))
-    is_first = (
-        arguments.choice("data_format", data_format, keywords.DATA_FORMATS) != "channels_last"
-    )
+    data_format = arguments.choice("data_format", data_format, keywords.DATA_FORMATS)
+    is_first = data_format == "channels_first"  # the packed op takes only channels-last images
     inputs = {
         "x": tf.transpose(x, [0, *range(2, rank + 2), 1]) if is_first else x,
         "tiles": arguments.tensor("filters", packed.values),
@@ -208,6 +208,7 @@ def _prepare(
     data_format: str,
     bias: Any,
 ) -> tuple[Tensors, Attributes, str | list[tuple[int, int]]]:
+    """The inputs and attributes that `conv` and `conv_transpose` share, and the checked padding."""
     x = arguments.data("x", x)
     filters = arguments.like(x, "filters", filters)
     encoded = arguments.connections(layout)

@@ -42,6 +42,7 @@ def spatial_rank(
 
 
 def each_axis(arguments: Arguments, name: str, value: Any, rank: int, low: int = 1) -> list[int]:
+    """Checks an int or a sequence of them, and returns one for each spatial axis."""
     values = value if _is_sequence(value) else [value] * rank
     if len(values) != rank:
         expected = f"an int, or one for each of the {rank} spatial axes"
@@ -53,7 +54,7 @@ def each_axis(arguments: Arguments, name: str, value: Any, rank: int, low: int =
 
 
 def padding_of(arguments: Arguments, value: Any, rank: int) -> str | list[tuple[int, int]]:
-    """A name in lower case, or a pair for each axis."""
+    """Checks a padding, and returns its name in lower case or a pair for each axis."""
     names = ("valid", "same", "causal") if rank == 1 else ("valid", "same")
     if isinstance(value, str) and value.lower() in names:
         return value.lower()
@@ -76,7 +77,7 @@ def padding_of(arguments: Arguments, value: Any, rank: int) -> str | list[tuple[
 def padding_attributes(
     arguments: Arguments, padding: str | list[tuple[int, int]], shape: tf.TensorShape, dilation: int
 ) -> Attributes:
-    """`shape` is that of the filters."""
+    """The op's "padding" and "pads". Causal padding needs `shape`, which is that of the filters."""
     if padding == "causal":
         if shape.rank == 0 or shape[0] is None:
             expected = "of a known number of taps for causal padding"
@@ -98,6 +99,7 @@ def transposed_size(size: Size, extent: Size, stride: int, padding: str | tuple[
 def default_sizes(
     x: tf.Tensor, filters: tf.Tensor, padding: str | list[tuple[int, int]], attributes: Attributes
 ) -> list[Size]:
+    """The spatial sizes of a transposed convolution's result when `output_shape` is not given."""
     strides, dilations = attributes["strides"], attributes["dilations"]
     rank = len(strides)
     sizes = spatial_sizes(x, rank, attributes["data_format"])
@@ -116,7 +118,7 @@ def default_sizes(
 
 
 def given_sizes(arguments: Arguments, value: Any, rank: int) -> list[Size]:
-    """`output_shape`: ints or scalar tensors, a vector, or in 1-D an int."""
+    """Reads `output_shape`, which may be ints or scalar tensors, a vector, or in 1-D one int."""
     name, expected = "output_shape", f"the {rank} spatial sizes, without batch and channels"
     if rank == 1 and isinstance(value, int | np.integer):
         value = [value]

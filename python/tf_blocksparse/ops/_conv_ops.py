@@ -13,11 +13,12 @@ from tf_blocksparse.reference import _conv as reference
 from tf_blocksparse.reference._common import Tensors, present
 from tf_blocksparse.reference._conv_geometry import Size, spatial_sizes
 
+# The attributes that a convolution shares with its gradients.
 _SHARED = ("layout", "strides", "dilations", "padding", "pads", "data_format")
 
 
 def image_of(sizes: Sequence[Size], dtype: tf.DType) -> tf.Tensor:
-    """Tells the op the sizes of the adjoint's result, and holds no data."""
+    """An empty tensor whose shape tells the op the spatial sizes of the adjoint's result."""
     return tf.zeros([*sizes, 0], dtype)
 
 
@@ -29,6 +30,7 @@ def convolve(inputs: Tensors, shared: Attributes, activation: str = "none") -> t
 
 
 def adjoint(dy: tf.Tensor, filters: tf.Tensor, x: tf.Tensor, shared: Attributes) -> tf.Tensor:
+    """The gradient of a convolution's input. `x` gives only its sizes and dtype."""
     image = image_of(spatial_sizes(x, len(shared["strides"]), shared["data_format"]), x.dtype)
     return convolve({"x": dy, "filters": filters, "image": image}, shared)
 

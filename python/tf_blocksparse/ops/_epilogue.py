@@ -37,7 +37,9 @@ def epilogue_backward(
     kept = call.outputs.get("y" if activation == "relu" else "preactivation")
 
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
-        saved = None if activation == "none" else recompute() if kept is None else kept
+        saved = None
+        if activation != "none":
+            saved = recompute() if kept is None else kept
         if "preactivation" not in gradients:
             return activation_backward(gradients["y"], saved, bias, activation, axis)
         # Only a second derivative reaches the preactivation.
@@ -50,6 +52,10 @@ def epilogue_backward(
 def activation_backward(
     dy: tf.Tensor, saved: tf.Tensor | None, bias: tf.Tensor | None, activation: str, axis: int
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The gradients of the activation's input and of the bias, which is None if `bias` is.
+
+    `saved` is the activation's input, or for relu its output, or None if there is no activation.
+    """
     dtypes = {name: tensor.dtype for name, tensor in present(dz=saved, dbias=bias).items()}
     if not dtypes:
         return dy, None

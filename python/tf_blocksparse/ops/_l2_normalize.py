@@ -1,3 +1,5 @@
+"""`l2_normalize` and its gradient."""
+
 from typing import Any
 
 import tensorflow as tf

@@ -1,4 +1,4 @@
-"""The matrix products."""
+"""The public matrix products. They check their arguments, and choose the plain or the packed op."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def matmul(
     if isinstance(blocks, PackedWeights):
         if layout is not None or gate is not None or transpose:
             raise ValueError("matmul: packed weights take no layout, gate or transpose")
-        _refuse_kernel(arguments, blocks)
+        _refuse_convolution_weights(arguments, blocks)
         if len(blocks.shape) > 2:
             raise ValueError(
                 f"matmul: these weights were packed as groups, of shape {blocks.shape}. Give them "
@@ -104,7 +104,7 @@ def grouped_matmul(
     activation = arguments.choice("activation", activation, ACTIVATIONS)
     sizes = arguments.integers("group_sizes", group_sizes)
     if isinstance(weights, PackedWeights):
-        _refuse_kernel(arguments, weights)
+        _refuse_convolution_weights(arguments, weights)
         _check_matrices(arguments, tf.TensorShape(weights.shape))
         assert weights._tiling is not None
         packed = weights._tiling, weights.values, weights.scales
@@ -115,7 +115,7 @@ def grouped_matmul(
     return grouped_product(inputs | arguments.parameters(x, bias=bias), False, activation)
 
 
-def _refuse_kernel(arguments: Arguments, weights: PackedWeights) -> None:
+def _refuse_convolution_weights(arguments: Arguments, weights: PackedWeights) -> None:
     if weights._taps:
         got = f"a convolution's, of shape {weights.shape}. Give them to conv"
         raise ValueError(arguments.message("the packed weights", "those of a product", got))

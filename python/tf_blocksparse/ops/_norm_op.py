@@ -15,6 +15,7 @@ _FORWARD_ONLY = ("epsilon", "quantize", "keep_unquantized")
 
 
 def run_norm(inputs: Tensors, attributes: Attributes) -> Tensors:
+    """Runs the op, for the outputs that these inputs and attributes call for."""
     x = inputs["x"]
     dtypes = {"rstd": tf.float32}
     if attributes["kind"] == "layer":
@@ -68,6 +69,7 @@ def _forward_rows(_: Collection[str], attributes: Attributes) -> Collection[str]
 
 
 def _backward_rows(names: Collection[str], attributes: Attributes) -> Collection[str]:
+    # A parameter's gradient is a sum over the rows, which must not run over the iterations too.
     if attributes["dropout"] or any(name in names for name in _PARAMETERS):
         return ()
     return ("dy", "saved", "mean", "rstd", "dtotal")

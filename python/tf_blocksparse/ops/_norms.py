@@ -198,13 +198,15 @@ def _plain_norm(kind: str, x: Any, gamma: Any, beta: Any, axis: Axis, epsilon: f
 def _over_axes(
     arguments: Arguments, axis: Axis, inputs: Tensors, attributes: Attributes
 ) -> Tensors:
-    """The op takes adjacent axes. Others are moved to the end, and back again."""
+    """Runs the op, which takes adjacent axes. Others are moved to the end, and back again."""
     if not isinstance(axis, (Sequence, np.ndarray)):
         return run_norm(inputs, {**attributes, "axis": arguments.integer("axis", axis)})
     rank = inputs["x"].shape.rank
     axes = _sorted_axes(arguments, axis, rank)
     attributes = {**attributes, "num_axes": len(axes)}
-    if axes[-1] - axes[0] < len(axes) and (axes[0] >= 0 or axes[-1] < 0):
+    # If the rank is unknown, the axes keep their signs, and -1 and 0 are no neighbours.
+    have_one_sign = axes[0] >= 0 or axes[-1] < 0
+    if have_one_sign and axes[-1] - axes[0] < len(axes):
         return run_norm(inputs, {**attributes, "axis": axes[0]})
     if rank is None:
         raise ValueError(arguments.message("axis", "adjacent when x's rank is unknown", axis))

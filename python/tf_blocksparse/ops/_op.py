@@ -12,7 +12,11 @@ from tf_blocksparse.reference._common import Tensors
 
 
 class Op:
-    """Registers the op's gradient, by default that of its reference, and its vectorisation."""
+    """One native op. Making it registers its gradient and its converter for `vectorized_map`.
+
+    `reference` is its plain-TensorFlow form, which also gives the gradient unless `gradient` does.
+    `row_inputs` and `fixed_rank` are explained in `_vectorize.py`.
+    """
 
     def __init__(
         self,
@@ -30,14 +34,15 @@ class Op:
         _vectorize.register_converter(self._signature, row_inputs, fixed_rank)
 
     def __call__(self, inputs: Tensors, dtypes: DTypes, attributes: Attributes) -> Tensors:
-        """`inputs` starts with the data, and `dtypes` names each output that the op will give."""
+        """Runs the op. `inputs` starts with the data, and `dtypes` names each of its outputs."""
         attributes = {**self._signature.defaults, **attributes}
         if _uses_reference(next(iter(inputs.values()))):
             self._check(inputs, attributes)
             outputs = self._reference(**inputs, **attributes)
             return {name: tf.cast(outputs[name], dtype) for name, dtype in dtypes.items()}
         recording = _internals.tape_may_record()
-        # Forward mode needs TensorFlow's own record of a call: under ours, it stops inner tapes.
+        # Forward-mode differentiation needs TensorFlow's own record of the call. With the record
+        # that this package makes, it would stop the inner tapes.
         if not tf.executing_eagerly() or (
             recording and _internals.has_tangents(list(inputs.values()))
         ):

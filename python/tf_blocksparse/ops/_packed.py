@@ -16,12 +16,16 @@ from tf_blocksparse.layouts._rounding import on_int8_steps
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._arguments import Arguments, public_op
 
-# Blocks that are not whole tiles are filled out with zeros. Past this, they are faster as they are.
+# Blocks that are not whole tiles are padded with zeros. If that would make the weights more than
+# this many times as large, they are faster unpacked.
 _MOST_FILL = 1.2
 
 
 class _Record(_internals.CheckedText):
-    """Two layouts with as many tiles have weights of one shape, so a checkpoint names its own."""
+    """Saves a digest of the layout in checkpoints, and checks it when they are restored.
+
+    Two layouts with equally many tiles have weights of one shape, so nothing else would notice.
+    """
 
     def __init__(self, index: BlockLayout | ChannelGroups) -> None:
         self._digest = hashlib.sha256(index._encoded).hexdigest()
@@ -160,9 +164,9 @@ def prepack(
         return PackedWeights(layout, None, values, None, taps)
     if taps:
         kernel = values if layout is None else np.asarray(layout.unpack(values))
-        tiling, tiles = tile_matrix(
-            _as_matrix(on_int8_steps(kernel) if is_int8 else kernel), tiling
-        )
+        if is_int8:
+            kernel = on_int8_steps(kernel)
+        tiling, tiles = tile_matrix(_as_matrix(kernel), tiling)
     elif tiling and isinstance(layout, BlockLayout):
         tiles = tiling.pack(layout, values)
     else:
@@ -179,11 +183,12 @@ def prepack(
 def _taps(
     arguments: Arguments, values: NDArray[Any], layout: Any, is_convolution: bool
 ) -> tuple[int, ...]:
-    """Checks the shape of the weights. A product's have no taps."""
+    """Checks the shape of the weights, and returns their taps, of which a product has none."""
     shape = values.shape
     if layout is None:
         is_convolution = is_convolution or len(shape) > 3
-        taps, fits = shape[:-2] if is_convolution else (), len(shape) >= 2
+        taps = shape[:-2] if is_convolution else ()
+        fits = len(shape) >= 2
         expected = (
             "[inputs, outputs], [groups, inputs, outputs] or [*taps, inputs, outputs] with one to "
             "three axes of taps, or come with a layout"
@@ -203,7 +208,10 @@ def _taps(
 
 
 def _tiling_of(layout: BlockLayout | ChannelGroups, taps: tuple[int, ...]) -> Tiling:
-    """From the layout alone, so that a checkpoint's weights fit whatever was packed before."""
+    """The tiles that a layout covers.
+
+    They do not depend on the weights' values, so that a checkpoint fits whatever was packed before.
+    """
     if isinstance(layout, BlockLayout) and not taps:
         return Tiling.of(layout)
     ones = np.ones((*taps, *layout.weight_shape), np.float32)

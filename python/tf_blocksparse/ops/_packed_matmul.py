@@ -1,4 +1,7 @@
-"""The product on packed weights. Its gradient goes through the weights as floats."""
+"""The product on packed weights. Its gradient goes through the weights as floats.
+
+`x` may be int8 already, from `fused_norm`. The op's input for the scales of its rows is "steps".
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +31,7 @@ def packed_product(
     activation: str,
     group_sizes: tf.Tensor | None = None,
 ) -> tf.Tensor:
+    """`activation(x @ weights + bias)`, with a matrix for each group if there are `group_sizes`."""
     inputs, dtype = _inputs(arguments, x, tiles, scales, bias)
     inputs |= present(group_sizes=group_sizes)
     return _run(inputs, dtype, tiling.index._encoded, activation)["y"]
@@ -43,7 +47,10 @@ def packed_products(
     widths: Sequence[int],
     plain_parts: int,
 ) -> list[tf.Tensor]:
-    """Of weights that lie side by side. The last `plain_parts` results skip the activation."""
+    """Several products of one `x` in one call, with a result for each of `widths`.
+
+    Their weights lie side by side in `tiles`. The last `plain_parts` results skip the activation.
+    """
     inputs, dtype = _inputs(Arguments("matmul"), x, tiles, scales, bias)
     parts = {"parts": list(widths), "plain_parts": plain_parts}
     return list(_run(inputs, dtype, tiling.index._encoded, activation, **parts).values())
@@ -52,7 +59,7 @@ def packed_products(
 def _inputs(
     arguments: Arguments, x: Any, tiles: Any, scales: Any, bias: Any
 ) -> tuple[Tensors, tf.DType]:
-    """With the result's dtype."""
+    """The op's inputs, and the dtype of its result."""
     if isinstance(x, NormResult):
         inputs, like = _of_norm(arguments, x, scales is not None)
     else:
@@ -68,7 +75,7 @@ def _inputs(
 
 
 def _of_norm(arguments: Arguments, norm: NormResult, is_int8: bool) -> tuple[Tensors, tf.Tensor]:
-    """The inputs, and a tensor of the result's dtype."""
+    """The op's inputs for an `x` that a norm quantised, and a tensor of the result's dtype."""
     if not is_int8 or norm.quantized is None or norm.quantized.dtype != tf.int8:
         expected = 'a tensor, unless both the norm and the weights have quantize="int8"'
         raise TypeError(arguments.message("x", expected, "a NormResult"))
@@ -85,7 +92,8 @@ def _run(inputs: Tensors, dtype: tf.DType, index: bytes, activation: str, **part
     if dtype == tf.float64 and "steps" in inputs:
         raise TypeError("matmul: a NormResult must be of float32, float16 or bfloat16, got float64")
     attributes = {"layout": index, "activation": activation, "result": result}
-    names = reference.PARTS[: len(parts["parts"]) if parts else 1]
+    num_results = len(parts["parts"]) if parts else 1
+    names = reference.PARTS[:num_results]
     return _PACKED_MATMUL(inputs, dict.fromkeys(names, dtype), attributes | parts)
 
 
@@ -115,8 +123,10 @@ def _gradient(call: Call) -> Backward:
 
     if call.attributes["parts"]:
         epilogue = _parts_backward(call, recompute)
+    elif sizes is None:
+        epilogue = epilogue_backward(call, -1, recompute)
     else:
-        epilogue = (epilogue_backward if sizes is None else grouped_backward)(call, -1, recompute)
+        epilogue = grouped_backward(call, -1, recompute)
 
     def backward(gradients: Tensors) -> Tensors:
         dz, dbias = epilogue(gradients)

@@ -17,7 +17,7 @@ _BREAK_EVEN_ON_GPU = {64: 0.35, 32: 0.2, 16: 0.1, 8: 0.05, 1: 0.0}
 
 
 def has_gpu() -> bool:
-    """Whether TensorFlow would put a model on one. Asking does not start it."""
+    """Whether TensorFlow would put a model on a GPU. Asking does not initialise the GPU."""
     return bool(tf.config.get_visible_devices("GPU"))
 
 
@@ -33,7 +33,10 @@ def why_dense_is_faster(layout: BlockLayout, on_gpu: bool) -> str | None:
 
 
 def why_too_narrow(shape: Sequence[int], block_size: Sequence[int]) -> str | None:
-    """As a classifier's last layer often is, or the first layer on an image."""
+    """Objects to a kernel that is only one block wide.
+
+    A classifier's last layer often is, and so is the first layer on an image.
+    """
     if min(math.ceil(size / side) for size, side in zip(shape, block_size, strict=True)) > 1:
         return None
     return f"its {shape[0]}x{shape[1]} kernel is one block wide, so pruning would cut off features"

@@ -55,6 +55,7 @@ def portable() -> Iterator[None]:
 
 
 def _hook(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function of TensorFlow with `wrapper` round it, until the last scope closes."""
     original = getattr(module, name)
     _HOOKS.callback(setattr, module, name, original)
     setattr(module, name, functools.partial(wrapper, original))
@@ -66,7 +67,8 @@ def _key_traces(make_context: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def _refuse_native_ops(verify: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
-    for function in graph.library.function if is_portable() else ():
+    functions = graph.library.function if is_portable() else ()
+    for function in functions:
         for node in function.node_def:
             if node.op.startswith("TfBlocksparse"):
                 raise ValueError(

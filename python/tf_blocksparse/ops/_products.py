@@ -63,16 +63,18 @@ def _matmul_gradient(call: Call) -> Backward:
                 present(x=dz, blocks=blocks, gate=gate), layout, not transpose
             )
         if "blocks" in wanted or "gate" in wanted:
-            ungated = (
-                sampled_product(dz, x, layout) if transpose else sampled_product(x, dz, layout)
-            )
-            results |= {"blocks": ungated} if gate is None else _split(ungated, blocks, gate)
+            a, b = (dz, x) if transpose else (x, dz)
+            dblocks = sampled_product(a, b, layout)
+            if gate is None:
+                results["blocks"] = dblocks
+            else:
+                results |= _split_gated_gradient(dblocks, blocks, gate)
         return results
 
     return backward
 
 
-def _split(gradient: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> Tensors:
+def _split_gated_gradient(gradient: tf.Tensor, blocks: tf.Tensor, gate: tf.Tensor) -> Tensors:
     """The gradients of the blocks and the gate, from that of their product."""
     gradient = widen(gradient)
     # The gradient is zero on the overhang, where the blocks may hold NaN.
@@ -85,13 +87,13 @@ def _sampled_matmul_gradient(call: Call) -> Backward:
     inputs, wanted, layout = call.inputs, call.wanted, call.attributes["layout"]
 
     def backward(gradients: Tensors) -> Tensors:
-        return {
-            name: block_product(
-                {"x": inputs[other], "blocks": gradients["blocks"]}, layout, name == "a"
-            )
-            for name, other in (("a", "b"), ("b", "a"))
-            if name in wanted
-        }
+        a, b, dblocks = inputs["a"], inputs["b"], gradients["blocks"]
+        results = {}
+        if "a" in wanted:
+            results["a"] = block_product({"x": b, "blocks": dblocks}, layout, transpose=True)
+        if "b" in wanted:
+            results["b"] = block_product({"x": a, "blocks": dblocks}, layout, transpose=False)
+        return results
 
     return backward
 
@@ -110,12 +112,14 @@ def grouped_backward(
     epilogue = epilogue_backward(call._replace(wanted=call.wanted - {"bias"}), axis, recompute)
     bias = call.inputs["bias"] if "bias" in call.wanted else None
     sizes, attributes = call.inputs["group_sizes"], call.attributes
-    outputs = sides(attributes["layout"])[not attributes.get("transpose")].features
+    rows, columns = sides(attributes["layout"])
+    outputs = rows.features if attributes.get("transpose") else columns.features
 
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         dz = tf.ensure_shape(epilogue(gradients)[0], [None, outputs])
         if bias is None:
             return dz, None
+        # A product with a column of ones sums each group's rows.
         terms = tf.cast(dz, bias.dtype)
         return dz, _grouped_outer(tf.ones_like(terms[:, :1]), terms, sizes)[:, 0]
 
@@ -135,8 +139,10 @@ def _grouped_matmul_gradient(call: Call) -> Backward:
                 present(x=dz, weights=weights, group_sizes=sizes), not transpose
             )
         if "weights" in wanted:
-            x = tf.ensure_shape(inputs["x"], [None, weights.shape[1 + transpose]])
-            results["weights"] = _grouped_outer(*((dz, x) if transpose else (x, dz)), sizes)
+            features = weights.shape[2] if transpose else weights.shape[1]
+            x = tf.ensure_shape(inputs["x"], [None, features])
+            a, b = (dz, x) if transpose else (x, dz)
+            results["weights"] = _grouped_outer(a, b, sizes)
         return results
 
     return backward
@@ -147,11 +153,12 @@ def _grouped_outer_gradient(call: Call) -> Backward:
 
     def backward(gradients: Tensors) -> Tensors:
         shared = {"weights": gradients["weights"], "group_sizes": inputs["group_sizes"]}
-        return {
-            name: grouped_product({"x": inputs[other], **shared}, name == "a")
-            for name, other in (("a", "b"), ("b", "a"))
-            if name in wanted
-        }
+        results = {}
+        if "a" in wanted:
+            results["a"] = grouped_product({"x": inputs["b"], **shared}, transpose=True)
+        if "b" in wanted:
+            results["b"] = grouped_product({"x": inputs["a"], **shared}, transpose=False)
+        return results
 
     return backward
 

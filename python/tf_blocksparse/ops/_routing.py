@@ -6,18 +6,24 @@ import tensorflow as tf
 
 
 class Routing:
-    """Every shape is static. Both ways are gathers, so no gradient needs an unordered sum."""
+    """Sorts the tokens' choices of expert into the groups of rows that `grouped_matmul` takes.
+
+    No shape depends on the choices. Both directions are gathers, and so are their gradients, so
+    none needs a sum in an undefined order. `order` is the choice in each row, `places` the row of
+    each choice, and `sizes` the number of rows of each expert.
+    """
 
     def __init__(self, experts: tf.Tensor, num_experts: int) -> None:
         """`experts` is int32 `[tokens, k]`."""
         self._k = experts.shape[1]
         flat = tf.reshape(experts, [-1])
-        # Ties keep their order. The CPU's top_k is a heap, and stays fast only on distinct keys.
+        # This is a stable sort by expert. Each key includes its position, which also matters for
+        # speed: the CPU's top_k is a heap, and stays fast only on distinct keys.
         count = tf.size(flat, tf.int64)
         keys = tf.cast(flat, tf.int64) * count + tf.range(count)
         self.order = tf.math.top_k(-keys, tf.size(flat)).indices
-        # XLA tries to compute the input of invert_permutation while it compiles, and its scatter_nd
-        # takes no size that depends on the data.
+        # This inverts the permutation. invert_permutation would have XLA compute its input while
+        # compiling, and XLA's scatter_nd takes no size that depends on the data.
         places = tf.math.unsorted_segment_sum(tf.range(tf.size(flat)), self.order, tf.size(flat))
         self.places = tf.reshape(places, [-1, self._k])
         self.sizes = tf.math.unsorted_segment_sum(tf.ones_like(flat, tf.int64), flat, num_experts)

@@ -1,4 +1,9 @@
-"""Maps an op's named slots to the flat lists that TensorFlow uses. See tf_ops/node.h."""
+"""Calls a native op with named inputs and outputs, where TensorFlow has flat lists.
+
+A slot is a named input or output. An optional one is a list of no tensor or one. Each op also has
+an eager form, which takes its options and its plan as inputs instead of attributes, because
+TensorFlow never frees the kernel that it makes for each set of attributes. See tf_ops/node.h.
+"""
 
 import functools
 import hashlib
@@ -20,6 +25,8 @@ _FIELDS = {bool: "b", int: "i", float: "f", str: "s"}  # of an AttrValue
 
 
 class Signature:
+    """The slots and attributes of one op, as read from its registered definition."""
+
     def __init__(self, name: str) -> None:
         self.type = f"TfBlocksparse{name}"
         definition = _internals.op_definition(self.type)
@@ -84,6 +91,7 @@ class Signature:
         return tuple(itertools.chain(*pairs))
 
     def _options_tensor(self, *options: tuple[str, Any]) -> tf.Tensor:
+        """The attributes that differ from their defaults, serialised for the eager form's input."""
         message = tf.compat.v1.NameAttrList()
         for name, value in options:
             kind = type(self.defaults[name])
@@ -94,6 +102,7 @@ class Signature:
         return _on_host(message.SerializeToString())
 
     def _wrap(self, slot: str, values: Mapping[str, Any]) -> Any:
+        """A slot's value as TensorFlow takes it: in a list if the slot is optional."""
         if slot in self._optional:
             return [values[slot]] if slot in values else []
         return values[slot]
@@ -107,14 +116,15 @@ def _on_host(strings: bytes | list[bytes]) -> tf.Tensor:
         return tf.constant(strings)
 
 
-# Making a string tensor would take as long as the rest of a small call.
+# The eager form's input for a plan: its digest and its bytes. It is cached, since making a string
+# tensor would take as long as the rest of a small call.
 _plan_tensor = BoundedCache[bytes, tf.Tensor](
     lambda plan: _on_host([hashlib.sha256(plan).digest(), plan]), lambda plan, _: 2 * len(plan)
 )
 
 
 def _default(proto: Any) -> Any:
-    """A choice is text. An encoded plan, whose default is empty, stays bytes."""
+    """An attribute's default. A choice becomes text, while an empty encoded plan stays bytes."""
     kind = proto.WhichOneof("value")
     value = getattr(proto, kind)
     if kind == "list":

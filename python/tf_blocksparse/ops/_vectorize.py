@@ -9,8 +9,9 @@ from tf_blocksparse import _internals
 from tf_blocksparse.ops._signature import Attributes, Signature
 from tf_blocksparse.reference._common import Tensors
 
-# From a call's inputs by name, and its attributes, to the inputs on which a new first axis is
-# just more rows. There are none if that would change a result, as it does a sum over the rows.
+# Takes a call's inputs by name, and its attributes. Gives the inputs on which a new first axis just
+# means more rows, so that all iterations can run as one call. It gives none if that would change a
+# result, as it would change a sum over the rows.
 RowInputs = Callable[[Tensors, Attributes], Collection[str]]
 
 
@@ -25,11 +26,9 @@ def register_converter(
     def convert(node: Any) -> Any:
         names = signature.present(signature.inputs, node.op)
         attributes = signature.attributes(node.op)
-        rows = (
-            row_inputs(dict(zip(names, node.op.inputs, strict=True)), attributes)
-            if row_inputs
-            else ()
-        )
+        rows: Collection[str] = ()
+        if row_inputs:
+            rows = row_inputs(dict(zip(names, node.op.inputs, strict=True)), attributes)
         pairs = zip(names, node.inputs, strict=True)
         if any(value.is_stacked and name not in rows for name, value in pairs):
             return _internals.vectorize_by_loop(node)

@@ -1,4 +1,7 @@
-"""Packed and depthwise convolution and pooling."""
+"""The ops that `optimize` makes for images: packed and depthwise convolution, and pooling.
+
+They have no gradient kernels of their own. Their gradients use those of `conv`, or plain ops.
+"""
 
 import functools
 import math
@@ -54,7 +57,7 @@ def _as_conv(call: Call, layout: BlockLayout | ChannelGroups) -> dict[str, Any]:
 
 
 def _packed_gradient(call: Call) -> Backward:
-    """It goes through the weights as floats."""
+    """The gradient of a packed convolution, which goes through its weights as floats."""
     inputs, taps = call.inputs, call.attributes["taps"]
     tiling = tiling_of(call.attributes["layout"])
 
@@ -63,7 +66,8 @@ def _packed_gradient(call: Call) -> Backward:
         results = present(bias=dbias, residual=dz if "residual" in inputs else None)
         if not call.wanted & {"x", "gains"}:
             return results
-        x, tiles, (rows, outputs) = inputs["x"], inputs["tiles"], tiling.grid.shape
+        x, tiles = inputs["x"], inputs["tiles"]
+        rows, outputs = tiling.grid.shape
         tiles = tiling.dequantize(tiles, inputs["scales"]) if "scales" in inputs else tiles
         layout = BlockLayout([[1]], (rows // math.prod(taps), outputs))
         kernel = tiling.unpack(tf.stop_gradient(tf.cast(tiles, x.dtype)))
@@ -71,9 +75,11 @@ def _packed_gradient(call: Call) -> Backward:
         dx = adjoint(dz, filters, x, _as_conv(call, layout))
         if "gains" not in inputs:
             return results | {"x": dx}
+        # A gain's gradient is the sum of dx * x over its image, which is the mean times the size.
         means = pool(widen(dx) * widen(x), "image_mean", Window.of_one_tap([1] * len(taps)))
         dgains = tf.reshape(tf.cast(means * _positions(x), x.dtype), tf.shape(inputs["gains"]))
-        return results | {"x": dx * inputs["gains"][:, *[None] * len(taps)], "gains": dgains}
+        spatial_axes = [None] * len(taps)
+        return results | {"x": dx * inputs["gains"][:, *spatial_axes], "gains": dgains}
 
     return backward
 
@@ -97,6 +103,7 @@ def _pool_gradient(call: Call) -> Backward:
 
 @functools.lru_cache(64)
 def _one_group_each(channels: int) -> ChannelGroups:
+    """The channel groups with which `conv` is a depthwise convolution."""
     return ChannelGroups([([channel], [channel]) for channel in range(channels)])
 
 

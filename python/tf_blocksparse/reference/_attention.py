@@ -51,7 +51,10 @@ def _size(tensor: tf.Tensor, axis: int) -> Any:
 
 
 def _band_tiles(program: Program, queries: _Axis, keys: _Axis, offset: Any) -> tf.Tensor:
-    """`[rows, width, 2]`. The width does not depend on the offset."""
+    """The tiles that the mask's band may touch, as `[rows of tiles, width, 2]`.
+
+    The last axis is a tile's row and column. The width does not depend on the offset.
+    """
     low, high = program.band()
     width = tf.minimum(keys.count, max(high - low + queries.tile - 1, 0) // keys.tile + 2)
     rows = tf.range(queries.count)[:, None]
@@ -69,7 +72,11 @@ def _tiles(
     offset: tf.Tensor | None,
     unpadded: tf.Tensor | None,
 ) -> tf.Tensor:
-    """`[tiles, 2]`: the row and the column of each."""
+    """The row and the column of each tile of scores that is computed, as `[tiles, 2]`.
+
+    The more is known when tracing, the shorter the list: all tiles, or the mask's band, or a
+    bounded number that are chosen as the graph runs, or exactly those that the mask keeps.
+    """
     if offset is not None and offset.shape.rank != 0:  # each example's band is elsewhere
         rows, columns = tf.meshgrid(tf.range(queries.count), tf.range(keys.count), indexing="ij")
         return tf.reshape(tf.stack([rows, columns], -1), [-1, 2])
@@ -98,12 +105,14 @@ def _tiles(
     used = tf.map_fn(are_used, tf.pad(band, [(0, 1), (0, 0), (0, 0)]), fn_output_signature=tf.bool)
     draws = 1 if unpadded is None else _size(unpadded, 0)
     most = program.most_tiles((queries.tile, keys.tile), queries.count, keys.count, start, draws)
+    # top_k puts the used tiles first. Any unused ones after them are hidden by the mask anyway.
     count = tf.cast(tf.minimum(most, tf.shape(tiles, tf.int64)[0]), tf.int32)
     _, chosen = tf.math.top_k(tf.cast(tf.reshape(used[:-1], [-1]), tf.float32), count)
     return tf.gather(tiles, chosen)
 
 
 def _unpadded_lengths(key_mask: tf.Tensor) -> tf.Tensor:
+    """Each example's number of keys up to the last one that `key_mask` keeps."""
     ends = tf.cast(key_mask, tf.int64) * tf.range(1, _size(key_mask, 1) + 1, dtype=tf.int64)
     return tf.maximum(tf.reduce_max(ends, 1), 0)
 
@@ -117,11 +126,15 @@ def _refuse_past_table(output: tf.Tensor, positions: int, offset: tf.Tensor) -> 
         "every position, got query_offset"
     )
     with tf.control_dependencies([tf.Assert(tf.reduce_all(covered), [message, offset])]):
-        return output * tf.sqrt(2 * tf.cast(covered, output.dtype) - 1)[..., None, None]
+        one_or_nan = tf.sqrt(2 * tf.cast(covered, output.dtype) - 1)
+        return output * one_or_nan[..., None, None]
 
 
 def _split_finite(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Zeros in place of NaN and infinities; and by row, 0 if there was none, else NaN or +inf."""
+    """Splits a tensor into its finite part, and a mark for each row that had anything else.
+
+    The first has zeros in place of NaN and infinities. The mark is 0, or else NaN or +inf.
+    """
     finite = tf.where(tf.abs(tensor) <= tensor.dtype.max, tensor, tf.zeros([], tensor.dtype))
     return finite, tf.stop_gradient(tf.reduce_sum(tf.abs(tensor - finite), -1, keepdims=True))
 
@@ -145,7 +158,7 @@ def _take_heads(tensor: tf.Tensor, indices: tf.Tensor, heads: Any) -> tf.Tensor:
 
 
 def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
-    """To `[tiles, batch or 1, heads or 1, rows, columns]`."""
+    """The tiles of a bias or a tensor mask, as `[tiles, batch or 1, heads or 1, rows, columns]`."""
     shape = tf.concat([tf.ones(4, tf.int64), tf.shape(bias, tf.int64)], 0)[-4:]
     batch, heads, rows, columns = (shape[axis] for axis in range(4))
     index = tf.minimum(i, rows - 1)[:, :, None] * columns + tf.minimum(j, columns - 1)[:, None, :]
@@ -154,6 +167,7 @@ def _take_bias(bias: tf.Tensor, i: tf.Tensor, j: tf.Tensor) -> tf.Tensor:
 
 
 def _same_segment(segment_ids: tf.Tensor, at: tf.Tensor, j: tf.Tensor, length: Any) -> tf.Tensor:
+    """Whether the queries at the positions `at` and the keys `j` have the same segment id."""
     clipped = tf.maximum(tf.minimum(at, length - 1), 0)
     examples = tf.range(_size(segment_ids, 0), dtype=tf.int64)[:, None]
     own = tf.gather(tf.reshape(segment_ids, [-1]), examples * length + clipped)
@@ -219,6 +233,7 @@ def attention(
     rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset, unpadded), 2, axis=1)
     i, j = queries.indices(rows), keys.indices(columns)
     offsets = tf.cast(_clamp(query_offset), tf.int64)
+    # `i` and `j` index the queries and keys of each tile, and `at` has the queries' positions.
     at = i[:, None] + tf.reshape(offsets, [1 if offsets.shape.rank == 0 else -1, 1])
 
     def dynamic(node: Node) -> tf.Tensor:
@@ -233,7 +248,8 @@ def attention(
         kept &= _same_segment(tf.ensure_shape(segment_ids, [None] * 2), at, j, keys.length)
 
     batch, heads = _size(query, 0), _size(query, 2)
-    # A weight of zero would not remove a NaN, so it goes round the products, by way of the score.
+    # A hidden key or value may hold NaN, which a weight of zero would not remove. So the products
+    # get only the finite parts, and the rest is added to the scores, where the mask can hide it.
     (key, bad_keys), (value, bad_values) = _split_finite(widen(key)), _split_finite(widen(value))
     pairs = (widen(query), i), (key, j), (value, j), (bad_keys + bad_values, j)
     q, k, v, bad = (_take_heads(*pair, heads) for pair in pairs)
@@ -244,7 +260,7 @@ def attention(
         cap = np.array(soft_cap, q.dtype.name)
         scores = cap * tf.tanh(scores / cap)
     if bias is not None:
-        hides = bias < bias.dtype.min
+        hides = bias < bias.dtype.min  # -inf, without putting an infinity into the graph
         kept &= ~_take_bias(hides, i, j)
         scores += _take_bias(widen(tf.where(hides, tf.zeros([], bias.dtype), bias)), i, j)
     scores += tf.linalg.matrix_transpose(bad)

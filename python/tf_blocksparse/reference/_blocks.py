@@ -42,7 +42,7 @@ class Side(NamedTuple):
 
 
 def sides(layout: bytes) -> tuple[Side, Side]:
-    """Reads the attribute that core/layout_plan.h describes."""
+    """The input side and the output side of a layout, from the attribute of core/layout_plan.h."""
     words = np.frombuffer(layout, "<i4")
     inputs, outputs, height, width, count = words[2:7].tolist()
     edges = -(-inputs // height) + 1
@@ -53,6 +53,7 @@ def sides(layout: bytes) -> tuple[Side, Side]:
 
 
 def clear_overhang(blocks: tf.Tensor, inputs: Side, outputs: Side) -> tf.Tensor:
+    """Zeroes the parts of blocks that lie outside the matrix, which may hold anything."""
     if inputs.features % inputs.block == 0 and outputs.features % outputs.block == 0:
         return blocks
     inside = tf.logical_and(inputs.inside()[:, :, None], outputs.inside()[:, None, :])
@@ -60,7 +61,7 @@ def clear_overhang(blocks: tf.Tensor, inputs: Side, outputs: Side) -> tf.Tensor:
 
 
 def clear_unused(x: tf.Tensor, used: NDArray[np.bool_]) -> tf.Tensor:
-    """A dense kernel's zeros would pass on a NaN in a feature that no block has."""
+    """Zeroes the features that no block has. A dense kernel's zeros would pass on a NaN in them."""
     return x if used.all() else tf.where(used, x, tf.zeros([], x.dtype))
 
 

@@ -1,3 +1,5 @@
+"""Small helpers that the plain forms and the ops' wrappers share."""
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +15,7 @@ def widen(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def present(**tensors: tf.Tensor | None) -> Tensors:
+    """The arguments that are not None, by name."""
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 

@@ -51,7 +51,8 @@ def conv(
         return tf.reshape(_gathered(_patches(x, axes, transpose), plan, transpose), [*rows, made])
 
     def dense() -> tf.Tensor:
-        read, written = plan.used()[:: -1 if transpose else 1]
+        used_inputs, used_outputs = plan.used()
+        read, written = (used_outputs, used_inputs) if transpose else (used_inputs, used_outputs)
         z = dense_conv(clear_unused(x, read), plan.dense(), axes, options["padding"], transpose)
         return clear_unused(tf.reshape(z, [*rows, made]), written)
 
@@ -63,6 +64,7 @@ def conv(
 
 
 def conv_filter_grad(x: tf.Tensor, dy: tf.Tensor, filters: tf.Tensor, **options: Any) -> Tensors:
+    """The convolution is linear in its filters, so their gradient can be taken at zero."""
     zeros = {"filters": tf.zeros_like(widen(filters))}
     gradients = pull_back(functools.partial(conv, x, **options), zeros, {"y": dy})
     return {"dfilters": gradients["filters"]}
@@ -84,7 +86,7 @@ def dense_conv(
         return _strided_adjoint(x, tf.reshape(kernel, shape), axes, padding)
     if transpose:  # the CPU has no dilated adjoint, but at stride 1 it is a mirrored convolution
         kernel = tf.transpose(tf.reverse(kernel, [0]), [0, 2, 1])
-        shape[-2:] = shape[:-3:-1]
+        shape[-2], shape[-1] = shape[-1], shape[-2]
         axes = [axis.mirrored() for axis in axes]
     if transpose or padding != "same":
         padding = "valid"
@@ -132,20 +134,24 @@ def _patches(x: tf.Tensor, axes: Sequence[Axis], transpose: bool) -> tf.Tensor:
 
 
 def _gathered(patches: tf.Tensor, plan: Tiling, transpose: bool) -> tf.Tensor:
-    """`[rows, channels]`. An id one past the last reads zeros, and what it writes is dropped."""
+    """The convolution as a batched product for each size of tile. It gives `[rows, channels]`.
+
+    A channel id one past the last reads zeros, and what it writes is dropped.
+    """
     rows, taps = sizes_of(patches, 0, 2)
     planes = tf.pad(tf.transpose(patches), [[0, 1], [0, 0], [0, 0]])
     pairs = [(t.outputs, t.inputs) if transpose else (t.inputs, t.outputs) for t in plan.batches]
-    # One gather and one sum serve all sizes of tile: each has a gradient of the whole's size.
+    # All sizes of tile share one gather and one sum, because the gradient of each such op is as
+    # large as the whole input.
     sources, targets = (tf.concat([pair[side].ravel() for pair in pairs], 0) for side in (0, 1))
     parts = tf.split(tf.gather(planes, sources), [source.size for source, _ in pairs])
     products = []
     for tiles, (source, target), part in zip(plan.batches, pairs, parts, strict=True):
-        (count, width), depth = target.shape, source.shape[1] * taps
+        count, width = target.shape
+        depth = source.shape[1] * taps
         matrices = tf.transpose(tiles.weights, [1, 2, 3, 0] if transpose else [1, 3, 2, 0])
-        product = tf.reshape(matrices, [count, width, depth]) @ tf.reshape(
-            part, [count, depth, rows]
-        )
+        matrices = tf.reshape(matrices, [count, width, depth])
+        product = matrices @ tf.reshape(part, [count, depth, rows])
         products.append(tf.reshape(product, [target.size, rows]))
     made = plan.inputs if transpose else plan.outputs
     sums = tf.math.unsorted_segment_sum(tf.concat(products, 0), targets, made + 1)

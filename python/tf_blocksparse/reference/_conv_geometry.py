@@ -28,7 +28,7 @@ def larger(a: Size, b: Size) -> Size:
 
 
 def _require(condition: Any, message: str) -> None:
-    """core/ has checked the sizes that are known when tracing."""
+    """Asserts a condition at run time. core/ has checked the sizes that are known when tracing."""
     if tf.is_tensor(condition):
         tf.debugging.Assert(condition, [message])
 
@@ -71,6 +71,7 @@ def axes_of(
     padding: str,
     pads: Sequence[int],
 ) -> list[Axis]:
+    """The `Axis` of each spatial size, with its padding and its number of outputs worked out."""
     axes = []
     for d, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         extent = (taps[d] - 1) * dilations[d] + 1
@@ -91,7 +92,10 @@ def check_outputs(axes: Sequence[Axis], sizes: Sequence[Size]) -> None:
 
 
 def table(axes: Sequence[Axis], transpose: bool) -> tf.Tensor:
-    """`[taps, positions]`, all flat: the position read, or one past the last for none."""
+    """The flat position that each tap of each result position reads, as `[taps, positions]`.
+
+    A tap that reads nothing gets the position one past the last.
+    """
     index, exists = tf.zeros([1, 1], tf.int64), tf.ones([1, 1], tf.bool)
     sources = [axis.outputs if transpose else axis.inputs for axis in axes]
     taps = positions = 1

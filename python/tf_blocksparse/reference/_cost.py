@@ -21,6 +21,11 @@ _START = 4096  # starting one block's product
 _SMALL, _VAST = 1 << 16, 1 << 30
 
 
+def _break_even(saved_once: float, added_per_row: float) -> float:
+    """The number of rows at which gathering has used up what it saves by building no matrix."""
+    return max(saved_once, 0) / added_per_row if added_per_row > 0 else math.inf
+
+
 class Cost(NamedTuple):
     inputs: int
     outputs: int
@@ -29,16 +34,21 @@ class Cost(NamedTuple):
     taps: int = 1
 
     def most_rows(self) -> float:
-        """Up to this many, gathering is faster and takes at most twice the memory."""
+        """Up to this many rows, gathering is faster and takes at most twice the memory."""
         matrix, features = self.inputs * self.outputs, self.inputs + self.outputs
         if not self.blocks:
             return math.inf
         if self.taps * matrix <= _SMALL:
             return 0
-        # Each is (what gathering adds for a row, what it saves once).
-        time = _MOVE * self.copied - matrix, 2 * _MOVE * matrix - _START * self.blocks / self.taps
-        memory = self.taps * self.copied - 2 * features, 2 * self.taps * matrix
-        return min(max(once, 0) / each if each > 0 else math.inf for each, once in (time, memory))
+        rows_by_time = _break_even(
+            saved_once=2 * _MOVE * matrix - _START * self.blocks / self.taps,
+            added_per_row=_MOVE * self.copied - matrix,
+        )
+        rows_by_memory = _break_even(
+            saved_once=2 * self.taps * matrix,
+            added_per_row=self.taps * self.copied - 2 * features,
+        )
+        return min(rows_by_time, rows_by_memory)
 
     def cheaper(
         self,

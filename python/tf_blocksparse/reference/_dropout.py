@@ -1,4 +1,7 @@
-"""The mask of core/dropout.h. All is uint64, and 32-bit values are masked after each product."""
+"""The dropout mask of core/dropout.h, bit for bit.
+
+Every value is a uint64 here, so the 32-bit hash masks off the high half after each product.
+"""
 
 import math
 
@@ -19,24 +22,24 @@ def _high(x: tf.Tensor) -> tf.Tensor:
     return right_shift(x, _word(32))
 
 
-def _fold(x: tf.Tensor, shift: int) -> tf.Tensor:
+def _xorshift(x: tf.Tensor, shift: int) -> tf.Tensor:
     return bitwise_xor(x, right_shift(x, _word(shift)))
 
 
 def _mix64(x: tf.Tensor) -> tf.Tensor:
-    x = _fold(x, 30) * _word(0xBF58476D1CE4E5B9)
-    return _fold(_fold(x, 27) * _word(0x94D049BB133111EB), 31)
+    x = _xorshift(x, 30) * _word(0xBF58476D1CE4E5B9)
+    return _xorshift(_xorshift(x, 27) * _word(0x94D049BB133111EB), 31)
 
 
 def mix32(x: tf.Tensor) -> tf.Tensor:
-    x = _low(_fold(_low(x), 16) * _word(0x7FEB352D))
-    return _fold(_low(_fold(x, 15) * _word(0x846CA68B)), 16)
+    x = _low(_xorshift(_low(x), 16) * _word(0x7FEB352D))
+    return _xorshift(_low(_xorshift(x, 15) * _word(0x846CA68B)), 16)
 
 
 def drop(
     x: tf.Tensor, rate: float, seed: tf.Tensor | None, index: tf.Tensor | None = None
 ) -> tf.Tensor:
-    """`rate` is exact in float32, as the op's attribute is.
+    """Applies dropout. `rate` must be exact in float32, as the op's attribute is.
 
     If `x` is part of a larger tensor, `index` gives each element's flat position there.
     """

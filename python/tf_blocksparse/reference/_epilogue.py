@@ -29,9 +29,10 @@ def epilogue_grad(
 ) -> Tensors:
     dz = widen(dy)
     if saved is not None:
-        dz = pull_back(lambda z: {"y": activate(z, activation)}, {"z": widen(saved)}, {"y": dz})[
-            "z"
-        ]
+        gradients = pull_back(
+            lambda z: {"y": activate(z, activation)}, {"z": widen(saved)}, {"y": dz}
+        )
+        dz = gradients["z"]
     rank = tf.rank(dz)
     others = tf.concat([tf.range(axis % rank), tf.range(axis % rank + 1, rank)], 0)
     return {"dz": dz, "dbias": tf.reduce_sum(dz, others)}

@@ -1,3 +1,5 @@
+"""`l2_normalize` and its gradient, on the weights of a block layout or of channel groups."""
+
 import functools
 
 import tensorflow as tf

@@ -49,6 +49,8 @@ class Node(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A decoded mask: a postfix list of nodes for each head, and the words of its bitmaps."""
+
     heads: int  # 0 if all heads share one list of nodes
     nodes: list[list[Node]]
     pool: NDArray[np.int32]
@@ -66,7 +68,8 @@ class Program(NamedTuple):
             return cls(0, [[Node(Kind.BAND, -UNBOUNDED, UNBOUNDED)]], np.zeros(0, np.int32))
         words = np.frombuffer(attribute, "<i4")
         heads, count = words[2:4].tolist()
-        starts, flat, pool = np.split(words[5:], max(heads, 1) + 1 + np.array([0, 4 * count]))
+        num_starts = max(heads, 1) + 1
+        starts, flat, pool = np.split(words[5:], [num_starts, num_starts + 4 * count])
         nodes = [Node(*node) for node in flat.reshape(-1, 4).tolist()]
         return cls(heads, [nodes[a:b] for a, b in itertools.pairwise(starts)], pool)
 
@@ -80,7 +83,9 @@ class Program(NamedTuple):
             reach = node.size * (node.number + 1) - 1 if node.kind == Kind.CHUNKED else UNBOUNDED
             return np.array([reach, reach])
 
-        back, ahead = np.max([_run(nodes, leaf, np.minimum, np.maximum) for nodes in self.nodes], 0)
+        back, ahead = np.max(
+            [_evaluate(nodes, leaf, np.minimum, np.maximum) for nodes in self.nodes], 0
+        )
         return -int(back), int(ahead)
 
     def has_gaps(self) -> bool:
@@ -95,28 +100,33 @@ class Program(NamedTuple):
     def most_tiles(
         self, tile: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor, offset: int, draws: Any
     ) -> tf.Tensor:
-        """A bound on how many of `rows` by `columns` tiles hold a pair that some head keeps,
-        in any of `draws` examples with padding of their own."""
+        """An upper bound on how many of `rows` by `columns` tiles hold a pair that some head keeps.
+
+        It covers `draws` examples, each of which may draw other random blocks because of its
+        padding.
+        """
         height, width = tile
 
         def leaf(node: Node) -> tf.Tensor:
             kind, size, number, _ = node
             per_row, whole_rows = columns, 0
             if kind == Kind.BAND:
-                per_row = _touched(max(number - size, 0) + height, width)
+                per_row = _blocks_touched(max(number - size, 0) + height, width)
             elif kind == Kind.CHUNKED:
-                per_row = _touched((_touched(height, size) + 2 * number) * size, width)
+                per_row = _blocks_touched(
+                    (_blocks_touched(height, size) + 2 * number) * size, width
+                )
             elif kind == Kind.STRIDED:
-                per_row = (columns * width // size + 1) * _touched(number, width)
+                per_row = (columns * width // size + 1) * _blocks_touched(number, width)
             elif kind in _DRAWS:
-                per_row = _touched(height, size) * number * _touched(size, width)
+                per_row = _blocks_touched(height, size) * number * _blocks_touched(size, width)
                 per_row *= draws if kind == Kind.RANDOM_UNPADDED else 1
             elif kind == Kind.GLOBAL:
                 per_row, whole_rows = -(-size // width), -(-max(size - offset, 0) // height)
             return rows * tf.minimum(columns, per_row) + columns * whole_rows
 
         distinct = dict.fromkeys(map(tuple, self.nodes))
-        return tf.add_n([_run(nodes, leaf, tf.minimum, tf.add) for nodes in distinct])
+        return tf.add_n([_evaluate(nodes, leaf, tf.minimum, tf.add) for nodes in distinct])
 
     def limits(self) -> tuple[int, int]:
         """The longest query and key lengths that all the bitmaps cover."""
@@ -134,12 +144,16 @@ class Program(NamedTuple):
         unpadded: tf.Tensor | None = None,
         dynamic: Callable[[Node], tf.Tensor] | None = None,
     ) -> tf.Tensor:
-        """From int64 positions `[tiles, rows]` and `[tiles, columns]`, which rise by at most one a
-        step, to `[tiles, batch or 1, heads or 1, rows, columns]`. Each `j` is below `key_length`.
-        `unpadded` is each example's length without the padding at its end.
+        """Which pairs of some tiles are kept, as `[tiles, batch or 1, heads or 1, rows, columns]`.
 
-        `i` may also be `[tiles, batch, rows]`. `dynamic` gives a tensor's term in the result's
-        shape; without it, such a term keeps everything."""
+        `i` has the queries' int64 positions, as `[tiles, rows]` or `[tiles, batch, rows]`, and `j`
+        the keys', as `[tiles, columns]`. Both rise by at most one along their last axis, and each
+        `j` is below `key_length`. `unpadded` is each example's length without the padding at its
+        end.
+
+        `dynamic` gives a tensor's term in the result's shape. Without it, such a term keeps
+        everything.
+        """
         length = tf.cast(key_length, tf.int64)
         leaves = _Leaves(
             i if i.shape.rank == 3 else i[:, None],
@@ -148,15 +162,14 @@ class Program(NamedTuple):
             length if unpadded is None else unpadded,
             self.pool,
         )
-        distinct = dict.fromkeys(itertools.chain(*self.nodes))
-        kept = {
-            node: dynamic(node)
-            if dynamic and node.kind == Kind.DYNAMIC
-            else leaves(node)[:, :, None]
-            for node in distinct
-            if node.kind > Kind.OR
-        }
-        heads = [_run(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
+        # A leaf that several heads share is evaluated once.
+        kept = {}
+        for node in dict.fromkeys(itertools.chain(*self.nodes)):
+            if dynamic and node.kind == Kind.DYNAMIC:
+                kept[node] = dynamic(node)
+            elif node.kind > Kind.OR:
+                kept[node] = leaves(node)[:, :, None]
+        heads = [_evaluate(n, kept.__getitem__, tf.logical_and, tf.logical_or) for n in self.nodes]
         if len(heads) == 1:
             return heads[0]
         own = [tf.gather(kept, head % tf.shape(kept)[2], axis=2) for head, kept in enumerate(heads)]
@@ -168,24 +181,32 @@ class Program(NamedTuple):
         return tf.stack(own, 2)
 
 
-def _touched(length: int, size: int) -> int:
+def _blocks_touched(length: int, size: int) -> int:
     """The most blocks of `size` that a run of positions can touch."""
     return (length + size - 2) // size + 1
 
 
-def _run(
+def _evaluate(
     nodes: Iterable[Node],
     leaf: Callable[[Node], _Value],
-    *operators: Callable[..., Any],
+    both: Callable[..., Any],
+    either: Callable[..., Any],
 ) -> _Value:
+    """Runs a postfix program, in which `both` stands for AND and `either` for OR."""
     stack: list[_Value] = []
     for node in nodes:
-        is_leaf = node.kind > Kind.OR
-        stack.append(leaf(node) if is_leaf else operators[node.kind](stack.pop(), stack.pop()))
+        if node.kind == Kind.AND:
+            stack.append(both(stack.pop(), stack.pop()))
+        elif node.kind == Kind.OR:
+            stack.append(either(stack.pop(), stack.pop()))
+        else:
+            stack.append(leaf(node))
     return stack.pop()
 
 
 class _Leaves(NamedTuple):
+    """Evaluates a leaf for queries `i` and keys `j`, to `[tiles, batch or 1, rows, columns]`."""
+
     i: tf.Tensor
     j: tf.Tensor
     key_length: tf.Tensor
@@ -215,7 +236,7 @@ class _Leaves(NamedTuple):
         """Evaluates each block that a tile touches once, and repeats it for its positions."""
 
         def lines(positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            blocks, count = positions // node.size, _touched(positions.shape[-1], node.size)
+            blocks, count = positions // node.size, _blocks_touched(positions.shape[-1], node.size)
             touched = tf.minimum(
                 blocks[..., :1] + tf.range(count, dtype=tf.int64), blocks[..., -1:]
             )
@@ -230,6 +251,7 @@ class _Leaves(NamedTuple):
         return tf.gather(kept, column_of, axis=3, batch_dims=1)
 
     def _drawn(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+        """Whether these blocks are among the random ones that their rows drew."""
         if node.kind == Kind.RANDOM_EARLIER:
             last = rows
         else:
@@ -239,15 +261,19 @@ class _Leaves(NamedTuple):
         return (places < node.number) & (columns <= last)
 
     def _set(self, node: Node, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+        """Whether these cells of a bitmap are set. core/mask.h describes its words."""
         height, width = ((self.pool[node.number : node.number + 2] - 1) // node.size + 1).tolist()
         rows, columns = tf.minimum(rows, height - 1), tf.minimum(columns, width - 1)
         pool = tf.constant(self.pool, tf.int64)
 
         def follow(code: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-            return tf.gather(pool, (code + index) * tf.cast(code >= 0, tf.int64))
+            # An empty or a full tile points nowhere. It reads word 0, which is then ignored.
+            is_pointer = tf.cast(code >= 0, tf.int64)
+            return tf.gather(pool, (code + index) * is_pointer)
 
         side = TILE if node.kind == Kind.BITMAP else TILE * TILE
-        code = tf.gather(pool, node.number + 2 + rows // side * -(-width // side) + columns // side)
+        first_code, across = node.number + 2, -(-width // side)
+        code = tf.gather(pool, first_code + (rows // side) * across + columns // side)
         if node.kind == Kind.NESTED_BITMAP:
             tile = rows // TILE % TILE * TILE + columns // TILE % TILE
             code = tf.where(code >= 0, follow(code, tile), code)

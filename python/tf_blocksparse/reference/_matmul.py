@@ -1,3 +1,5 @@
+"""The block-sparse products. `_cost.py` chooses between a gathered and a dense form of each."""
+
 import math
 
 import tensorflow as tf

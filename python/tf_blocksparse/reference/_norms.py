@@ -15,7 +15,7 @@ class _Rows:
     """Views data as `[outer, groups, width, inner]`, with parameters and statistics to match."""
 
     def __init__(self, data: tf.Tensor, axis: int, num_axes: int, groups: int, **_: object) -> None:
-        end = axis + num_axes or None
+        end = (axis + num_axes) or None  # an end of 0 follows axis -1
         self._static = data.shape
         self._shape = shape = tf.shape(data, tf.int64)
         before, self._features = shape[:axis], shape[axis:end]
@@ -114,15 +114,15 @@ def _normalised(
 def norm_grad(dy: tf.Tensor, dtotal: tf.Tensor | None = None, **kept: Any) -> Tensors:
     """`kept` holds the op's other inputs and its attributes."""
     rows = _Rows(dy, **kept)
-    unit = _normalised(rows, **kept)
+    normalised = _normalised(rows, **kept)
     gain = rows.parameter(kept.get("gamma"), 1) + kept["gamma_offset"]
     dz = rows.data(dy)
     if kept["activation"] == "relu":
-        dz *= tf.cast(unit * gain + rows.parameter(kept.get("beta"), 0) > 0, dz.dtype)
-    dunit = dz * gain
-    dsum = dunit - unit * rows.mean(dunit * unit)
+        dz *= tf.cast(normalised * gain + rows.parameter(kept.get("beta"), 0) > 0, dz.dtype)
+    dnormalised = dz * gain
+    dsum = dnormalised - normalised * rows.mean(dnormalised * normalised)
     if kept["kind"] == "layer":
-        dsum -= rows.mean(dunit)
+        dsum -= rows.mean(dnormalised)
     dsum *= rows.statistic(kept["rstd"])
     if dtotal is not None:
         dsum += rows.data(dtotal)
@@ -130,7 +130,7 @@ def norm_grad(dy: tf.Tensor, dtotal: tf.Tensor | None = None, **kept: Any) -> Te
     return {
         "dx": rows.as_data(dx),
         "dresidual": rows.as_data(dsum),
-        "dgamma": rows.sum_to_parameter(dz * unit),
+        "dgamma": rows.sum_to_parameter(dz * normalised),
         "dbeta": rows.sum_to_parameter(dz),
         "dbias": rows.sum_to_parameter(dx),
     }
@@ -139,10 +139,10 @@ def norm_grad(dy: tf.Tensor, dtotal: tf.Tensor | None = None, **kept: Any) -> Te
 def statistics_grad(dmean: tf.Tensor | None, drstd: tf.Tensor | None, **kept: Any) -> tf.Tensor:
     """What the gradients of the statistics add to that of the total."""
     rows = _Rows(kept["saved"], **kept)
-    unit = _normalised(rows, **kept)
-    dsum = tf.zeros_like(unit)
+    normalised = _normalised(rows, **kept)
+    dsum = tf.zeros_like(normalised)
     if dmean is not None:
         dsum += rows.statistic(dmean)
     if drstd is not None:
-        dsum -= unit * rows.statistic(drstd * tf.square(kept["rstd"]))
+        dsum -= normalised * rows.statistic(drstd * tf.square(kept["rstd"]))
     return rows.as_data(rows.per_element(dsum))

@@ -29,7 +29,7 @@ def packed_matmul(
 ) -> Tensors:
     """Floats in `x` are multiplied as they are: stock ops would gain nothing by quantising them."""
     tiling, x = tiling_of(layout), widen(x)
-    if steps is not None:
+    if steps is not None:  # x is int8, and these are the scales of its rows
         x *= steps[..., None]
     tiles = tf.cast(tiles if scales is None else tiling.dequantize(tiles, scales), x.dtype)
     if group_sizes is not None:
@@ -50,9 +50,10 @@ def in_parts(z: tf.Tensor, activation: str, widths: Sequence[int], plain: int) -
 
 
 class _Batches:
-    """Deals the rows into twice as many equal batches as there are groups, each of one group.
+    """Deals the rows into equal batches, each with rows of one group only, for a batched product.
 
-    So the shapes do not depend on the sizes, and the work is at most twice what is needed.
+    There are twice as many batches as groups, which is always enough. So the shapes do not depend
+    on the groups' sizes, and the work is at most twice what is needed.
     """
 
     def __init__(self, x: tf.Tensor, sizes: tf.Tensor) -> None:
@@ -67,6 +68,7 @@ class _Batches:
         first_batches, starts = tf.cumsum(counts, exclusive=True), ends - sizes
 
         def owners(firsts: tf.Tensor, count: object) -> tuple[tf.Tensor, tf.Tensor]:
+            """The indices below `count`, and the group of each, given each group's first index."""
             index = tf.range(count, dtype=tf.int64)
             return index, tf.searchsorted(firsts, index, "right", tf.int64) - 1
 
@@ -84,13 +86,15 @@ class _Batches:
         self._places = tf.where(self.used, places, tf.zeros([], tf.int64))
 
     def deal(self, x: tf.Tensor) -> tf.Tensor:
+        """`[rows, features]` to `[batches, height, features]`."""
         return tf.gather(tf.pad(widen(x), [(0, 1), (0, 0)]), self._sources)
 
     def own(self, by_group: tf.Tensor) -> tf.Tensor:
-        """Each batch's part. Gathering along the first axis would give a sparse gradient."""
+        """Each batch's weights or bias. A gather on axis 0 would give a sparse gradient."""
         return tf.gather(widen(by_group)[None], self.groups, axis=1)[0]
 
     def collect(self, batches: tf.Tensor) -> tf.Tensor:
+        """Undoes `deal`. The rows past the last group get zeros."""
         rows = tf.gather(tf.reshape(batches, [-1, *sizes_of(batches, 2, 1)]), self._places)
         return tf.where(self.used[:, None], rows, tf.zeros([], rows.dtype))
 
@@ -107,7 +111,8 @@ def grouped_matmul(
 ) -> Tensors:
     x = tf.ensure_shape(x, [None, None])
     if weights.shape[0] == 0:
-        z = tf.zeros([*sizes_of(x, 0, 1), weights.shape[2 - transpose]], x.dtype)
+        outputs = weights.shape[1] if transpose else weights.shape[2]
+        z = tf.zeros([*sizes_of(x, 0, 1), outputs], x.dtype)
         return {"y": z, "preactivation": z}
     batches = _Batches(x, group_sizes)
     z = tf.matmul(batches.deal(x), batches.own(weights), transpose_b=transpose)

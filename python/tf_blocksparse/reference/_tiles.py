@@ -60,6 +60,7 @@ def _of_blocks(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
 
 def _of_groups(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
     groups, shape = from_attribute(layout)
+    # Neighbouring groups of one size are split off the filters together, and then joined by size.
     filled = [group for group in groups if all(map(len, group))]
     by_size = itertools.groupby(filled, lambda group: (len(group[0]), len(group[1])))
     runs = [(size, list(run)) for size, run in by_size] or [((1, 1), [])]
@@ -81,7 +82,11 @@ def _of_groups(layout: bytes, filters: tf.Tensor, taps: Size) -> Tiling:
 
 
 def _add_up(batches: list[Tiles], inputs: int, outputs: int, taps: Size) -> tf.Tensor:
-    """The cells are computed in the graph, where a constant would be as large as the weights."""
+    """Builds the dense kernel of channel groups, adding where they overlap.
+
+    The weights' places are computed in the graph, since a constant would be as large as the
+    weights.
+    """
     cells, weights = [], []
     for tiles in batches:
         rows, columns = (tf.constant(ids, tf.int64) for ids in (tiles.inputs, tiles.outputs))

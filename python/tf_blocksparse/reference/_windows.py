@@ -48,7 +48,7 @@ class Window:
         return cls(tuple(taps), tuple(strides), tuple(dilations), None if same else pairs)
 
     def attributes(self) -> dict[str, Any]:
-        """Those of our ops, but for the taps."""
+        """The attributes that describe this window to the native ops, except for the taps."""
         return {
             "strides": list(self.strides),
             "dilations": list(self.dilations),
@@ -66,7 +66,7 @@ class Window:
 
     @property
     def has_pads(self) -> bool:
-        """Explicit ones."""
+        """Whether it has any explicit padding."""
         return any(map(any, self.pads or ()))
 
     def size_terms(self) -> list[tuple[int, int]]:
@@ -96,7 +96,7 @@ def packed_conv(
     activation: str,
     **options: Any,
 ) -> Tensors:
-    """As in a packed product, `x` is not quantised."""
+    """As in the plain form of a packed product, `x` is not quantised."""
     tiling, x, rank = tiling_of(layout), widen(x), len(taps)
     tiles = tf.stop_gradient(tiles if scales is None else tiling.dequantize(tiles, scales))
     inputs, outputs = tiling.grid.shape
@@ -144,7 +144,7 @@ def pool(x: tf.Tensor, *, kind: str, **options: Any) -> Tensors:
 def stock_conv(
     x: tf.Tensor, kernel: tf.Tensor, window: Window, groups: int, pads_inside: bool = False
 ) -> tf.Tensor:
-    """In ops that run on every device, and that LiteRT and tf2onnx convert.
+    """A convolution in stock ops that run on every device, and that LiteRT and tf2onnx convert.
 
     `kernel` is `[*taps, inputs of a group, outputs]`. With `pads_inside`, explicit padding is an
     attribute where TensorFlow has one, which saves cuDNN a copy.
@@ -181,12 +181,14 @@ def stock_conv(
 
 
 def _has_depthwise_op(window: Window) -> bool:
-    is_even = len(set(window.strides)) == 1
-    return window.rank < 3 and is_even and 1 in (max(window.strides), max(window.dilations))
+    """Whether TensorFlow's depthwise op takes this window."""
+    has_equal_strides = len(set(window.strides)) == 1
+    is_strided_and_dilated = max(window.strides) > 1 and max(window.dilations) > 1
+    return window.rank < 3 and has_equal_strides and not is_strided_and_dilated
 
 
 def _depthwise_by_taps(x: tf.Tensor, filters: tf.Tensor, window: Window) -> tf.Tensor:
-    """`filters` is `[*taps, channels, outputs of each]`."""
+    """A depthwise convolution as a sum over taps. `filters` is `[*taps, channels, multiplier]`."""
     axes = geometry.axes_of(sizes_of(x, 1, window.rank), window.taps, **window.attributes())
     spans = [(axis.outputs - 1) * axis.stride + 1 for axis in axes]
     pads = [
