@@ -52,12 +52,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     options = vars(_parser().parse_args(arguments))
     if options.pop("command") != "optimize":
         return check()
-    amount = options.pop("density"), options.pop("speedup")
-    if amount != (None, None):
-        options["prune"] = functools.partial(prune_folder, *amount)
+    density, speedup = options.pop("density"), options.pop("speedup")
+    if density is not None or speedup is not None:
+        options["prune"] = functools.partial(prune_folder, density, speedup)
     logger = tf.get_logger()
     level = logger.level
     logger.setLevel("ERROR")  # Loading into a Session warns of TensorFlow 1's deprecated names.

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 
-# core/plan.cc has the rest of the 512 MB.
+# All caches of plans may hold 512 MB together. Most of that goes to the one in core/plan.cc.
 _MAX_BYTES, _MAX_ENTRIES = 32 << 20, 512
 
 
@@ -26,14 +26,17 @@ class BoundedCache(Generic[_Key, _Value]):
     def __call__(self, key: _Key) -> _Value:
         with self._lock:
             if entry := self._entries.get(key):
-                self._entries.move_to_end(entry[0])  # the stored key needs no second comparison
-                return entry[1]
+                stored_key, stored_value, _ = entry
+                # The stored key is found by identity, which saves comparing a large key again.
+                self._entries.move_to_end(stored_key)
+                return stored_value
         value = self._make(key)
         with self._lock:
             self._entries.setdefault(key, (key, value, self._size(key, value)))
-            # Its own `values` would hash every key again.
+            # `OrderedDict.values` would hash every key again, and `dict.values` does not.
             sizes = [size for _, _, size in dict.values(self._entries)]
-            # The largest goes uncounted, or one huge plan and one small would evict each other.
+            # The largest entry is not counted. Otherwise a huge plan and a small one that are used
+            # in turn would evict each other.
             while len(sizes) > _MAX_ENTRIES or sum(sizes) - max(sizes) > _MAX_BYTES:
                 _, (_, _, dropped) = self._entries.popitem(last=False)
                 sizes.remove(dropped)

@@ -1,3 +1,5 @@
+"""`info`, which reports the versions and the kernels that are in use."""
+
 from typing import Any
 
 import tensorflow as tf

@@ -22,7 +22,7 @@ class _Check(NamedTuple):
 
 
 def _packed(dtype: tf.DType) -> bs.PackedWeights:
-    """Small integers, which every dtype holds exactly."""
+    """Packed weights of small integers, which every dtype holds exactly."""
     blocks = np.random.default_rng(0).integers(-4, 5, _LAYOUT.weight_shape)
     return bs.prepack(tf.cast(blocks, dtype), _LAYOUT)
 
@@ -106,6 +106,7 @@ def _error(check: _Check, device: str, dtype: tf.DType) -> float:
 
 
 def _report(name: str, device: str) -> bool:
+    """Checks one op in each dtype, prints a line about it, and returns whether it passed."""
     try:
         errors = {dtype: _error(_CHECKS[name], device, dtype) for dtype in _TOLERANCES}
     except tf.errors.OpError as error:
@@ -118,7 +119,7 @@ def _report(name: str, device: str) -> bool:
 
 
 def check() -> int:
-    """The exit status."""
+    """Prints the report, and returns the exit status: 0 if every op passed."""
     try:
         info = bs.info()
     except ValueError as error:

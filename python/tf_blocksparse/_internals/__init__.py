@@ -1,7 +1,8 @@
 """Every private name of Keras, keras-hub and TensorFlow that this package relies on.
 
-Each says why no public name serves. tests/package/test_internals.py fails when one moves, and when
-another module reaches for one.
+They are kept together so that a new version of those libraries can break only this folder. Each
+function or constant says why no public name serves. tests/package/test_internals.py fails when a
+private name moves, and when a module outside this folder uses one.
 """
 
 # ruff: noqa: F403

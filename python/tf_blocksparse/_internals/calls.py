@@ -19,16 +19,19 @@ from tensorflow.python.ops.parallel_for import pfor
 # The public ways of calling an op take longer than a small op does.
 EagerTensor = tf.__internal__.EagerTensor
 dtype_enum = EagerTensor._datatype_enum
-op_definition = op_def_registry.get  # of a loaded library, no public call gives the defaults
+op_definition = op_def_registry.get  # no public call gives a loaded op's default attributes
 
 
 def execute_unrecorded(op: str, outputs: int, inputs: list[Any], attributes: Any) -> list[Any]:
-    """A raw op's own wrapper would have each tape keep all its inputs and outputs alive."""
+    """Runs an op eagerly, unseen by any tape.
+
+    A raw op's own wrapper would make each tape keep all of its inputs and outputs alive.
+    """
     return list(execute.execute(op, outputs, inputs, attributes, context.context()))
 
 
 def read_unrecorded(variable: Any) -> tf.Tensor | None:
-    """The value of a plain variable, where no tape needs to see it read."""
+    """Reads a plain variable quickly. Returns None for anything else, or if a tape may record."""
     if type(variable) is not resource_variable_ops.ResourceVariable or tape_may_record():
         return None
     if variable.trainable:  # tf.custom_gradient watches these, with no tape recording
@@ -36,25 +39,31 @@ def read_unrecorded(variable: Any) -> tf.Tensor | None:
     return gen_resource_variable_ops.read_variable_op(variable.handle, variable.dtype)
 
 
-# Tapes tell nothing in public.
+# No public call says whether a tape is recording, or registers a converter.
 tape_may_record: Callable[[], bool] = record.could_possibly_record
 register_vectorizer, stacked = pfor.RegisterPFor, pfor.wrap
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether some tape may ask for a gradient with respect to this tensor."""
     return bool(gradients_util.PossibleTapeGradientTypes([tensor]))
 
 
 def has_tangents(tensors: list[tf.Tensor]) -> bool:
+    """Whether forward-mode differentiation is following any of these tensors."""
     return bool(forwardprop_util.pack_tangents(tensors)[1])
 
 
 def record_call(outputs: list[Any], inputs: list[Any], backward: Callable[..., Any]) -> None:
-    """`backward` gets None for the unused ones among the four outputs after the first."""
-    # Under any other name they would be filled with zeros. The name has no other effect.
+    """Records a call on the active tapes, with `backward` as its gradient function.
+
+    Among the four outputs after the first, `backward` gets None for those that are unused.
+    """
+    # Under any other op name, TensorFlow would fill the unused outputs' gradients with zeros. The
+    # name has no other effect.
     record.record_operation("FusedBatchNorm", outputs, inputs, backward)
 
 
 def vectorize_by_loop(node: Any) -> Any:
-    """What an op without a converter gets, less the warning."""
+    """Vectorises an op with a loop, as TensorFlow does without a converter, but does not warn."""
     return pfor._fallback_converter(node, warn=False)

@@ -11,13 +11,19 @@ from keras.src.utils.tracking import no_automatic_dependency_tracking
 
 
 def checkpoint_children(value: Any) -> dict[str, Any]:
-    """`tf.train.TrackableView` leaves out objects that do not track their attributes."""
+    """The objects that a checkpoint reaches from `value`, by name.
+
+    The public `tf.train.TrackableView` leaves out objects that do not track their attributes.
+    """
     return dict(vars(value).get("_self_unconditional_dependency_names", {}))
 
 
 @no_automatic_dependency_tracking  # type: ignore[untyped-decorator]
 def set_checkpoint_children(value: Any, children: dict[str, Any]) -> None:
-    """Under names that are no attribute's. None removes one."""
+    """Makes checkpoints save these objects under `value`. A child of None is removed.
+
+    The names need not be those of attributes, as they must be for public tracking.
+    """
     for name, child in children.items():
         if child is None:
             value._delete_tracking(name)
@@ -26,7 +32,11 @@ def set_checkpoint_children(value: Any, children: dict[str, Any]) -> None:
 
 
 class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
-    """Text in a checkpoint, under `PythonState`'s key. That class cannot be in a SavedModel."""
+    """Text that a checkpoint saves, and that is checked instead of assigned when it is restored.
+
+    A subclass defines `text` and `check`. The key is that of TensorFlow's `PythonState`, which is
+    not used itself because it cannot be in a SavedModel.
+    """
 
     text: Callable[[], str]
     check: Callable[[bytes], None]

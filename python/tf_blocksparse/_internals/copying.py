@@ -1,4 +1,7 @@
-"""Keras and TensorFlow: copying a model, which they can do through configs only."""
+"""Keras and TensorFlow: what `models/_copy.py` needs to copy a model object by object.
+
+Their public ways of copying all go through configs.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,9 @@ from keras.src.ops.function import make_node_key
 from keras.src.utils.tracking import Tracker
 from tensorflow.python.trackable import data_structures as wrappers
 
+# A copy never shares these with the original, even if they hold no layer or variable.
 ALWAYS_COPIED = (keras.Operation, Tracker, keras.dtype_policies.DTypePolicyMap)
+# Keras's own lists of a layer's children, as opposed to the attributes that the user's code set.
 CHILD_LISTS = ("_layers", "_operations", "_operations_by_depth")
 
 # What `compile`, `fit` and `generate` leave on a model, and the values before.
@@ -30,6 +35,7 @@ _COMPILED_ONLY = (
     "_eval_epoch_iterator",
 )
 
+# The attributes that checkpointing adds to an object, found by letting it add them to a module.
 _tracked = tf.Module()
 _tracked._maybe_initialize_trackable()
 _CHECKPOINT_STATE = {name for name in vars(_tracked) if name.startswith("_self_")}
@@ -55,7 +61,7 @@ def without_calls() -> dict[str, Any]:
 
 
 def reindex(value: Any, copy: Any, copy_of: Callable[[Any], Any]) -> None:
-    """Keras keeps two indices by id()."""
+    """Rebuilds, for a copy, the two indices that Keras keys by `id()`."""
     if isinstance(value, Tracker):
         copy.stored_ids = {name: set(map(id, store)) for name, (_, store) in copy.config.items()}
     elif isinstance(value, keras.Function):
@@ -76,5 +82,5 @@ def unwrapped(value: Any) -> Any:
 
 
 def with_python_function(function: Any, python_function: Any) -> Any:
-    """A `tf.function` with the same options, most of which cannot be read."""
+    """A copy of a `tf.function` round other code. Most of its options cannot be read publicly."""
     return function._clone(python_function)

@@ -42,6 +42,7 @@ def function_graph(graph: tf.Graph, name: str) -> Any:
 
 
 def _callees(op: tf.Operation) -> dict[str, list[str]]:
+    """For each of an op's attributes that holds functions, their names."""
     named = (attribute.name for attribute in op.op_def.attr if "func" in attribute.type)
     return {name: [each.name for each in tf.nest.flatten(op.get_attr(name))] for name in named}
 
@@ -56,7 +57,7 @@ def call_flat(function: Any, arrays: Sequence[Any]) -> Any:
 
 
 def functions_of(op: tf.Operation) -> dict[str, list[Any]]:
-    """The graphs that its attributes name."""
+    """For each of an op's attributes that holds functions, their graphs."""
     return {
         attribute: [function_graph(op.graph, name) for name in names]
         for attribute, names in _callees(op).items()
@@ -64,11 +65,15 @@ def functions_of(op: tf.Operation) -> dict[str, list[Any]]:
 
 
 def attributes_of_callee(op: tf.Operation) -> dict[str, Any]:
+    """The attributes of the function that a call op runs."""
     return dict(_find_function(op.graph, op.get_attr("f").name).cached_definition.attr)
 
 
 def add_functions_of(op: tf.Operation, graph: tf.Graph) -> None:
-    """So that a copy of the op can call them. In TensorFlow 1, an op's type may be a function."""
+    """Adds the functions that `op` calls to `graph`, so that a copy of the op can call them.
+
+    In TensorFlow 1, an op's type may itself be the name of a function.
+    """
     names = [op.type] if op_definition(op.type) is None else tf.nest.flatten(_callees(op))
     for name in filter(None, names):
         if not graph._is_function(name):
@@ -78,12 +83,12 @@ def add_functions_of(op: tf.Operation, graph: tf.Graph) -> None:
 
 
 def create_op(graph: tf.Graph, op: str, inputs: list[Any], name: str, attributes: Any) -> Any:
-    """The public wrappers take lists of inputs and attributes apart."""
+    """Adds an op from flat inputs and `AttrValue`s, which no public wrapper takes as they are."""
     return graph._create_op_internal(op, inputs, name=name, attrs=attributes)
 
 
 def set_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
-    """Only this closes the cycle of a TensorFlow 1 loop."""
+    """Replaces an input of an existing op. Nothing else can close a TensorFlow 1 loop's cycle."""
     op._update_input(index, tensor)
 
 
@@ -102,13 +107,16 @@ holds_serialised_objects = ops.get_from_proto_function  # by the name of a graph
 
 
 def plain_variable(next_creator: Any, **options: Any) -> tf.Variable:
-    """A creator that goes round `tf.function`'s, which allows variables in its first trace only."""
+    """A variable creator that bypasses `tf.function`'s, which works in the first trace only."""
     return resource_variable_ops.default_variable_creator_v2(None, **options)
 
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """The functions being traced forget the variables read here, which must else outlive them."""
+    """A scope whose reads of variables are forgotten by the functions that are being traced.
+
+    A function that remembered them would need those variables to outlive it.
+    """
     graph, before = tf.compat.v1.get_default_graph(), []
     while graph.building_function:
         before.append((graph, graph._watched_variables))
@@ -122,7 +130,7 @@ def unwatched() -> Iterator[None]:
 
 
 def execute_eagerly(op: str, outputs: int, inputs: list[Any], messages: Any) -> list[Any]:
-    """An op whose attributes are `AttrValue`s."""
+    """Runs an op eagerly, given its attributes as `AttrValue` messages."""
     attributes: list[Any] = []
     for attribute in op_definition(op).attr:
         message = messages[attribute.name]

@@ -16,17 +16,20 @@ from tf_blocksparse._internals.checkpoints import checkpoint_children, set_check
 
 
 def sublayers(layer: Any) -> list[Any]:
-    """A layer's children. Only a model has `layers`."""
+    """A layer's direct children. The public `layers` exists only on a model."""
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def own_weights(layer: Any) -> list[Any]:
-    """`weights` has the children's too."""
+    """A layer's own variables. The public `weights` has its children's too."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 def add_weight(layer: Any, variable: Any) -> None:
-    """`Layer.add_weight` takes no variable of another class, and none once the layer is built."""
+    """Gives a layer an existing variable.
+
+    `Layer.add_weight` makes only variables of Keras's class, and none once the layer is built.
+    """
     locked, layer._tracker.locked = layer._tracker.locked, False
     layer._track_variable(variable)
     layer._tracker.locked = locked
@@ -42,27 +45,34 @@ def _kernel_attribute(layer: Any) -> str:
 
 
 def stored_kernel(layer: Any) -> Any:
-    """Without LoRA's adapters, which `kernel` adds in the layers that have them."""
+    """The kernel as stored. In layers that support LoRA, the public `kernel` adds the adapters."""
     return getattr(layer, _kernel_attribute(layer))
 
 
 def replace_kernel(layer: Any, old: Any, new: Any, kernel: Any) -> None:
-    """Puts one variable in the place of another, which a built layer does not allow."""
+    """Puts the variable `new` in the place of `old`, which a built layer does not allow.
+
+    `kernel` is what the layer's attribute gets: `new` itself, or a dense view of it.
+    """
     for store in ("trainable_variables", "non_trainable_variables"):
         ids, variables = layer._tracker.stored_ids[store], layer._tracker.config[store][1]
         if id(old) in ids:
             variables[:] = [new if variable is old else variable for variable in variables]
-            ids ^= {id(old), id(new)}
+            ids ^= {id(old), id(new)}  # removes the old id and adds the new one
     stale = [name for name, child in checkpoint_children(layer).items() if child is old]
     set_checkpoint_children(layer, dict.fromkeys(stale))
     setattr(layer, _kernel_attribute(layer), kernel)
 
 
-WRAPPED_METHODS = ("build", "quantize")  # Keras wraps these for each instance; from 3.16, the first
+# Keras wraps these methods for each instance. From version 3.16 on it wraps only `build`.
+WRAPPED_METHODS = ("build", "quantize")
 
 
 def set_class(layer: Any, kind: type) -> None:
-    """The wrappers hold the old class's methods."""
+    """Changes a layer's class in place.
+
+    The instance's `WRAPPED_METHODS` hold the old class's methods, so they get the new ones too.
+    """
     object.__setattr__(layer, "__class__", kind)
     for name in vars(layer).keys() & WRAPPED_METHODS:
         wrapper = vars(layer)[name]
@@ -72,27 +82,36 @@ def set_class(layer: Any, kind: type) -> None:
 
 
 def is_inside_call() -> bool:
-    """Whether this thread is running some layer. Keras tells that to nothing but its own."""
+    """Whether this thread is running some layer's `call`. No public function says so."""
     return global_state.get_global_attribute("current_call_ctx") is not None
 
 
 def is_saving_legacy_file() -> bool:
-    """The writer of `.h5` models reads variables without asking their layers."""
+    """Whether a legacy `.h5` model is being saved, which reads variables past their layers."""
     return bool(global_state.get_global_attribute("use_legacy_config"))
 
 
 def without_autocast() -> Any:
-    """A scope in which variables keep their dtype. Keras decides that when it makes each."""
+    """A scope in which variables are read in their own dtype, whatever the layer's policy.
+
+    Publicly, that can be chosen only when a variable is made.
+    """
     return AutocastScope(None)
 
 
 def is_plain_graph(kind: type) -> bool:
-    """Whether its config holds its children's. The class of functional models has no name."""
+    """Whether this is Keras's functional or Sequential class, whose config holds its children's.
+
+    The class of functional models has no public name.
+    """
     return kind in (Functional, keras.Sequential)
 
 
 def producers(tensor: Any) -> tuple[Any, list[Any]]:
-    """The operation that made a symbolic tensor, and from what. `input` knows one call only."""
+    """The operation that made a symbolic tensor, and its inputs in that call.
+
+    The public `input` knows only one of an operation's calls.
+    """
     operation, node, _ = tensor._keras_history
     return operation, operation._inbound_nodes[node].input_tensors
 
@@ -107,17 +126,18 @@ AFTER_BUILD = "_post_build"  # the one method that runs after every way of build
 
 
 def mark_quantized(layer: Any, mode: str) -> None:
-    """Else Keras would quantise it again when its policy is set."""
+    """Marks a layer as quantised and sets its policy, without Keras quantising it again."""
     layer._is_quantized = True
     if layer.quantization_mode is None:
-        is_mixed = layer.compute_dtype != layer.variable_dtype
-        layer.dtype_policy = f"{mode}_from_{'mixed_' * is_mixed}{layer.compute_dtype}"
+        mixed = "mixed_" if layer.compute_dtype != layer.variable_dtype else ""
+        layer.dtype_policy = f"{mode}_from_{mixed}{layer.compute_dtype}"
 
 
 class AttentionHooks:
-    """Keras's attention layers have no public step between their projections.
+    """Overrides the step between the projections of Keras's attention layers, which is private.
 
-    A subclass defines `attend(query, key, value, masks, training, scores)`.
+    A subclass defines `attend(query, key, value, masks, training, scores)`. The methods named
+    `keras_*` give it what Keras would have done.
     """
 
     attend: Callable[..., tuple[Any, Any]]
@@ -159,7 +179,11 @@ class AttentionHooks:
 
 
 class GroupedHeads:
-    """`MultiHeadAttention.build` has no step between making a projection and building it."""
+    """Gives the key and value projections of `MultiHeadAttention` fewer heads.
+
+    Its `build` has no step between making a projection and building it, so the shape is changed as
+    the projection is assigned.
+    """
 
     num_key_value_heads: int
 
@@ -171,7 +195,10 @@ class GroupedHeads:
 
 
 class TensorLike:
-    """Counts as a tensor, and to a tape as the variable whose `handle` it has, as Keras's do."""
+    """A base that TensorFlow takes for a tensor, as it does Keras's variables.
+
+    A tape treats such an object as the variable whose `handle` it has.
+    """
 
     is_tensor_like = True
     _should_act_as_resource_variable = True

@@ -34,7 +34,7 @@ class VariableUsers:
         self._optimizers = [each for each in found if hasattr(each, "_trainable_variables")]
 
     def optimizers_of(self, *variables: Any) -> list[Any]:
-        """Those that have been built for any of them."""
+        """The optimisers that have been built for any of these variables."""
         return [
             optimizer
             for optimizer in self._optimizers
@@ -59,7 +59,10 @@ def _replicas(variable: tf.Variable) -> Sequence[tf.Variable]:
 
 
 def optimizer_state(optimizer: Any, variable: Any) -> list[Any]:
-    """Its moments, average and so on. Each kind is a list in the order of the trained variables."""
+    """An optimiser's variables for one weight: its moments, its moving average and so on.
+
+    The optimiser keeps each kind in a list, in the order of the weights that it trains.
+    """
     index, count = _index_in(optimizer, variable), len(optimizer._trainable_variables)
     assert index is not None
     lists = [

@@ -9,7 +9,10 @@ from typing import Any
 
 
 def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
-    """Its average, if there is one. `variables` does not say which stands for which."""
+    """A list with the optimiser's moving average of `variable`, or empty if it keeps none.
+
+    The public `variables` does not say which of them belongs to which weight.
+    """
     averages = getattr(optimizer, "_model_variables_moving_average", ())
     pairs = zip(optimizer._trainable_variables, averages, strict=False)
     return [average for source, average in pairs if source is variable and average is not None]
@@ -23,15 +26,18 @@ def _frames() -> Iterator[FrameType]:
 
 
 def caller(kind: type) -> Any:
-    """The nearest such object whose method is running, or None.
+    """The nearest object of this class whose method is on the call stack, or None.
 
-    A callback is not told of its `CallbackList`, nor a constraint of its optimiser.
+    Keras does not tell a callback of its `CallbackList`, nor a constraint of its optimiser.
     """
     owners = (frame.f_locals.get("self") for frame in _frames())
     return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
 def is_loaded_already(optimizer: Any) -> bool:
-    """Whether a running `load_weights` has given it its state. Layers load before it or after."""
+    """Whether a running `load_weights` has already given this optimiser its state.
+
+    A layer may be loaded before the optimiser or after it.
+    """
     loading = (frame for frame in _frames() if frame.f_code.co_name == "_load_state")
     return any(id(optimizer) in frame.f_locals["visited_saveables"] for frame in loading)

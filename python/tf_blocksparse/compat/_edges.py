@@ -18,7 +18,10 @@ _FORMATS = ("NWC", "NHWC", "NDHWC", "NCW", "NCHW", "NCDHW")
 
 
 def _padded_taps(axis: Sequence[int], same: bool, deconv: bool) -> NDArray[np.bool_]:
-    """`[positions, taps]`: whether a tap of one axis falls into padding."""
+    """`[positions, taps]`: whether a tap of one axis falls into padding.
+
+    `axis` is the axis's outputs, inputs, taps, stride and dilation.
+    """
     outputs, inputs, taps, stride, dilation = axis
     offsets = np.arange(taps) * dilation
     if same:
@@ -31,16 +34,21 @@ def _padded_taps(axis: Sequence[int], same: bool, deconv: bool) -> NDArray[np.bo
 
 
 def _number_edges(axes: Sequence[NDArray[np.bool_]]) -> NDArray[np.intp]:
-    """For each flat position, 0 if no tap is padded, or else its group, counted from 1."""
+    """Groups the positions by which of their taps fall into padding.
+
+    Returns, for each flat position, 0 if no tap is padded, and otherwise its group. Groups are
+    numbered from 1 in the order of their first positions.
+    """
     padded = np.zeros((1, 1), bool)
     for axis in axes:
         padded = (padded[:, None, :, None] | axis[None, :, None, :]).reshape(
             len(padded) * len(axis), -1
         )
-    inside = np.zeros_like(padded[:1])
+    inside = np.zeros_like(padded[:1])  # goes first, so that "no tap is padded" is group 0
     patterns = np.packbits(np.concatenate([inside, padded]), axis=1)
     _, firsts, groups = np.unique(patterns, return_index=True, return_inverse=True, axis=0)
-    return np.asarray(np.argsort(np.argsort(firsts))[groups.ravel()[1:]])
+    numbers = np.argsort(np.argsort(firsts))
+    return np.asarray(numbers[groups.ravel()[1:]])  # without the row that was put in front
 
 
 class ConvEdgeBias:

@@ -62,7 +62,8 @@ class BlocksparseConv:
         self._op = type(self).__name__
         self._groups = ChannelGroups(BCK)
         if self._ADJOINT:
-            self._groups = ChannelGroups(group[::-1] for group in self._groups._groups)
+            swapped = [(outputs, inputs) for inputs, outputs in self._groups._groups]
+            self._groups = ChannelGroups(swapped)
         self.BCK = [[ids.tolist() for ids in group] for group in self._groups._groups]
         self.blocks = len(self.BCK)
         self.C, self.K = self._groups.shape
@@ -74,11 +75,13 @@ class BlocksparseConv:
         self._taps = self.TRS[-len(TRS) :]
         self._spans = [(s - 1) * d + 1 for s, d in zip(self.TRS, self.dilates, strict=True)]
         self.padding = self._pads(padding)
-        if MPQ is None and min(MPQ := self._default_sizes(given)) < 1:
-            raise ValueError(
-                f"{self._op}: a filter that spans {self._spans} leaves no output of an image of "
-                f"{given} with padding {self.padding}"
-            )
+        if MPQ is None:
+            MPQ = self._default_sizes(given)
+            if min(MPQ) < 1:
+                raise ValueError(
+                    f"{self._op}: a filter that spans {self._spans} leaves no output of an image "
+                    f"of {given} with padding {self.padding}"
+                )
         made = self._three("MPQ", MPQ)
         self.DHW, self.MPQ = (made, given) if self._ADJOINT else (given, made)
         self._sizes = [(len(k), len(c)) for c, k in self.BCK]
@@ -86,6 +89,7 @@ class BlocksparseConv:
         self.flops = 2 * self.sizeF * math.prod(self.MPQ)
 
     def _three(self, name: str, sizes: Any, fill: int = 1) -> list[int]:
+        """Checks one to three sizes, and fills them up to three on the left."""
         if np.ndim(sizes) != 1 or not 1 <= len(sizes) <= 3:
             raise ValueError(f"{self._op}: {name} must be one to three integers, got {sizes!r}")
         return [fill] * (3 - len(sizes)) + [integer(name, n, fill, owner=self._op) for n in sizes]
@@ -143,7 +147,10 @@ class BlocksparseConv:
         return tf.concat(parts, -1)
 
     def _keywords(self, rank: int) -> tuple[dict[str, Any], list[int]]:
-        """For the native op, and how many of the image's last positions it must not be given."""
+        """The keywords of the native op, and how many last positions of each axis no tap reads.
+
+        The native op derives the output's size from the image's, so it must not be given those.
+        """
         pads, unread = [], []
         for d in range(3 - rank, 3):
             reach = (self.MPQ[d] - 1) * self.strides[d] + self._spans[d] - self.padding[d]
@@ -164,6 +171,7 @@ class BlocksparseConv:
         x = Arguments(self._op).data("I", I)
         rank = 5 if x.shape.rank is None else x.shape.rank
         given, made = self.i_shape(None), self.o_shape(-1)
+        # An image of fewer than three spatial axes lacks the leading ones, which have size 1.
         dropped = slice(2, 7 - rank)
         if not 3 <= rank <= 5 or any(size != 1 for size in given[dropped] + made[dropped]):
             raise ValueError(
@@ -178,7 +186,9 @@ class BlocksparseConv:
             y = conv_transpose(x, filters, self._groups, **keywords)
             y = tf.pad(y, [(0, n) for n in (0, 0, *unread)]) if any(unread) else y
         else:
-            x = x[(..., *(slice(-n or None) for n in unread))] if any(unread) else x
+            if any(unread):
+                read = [slice(None, -count) if count else slice(None) for count in unread]
+                x = x[(..., *read)]
             y = conv(x, filters, self._groups, **keywords)
         return tf.reshape(y, made[:2] + made[dropped.stop :])
 
@@ -192,7 +202,8 @@ class BlocksparseConv:
         sums = [tf.reduce_sum(tf.square(run), axes, keepdims=True) for run in runs]
         factors = [tf.math.rsqrt(tf.maximum(total, epsilon)) for total in sums]
         if gain is not None:
-            outputs = [id_ for group in self.BCK for id_ in group[not self._ADJOINT]]
+            side = 0 if self._ADJOINT else 1
+            outputs = [channel for group in self.BCK for channel in group[side]]
             if len(set(outputs)) < len(outputs):
                 raise ValueError(f"{self._op}: gain needs blocks whose outputs do not overlap")
             gain = flat(self._op, "gain", gain, len(outputs), wide_dtype(F))
@@ -238,7 +249,9 @@ def cwise_linear(
     x = with_features("cwise_linear", "x", x, 1, None)
     y = widen(x)
     steps = [("gain", gain, tf.multiply), ("bias", bias, tf.add)]
-    for name, value, apply in steps[::-1] if bias_first else steps:
+    if bias_first:
+        steps.reverse()
+    for name, value, apply in steps:
         if value is not None:
             y = apply(y, per_channel("cwise_linear", name, value, y))
     return tf.cast(tf.nn.relu(y) if relu else y, x.dtype)

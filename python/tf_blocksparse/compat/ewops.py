@@ -23,6 +23,8 @@ __all__ = [
 
 
 def _binary(operation: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """Lets a binary op take 16-bit data with a float32 operand, and give a 16-bit result."""
+
     @functools.wraps(operation, updated=())
     def apply(x: Any, y: Any, name: str | None = None) -> tf.Tensor:
         dtypes = {tf.as_dtype(each.dtype).base_dtype for each in (x, y) if hasattr(each, "dtype")}
@@ -39,7 +41,7 @@ maximum, minimum = map(_binary, (tf.maximum, tf.minimum))
 
 
 def _widely(op: str, x: Any, function: Callable[..., tf.Tensor], name: str | None) -> tf.Tensor:
-    """16-bit data is rounded once, at the end."""
+    """Applies `function` in float32 at least, so that 16-bit data is rounded only at the end."""
     x = Arguments(op).data("x", x)
     with tf.name_scope(name or op):
         return tf.cast(function(widen(x)), x.dtype)
@@ -82,9 +84,15 @@ def bias_relu(
     if relu and fast_gelu:
         raise ValueError("bias_relu takes either relu or fast_gelu, and got both")
     x = with_features("bias_relu", "x", x, axis, None)
-    wide, later = widen(x), -1 - axis if axis < 0 else x.shape.rank - 1 - axis
-    z = wide + tf.reshape(flat("bias_relu", "b", b, sizes(x)[axis], wide.dtype), [-1] + [1] * later)
-    return tf.cast(tf.nn.relu(z) if relu else swish(z, 1.702) if fast_gelu else z, x.dtype)
+    wide = widen(x)
+    later_axes = -1 - axis if axis < 0 else x.shape.rank - 1 - axis
+    bias = flat("bias_relu", "b", b, sizes(x)[axis], wide.dtype)
+    z = wide + tf.reshape(bias, [-1] + [1] * later_axes)
+    if relu:
+        z = tf.nn.relu(z)
+    elif fast_gelu:
+        z = swish(z, 1.702)
+    return tf.cast(z, x.dtype)
 
 
 def float_cast(x: Any, dtype: Any, dx_dtype: Any = None, name: str | None = None) -> tf.Tensor:
@@ -104,8 +112,10 @@ def filter_tensor(
     factor = tf.stop_gradient(scalar(scale, widen(x).dtype))
 
     def clean(z: tf.Tensor) -> tf.Tensor:
-        for wanted, finds in (zero_infs, tf.math.is_inf), (zero_nans, tf.math.is_nan):
-            z = tf.where(finds(z), tf.zeros_like(z), z) if wanted else z
+        if zero_infs:
+            z = tf.where(tf.math.is_inf(z), tf.zeros_like(z), z)
+        if zero_nans:
+            z = tf.where(tf.math.is_nan(z), tf.zeros_like(z), z)
         return tf.clip_by_value(z * factor, -saturate, saturate) if saturate else z * factor
 
     def both_ways(x: tf.Tensor) -> Any:

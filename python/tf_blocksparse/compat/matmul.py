@@ -26,9 +26,11 @@ Initializer = Callable[..., NDArray[Any]]
 
 
 def _morton_keys(coords: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each block's place on the Z-order curve: the bits of its row and column, interleaved."""
     keys = np.zeros(len(coords), np.int64)
     for bit in range(int(coords.max(initial=0)).bit_length()):
-        keys |= (coords >> bit & 1) @ [1, 2] << 2 * bit
+        row_bit, column_bit = ((coords >> bit) & 1).T
+        keys |= (row_bit << (2 * bit)) | (column_bit << (2 * bit + 1))
     return keys
 
 
@@ -120,29 +122,39 @@ class BlocksparseMatMul:
                 gate = flat(_OP, "gate", gate, self.blocks, wide_dtype(x))
                 gate = gate if gate_grad else tf.stop_gradient(gate)
             # By default blocks that are gated off go on learning, so pruning can bring them back.
-            plain = self._convolves(x) if gate is None else not (gate_grad or dw_gated)
-            return (self._with_plain_gradient if plain else self._product)(x, blocks, gate)
+            if gate is not None and not (gate_grad or dw_gated):
+                return self._with_plain_gradient(x, blocks, gate)
+            if gate is None and self._convolves(x):
+                return self._with_plain_gradient(x, blocks, gate)
+            return self._product(x, blocks, gate)
 
     matmul = __call__
 
     def _input(self, I: Any) -> tf.Tensor:
+        """Checks `I`, with a message of its own if the features are at the wrong end."""
         x = Arguments(_OP).data("I", I)
+        right_axis, wrong_axis = (-1, 0) if self.axis else (0, -1)
         if x.shape.rank:
-            shape, (here, there) = sizes(x), ("first", "last")[:: -1 if self.axis else 1]
-            if shape[-self.axis] not in (None, self.C) and shape[self.axis - 1] == self.C:
+            shape = sizes(x)
+            if shape[right_axis] not in (None, self.C) and shape[wrong_axis] == self.C:
+                here, there = ("last", "first") if self.axis else ("first", "last")
                 raise ValueError(
                     f"{_OP}: with feature_axis={self.axis}, I must have its {self.C} features "
                     f"{here}, but its shape {shape} has them {there}. Pass "
                     f"feature_axis={1 - self.axis} to {_OP}, or transpose I."
                 )
-        return with_features(_OP, "I", x, -self.axis, self.C)
+        return with_features(_OP, "I", x, right_axis, self.C)
 
     def _convolves(self, x: tf.Tensor) -> bool:
-        """On a CPU, a convolution of one tap takes features on axis 0 with no transposed copy."""
+        """Whether to run the product as a convolution of one tap.
+
+        On a CPU, that takes features on axis 0 without a transposed copy.
+        """
         wide = self.axis == 0 and x.shape.rank == 2 and (sizes(x)[1] is None or sizes(x)[1] >= 8)
         return wide and not tf.config.get_visible_devices("GPU")
 
     def _rows(self, x: tf.Tensor) -> tf.Tensor:
+        """`x` with its features on the last axis."""
         return x if self.axis else tf.transpose(x, [*range(1, x.shape.rank), 0])
 
     def _product(self, x: tf.Tensor, blocks: tf.Tensor, gate: Any, back: bool = False) -> tf.Tensor:
@@ -154,7 +166,7 @@ class BlocksparseMatMul:
         return y if self.axis else tf.transpose(y, np.roll(range(x.shape.rank), 1))
 
     def _with_plain_gradient(self, x: tf.Tensor, blocks: tf.Tensor, gate: Any) -> tf.Tensor:
-        """The gradient of the blocks is the ungated one, by `sampled_matmul`."""
+        """The product, whose blocks get the ungated gradient, from `sampled_matmul`."""
 
         def product(x: tf.Tensor, blocks: tf.Tensor) -> Any:
             y = self._product(x, blocks, gate)

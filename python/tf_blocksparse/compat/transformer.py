@@ -106,6 +106,7 @@ class BlocksparseTransformer:
         return query, key
 
     def _diagonal(self, batch: int) -> BlockLayout:
+        """The block-diagonal layout of all examples and heads. The last one made is kept."""
         if (last := self._last) is None or last[0] != batch:
             sides = np.array([self.ctx_blks_q, self.ctx_blks_k])
             check_count(batch * self.heads * self.blocks)
@@ -163,7 +164,11 @@ class BlocksparseTransformer:
         return self._batched(name, product, a, b)
 
     def _weigh(self, a: Any, b: Any, to_queries: bool, name: str | None) -> tf.Tensor:
-        source, target = (self.ctx_blks_q, self.ctx_blks_k)[:: -1 if to_queries else 1]
+        """Sums the rows of `b` with the sparse weights `a`, for each query or for each key."""
+        if to_queries:
+            source, target = self.ctx_blks_k, self.ctx_blks_q
+        else:
+            source, target = self.ctx_blks_q, self.ctx_blks_k
 
         def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
             (batch, _, width), length = sizes(b), target * self.blk_size
@@ -220,11 +225,12 @@ class BlocksparseTransformer:
         z = tf.cast(x, wide) * scalar(scale, wide)
         for mask in kept:
             z = tf.where(mask, z, tf.constant(-np.inf, wide))
-        rows = (np.arange(self.heads)[:, None] * self.ctx_blks_q + self._coords[..., 0]).astype(
-            "i4"
-        )
+        # For each head and block, its row of blocks, counted over all heads.
+        first_rows = np.arange(self.heads)[:, None] * self.ctx_blks_q
+        rows = (first_rows + self._coords[..., 0]).astype(np.int32)
 
         def over_rows(within: Any, between: Any, values: tf.Tensor) -> tf.Tensor:
+            """Reduces each query's values, first within each block and then between its blocks."""
             parts = tf.transpose(within(values, -1), [1, 2, 0, 3])
             whole = tf.transpose(between(parts, rows, self.heads * self.ctx_blks_q), [1, 0, 2])
             return tf.gather(whole, rows, axis=1)[..., None]

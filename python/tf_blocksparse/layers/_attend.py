@@ -1,4 +1,9 @@
-"""The step between the projections of Keras's attention layers, on the fused kernel."""
+"""The step between the projections of Keras's attention layers, on the fused kernel.
+
+Keras merges its masks into one boolean for each pair, broadcasts freely, and can attend over
+several axes. The kernel takes `[batch, length, heads, size]` and masks of its own kinds. This
+module translates from the one to the other.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ MAX_HEAD_SIZE = 256  # of core/attention_args.h
 
 
 class _Visibility(NamedTuple):
-    """What Keras would merge into one boolean for each pair, kept apart."""
+    """The masks that Keras would merge into one boolean for each pair, kept apart."""
 
     mask: Mask | None
     queries: tf.Tensor | None = None  # [batch, queries]
@@ -27,6 +32,7 @@ class _Visibility(NamedTuple):
 
 
 def _all_of(*masks: Any) -> Any:
+    """The `&` of the masks that are not None, or None if there is none."""
     given = [mask for mask in masks if mask is not None]
     return functools.reduce(operator.and_, given) if given else None
 
@@ -36,14 +42,14 @@ def _booleans(mask: Any) -> tf.Tensor | None:
 
 
 def _expanded(pairs: tf.Tensor, rank: int, num_axes: int) -> tf.Tensor:
-    """As Keras does, before the axes of the queries and the keys."""
+    """Adds axes before those of the queries and keys, as Keras does, until a mask has `rank`."""
     while pairs.shape.rank < rank:
         pairs = tf.expand_dims(pairs, max(pairs.shape.rank - 2 * num_axes, 0))
     return pairs
 
 
 def _merged(x: tf.Tensor, *counts: int) -> tf.Tensor:
-    """Merges runs of so many axes."""
+    """Reshapes `x` to one axis for each count, which is made of so many of its axes."""
     sizes = iter(sizes_of(x, 0, x.shape.rank))
     return tf.reshape(x, [math.prod(next(sizes) for _ in range(count)) for count in counts])
 
@@ -67,7 +73,7 @@ def _broadcast(x: tf.Tensor, *leading: Size) -> tf.Tensor:
 
 
 class FusedAttention(_internals.AttentionHooks):
-    """Stands before one of Keras's attention layers among the bases."""
+    """A mixin, which comes before one of Keras's attention layers among a class's bases."""
 
     def attend_fused(
         self,
@@ -80,62 +86,78 @@ class FusedAttention(_internals.AttentionHooks):
         blind_mean: bool = False,
         **options: Any,
     ) -> tf.Tensor:
-        """A query that sees no key gives zeros or, with `blind_mean`, the mean of all values."""
+        """Attends under Keras's `masks` and under `pattern`. `options` go to the op.
+
+        A query that sees no key gives zeros or, with `blind_mean`, the mean of all values.
+        """
         scale, window, dropout = self.keras_settings()
         options["scale"] = scale
         if training and dropout.rate:
             options.update(dropout=dropout.rate, seed=dropout.seed_generator.next())
         rank, axes = query.shape.rank, tuple(getattr(self, "attention_axes", (1,)))
-        is_sequence = rank == 4 and axes == (1,)
-        if is_sequence:
+        if rank == 4 and axes == (1,):
             if not _can_stay_apart(masks, query):
                 masks, window = {"attention_mask": self.keras_mask(query, value, masks)}, None
-            query, key, value, seen = _of_sequences(query, key, value, masks, window)
+            query, key, value, seen = _prepare_sequences(query, key, value, masks, window)
             if options.get("segment_ids") is not None:
                 options["segment_ids"] = _for_each_example(options["segment_ids"], query)
-        else:
-            order = [axis for axis in range(rank - 2) if axis not in axes]
-            counts = (len(order), len(axes), 1, 1)
-            order += [*axes, rank - 2, rank - 1]
-            moved = [tf.transpose(x, order) for x in (query, key, value)]
-            pairs = _booleans(self.keras_mask(query, value, masks))
-            if pairs is not None:
-                pairs = _expanded(pairs, counts[0] + 1 + 2 * len(axes), len(axes))
-            batch = [_common_size([*moved, pairs], axis) for axis in range(counts[0])]
-            moved = [_broadcast(x, *batch) for x in moved]
-            pairs = _of_grids(pairs, moved[0], moved[1], counts)
-            seen = _Visibility(None if pairs is None else Dynamic(pairs))
-            query, key, value = (_merged(x, *counts) for x in moved)
+            return _attend(query, key, value, seen, pattern, blind_mean, options)
 
-        mask = _all_of(pattern, seen.mask)
-        outputs = attention_outputs(query, key, value, mask, key_mask=seen.keys, **options)
-        output, sighted = (
-            outputs["output"],
-            None if seen.queries is None else seen.queries[..., None],
-        )
-        blind = tf.zeros([], output.dtype)
-        if blind_mean and (mask not in (None, Causal()) or seen.keys is not None):
-            sighted = _all_of(sighted, sees_a_key(outputs))
-        if blind_mean and sighted is not None:
-            blind = tf.cast(
-                tf.reduce_mean(tf.cast(value, tf.float32), 1, keepdims=True), output.dtype
-            )
-        if sighted is not None:
-            output = tf.where(sighted[..., None], output, blind)
-        if is_sequence:
-            return output
+        # The batch axes are merged into one, and so are the attention axes.
+        batch_axes = [axis for axis in range(rank - 2) if axis not in axes]
+        order = [*batch_axes, *axes, rank - 2, rank - 1]
+        counts = (len(batch_axes), len(axes), 1, 1)
+        moved = [tf.transpose(x, order) for x in (query, key, value)]
+        pairs = _booleans(self.keras_mask(query, value, masks))
+        if pairs is not None:
+            pairs = _expanded(pairs, len(batch_axes) + 1 + 2 * len(axes), len(axes))
+        batch = [_common_size([*moved, pairs], axis) for axis in range(len(batch_axes))]
+        moved = [_broadcast(x, *batch) for x in moved]
+        pairs = _merge_mask_axes(pairs, moved[0], moved[1], counts)
+        seen = _Visibility(None if pairs is None else Dynamic(pairs))
+        query, key, value = (_merged(x, *counts) for x in moved)
+        output = _attend(query, key, value, seen, pattern, blind_mean, options)
         shape = [*sizes_of(moved[0], 0, rank - 1), value.shape[-1]]
         return tf.transpose(tf.reshape(output, shape), [order.index(a) for a in range(rank)])
 
 
-def _tensors(masks: dict[str, Any]) -> list[tf.Tensor | None]:
+def _attend(
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+    seen: _Visibility,
+    pattern: Mask | None,
+    blind_mean: bool,
+    options: dict[str, Any],
+) -> tf.Tensor:
+    """Runs the op, and fills in the results of padded queries and of those that see no key."""
+    mask = _all_of(pattern, seen.mask)
+    outputs = attention_outputs(query, key, value, mask, key_mask=seen.keys, **options)
+    output = outputs["output"]
+    has_result = None if seen.queries is None else seen.queries[..., None]
+    fill = tf.zeros([], output.dtype)
+    # The op itself gives zeros for a query that sees no key, so only the mean needs to find those.
+    if blind_mean and (mask not in (None, Causal()) or seen.keys is not None):
+        has_result = _all_of(has_result, sees_a_key(outputs))
+    if has_result is None:
+        return output
+    if blind_mean:
+        mean = tf.reduce_mean(tf.cast(value, tf.float32), 1, keepdims=True)
+        fill = tf.cast(mean, output.dtype)
+    return tf.where(has_result[..., None], output, fill)
+
+
+def _mask_tensors(masks: dict[str, Any]) -> list[tf.Tensor | None]:
     names = "query_mask", "value_mask", "key_mask", "attention_mask"
     return [_booleans(masks.get(name)) for name in names]
 
 
 def _can_stay_apart(masks: dict[str, Any], query: tf.Tensor) -> bool:
-    """Not if a padding mask has an unusual rank, or the masks make several queries out of one."""
-    queries, values, keys, pairs = _tensors(masks)
+    """Whether the masks can go to the op separately, without Keras merging them.
+
+    They cannot if a padding mask has an unusual rank, or if they broadcast one query to several.
+    """
+    queries, values, keys, pairs = _mask_tensors(masks)
     if any(mask is not None and mask.shape.rank != 2 for mask in (queries, values, keys)):
         return False
     repeats_query = (queries is not None and queries.shape[1] != 1) or (
@@ -149,11 +171,11 @@ def _for_each_example(segment_ids: Any, query: tf.Tensor) -> tf.Tensor:
     return _broadcast(ids, *sizes_of(query, 0, 1)) if ids.shape.rank == 2 else ids
 
 
-def _of_sequences(
+def _prepare_sequences(
     query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, masks: dict[str, Any], window: int | None
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, _Visibility]:
-    """The query, key and value, broadcast against each other and the masks, and what is seen."""
-    queries, values, keys, pairs = _tensors(masks)
+    """Broadcasts the query, key and value against each other and the masks, and sorts the masks."""
+    queries, values, keys, pairs = _mask_tensors(masks)
     keys = _all_of(values, keys)
     pairs = None if pairs is None else _expanded(pairs, 4, 1)
 
@@ -177,10 +199,10 @@ def _of_sequences(
     return query, key, value, _Visibility(pattern, queries, keys)
 
 
-def _of_grids(
+def _merge_mask_axes(
     pairs: tf.Tensor | None, query: tf.Tensor, key: tf.Tensor, counts: Sequence[int]
 ) -> tf.Tensor | None:
-    """Keras's mask, where the batch and the positions each have any number of axes."""
+    """Brings Keras's mask to `[batch, heads, queries, keys]` when those have several axes each."""
     if pairs is None:
         return None
     batch, positions = counts[:2]

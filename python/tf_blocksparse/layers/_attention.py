@@ -1,4 +1,4 @@
-"""`BlockSparseMultiHeadAttention`."""
+"""`BlockSparseMultiHeadAttention`: Keras's attention layer, under one of this package's masks."""
 
 from __future__ import annotations
 
@@ -102,9 +102,12 @@ class BlockSparseMultiHeadAttention(FusedAttention, GroupedHeads, keras.layers.M
     ) -> tuple[tf.Tensor, None]:
         _refuse_scores(scores)
         given, segment_ids = masks["attention_mask"]
-        is_value = isinstance(given, Mask)
-        masks = {**masks, "attention_mask": None if is_value else given}
-        pattern = (given & self.mask if self.mask else given) if is_value else self.mask
+        if isinstance(given, Mask):
+            pattern: Mask | None = given & self.mask if self.mask else given
+            masks = {**masks, "attention_mask": None}
+        else:
+            pattern = self.mask
+            masks = {**masks, "attention_mask": given}
         y = self.attend_fused(query, key, value, masks, training, pattern, segment_ids=segment_ids)
         return y, None
 

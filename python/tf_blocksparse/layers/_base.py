@@ -1,4 +1,8 @@
-"""What every layer with a block-sparse kernel shares."""
+"""What every layer with a block-sparse kernel shares.
+
+Such a layer is a subclass of Keras's own. When Keras's `build` asks for the kernel, it gets a
+`DenseKernel`: a view that reads as the dense kernel, while only its `Blocks` variable is stored.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ def fused_name(activation: Any) -> str | Literal[False] | None:
 
 
 class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
-    """Stands before one of Keras's layers among the bases, and stores its kernel as blocks.
+    """A mixin that stores a Keras layer's kernel as blocks. It comes first among the bases.
 
     Keras's class keeps its arguments, `build`, `kernel` and `enable_lora`. A subclass defines
     `_multiply`, and `_through_adapters` if Keras's class has LoRA.
@@ -46,12 +50,12 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
     _LAYOUTS: ClassVar[tuple[type, ...]] = (BlockLayout,)
     _TRANSPOSED: ClassVar[bool] = False  # whether the data enters by the layout's outputs
 
-    # These serve a layer that was made as Keras's, and converted.
+    # Defaults for a layer that was made as Keras's and converted, and so never ran this `__init__`.
     density: float | None = None
     seed = 0
     _given_block_size: Pair | None = None
     _has_loaded_adapters = False
-    _refusal: str | None = None  # of the last weights
+    _refusal: str | None = None  # why the weights that were last given could not be loaded
 
     def __init__(
         self,
@@ -109,7 +113,10 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         return self._as_read(super().variables)
 
     def _as_read(self, weights: list[Any]) -> list[Any]:
-        """A `call` that reads `weights[0]` computes with it, so it gets the dense kernel."""
+        """Inside a `call`, puts the dense kernel in the place of the blocks.
+
+        Code that reads `weights[0]` there computes with it, and expects Keras's shape.
+        """
         if not (self.built and _internals.is_inside_call()):
             return weights
         return [self._dense_kernel if weight is self.blocks else weight for weight in weights]
@@ -143,7 +150,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         _internals.replace_kernel(self, variable_of(old), kernel.blocks, kernel)
 
     def _packing(self, kernel_shape: tuple[int, ...]) -> Packing:
-        """Settles the layout."""
+        """How a kernel of this shape is stored. With `density`, this draws the layout."""
         label = f"{type(self).__name__} '{self.name}'"
         if None in kernel_shape:
             raise ValueError(f"{label} needs a known number of input features, got None")
@@ -176,6 +183,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         raise NotImplementedError
 
     def _apply(self, inputs: Any) -> tf.Tensor:
+        """The whole layer: the product, the bias, any LoRA adapters and the activation."""
         x = tf.cast(keras.ops.convert_to_tensor(inputs, sparse=False), self.compute_dtype)
         with _internals.without_autocast():  # the ops add it before they round
             bias = None if self.bias is None else self.bias.value
@@ -232,10 +240,10 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
                 raise
         elif self._refusal:  # Keras 3.15 tries again with nothing, and reports only that
             raise ValueError(self._refusal)
-        else:  # Keras has the words for these
+        else:  # Keras raises its own errors for an unbuilt layer or missing weights
             keras.layers.Layer.load_own_variables(self, store)
 
-    def _load(self, store: Any, keys: set[str]) -> None:
+    def _check_saved_keys(self, keys: set[str]) -> None:
         if _LAYOUT_KEY not in keys:
             raise ValueError(f"Layer '{self.name}' was given weights that name no layout.")
         if ("1" in keys) != (self.bias is not None):
@@ -245,6 +253,9 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
                 f"Layer '{self.name}' and its saved weights differ in being quantised. Quantise a "
                 "model before loading quantised weights, and after loading others."
             )
+
+    def _load(self, store: Any, keys: set[str]) -> None:
+        self._check_saved_keys(keys)
         saved = SavedLayout.read(np.asarray(store[_LAYOUT_KEY]).tobytes())
         if saved.layout != self.layout and saved.layout == self._format1_layout():
             self._store_as(saved.layout)
@@ -262,7 +273,10 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
             self.lora_kernel_b.assign(tf.zeros(self.lora_kernel_b.shape))
 
     def _format1_layout(self) -> Layout | None:
-        """What these arguments drew when blocks were 32 wide by default, even if too few."""
+        """The layout that these arguments drew in saved format 1, or None if that does not apply.
+
+        Blocks were then always 32 wide by default, even where that left a feature without a weight.
+        """
         if self.density is None or self._given_block_size is not None or self.quantization_mode:
             return None
         if self.blocks.saved_layout.is_learned:  # then it takes any layout, in its own variable
@@ -272,7 +286,11 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
 
 
 class WithLora(BlockSparseLayer):
-    """Keras's layers come back from a file with their adapters merged, and these cannot."""
+    """Restores LoRA adapters from a file.
+
+    Keras saves its layers with the adapters merged into the kernel. That would fill in a sparse
+    kernel, so these layers save the adapters separately.
+    """
 
     lora_rank: Any
 
@@ -290,6 +308,7 @@ class WithLora(BlockSparseLayer):
     def enable_lora(self, rank: int, *args: Any, **kwargs: Any) -> None:
         """As Keras's. Adapters of this rank that came from a file go on training."""
         if self._has_loaded_adapters and rank == self.lora_rank:
-            self._has_loaded_adapters = self.blocks.trainable = False
+            self._has_loaded_adapters = False
+            self.blocks.trainable = False
         else:
             super().enable_lora(rank, *args, **kwargs)

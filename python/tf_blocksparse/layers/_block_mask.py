@@ -44,7 +44,10 @@ class BlockMask(keras.constraints.Constraint):  # type: ignore[misc]
         self.layout, self.equation, self.inner = layout, equation, inner
 
     def __bool__(self) -> bool:
-        """`enable_lora` refuses a constraint that is true, though it freezes the kernel."""
+        """False for a bare mask, since `enable_lora` refuses any constraint that is true.
+
+        LoRA freezes the kernel, so the mask would do no harm.
+        """
         return self.inner is not None
 
     def __call__(self, kernel: Any) -> tf.Tensor:
@@ -72,11 +75,16 @@ class BlockMask(keras.constraints.Constraint):  # type: ignore[misc]
 
 
 def unmasked(constraint: Any) -> Any:
+    """The constraint that a kernel had before it was masked."""
     return constraint.inner if isinstance(constraint, BlockMask) else constraint
 
 
 def set_mask(layer: Any, layout: BlockLayout | None) -> None:
-    """None removes it. The layer's setting goes into its config, and the variable's is applied."""
+    """Masks a dense layer's kernel to `layout`, or with None removes the mask.
+
+    The constraint is set in two places: the layer's goes into its config, and the variable's is the
+    one that optimisers apply.
+    """
     owners = [(layer, "kernel_constraint")]
     if layer.built and not layer.quantization_mode:
         owners.append((_internals.stored_kernel(layer), "constraint"))

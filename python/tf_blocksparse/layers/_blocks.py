@@ -1,10 +1,13 @@
 """The variable of a sparse layer, which takes values only together with their layout.
 
-Two layouts with as many blocks have weights of one shape, so nothing else would notice a mix-up.
-Each way of copying weights carries the layout as it can. Pickled weights name this module.
+Two layouts with equally many blocks have weights of the same shape, so nothing else would notice a
+mix-up. Each way of copying weights therefore carries the layout with it: checkpoints in a
+`LayoutRecord`, `get_weights` in a `BlocksArray`, and legacy .h5 files in the name of a dtype.
 
-A layout that the program fixed must match. One that training changed is called learned. No program
-can build it again, so it is loaded with the weights.
+A layout that the program fixed must match the saved one. A layout that training changed is called
+learned. No program can build it again, so it is loaded with the weights.
+
+Pickled weights name this module, so it keeps its path.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
 @dataclasses.dataclass(frozen=True)
 class SavedLayout:
-    """What goes with the values of the blocks."""
+    """A layout as it is saved beside the values of its blocks."""
 
     layout: Layout
     is_learned: bool
@@ -77,11 +80,17 @@ class LayoutRecord(_internals.AnnouncedText):
 
 
 class _ArrayShape(tuple[int, ...]):
+    """The shape of a `BlocksArray`, which also tells `_VariableShape` the array's layout."""
+
     saved_layout: SavedLayout
 
 
 class _VariableShape(tf.TensorShape):  # type: ignore[misc]
-    """`set_weights` compares shapes with `!=` first, and must let a learned layout through."""
+    """The shape of a `Blocks` variable, which also matches arrays of a layout that it can take.
+
+    `set_weights` compares the shapes with `!=` before it assigns, and a learned layout may have
+    another number of blocks.
+    """
 
     saved_layout: SavedLayout
 
@@ -163,7 +172,7 @@ class Blocks(_internals.RecordedVariable):
 
     def assign(self, value: Any) -> Any:
         digest = getattr(value, "digest", None)
-        if isinstance(value, np.ndarray) and value.dtype.names:
+        if isinstance(value, np.ndarray) and value.dtype.names:  # from a legacy .h5 file
             digest, value = value.dtype.names[0], value[value.dtype.names[0]]
         if saved := getattr(value, "saved_layout", None):
             self.load_layout(saved, shape=tuple(value.shape))
@@ -229,6 +238,7 @@ def _without_interrupts() -> Iterator[None]:
 
 
 def _move_state(optimizer: Any, blocks: Blocks, old: Packing, new: Packing) -> None:
+    """Rearranges an optimiser's state for these blocks from the old layout to the new one."""
     averages = _internals.moving_averages(optimizer, blocks)
     leading = old.shape[:-2]  # Adafactor's state lacks one of a block's own two axes
     for state in _internals.optimizer_state(optimizer, blocks):

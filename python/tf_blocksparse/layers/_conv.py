@@ -44,9 +44,11 @@ class _Convolution(BlockSparseLayer):
             raise ValueError(arguments.message("groups", expected, groups))
         data_format = keras.config.image_data_format() if data_format is None else data_format
         data_format = arguments.choice("data_format", data_format, keywords.DATA_FORMATS)
+        # Further positional arguments are those of Keras's layer, from `activation` on.
         names = list(inspect.signature(super(BlockSparseLayer, self).__init__).parameters)
         kwargs = dict(zip(names[names.index("activation") :], args, strict=False), **kwargs)
-        # Keras takes neither explicit padding, nor strides with dilations, so these two come after.
+        # Keras refuses explicit padding, and strides together with dilations. So the padding and
+        # the dilations are set only after its `__init__`.
         super().__init__(
             integer("filters", filters, 1, owner=label),
             tuple(keywords.each_axis(arguments, "kernel_size", kernel_size, rank)),

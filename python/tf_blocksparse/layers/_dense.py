@@ -1,4 +1,4 @@
-"""`BlockSparseDense`."""
+"""`BlockSparseDense`. Its storage and saving are in `_base.py`, and its int8 in `_int8.py`."""
 
 from __future__ import annotations
 

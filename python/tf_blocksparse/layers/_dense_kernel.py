@@ -1,4 +1,4 @@
-"""A sparse layer's `kernel`."""
+"""A sparse layer's `kernel`: a view of its blocks for code that expects Keras's dense kernel."""
 
 from __future__ import annotations
 
@@ -100,6 +100,9 @@ def scope_of(kernel: Any) -> Any:
 
 
 def read(kernel: Any, shape: Any, dtype: str) -> tf.Tensor:
-    """The unrounded value of a kernel. With that bound, it is an initialiser."""
+    """The value of a kernel in `dtype`, not rounded to the layer's compute dtype on the way.
+
+    It ignores `shape`, which it takes so that `functools.partial(read, kernel)` is an initialiser.
+    """
     with _internals.without_autocast():
         return tf.cast(tf.convert_to_tensor(kernel), dtype)

@@ -9,7 +9,7 @@ DEFAULT_SIDE = 32
 
 
 def _reaches_all(shape: Pair, block_size: Pair, density: float) -> bool:
-    """`BlockLayout.random` leaves no row or column empty if it has enough blocks."""
+    """Whether there are enough blocks for `BlockLayout.random` to leave no row or column empty."""
     grid = Grid.of(shape, block_size)
     return not density or grid.count_at(density) >= max(grid.rows, grid.columns)
 

@@ -18,6 +18,7 @@ _VERSION = 1
 
 
 def reshape_last(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:
+    """Reshapes the last `count` axes of `x` to `sizes`."""
     if x.shape[-count:] == sizes:
         return x
     y = tf.reshape(x, tf.concat([tf.shape(x)[:-count], sizes], 0))
@@ -38,13 +39,10 @@ class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignor
         return self._apply(inputs)
 
     def _multiply(self, x: tf.Tensor, bias: Any, activation: str | None) -> tf.Tensor:
-        blocks, layout, product = (
-            self.blocks,
-            self.blocks.packing.layout,
-            self.blocks.packing.product,
-        )
+        packing = self.blocks.packing
+        layout, product = packing.layout, packing.product
         assert product is not None
-        sizes = product.sizes(product.outputs, blocks.packing.kernel_shape)
+        sizes = product.sizes(product.outputs, packing.kernel_shape)
         x = reorder(x, product.data, product.rows + product.inputs)
         x = reshape_last(x, len(product.inputs), layout.shape[:1])
         # The op adds a bias that varies with the output feature only.
@@ -60,16 +58,18 @@ class BlockSparseEinsumDense(WithInt8, keras.layers.EinsumDense):  # type: ignor
 
     def _through_adapters(self, x: tf.Tensor, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         data, kernel, result = self.equation.replace("->", ",").split(",")
+        # The kernel is `a @ b`, where `b` holds its last axis. An unused letter names LoRA's rank.
         rank = next(axis for axis in string.ascii_letters if axis not in self.equation)
         last = kernel[-1]
-        of_a, of_b = kernel.replace(last, rank), rank + last
+        a_axes, b_axes = kernel.replace(last, rank), rank + last
         if last in result:
-            narrow = result.replace(last, rank)
-        else:  # b meets the data first
-            narrow, (a, of_a, b, of_b) = data.replace(last, rank), (b, of_b, a, of_a)
-        return tf.einsum(
-            f"{narrow},{of_b}->{result}", tf.einsum(f"{data},{of_a}->{narrow}", x, a), b
-        )
+            narrow_axes = result.replace(last, rank)
+            narrow = tf.einsum(f"{data},{a_axes}->{narrow_axes}", x, a)
+            return tf.einsum(f"{narrow_axes},{b_axes}->{result}", narrow, b)
+        # The kernel's last axis is summed over, so the data meets `b` first.
+        narrow_axes = data.replace(last, rank)
+        narrow = tf.einsum(f"{data},{b_axes}->{narrow_axes}", x, b)
+        return tf.einsum(f"{narrow_axes},{a_axes}->{result}", narrow, a)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "version": _VERSION}

@@ -1,4 +1,4 @@
-"""`MixtureOfExperts`."""
+"""`MixtureOfExperts`: a router, and feed-forward experts that run as grouped products."""
 
 from __future__ import annotations
 
@@ -92,8 +92,11 @@ class MixtureOfExperts(WeightOptions):
         def initialize(shape: Sequence[int], dtype: str) -> tf.Tensor:
             if not isinstance(given, keras.initializers.VarianceScaling):
                 return given(shape, dtype=dtype)
-            # Keras would count the experts into the fans, and draw alike for `gate` and `up`.
-            seed = given.seed + (name == "gate") if isinstance(given.seed, int) else given.seed
+            # Keras would count the experts into the fans, which the scale makes up for. With one
+            # seed it would also draw the same values for `gate` and `up`.
+            seed = given.seed
+            if isinstance(seed, int) and name == "gate":
+                seed += 1
             scale = given.scale * self.num_experts
             own = keras.initializers.VarianceScaling(scale, given.mode, given.distribution, seed)
             return own(shape, dtype)

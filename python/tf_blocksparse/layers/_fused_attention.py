@@ -37,7 +37,8 @@ class _AsKeras(FusedAttention):
             or not self.dropout < 1
         ):
             return self.keras_attend(query, key, value, masks, training, scores)
-        # Keras has two code paths, which differ for a query that sees no key.
+        # Keras has two code paths. For a query that sees no key, the one that it takes on sequences
+        # without dropout gives the mean of the values, and the other gives zeros.
         mean = rank == 4 and not self.dropout
         return self.attend_fused(query, key, value, masks, training, blind_mean=mean), None
 

@@ -24,6 +24,8 @@ from tf_blocksparse.ops._packed_matmul import packed_product
 
 @dataclasses.dataclass(frozen=True)
 class _Tiles(Packing):
+    """The storage of a quantised layer: packed tiles of 16 by 16 in the place of its blocks."""
+
     layout: BlockLayout
 
     @cached_property
@@ -66,6 +68,8 @@ class _Int8Kernel(DenseKernel):
 
 
 class WithInt8(WithLora):
+    """Gives a sparse product Keras's `quantize`, and the methods that Keras calls after it."""
+
     def quantize(
         self, mode: str | None = None, type_check: bool = True, config: Any = None
     ) -> None:
@@ -93,7 +97,7 @@ class WithInt8(WithLora):
     def quantized_build(self, shape: Any, mode: str, config: Any = None) -> None:
         if mode != "int8":
             raise ValueError(f"'{self.name}' is sparse, and takes plain int8 only, got {mode}")
-        self._take(_Int8Kernel(self._packing(tuple(shape))), None)
+        self._adopt_kernel(_Int8Kernel(self._packing(tuple(shape))), None)
 
     def restore_int8(self) -> None:
         """Makes room for quantised weights, which a file will fill."""
@@ -110,6 +114,7 @@ class WithInt8(WithLora):
         self._store_int8(self._packing(tuple(self._dense_kernel.shape)))
 
     def _store_int8(self, packing: Packing) -> None:
+        """Replaces the kernel's variable with int8 tiles and scales, which are still zero."""
         old = self._dense_kernel
         with scope_of(old):
             kernel = _Int8Kernel(packing)
@@ -117,9 +122,9 @@ class WithInt8(WithLora):
             weight for weight in _internals.own_weights(self) if weight.name == "kernel_scale"
         ]
         _internals.drop_weights(self, [variable_of(old), *scales])
-        self._take(kernel, variable_of(old))
+        self._adopt_kernel(kernel, variable_of(old))
 
-    def _take(self, kernel: _Int8Kernel, old: Any) -> None:
+    def _adopt_kernel(self, kernel: _Int8Kernel, old: Any) -> None:
         for variable in kernel.blocks, kernel.scales:
             _internals.add_weight(self, variable)
         _internals.replace_kernel(self, old, kernel.blocks, kernel)

@@ -27,7 +27,7 @@ def _extents(layout: BlockLayout, axis: int) -> NDArray[np.int64]:
 
 
 def _fan(layout: Layout, axis: int) -> NDArray[np.float64]:
-    """Per weight, the inputs that feed its output (axis 0), or the outputs that its input feeds."""
+    """For each weight, how many inputs feed its output (axis 0), or outputs its input feeds."""
     if isinstance(layout, ChannelGroups):
         channel = cells(layout._groups, 1 - axis)
         return np.bincount(channel)[channel].astype(np.float64)
@@ -36,32 +36,44 @@ def _fan(layout: Layout, axis: int) -> NDArray[np.float64]:
 
 
 def _draw(initializer: Any, packing: Packing, source: int, dtype: str) -> tf.Tensor:
-    """`source` is the layout's axis by which the data enters."""
+    """The blocks' initial values. `source` is the layout's axis by which the data enters."""
     layout, shape = packing.layout, packing.shape
     if type(initializer).__call__ is initializers.VarianceScaling.__call__:
-        fan_in, fan_out = _fan(layout, source), _fan(layout, 1 - source)
-        fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
-        # Keras takes a vector's length as its fan, so these values have the variance of a fan of 1.
-        size = math.prod(shape)
-        unit = initializers.VarianceScaling(
-            initializer.scale * size, "fan_in", initializer.distribution, initializer.seed
-        )
-        values = tf.reshape(unit((size,), dtype), shape)
-        return values * tf.cast((fans[initializer.mode] * math.prod(packing.taps)) ** -0.5, dtype)
+        return _draw_by_fans(initializer, packing, source, dtype)
     if isinstance(initializer, initializers.Orthogonal):
         values = packing.pack(initializer(packing.kernel_shape, dtype))
         return values * tf.cast(np.sqrt(layout.shape[source] / _fan(layout, source)), dtype)
-    is_dense = isinstance(initializer, initializers.Identity)
-    if isinstance(initializer, initializers.Constant):
-        given = np.shape(initializer.value)
-        is_dense = 0 < len(given) <= len(packing.kernel_shape) and given != shape
-        is_dense &= all(
-            size in (1, wanted)
-            for size, wanted in zip(given[::-1], packing.kernel_shape[::-1], strict=False)
-        )
-    values = tf.cast(initializer(packing.kernel_shape if is_dense else shape, dtype=dtype), dtype)
+    asked_shape = packing.kernel_shape if _describes_dense_kernel(initializer, packing) else shape
+    values = tf.cast(initializer(asked_shape, dtype=dtype), dtype)
     # A function may ignore the shape, and give the matrix that it gave `Dense`.
-    return packing.pack(values) if values.shape == packing.kernel_shape != shape else values
+    if values.shape == packing.kernel_shape and packing.kernel_shape != shape:
+        return packing.pack(values)
+    return values
+
+
+def _draw_by_fans(initializer: Any, packing: Packing, source: int, dtype: str) -> tf.Tensor:
+    """What a `VarianceScaling` initialiser gives if each weight has fans of its own."""
+    layout, shape = packing.layout, packing.shape
+    fan_in, fan_out = _fan(layout, source), _fan(layout, 1 - source)
+    fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+    # Keras takes a vector's length as its fan, so these values have the variance of a fan of 1.
+    size = math.prod(shape)
+    unit = initializers.VarianceScaling(
+        initializer.scale * size, "fan_in", initializer.distribution, initializer.seed
+    )
+    values = tf.reshape(unit((size,), dtype), shape)
+    return values * tf.cast((fans[initializer.mode] * math.prod(packing.taps)) ** -0.5, dtype)
+
+
+def _describes_dense_kernel(initializer: Any, packing: Packing) -> bool:
+    """Whether it is the identity, or an array that broadcasts to the dense kernel."""
+    if not isinstance(initializer, initializers.Constant):
+        return isinstance(initializer, initializers.Identity)
+    given = np.shape(initializer.value)
+    if not 0 < len(given) <= len(packing.kernel_shape) or given == packing.shape:
+        return False
+    last_sizes = zip(reversed(given), reversed(packing.kernel_shape), strict=False)
+    return all(size in (1, wanted) for size, wanted in last_sizes)
 
 
 def sparse_initializer(
@@ -73,10 +85,12 @@ def sparse_initializer(
     def initialize(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
         if not math.prod(shape):
             return tf.zeros(shape, dtype)
-        values = _draw(initializer or initializers.GlorotUniform(), packing, int(transposed), dtype)
+        source = 1 if transposed else 0
+        values = _draw(initializer or initializers.GlorotUniform(), packing, source, dtype)
         if isinstance(layout, ChannelGroups):
             return values
-        # The overhang starts at zero and so stays there, out of regularisers' sums.
+        # The part of a block that overhangs the matrix starts at zero. It gets no gradient, so it
+        # stays zero and adds nothing to a regulariser's sum.
         rows, columns = (
             np.arange(layout.block_size[i]) < _extents(layout, i)[:, None] for i in (0, 1)
         )

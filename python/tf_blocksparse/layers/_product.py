@@ -11,12 +11,17 @@ import tensorflow as tf
 
 
 def reorder(x: Any, source: str, target: str) -> tf.Tensor:
+    """Transposes `x` from the axes `source` to the axes `target`, both in einsum's letters."""
     equation = f"{source}->{target}".replace(".", "...")
     return tf.convert_to_tensor(x) if source == target else tf.einsum(equation, x)
 
 
 class Product(NamedTuple):
-    """An einsum read as `[rows, inputs] @ [inputs, outputs]`. Fields are axes; `.` is `...`."""
+    """An einsum read as `[rows, inputs] @ [inputs, outputs]`.
+
+    Each field is a string of the equation's letters, in which `.` stands for `...`. The first three
+    are the equation's own terms, and the last three sort their axes by role.
+    """
 
     data: str
     kernel: str

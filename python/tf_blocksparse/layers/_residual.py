@@ -1,4 +1,4 @@
-"""`ResidualNormalization`."""
+"""`ResidualNormalization`: `fused_norm` as a Keras layer, with its weights and its dropout seed."""
 
 from __future__ import annotations
 
@@ -107,7 +107,8 @@ class ResidualNormalization(WeightOptions):
         self.gamma = self._add("gamma", sizes, autocast=False) if self.scale else None
         self.beta = self._add("beta", sizes, autocast=False) if self.center else None
         self.bias = self._add("bias", sizes, autocast=False) if self.use_bias else None
-        # The output of a feature whose gain starts at zero says nothing of its input.
+        # With save="output" the gradient recovers the input from the output. That fails where the
+        # gain is zero, so a layer whose gain starts at zero saves its input after all.
         self._starts_without_gain = False
         if self.save == "output" and self.scale:
             with tf.init_scope():
@@ -119,9 +120,10 @@ class ResidualNormalization(WeightOptions):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if isinstance(x, tuple | list):
             if len(x) != 2 or residual is not None:
+                count = len(x) if residual is None else len(x) + 1
                 raise ValueError(
                     "ResidualNormalization takes x and residual, or one pair of them, got "
-                    f"{len(x) + (residual is not None)} inputs"
+                    f"{count} inputs"
                 )
             x, residual = x
         x = tf.cast(x, self.compute_dtype)

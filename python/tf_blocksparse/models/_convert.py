@@ -1,4 +1,4 @@
-"""`accelerate`, `sparsify` and `densify`."""
+"""`accelerate`, `sparsify` and `densify`. Each decides layer by layer, and `_convert` acts."""
 
 from __future__ import annotations
 
@@ -130,7 +130,9 @@ def sparsify(
                 raise ValueError(f"sparsify: layer '{obstacles.paths[layer]}': {error}") from None
         elif form(layer).name == "sparse" and not _holds_less(layout, layer.layout):
             return "it is sparse already"
-        return (not force and why_dense_is_faster(layout, has_gpu())) or Form("sparse", layout)
+        if not force and (reason := why_dense_is_faster(layout, has_gpu())):
+            return reason
+        return Form("sparse", layout)
 
     def mask(layer: Any) -> Form | None:
         if not obstacles.can_mask(layer):
@@ -142,7 +144,10 @@ def sparsify(
 
 
 def _holds_less(new: BlockLayout, old: Any) -> bool:
-    """A kernel of nothing but zeros has not been pruned: it is yet to train."""
+    """Whether the new layout stores fewer weights than the old, but not none.
+
+    A kernel of nothing but zeros has not been pruned: it has yet to be trained.
+    """
     return 0 < math.prod(new.weight_shape) < math.prod(old.weight_shape)
 
 
@@ -173,7 +178,9 @@ def densify(model: Any, *, layer_filter: LayerFilter = None, report: Report = pr
     def decide(layer: Any) -> Decision | None:
         if form(layer).name == "masked" and not obstacles.is_left_out(layer):
             return Form("stock")
-        return (obstacles.to_stock(layer) or Form("stock")) if isinstance(layer, _OURS) else None
+        if not isinstance(layer, _OURS):
+            return None
+        return obstacles.to_stock(layer) or Form("stock")
 
     return _convert("densify", model, decide, report)
 
@@ -185,7 +192,11 @@ def _convert(
     report: Report,
     otherwise: Callable[[Any], Form | None] = lambda layer: None,
 ) -> Any:
-    """`decide` gives None for a layer that is of no concern. `otherwise` is asked of those left."""
+    """Copies the model, changes the copy's layers, and reports on them.
+
+    `decide` gives a layer's new form, or the reason why it is left, or None if the layer is of no
+    concern. For a layer that is left, `otherwise` may still give a form, which is how it is masked.
+    """
     if report is not None and not callable(report):
         raise TypeError(f"{label}: report must be a function, such as print, or None")
     decisions = {layer: decision for layer in walk(model) if (decision := decide(layer))}
@@ -194,7 +205,8 @@ def _convert(
         result = copy_model(model)
         for layer, copy in zip(walk(model), walk(result), strict=True):
             decision = decisions.get(layer)
-            if target := otherwise(layer) if isinstance(decision, str) else decision:
+            target = otherwise(layer) if isinstance(decision, str) else decision
+            if target:
                 change(copy, target)
     mark_parents(result)
     if report is not None:

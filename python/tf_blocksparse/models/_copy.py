@@ -30,7 +30,7 @@ from tf_blocksparse.models._objects import (
 
 
 def _duplicate(variable: tf.Variable) -> tf.Variable:
-    """TensorFlow shares its memory until one side writes to it."""
+    """A new variable with the same value, which shares its memory until either is written."""
     copy = tf.Variable(
         tf.convert_to_tensor(variable),
         trainable=variable.trainable,
@@ -54,7 +54,10 @@ def copy_model(model: Any) -> Any:
 
 
 def _refuse_ties_in_classes(model: Any) -> None:
-    """A copy has the same classes, so it would go on using what their code refers to."""
+    """Refuses a model whose classes' code refers to its layers or variables directly.
+
+    A copy has the same classes, so it would go on using the original's.
+    """
     layers = walk(model)
     parts = {id(part) for part in (*layers, *model.variables)}
     kinds = {kind for layer in layers for kind in type(layer).__mro__ if not is_from_library(kind)}
@@ -62,12 +65,18 @@ def _refuse_ties_in_classes(model: Any) -> None:
         for name, member in vars(kind).items():
             if name in ("__init__", "build"):  # which a copy does not run
                 continue
-            if part := next(([item] for item in held([member]) if id(item) in parts), None):
+            part = next((item for item in held([member]) if id(item) in parts), None)
+            if part is not None:
                 raise ValueError(
-                    f"Cannot copy '{model.name}': {kind.__name__}.{name} reaches '{part[0].name}' "
+                    f"Cannot copy '{model.name}': {kind.__name__}.{name} reaches '{part.name}' "
                     "through a global, a closure or its class, so the copy would use the "
                     "original's. Keep it in an attribute of the layer, and read it from there."
                 )
+
+
+def _holds_any(value: Any) -> bool:
+    """Whether `value` refers to a layer or a variable."""
+    return next(held(value), None) is not None
 
 
 class _Copier:
@@ -129,7 +138,7 @@ class _Copier:
             return None
         if isinstance(value, keras.layers.TFSMLayer):  # its graph reads these very variables
             self._copies |= {id(weight): (weight, weight) for weight in value.weights}
-        if not isinstance(value, _internals.ALWAYS_COPIED) and next(held(value), None) is None:
+        if not isinstance(value, _internals.ALWAYS_COPIED) and not _holds_any(value):
             return value
         if callable(value) and (function := self._function(value)) is not None:
             return function
@@ -156,7 +165,10 @@ class _Copier:
             ) from None
 
     def _container(self, value: Any) -> Any:
-        """Goes round the methods of Keras's subclasses, which would track each item again."""
+        """Copies a list, a set or a dict.
+
+        It calls the built-in type's methods, since Keras's subclasses would track each item again.
+        """
         kinds = (collections.OrderedDict, dict, list, set)
         base: Any = next(kind for kind in kinds if isinstance(value, kind))
         copy = base.__new__(type(value))
@@ -186,7 +198,8 @@ class _Copier:
         if not isinstance(value, types.FunctionType):
             return None
         cells = tuple(map(self._cell, value.__closure__ or ()))
-        own = {name: item for name, item in globals_of(value).items() if any(map(id, held([item])))}
+        # The copy needs globals of its own if any that it reads leads to a layer or a variable.
+        own = {name: item for name, item in globals_of(value).items() if _holds_any([item])}
         names = dict(value.__globals__) if own else value.__globals__
         copy = types.FunctionType(
             value.__code__, names, value.__name__, self.copy(value.__defaults__), cells

@@ -46,6 +46,7 @@ class Form(NamedTuple):
 
 
 def kind_of(layer: Any) -> Any:
+    """A layer's class, looking past the subclass that `_parents.py` may have given it."""
     return vars(type(layer)).get(BASE, type(layer))
 
 
@@ -66,9 +67,11 @@ def was_changed(layer: Any) -> bool:
 def change(layer: Any, target: Form) -> None:
     """Keeps the layer's identity, settings and weights, less the blocks outside a new layout."""
     current = form(layer)
-    if current == target and target.name != "masked":  # a subclass's `build` may have lost it
+    # A mask is always set again, because a subclass's `build` may have lost it.
+    if current == target and target.name != "masked":
         return
     stock = STOCK.get(kind_of(layer), kind_of(layer))
+    # For each form, the layer's class in that form by its stock class.
     forms: dict[str, dict[Any, Any]] = {"fused": FUSED, "sparse": SPARSE, "stock": {stock: stock}}
     forms["masked"] = forms["stock"] if isinstance(layer, tuple(SPARSE)) else {}
     if stock not in forms[target.name]:
@@ -77,7 +80,7 @@ def change(layer: Any, target: Form) -> None:
             f"{type(layer).__name__} does not have. Has the code of its parent changed?"
         )
     vars(layer).setdefault(_FIRST_FORM, current)
-    if current.name == "sparse" != target.name and layer.built:
+    if current.name == "sparse" and target.name != "sparse" and layer.built:
         _store_dense(layer)
     _internals.set_class(layer, forms[target.name][stock])
     if "masked" in (current.name, target.name):
@@ -90,7 +93,10 @@ def change(layer: Any, target: Form) -> None:
 
 
 def _drop_unfit_initializer(layer: Any) -> None:
-    """One that may give values of the other form's shape would keep the layer from loading."""
+    """Replaces an initialiser that may give values in the shape of the layer's old form.
+
+    Such an initialiser, an array or a user's own, would keep the saved layer from loading.
+    """
     initializer = layer.kernel_initializer
     is_array = isinstance(initializer, keras.initializers.Constant) and tf.rank(initializer.value)
     if is_array or not type(initializer).__module__.startswith("keras."):
@@ -98,6 +104,7 @@ def _drop_unfit_initializer(layer: Any) -> None:
 
 
 def _store_dense(layer: Any) -> None:
+    """Replaces a sparse layer's blocks with a variable that holds the dense kernel."""
     old = _internals.stored_kernel(layer)
     with scope_of(old):
         kernel = keras.Variable(

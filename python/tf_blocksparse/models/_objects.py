@@ -54,6 +54,7 @@ def slot_values(value: Any) -> dict[Any, Any]:
 
 
 def _referents(value: Any) -> list[Any]:
+    """The objects that `value` refers to directly, as far as they could be part of a model."""
     if isinstance(value, Mapping):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset | collections.deque):

@@ -24,7 +24,10 @@ _BY_ELEMENT = (type(None), regularizers.L1, regularizers.L2, regularizers.L1L2, 
 
 
 class Obstacles:
-    """Each `to_` method takes a layer of the model, and gives a reason in words, or None."""
+    """Finds what stands in the way of changing a model's layers.
+
+    Each method `to_x` takes a layer of the model, and gives the obstacle to x in words, or None.
+    """
 
     def __init__(self, label: str, model: Any, layer_filter: LayerFilter) -> None:
         if not isinstance(model, keras.Layer):
@@ -77,8 +80,8 @@ class Obstacles:
         if layer.quantization_mode:
             return "it is quantised; densify a model before quantising it"
         if hasattr(layer, "strides"):
-            transposed = layer._TRANSPOSED
-            if layer.padding not in ("valid", "same", "valid" if transposed else "causal"):
+            paddings = ("valid", "same") if layer._TRANSPOSED else ("valid", "same", "causal")
+            if layer.padding not in paddings:
                 return f"Keras's layer does not take the padding {layer.padding!r}"
             if max(layer.strides) > 1 and max(layer.dilation_rate) > 1:
                 return "Keras's layer does not take both strides and dilations"

@@ -58,6 +58,7 @@ class Converted:
 
 
 def _as_stock(serialized: dict[str, Any]) -> dict[str, Any]:
+    """A serialised layer under its original class's name, for keras-hub's check of a preset."""
     return {**serialized, **serialized.get("config", {}).get(_KEY, {}).get("class", {})}
 
 
@@ -77,6 +78,7 @@ def _mark(layer: Any, needed: bool) -> None:
 
 
 def _changes(parent: Any) -> Changes:
+    """What loading must do again below `parent`: the "children" of the format above."""
     changes: Changes = dict(vars(parent).get(_PENDING, {}))
     if _keeps_mask(parent) and kind_of(parent) not in SPARSE:
         changes[_ITSELF] = {"form": "masked", "layout": _layout_config(form(parent).layout)}
@@ -101,7 +103,10 @@ def _changes(parent: Any) -> Changes:
 
 
 def _keeps_mask(layer: Any) -> bool:
-    """Keras saves a dense kernel with its adapters merged, which a mask would then cut."""
+    """Whether a layer is to be loaded with its mask.
+
+    With LoRA it is not. Keras saves the kernel with the adapters merged, and a mask would cut them.
+    """
     return form(layer).name == "masked" and not getattr(layer, "lora_rank", None)
 
 
@@ -110,6 +115,7 @@ def _layout_config(layout: Any) -> dict[str, Any]:
 
 
 def _apply(parent: Any, changes: Changes) -> None:
+    """Makes the saved changes. Those to children that do not exist yet wait for `build`."""
     found = slots(parent) | ({_ITSELF: parent} if parent.built else {})
     pending = {slot: entry for slot, entry in changes.items() if slot not in found}
     if pending and parent.built:
@@ -143,6 +149,7 @@ def _restore(layer: Any, entry: dict[str, Any]) -> None:
 
 @functools.cache
 def _subclass(base: Any) -> type:
+    """The subclass of a parent's class that adds the changes to its config."""
     names = _internals.saved_names(base)
 
     @functools.wraps(base.get_config)  # Keras makes a config itself only for its own method

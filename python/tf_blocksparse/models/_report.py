@@ -31,13 +31,13 @@ def describe(label: str, model: Any, result: Any, decisions: dict[Any, Decision]
 
 def _outcome(layer: Any, decision: Decision) -> str:
     if isinstance(decision, str):
-        return f"left: {decision}" + "; its zeros are masked" * (form(layer).name == "masked")
+        note = "; its zeros are masked" if form(layer).name == "masked" else ""
+        return f"left: {decision}{note}"
     if (layout := decision.layout) is None:
         return f"now {decision.name}"
     text = f"now sparse: {layout.density:.1%} of {layout.shape[0]}x{layout.shape[1]}"
-    inputs, outputs = (
-        _emptied(layout, axis) for axis in (1 - output_axis(layer), output_axis(layer))
-    )
+    inputs = _emptied(layout, 1 - output_axis(layer))
+    outputs = _emptied(layout, output_axis(layer))
     return f"{text}; {inputs} inputs and {outputs} outputs emptied" if inputs or outputs else text
 
 

@@ -17,12 +17,15 @@ _TRANSPOSED = tuple(stock for stock, ours in SPARSE.items() if ours._TRANSPOSED)
 
 
 def output_axis(layer: Any) -> int:
-    """Of its layout."""
-    return int(not isinstance(layer, _TRANSPOSED))
+    """The axis of a layer's layout that its outputs lie along."""
+    return 0 if isinstance(layer, _TRANSPOSED) else 1
 
 
 def nonzero_blocks(matrix: NDArray[Any], block_size: Pair | None) -> BlockLayout:
-    """By default they are 32 wide, unless some of those hold a zero block of `prune`'s 16."""
+    """The layout of a matrix's non-zero blocks.
+
+    By default they are 32 wide. They are 16 wide, as `prune` leaves them, if that drops more zeros.
+    """
     if block_size:
         return BlockLayout.from_dense(matrix, block_size)
     coarse, fine = (BlockLayout.from_dense(matrix, side) for side in (32, 16))
@@ -43,7 +46,10 @@ def largest_blocks(
 def last_layers(model: Any) -> set[Any]:
     """The layers with a kernel whose results may reach an output through no other such layer."""
     if isinstance(model, keras.Sequential):
-        return next(filter(None, map(last_layers, reversed(model.layers))), set())
+        for layer in reversed(model.layers):
+            if inner := last_layers(layer):
+                return inner
+        return set()
     if not isinstance(model, keras.Function):  # only running its code would tell
         return {layer for layer in walk(model) if isinstance(layer, tuple(SPARSE))}
     found: set[Any] = set()

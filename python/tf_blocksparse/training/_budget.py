@@ -20,7 +20,7 @@ class Budget:
     def __init__(self, masks: Sequence[KernelMask], densities: Sequence[float]) -> None:
         self.masks, self._densities = list(masks), densities
         kernels = [mask.scored() for mask in masks]
-        # The weights alone say what an earlier run has pruned.
+        # How many weights are unpruned now. Only the values can say what an earlier run pruned.
         self._amount = sum(each.block_cost * int(each.unpruned.sum()) for each in kernels)
         self._final_amount = self._cost(without_weakest(self._ranked(kernels), self._allowed(0)))
 
@@ -29,6 +29,7 @@ class Budget:
         return max(self._allowed(remaining), self._final_amount) < self._amount
 
     def prune(self, remaining: float) -> None:
+        """Chooses the blocks that each mask keeps at this point of the schedule."""
         kernels = [mask.scored() for mask in self.masks]
         # Nothing tells the blocks of a kernel apart while it is still all zero, so it waits.
         waiting = [bool(remaining) and not each.scores.any() for each in kernels]
@@ -44,7 +45,7 @@ class Budget:
             mask.keep(layout)
 
     def renew_masks(self) -> None:
-        """After a change of layout. The next pruning finds the pruned blocks again."""
+        """Replaces the masks whose layouts changed. The next `prune` finds their zeros again."""
         for index, mask in enumerate(self.masks):
             if mask.is_stale:
                 self.masks[index] = KernelMask(mask.layer, mask.grid.block_size)
@@ -55,12 +56,17 @@ class Budget:
         return self._cost([mask.kept for mask in self.masks]) > self._allowed(0)
 
     def _ranked(self, kernels: list[Scored]) -> list[Scored]:
-        """At very low densities, dropping the weakest first ends with more blocks than it must."""
+        """The kernels, with scores under which the final budget can be met if that is possible.
+
+        Every row and column keeps a block. At very low densities, dropping the weakest first can
+        end with more blocks than that needs, so the smallest set that does it is then ranked first.
+        """
         if self._cost(without_weakest(kernels, self._allowed(0))) <= self._allowed(0):
             return kernels
         return [each.with_smallest_cover() for each in kernels]
 
     def _allowed(self, remaining: float) -> int:
+        """How many weights the schedule allows while `remaining` of the pruning is to come."""
         return sum(
             mask.block_cost * mask.grid.count_at(density + (1 - density) * remaining)
             for mask, density in zip(self.masks, self._densities, strict=True)

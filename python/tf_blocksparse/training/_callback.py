@@ -14,7 +14,7 @@ from tf_blocksparse.training._fit import TrainStep, optimizers_of
 
 
 class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """A subclass defines `_start`, `_before_step` and `_after_step`.
+    """The base of both callbacks. A subclass defines `_start`, `_before_step` and `_after_step`.
 
     The same hooks serve `fit` and a user's own loop, which may leave `on_train_batch_begin` out.
     """
@@ -24,12 +24,12 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         check_filter(owner, layer_filter)
         self._owner, self._filter = owner, layer_filter
         self._has_started = False
-        self._calls_batch_begin = False  # whether the training loop does
+        self._calls_batch_begin = False  # whether the training loop calls `on_train_batch_begin`
         self._optimizers: list[Any] = []  # those that the model holds
-        self._step = 0  # of the schedule
-        self._iterations: int | None = None  # the optimiser's, at `_step`
-        self._first_iterations = 0  # before the first step of this run
-        self._calls: int | None = None  # of Keras's step, when this batch began
+        self._step = 0  # where the schedule stands
+        self._iterations: int | None = None  # the optimiser's count when it stood there
+        self._first_iterations = 0  # the optimiser's count before the first step of this run
+        self._calls: int | None = None  # how often Keras's step had run when this batch began
 
     def _start(self, latest_step: int) -> None:
         """Finds the layers, and sets `_step`, to at most `latest_step`."""
@@ -48,7 +48,8 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._calls_batch_begin = True
-        # Not sooner, since a later callback may restore a checkpoint when training begins.
+        # The run starts here and not in `on_train_begin`, where a later callback may still restore
+        # a checkpoint.
         if not self._has_started:
             self._first_iterations = self._count_iterations()
             if all(layer.built for layer in walk(self.model)):
@@ -62,6 +63,7 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if not self._has_started:  # the first step built the model
             self._start_run()
         step, iterations = TrainStep.of(self.model), self._count_iterations()
+        # If Keras's step did not run during this batch, the user's own loop trained the model.
         is_own_loop = step is None or self._calls in (None, step.calls)
         taken = iterations - (self._iterations or 0)
         if is_own_loop or not any(optimizer.built for optimizer in self._optimizers):
@@ -77,7 +79,8 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         return max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
 
     def _start_run(self) -> None:
-        # Going on from where it stopped, it knows its step better than the optimiser does.
+        # If the optimiser has not moved since this callback last ran, the schedule goes on from its
+        # own step, which may differ from the optimiser's count.
         iterations = self._first_iterations
         self._start(self._step if iterations == self._iterations else iterations)
         self._iterations, self._has_started = iterations, True

@@ -14,7 +14,7 @@ from tf_blocksparse.training._mask import KernelMask
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """A model with its own `train_step` may have several, also in a list or a dict."""
+    """The optimisers in a model's attributes. With its own `train_step` it may have several."""
     found = []
     for value in vars(model).values():
         items = list(value.values()) if isinstance(value, dict) else value
@@ -24,16 +24,20 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def optimizers_that_train(masks: Sequence[KernelMask]) -> list[Any]:
-    """Inner ones too, and those of a user's own loop. Finding them takes a tenth of a second."""
+    """The optimisers of these kernels, including wrapped ones and those of a user's own loop.
+
+    Finding them takes a tenth of a second.
+    """
     kernels = [mask.variable for mask in masks]
     return _internals.VariableUsers(kernels).optimizers_of(*kernels)
 
 
 class TrainStep:
-    """Stands for a model's `train_function`, and applies masks inside the compiled step.
+    """Takes the place of a model's `train_function`, and applies masks inside the compiled step.
 
-    So no interruption, and no other callback, finds pruned blocks grown back. An interrupted `fit`
-    leaves it on the model, so it masks only a step for which a callback has asked.
+    That way neither an interruption nor another callback finds pruned blocks grown back. An
+    interrupted `fit` leaves this object on the model, so it masks only a step for which a callback
+    has asked.
     """
 
     def __init__(self, model: Any) -> None:
@@ -46,7 +50,7 @@ class TrainStep:
 
     @classmethod
     def of(cls, model: Any) -> TrainStep | None:
-        """None for a model that Keras has never trained."""
+        """The model's `TrainStep`, installed if need be. None if Keras has never trained it."""
         step = getattr(model, "train_function", None)
         if step is not None and not isinstance(step, cls):
             step = model.train_function = cls(model)
@@ -58,10 +62,11 @@ class TrainStep:
             model.train_function = step._plain
 
     def ask_for_masks(self, masks: Sequence[KernelMask]) -> None:
+        """Has the next step apply these masks, if it belongs to the same `fit` as this call."""
         self._asked |= dict.fromkeys(masks, getattr(self._model, "history", None))
 
     def after_next_call(self, function: Callable[[], None]) -> None:
-        """It runs even if the step raises."""
+        """Runs `function` after the next step, even if that step raises."""
         self._after_call.callback(function)
 
     def __call__(self, data: Any) -> Any:
@@ -76,12 +81,12 @@ class TrainStep:
             return (self._functions[masks] if masks else self._plain)(data)
 
     def _make(self, masks: Sequence[KernelMask]) -> Any:
+        """Has Keras compile a step that also applies the masks, and leaves the model as it was."""
         model = self._model
         plain, before = model.train_step, dict(vars(model))
 
-        optimizers = functools.cache(
-            lambda: optimizers_that_train(masks)
-        )  # The step may build them.
+        # They are looked for only after the step, which may be what builds them.
+        optimizers = functools.cache(lambda: optimizers_that_train(masks))
 
         def train_step(data: Any) -> Any:
             logs = plain(data)
@@ -111,6 +116,7 @@ class BestEpochs:
         ]
 
     def forget(self) -> None:
+        """Resets those callbacks, so that no epoch so far counts as the best."""
         for callback, threshold in self._thresholds:
             if isinstance(callback, keras.callbacks.EarlyStopping):
                 callback.best, callback.best_weights, callback.wait = None, None, 0

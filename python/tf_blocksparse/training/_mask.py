@@ -49,10 +49,11 @@ class KernelMask:
 
     @property
     def is_needed(self) -> bool:
+        """Whether the variable may store pruned weights, which must then be held at zero."""
         return not self._is_by_block or self.kept != self._stored
 
     def scored(self) -> Scored:
-        """Its blocks, by their mean square. That of a pruned one is zero."""
+        """The kernel's blocks, scored by their mean square. A pruned block scores zero."""
         layout = self._all_blocks()
         if self._is_by_block:
             blocks = self.variable.numpy()
@@ -62,6 +63,7 @@ class KernelMask:
         return Scored(layout, scores, self.block_cost)
 
     def keep(self, layout: BlockLayout) -> None:
+        """Makes `layout` the blocks that are kept. `apply` then zeroes the others."""
         self.kept = layout
         if self._is_by_block:
             is_kept = np.isin(self._all_blocks()._cells, layout._cells)
@@ -74,7 +76,7 @@ class KernelMask:
         self._mask.assign(mask)
 
     def apply(self, optimizers: Iterable[Any]) -> None:
-        """To the kernel, and to the averages that may take its place."""
+        """Zeroes the pruned weights of the kernel, and of the averages that may take its place."""
         kernel = self.variable
         kernel.assign(apply_mask(self._mask, kernel, kernel.constraint, optimizers))
 

@@ -1,4 +1,4 @@
-"""The gradient of blocks that a layer does not have."""
+"""Measures the gradient of blocks that a layer lacks, for `BlockRegrowth` to choose from."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class GradientProbe:
             )
 
     def widen(self) -> tuple[tf.Tensor, BlockLayout]:
+        """The blocks and the layout for the layer to compute with in this step."""
         values = self._packing.take_from(self.blocks.packing, tf.convert_to_tensor(self.blocks))
         return _recording_gradient(values, self._total.handle), self.layout
 
@@ -48,9 +49,8 @@ def _recording_gradient(values: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     """
     with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": _GRADIENT}):
         result = tf.identity_n([values, total])[0]  # for the graphs of loops and branches
-    _internals.record_call(
-        [result], [values], lambda gradient: [_add(total, gradient)]
-    )  # for tapes
+    # A tape does not see the override, so it gets a record of its own.
+    _internals.record_call([result], [values], lambda gradient: [_add(total, gradient)])
     return result
 
 

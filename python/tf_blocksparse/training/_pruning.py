@@ -1,4 +1,8 @@
-"""`BlockPruning`."""
+"""`BlockPruning`: gradual magnitude pruning of blocks, as a Keras callback.
+
+A `Budget` chooses which blocks stay, and a `KernelMask` holds the others at zero after each step.
+Now and then the sparse layers' layouts shrink, which removes the masked blocks for good.
+"""
 
 from __future__ import annotations
 
@@ -120,12 +124,14 @@ class BlockPruning(BlockCallback):
             for group in groups
         ]
 
-        def cuts(step: int) -> bool:
+        def would_cut_at(step: int) -> bool:
             return any(budget.would_cut(self._scheduled(step)) for budget in self._budgets)
 
         self._trainers, self._has_stepped = optimizers_that_train(self._masks()), False
-        self._step = max(bisect.bisect(range(latest_step + 1), False, key=cuts) - 1, 0)
-        self._is_settled = self._step >= self._end and not cuts(self._end)
+        # Join the schedule at the last step that would cut nothing from the model as it is.
+        first_cut = bisect.bisect(range(latest_step + 1), False, key=would_cut_at)
+        self._step = max(first_cut - 1, 0)
+        self._is_settled = self._step >= self._end and not would_cut_at(self._end)
         self._prune(self._scheduled(self._step))
 
     def _before_step(self, step: TrainStep | None) -> None:
@@ -171,7 +177,11 @@ class BlockPruning(BlockCallback):
         return [mask for budget in self._budgets for mask in budget.masks]
 
     def _masks_to_apply(self) -> list[KernelMask]:
-        """Each other set of masks costs a trace, so idle ones stay until the schedule ends."""
+        """The masks that the step applies.
+
+        Each new set of masks costs a trace, so those that mask nothing stay until the schedule
+        ends.
+        """
         return [mask for mask in self._masks() if self._remaining or mask.is_needed]
 
     def _prune(self, remaining: float) -> None:
@@ -202,7 +212,7 @@ class BlockPruning(BlockCallback):
             self._follow_layouts()
 
     def _follow_layouts(self) -> None:
-        """They also change when weights are loaded, or under `BlockRegrowth`."""
+        """Renews the masks after a change of layout, which loading and regrowth also make."""
         if any(mask.is_stale for mask in self._masks()):
             for budget in self._budgets:
                 budget.renew_masks()

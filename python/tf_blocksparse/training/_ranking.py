@@ -21,7 +21,11 @@ class Scored(NamedTuple):
 
     @property
     def unpruned(self) -> NDArray[np.bool_]:
-        """A block of zeros was pruned before, unless it is all that its row or column has."""
+        """Whether each block still counts as present.
+
+        A block of zeros was pruned before. But a row or a column with nothing else keeps its first
+        one.
+        """
         if not self.scores.any():  # The kernel starts at zero.
             return np.ones(len(self.scores), bool)
         unpruned = self.scores > 0
@@ -42,7 +46,10 @@ class Scored(NamedTuple):
 def mean_squares(
     label: str, layout: BlockLayout, blocks: NDArray[np.generic]
 ) -> NDArray[np.float64]:
-    """Of each block in `[*taps, *layout.weight_shape]`. An edge block has fewer weights."""
+    """The mean square of each block in `[*taps, *layout.weight_shape]`.
+
+    A block at the matrix's edge counts only the weights that lie inside.
+    """
     taps = np.reshape(blocks, (int(np.prod(blocks.shape[:-3])), *layout.weight_shape))
     sums = np.square(taps, dtype=np.float64).sum((0, 2, 3))
     if np.isnan(sums).any():
@@ -83,7 +90,7 @@ class _Choice:
         self._in_column = np.bincount(columns, connects).tolist()
 
     def drop(self, index: int) -> bool:
-        """Whether the block could go."""
+        """Drops a block unless it is the last of its row or column. Returns whether it did."""
         if self._connects[index]:
             row, column = self._rows[index], self._columns[index]
             if self._in_row[row] == 1 or self._in_column[column] == 1:

@@ -1,4 +1,4 @@
-"""`BlockRegrowth`."""
+"""`BlockRegrowth`: dynamic sparse training, as in SET and RigL, as a Keras callback."""
 
 from __future__ import annotations
 
@@ -76,7 +76,8 @@ class BlockRegrowth(BlockCallback):
         self._seed = integer("seed", seed, 0, owner=_OWNER)
         self._layers: list[Any] = []
         self._probes: list[GradientProbe] = []
-        self._next_update = 0  # It follows the first step that begins at this one or later.
+        # The next update follows the first training step that begins at this step or later.
+        self._next_update = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin()
@@ -139,13 +140,14 @@ class BlockRegrowth(BlockCallback):
         return round(share * layout.num_blocks)
 
     def _generator(self, index: int) -> np.random.Generator:
-        """It depends on nothing else, so a resumed run and every worker draw the same."""
+        """The generator of one layer's next update. A resumed run and every worker get the same."""
         return np.random.default_rng([self._seed, self._next_update, index])
 
     def _draw(self, index: int, count: int) -> Cells:
         """Up to `count` of a layer's empty places, in a random order."""
         layout = self._layers[index].layout
         empty = layout._grid.size - layout.num_blocks
+        # Draw ranks among the empty places, and add to each the number of blocks before it.
         ranks = self._generator(index).choice(empty, min(count, empty), replace=False)
         empty_before = layout._cells - np.arange(layout.num_blocks)  # for each block
         return np.asarray(ranks + np.searchsorted(empty_before, ranks, "right"))
@@ -181,7 +183,7 @@ class BlockRegrowth(BlockCallback):
         self._probes = []
 
     def _update(self, wanted: list[Cells]) -> None:
-        """Each layer gains the first of its wanted places, as many as it can drop blocks."""
+        """Each layer gains the first of its wanted places, and drops as many weak blocks."""
         changes = []
         for layer, cells in zip(self._layers, wanted, strict=True):
             layout, blocks = layer.layout, layer.blocks
