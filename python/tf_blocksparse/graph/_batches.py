@@ -14,43 +14,49 @@ import tensorflow as tf
 MOST_OF_ENDLESS = 4096  # examples that are read of data that does not tell its length
 
 
-class _Enough(Exception):
+class _StopReading(Exception):
+    """Ends `predict` once enough examples have been read."""
+
     pass
 
 
 def _read(data: Any, batch_size: int | None, most: float) -> list[Any]:
-    """What `predict` would give a model."""
+    """The batches that `predict` would give a model, until there are `most` examples.
+
+    Keras has no public reader of data, so this calls `predict` on a model that only keeps its
+    inputs.
+    """
     batches: list[Any] = []
     count = 0
 
     def keep(batch: Any) -> tf.Tensor:
         nonlocal count
         batches.append(keras.utils.unpack_x_y_sample_weight(batch)[0])
-        count += _count_of(batches[-1])
+        count += _example_count(batches[-1])
         if count >= most:
-            raise _Enough
+            raise _StopReading
         return tf.zeros([1])
 
     reader = keras.Model()
     reader.predict_step, reader.run_eagerly = keep, True
-    with contextlib.suppress(_Enough):
+    with contextlib.suppress(_StopReading):
         reader.predict(data, batch_size=batch_size, verbose=0)
     return batches
 
 
-def _count_of(batch: Any) -> int:
+def _example_count(batch: Any) -> int:
     shape: Any = getattr(tf.nest.flatten(batch)[0], "shape", ())
     return int(shape[0] or 0) if len(shape) else 1
 
 
 def is_stream(data: Any) -> bool:
-    """Whether it gives batches, and is not itself one."""
+    """Whether `data` yields batches, and is not itself one."""
     is_sequence = hasattr(data, "__getitem__") and hasattr(data, "on_epoch_end")
     return isinstance(data, tf.data.Dataset | Iterator) or is_sequence or hasattr(data, "dataset")
 
 
 def batches_of(model: Any, data: Any) -> list[Any]:
-    """Without labels, and after a keras-hub model's preprocessor."""
+    """The batches of a Keras model's inputs: without labels, and after keras-hub's preprocessor."""
     if any(getattr(x, "shape", (1,))[:1] == (0,) for x in tf.nest.flatten(data)):
         return []
     is_wrapped = isinstance(data, list | tuple) and len(data) == 1 and hasattr(data[0], "shape")
@@ -76,20 +82,21 @@ def _takes_one_array(model: Any) -> bool:
 
 
 def as_arrays(data: Any) -> Any:
-    """A list of numbers, or of lists of them, is one array."""
+    """Turns a list of numbers, or of lists of them, into one array. Anything else stays."""
     is_numbers = isinstance(data, list) and all(
         type(x) in (int, float) for x in tf.nest.flatten(data)
     )
     return tf.constant(data).numpy() if is_numbers else data
 
 
-def as_they_come(stream: Any) -> list[Any]:
-    """Its batches, labels and all."""
+def read_stream(stream: Any) -> list[Any]:
+    """The batches of a stream as they come, with any labels."""
     batches, count = [], 0
     has_length = hasattr(stream, "on_epoch_end") and not _may_be_endless(stream)
     for batch in itertools.islice(stream, len(stream) if has_length else None):
         batches.append(batch)
-        if (count := count + _count_of(batch)) >= MOST_OF_ENDLESS and _may_be_endless(stream):
+        count += _example_count(batch)
+        if count >= MOST_OF_ENDLESS and _may_be_endless(stream):
             break
     return batches
 
@@ -103,6 +110,8 @@ def _may_be_endless(data: Any) -> bool:
 
 
 def _batch_size(model: Any) -> int:
+    """The one that a functional model declares, or else Keras's default."""
     inputs = getattr(model, "inputs", None)
-    is_fixed = inputs and not hasattr(model, "add") and inputs[0].shape[0]
-    return int(is_fixed or 32)
+    is_sequential = hasattr(model, "add")
+    declared = inputs[0].shape[0] if inputs and not is_sequential else None
+    return int(declared or 32)

@@ -1,9 +1,15 @@
-"""A call's arguments, with the shapes that its model declares for them."""
+"""A call's arguments, with the shapes that its model declares for them.
+
+A model may declare its inputs, as a Keras model with `Input`s or a function with a signature does.
+If a call's tensors fit, the model is traced for the declared shapes, and that one trace serves all
+such calls. `Declared` reads the declaration, and `Call` matches arguments to it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,8 +18,15 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 
-# The first then takes as many steps as there are examples, and the second never resizes.
+# These layers give other results if they are traced with unknown sizes. The first then takes as
+# many steps as there are examples, and the second never resizes.
 _NEED_SIZES = keras.layers.TimeDistributed, keras.layers.CenterCrop
+
+
+class StandIn:
+    """A function that takes the same arguments as its `original`, as a pruned function does."""
+
+    original: Any
 
 
 @dataclasses.dataclass
@@ -24,11 +37,12 @@ class Declared:
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_signature: bool = False  # then a call's values are converted to its dtypes
     names: Sequence[str] = ()  # of a signature's positional arguments
-    is_own: bool = True  # false for a method, which only may take what its model takes
+    # False for a method of a model. It may take the model's inputs, but need not.
+    is_own: bool = True
 
     @classmethod
     def of(cls, model: Any) -> Declared:
-        model = described(model)
+        model = original_of(model)
         if signature := getattr(model, "structured_input_signature", None):
             return cls(signature[0], signature[1], True, _parameters(model))
         signature = getattr(model, "input_signature", None)
@@ -37,8 +51,12 @@ class Declared:
         owner = getattr(model, "__self__", model)
         if isinstance(signature := getattr(owner, "input_signature", None), Mapping):
             return cls([dict(signature)], signature, is_own=owner is model)  # as transformers has
-        if not (hasattr(owner, "layers") and getattr(owner, "inputs", None)):
-            return cls()
+        if hasattr(owner, "layers") and getattr(owner, "inputs", None):
+            return cls._of_keras_model(owner, is_own=owner is model)
+        return cls()
+
+    @classmethod
+    def _of_keras_model(cls, owner: Any, is_own: bool) -> Declared:
         if any(None in x.shape[1:] for x in owner.inputs) and _needs_sizes(owner):
             return cls()
         is_sequential = hasattr(owner, "add")  # It takes its batch size from its first call.
@@ -52,18 +70,18 @@ class Declared:
             )
 
         inputs = owner.inputs[0] if is_sequential else owner.input
-        return cls([tf.nest.map_structure(spec, inputs)], is_own=owner is model)
+        return cls([tf.nest.map_structure(spec, inputs)], is_own=is_own)
 
     def call(self) -> Call | None:
-        """The one with exactly these inputs, if there are any."""
+        """The call with exactly the declared inputs, or None if the model does not declare all."""
         is_whole = self.is_signature or (self.args and None not in tf.nest.flatten(self.args))
         kwargs = self.kwargs if self.is_signature else {}
         return Call.of(self, self.args, kwargs) if self.is_own and is_whole else None
 
 
-def described(model: Any) -> Any:
-    """A pruned function takes the arguments of its original."""
-    while hasattr(model, "new_weights"):
+def original_of(model: Any) -> Any:
+    """The model that declares this one's arguments. For all but a `StandIn`, that is itself."""
+    while isinstance(model, StandIn):
         model = model.original
     return model
 
@@ -80,15 +98,15 @@ def _parameters(function: Any) -> list[str]:
 
 @dataclasses.dataclass(eq=False)
 class Input:
-    """A tensor among the arguments."""
+    """A tensor among a call's arguments."""
 
     value: Any  # None if only its spec was given
     given: tf.TypeSpec
-    declared: tf.TypeSpec | None = None  # if it fits that
+    declared: tf.TypeSpec | None = None  # what the model declares for it, if it fits that
 
     @property
     def general(self) -> tf.TypeSpec:
-        """What the model is traced for."""
+        """The spec that the model is traced for."""
         if isinstance(self.declared, tf.TensorSpec):
             return tf.TensorSpec(self.declared.shape, self.given.dtype)
         return self.declared or self.given
@@ -96,15 +114,17 @@ class Input:
 
 @dataclasses.dataclass
 class Call:
+    """The arguments of one call, with an `Input` in the place of each tensor."""
+
     structure: tuple[Any, Any]  # the positional and the keyword arguments, with `Input`s in them
     leaves: list[Any]
 
     @classmethod
     def of(cls, declared: Declared, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         def marked(spec: Any, given: Any) -> Any:
-            return _marked(spec, given, declared.is_signature)
+            return _with_inputs_marked(spec, given, declared.is_signature)
 
-        # A signature with one input also takes it by position.
+        # A signature with one input also takes it by position. Further arguments have no spec.
         sole = list(declared.kwargs.values()) if len(declared.kwargs) == 1 else []
         by_name = {**dict(zip(declared.names, declared.args, strict=False)), **declared.kwargs}
         specs = [*(declared.args or sole), *[None] * len(args)]
@@ -126,18 +146,29 @@ class Call:
         return args, kwargs
 
     def key(self, spec_of: Callable[[Input], tf.TypeSpec]) -> Hashable:
-        """Equal for calls that one trace serves."""
+        """A key that is equal for all calls that one trace serves."""
         leaves = [spec_of(x) if isinstance(x, Input) else _python_key(x) for x in self.leaves]
         return _outline(self.structure), *leaves
 
     def without_values(self) -> Call:
+        """A copy that keeps no tensor alive."""
         inputs = [Input(None, each.given, each.declared) for each in self.inputs]
         structure = self.with_inputs(inputs)
         return Call(structure, tf.nest.flatten(structure))
 
 
-def _marked(spec: Any, given: Any, converts: bool) -> Any:
-    """`given` with an `Input` for each tensor. `spec` is what is declared in its place."""
+def _with_inputs_marked(spec: Any, given: Any, converts: bool) -> Any:
+    """A copy of the argument `given`, with an `Input` in the place of each tensor.
+
+    `spec` is what the model declares for that argument. With `converts`, a Python value becomes a
+    tensor wherever a tensor is declared.
+    """
+
+    def marked_in_order(specs: Sequence[Any], items: Iterable[Any]) -> list[Any]:
+        """Items beyond the last spec have none."""
+        pairs = zip(itertools.chain(specs, itertools.repeat(None)), items, strict=False)
+        return [_with_inputs_marked(own, item, converts) for own, item in pairs]
+
     if isinstance(spec, tf.TensorSpec) and converts and not isinstance(given, tf.TypeSpec):
         given = tf.convert_to_tensor(given, dtype_hint=spec.dtype)
     if isinstance(given, np.ndarray | np.generic | tf.TypeSpec) or tf.is_tensor(given):
@@ -148,27 +179,27 @@ def _marked(spec: Any, given: Any, converts: bool) -> Any:
         # Keras also takes a list of inputs as a dict, by their names.
         named = {x.name: x for x in tf.nest.flatten(spec) if hasattr(x, "name")}
         by_name = spec if isinstance(spec, Mapping) else named
-        return {name: _marked(by_name.get(name), each, converts) for name, each in given.items()}
+        return {
+            name: _with_inputs_marked(by_name.get(name), each, converts)
+            for name, each in given.items()
+        }
     if type(given) in (list, tuple):
-        specs = list(spec.values()) if isinstance(spec, Mapping) else spec
-        specs = [*(specs if isinstance(specs, list | tuple) else [specs]), *[None] * len(given)]
-        return type(given)(_marked(*pair, converts) for pair in zip(specs, given, strict=False))
-    specs = tf.nest.flatten(spec) + [None] * len(leaves := tf.nest.flatten(given))
-    marked = [_marked(*pair, converts) for pair in zip(specs, leaves, strict=False)]
-    return tf.nest.pack_sequence_as(given, marked)
+        if isinstance(spec, Mapping):
+            spec = list(spec.values())
+        specs = spec if isinstance(spec, list | tuple) else [spec]
+        return type(given)(marked_in_order(specs, given))
+    leaves = marked_in_order(tf.nest.flatten(spec), tf.nest.flatten(given))
+    return tf.nest.pack_sequence_as(given, leaves)
 
 
 def _input(declared: Any, given: Any) -> Input:
     if isinstance(given, tf.TypeSpec):
         value, spec = None, given
+    elif len(tf.nest.flatten(given, expand_composites=True)) > 1:  # such as a ragged tensor
+        value, spec = given, tf.type_spec_from_value(given)
     else:
-        is_composite = len(tf.nest.flatten(given, expand_composites=True)) > 1
-        value = given if is_composite else tf.convert_to_tensor(given)
-        spec = (
-            tf.type_spec_from_value(value)
-            if is_composite
-            else tf.TensorSpec(value.shape, value.dtype)
-        )
+        value = tf.convert_to_tensor(given)
+        spec = tf.TensorSpec(value.shape, value.dtype)
     if isinstance(declared, tf.TensorSpec) and isinstance(spec, tf.TensorSpec):
         fits = spec.shape.is_subtype_of(declared.shape)
     else:
@@ -176,21 +207,29 @@ def _input(declared: Any, given: Any) -> Input:
     return Input(value, spec, declared if fits else None)
 
 
-def plain_arrays(args: Sequence[Any]) -> tuple[Any, list[Any]] | None:
-    """If they are eager tensors and arrays, alone or in dicts: their kinds, and those in order."""
-    names = [tuple(sorted(each)) if type(each) is dict else None for each in args]
-    arrays = [
-        array
-        for each, keys in zip(args, names, strict=True)
-        for array in ([each] if keys is None else [each[key] for key in keys])
-    ]
+def as_plain_arrays(args: Sequence[Any]) -> tuple[Any, list[Any]] | None:
+    """A quick reading of arguments that are eager tensors and arrays, alone or in dicts.
+
+    Returns a key of their names, types and shapes, and the arrays in order. For any other
+    arguments it returns None.
+    """
+    names: list[tuple[Any, ...] | None] = []
+    arrays = []
+    for argument in args:
+        if type(argument) is dict:
+            keys = tuple(sorted(argument))
+            names.append(keys)
+            arrays += [argument[key] for key in keys]
+        else:
+            names.append(None)
+            arrays.append(argument)
     if any(type(x) not in (_internals.EagerTensor, np.ndarray) for x in arrays):
         return None
     return (*names, *[(type(x), x.dtype, *x.shape) for x in arrays]), arrays
 
 
 def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
-    """Of any dicts, lists and tuples, transformers' outputs among them."""
+    """Yields the path and the leaf for nested dicts, lists, tuples and transformers' outputs."""
     if isinstance(structure, Mapping | list | tuple):
         children = structure.items() if isinstance(structure, Mapping) else enumerate(structure)
         for key, child in children:
@@ -200,6 +239,7 @@ def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple
 
 
 def _outline(structure: Any) -> Hashable:
+    """The nesting of the arguments, without their values, as a key."""
     if isinstance(structure, Mapping):
         return type(structure), *((name, _outline(structure[name])) for name in sorted(structure))
     if isinstance(structure, list | tuple):
@@ -208,5 +248,5 @@ def _outline(structure: Any) -> Hashable:
 
 
 def _python_key(value: Any) -> Hashable:
-    """A trace holds its call, so an id stays unique."""
+    """A key for an argument that is no tensor. An id stays unique, as a trace holds its call."""
     return value if isinstance(value, Hashable) else id(value)

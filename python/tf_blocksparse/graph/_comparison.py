@@ -1,4 +1,8 @@
-"""How far a result is from the original's, and how much faster it comes."""
+"""How far a result is from the original's, and how much faster it comes.
+
+`optimize(examples=...)` and the command both compare so. An output has an error, which the report
+gives, and it has a fault if rounding cannot explain the difference.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ def as_rows(arrays: Sequence[Array]) -> Array:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """Of matrices: the error, relative to the spread of `expected` about its mean."""
+    """The error of a matrix, relative to the spread of `expected` about its mean."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     if not (error := np.linalg.norm(actual - expected)):
         return 0.0
@@ -51,6 +55,8 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 @dataclasses.dataclass
 class Difference:
+    """How one output differs from the original's, over all batches."""
+
     name: str
     error: float  # for integers and text, the share of elements that differ
     is_float: bool
@@ -61,19 +67,26 @@ class Difference:
         if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in zip(new, old, strict=True)):
             return cls(name, np.inf, is_float(old[0]), "has another shape")
         actual, expected = as_rows(new), as_rows(old)
-        if not is_float(expected):
-            differs = actual != expected
-            share = float(np.mean(differs)) if expected.size else 0.0
-            is_fault = share > _TIES[dtype] and not _may_encode_floats(expected[differs])
-            return cls(name, share, False, f"differs in {share:.1%}" if is_fault else None)
+        if is_float(expected):
+            return cls._of_floats(name, actual, expected, dtype)
+        differs = actual != expected
+        share = float(np.mean(differs)) if expected.size else 0.0
+        is_fault = share > _TIES[dtype] and not _may_encode_floats(expected[differs])
+        return cls(name, share, False, f"differs in {share:.1%}" if is_fault else None)
+
+    @classmethod
+    def _of_floats(cls, name: str, actual: Array, expected: Array, dtype: tf.DType) -> Difference:
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(expected)
         if not np.isfinite(actual[finite]).all():
             return cls(name, np.inf, True, NOT_FINITE)
         # A masked logit would swamp the spread of the others, so their mean stands in for it.
-        counts = finite & ~((actual == expected) & (abs(expected) >= _MASKED))
-        means = np.where(counts, expected, 0).sum(0) / np.maximum(counts.sum(0), 1)
-        actual, expected = np.where(counts, actual, means), np.where(counts, expected, means)
+        is_compared = finite & ~((actual == expected) & (abs(expected) >= _MASKED))
+        means = np.where(is_compared, expected, 0).sum(0) / np.maximum(is_compared.sum(0), 1)
+        actual, expected = (
+            np.where(is_compared, actual, means),
+            np.where(is_compared, expected, means),
+        )
         typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
         excess = (
             abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical) - _NEARLY_ZERO
@@ -90,15 +103,23 @@ class Difference:
         return f"{self.name}: {self.error:.1%} of its elements differ"
 
 
+def report_line(name: str, difference: Difference | None) -> str:
+    """The report's line for one output. `difference` is None if the output is random."""
+    return f"  {difference}" if difference else f"  {name}: random, so not compared"
+
+
 def _may_encode_floats(elements: Array) -> bool:
-    """Rounding changes printed numbers, images and serialised tensors, but not labels."""
+    """Whether these are strings that rounding can change.
+
+    Printed numbers, images and serialised tensors are such, and labels are not.
+    """
     return elements.dtype == object and all(re.search(rb"\d\.\d|[^ -~]", x) for x in elements)
 
 
 def differences(
     new: Sequence[Outputs], old: Sequence[Outputs], dtype: tf.DType
 ) -> dict[str, Difference]:
-    """`dtype` is the least precise one that the model computes in."""
+    """The difference of each output. `dtype` is the least precise that the model computes in."""
     names = dict.fromkeys(name for batch in old for name in batch)
 
     def each(batches: Sequence[Outputs], name: str) -> list[Array]:
@@ -110,12 +131,12 @@ def differences(
 def steady_outputs(
     first: Sequence[Outputs], second: Sequence[Outputs], dtype: tf.DType
 ) -> set[str]:
-    """Those that two runs of the original agree on. The others are random."""
+    """The names of the outputs that two runs of the original agree on. The others are random."""
     return {name for name, each in differences(second, first, dtype).items() if not each.fault}
 
 
 def speed_up(run_old: Callable[[], Any], run_new: Callable[[], Any]) -> float:
-    """The median ratio of alternating rounds. Both have run before."""
+    """The median ratio of the times, in alternating rounds. Both must be warmed up already."""
     ratios: list[float] = []
     start = time.perf_counter()
     while len(ratios) < 3 or (

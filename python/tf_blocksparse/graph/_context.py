@@ -25,16 +25,20 @@ class Store:
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
         self.variables: dict[Hashable, tf.Variable] = {}  # by the key of the constant
-        self.constants: dict[Hashable, Constant] = {}  # that those hold
+        self.constants: dict[Hashable, Constant] = {}  # what those variables hold, by the same key
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """The result of `make`, which is called only the first time that this key is asked for."""
         if key not in self._made:
             self._made[key] = make()
         result: _T = self._made[key]
         return result
 
     def read(self, constant: Constant) -> tf.Tensor:
-        """In the function being traced. A graph holds at most 2 GB, so weights are variables."""
+        """The constant as a tensor of the function that is being traced.
+
+        A graph can hold at most 2 GB, so weights go into variables.
+        """
         if not is_held_in_variable(constant):
             return tf.constant(constant.array(), constant.dtype)
         if constant.key not in self.variables:
@@ -45,7 +49,8 @@ class Store:
 
 
 def is_held_in_variable(constant: Constant) -> bool:
-    # Grappler moves a constant into the bias or the kernel before it, and fails on such a shape.
+    # Grappler folds a constant into the bias or the kernel before it, and fails if that constant
+    # is a column. It leaves a variable alone.
     is_column = constant.size > 1 and constant.shape[-1] == 1
     return constant.size > SMALL or (is_column and constant.dtype.is_floating)
 
@@ -56,10 +61,17 @@ class Int8Choices:
 
     floats: frozenset[Hashable] = frozenset()
     is_trial: bool = False  # each candidate gets both precisions, and a switch
-    candidates: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # with their names
-    sources: dict[Hashable, Hashable] = dataclasses.field(default_factory=dict)  # of rescaled ones
+    # The weights that could be int8, with their names. The passes fill this in.
+    candidates: dict[Hashable, str] = dataclasses.field(default_factory=dict)
+    # For each weight that was rescaled for int8, the candidate that it comes from.
+    sources: dict[Hashable, Hashable] = dataclasses.field(default_factory=dict)
+
+    @property
+    def has_int8(self) -> bool:
+        return bool(self.candidates.keys() - self.floats)
 
     def precision(self, weight: Constant, name: str) -> Precision:
+        """Notes the weight as a candidate for int8, and returns the precision that it gets."""
         self.candidates.setdefault(weight.key, name)
         if self.is_trial:
             return "either"
@@ -72,20 +84,24 @@ class Notes:
     def __init__(self) -> None:
         self._counts: collections.Counter[str] = collections.Counter()
         self._names: dict[str, dict[str, None]] = collections.defaultdict(dict)
-        self.has_gains = False  # whether anything was made faster or smaller
+        self.has_improvements = False  # whether anything was made faster or smaller
 
     def gained(self, text: str, count: int = 1) -> None:
+        """Notes something that was made faster or smaller."""
         self._counts[text] += count
-        self.has_gains = True
+        self.has_improvements = True
 
     def left(self, text: str, name: str) -> None:
+        """Notes that the node of this name was left as it is, and why."""
         self._counts[text] += 1
         self._names[text][name] = None
 
     def table(self, title: str) -> str:
-        lines = [f"optimize: {title}" + ("" if self.has_gains else " has nothing to rewrite")]
+        verdict = "" if self.has_improvements else " has nothing to rewrite"
+        lines = [f"optimize: {title}{verdict}"]
         for text, count in sorted(self._counts.items()):
             names = [name for name in self._names.get(text, ()) if name]
+            # The layers that the tolerance keeps in float are all named.
             if len(names) > _MOST_NAMES and "tolerance" not in text:
                 names[_MOST_NAMES:] = ["..."]
             lines.append(f"  {count:4}  {text}" + (f" ({', '.join(names)})" if names else ""))
@@ -94,6 +110,8 @@ class Notes:
 
 @dataclasses.dataclass
 class Context:
+    """What all passes over one graph share."""
+
     store: Store
     target: str
     int8: Int8Choices | None = None  # None without `quantize`

@@ -18,12 +18,15 @@ from tf_blocksparse.graph.ir.graph import Node, Value
 
 
 def call_to_export(declared: Declared, last: Call | None, signature: Any) -> Call:
-    """Its inputs' `given` specs are the export's."""
+    """The call that `export` saves. The `given` specs of its inputs become the signature."""
     if signature is None and last is None:
         if call := declared.call():
             return call
         raise ValueError("export: call it once first, or give an input_signature")
-    args, kwargs = last.with_inputs([_spec(x, declared) for x in last.inputs]) if last else ((), {})
+    args: Any = ()
+    kwargs: Any = {}
+    if last:
+        args, kwargs = last.with_inputs([_spec(x, declared) for x in last.inputs])
     if signature is not None:
         signature = signature if isinstance(signature, list | tuple) else [signature]
         # If the signature has more arguments than the call had, the call gave them by keyword.
@@ -34,6 +37,7 @@ def call_to_export(declared: Declared, last: Call | None, signature: Any) -> Cal
 
 
 def _spec(x: Input, declared: Declared) -> tf.TypeSpec:
+    """The declared spec of an input, or else its given one with any batch size."""
     if x.declared is not None:
         return x.declared if declared.is_own else x.general
     if isinstance(x.given, tf.TensorSpec) and x.given.shape.rank:
@@ -46,7 +50,7 @@ def _has_tensors(argument: Any) -> bool:
 
 
 def with_arguments(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
-    """A function of a call's own arguments, from one of the list of its tensors."""
+    """Wraps a function of a list of tensors, so that it takes a call's own arguments."""
 
     def structured(*args: Any, **kwargs: Any) -> Any:
         return function([each.value for each in Call.of(Declared(), args, kwargs).inputs])
@@ -55,6 +59,7 @@ def with_arguments(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 
 
 def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
+    """Writes the trace to `path`. `owner` is the model, which holds any tables and assets."""
     if any(variables.is_reference(y) for node in trace.graph.walk() for y in node.outputs):
         raise ValueError(
             "export: this function writes a TensorFlow 1 reference variable, which Python cannot "
@@ -82,7 +87,7 @@ def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
 
 
 def _flat(outputs: Any) -> Any:
-    """A signature gives a tensor, a list of them or a dict of them, and nothing deeper."""
+    """Flattens outputs for a signature, which gives only a tensor, or a list or dict of them."""
     leaves = [(path, y) for path, y in leaves_by_path(outputs) if y is not None]
     if len(leaves) == len(tf.nest.flatten(outputs)) and all(len(path) < 2 for path, _ in leaves):
         return outputs
@@ -90,9 +95,10 @@ def _flat(outputs: Any) -> Any:
 
 
 def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor]]:
-    """The tables and assets to track, and by id the handles of those that had to be copied.
+    """The tables and assets that the export must track, and the handles of those it had to copy.
 
-    A loaded signature has only the handles of its resources, and those cannot be saved.
+    A loaded signature has only the handles of its resources, and a bare handle cannot be saved. So
+    such a resource is copied, and the dict gives the copy's handle by the id of the old one.
     """
     holders = [owner]
     if inspect.isfunction(owner):
@@ -112,6 +118,7 @@ def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor
 
 
 def _parts_of(holder: Any) -> list[Any]:
+    """All the objects that a model or a module tracks."""
     marks = ("signatures", "trainable_variables", "resource_handle", "asset_path")
     if isinstance(holder, type | types.ModuleType | tf.types.experimental.ConcreteFunction):
         return []
@@ -125,6 +132,7 @@ def _handle(resource: Any) -> tf.Tensor:
 
 
 def _copy_of(value: Value, tensor: tf.Tensor) -> Any:
+    """A new asset, table or variable with the contents of a captured tensor, if it is one."""
     if value.dtype == tf.string:
         is_file = tensor.shape.rank == 0 and os.path.isfile(tensor.numpy())
         is_read = any(node.type == "ReadFile" for node in variables.uses_of(value))

@@ -1,4 +1,4 @@
-"""`optimize`."""
+"""`optimize`, and the callable that it returns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _export, _trial
-from tf_blocksparse.graph._calls import Call, Declared, described, plain_arrays
+from tf_blocksparse.graph._calls import Call, Declared, StandIn, as_plain_arrays, original_of
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
 from tf_blocksparse.graph._pipeline import Pass
 from tf_blocksparse.graph._traces import Trace, Traces
@@ -79,7 +79,7 @@ def optimize(
 
 
 def check_options(quantize: str | None, target: str | None, tolerance: float) -> tuple[str, float]:
-    """The target and the tolerance."""
+    """Checks the options, and returns the target and the tolerance to use."""
     arguments = Arguments("optimize")
     arguments.choice("quantize", quantize, (None, "int8"))
     arguments.choice("target", target, (None, *TARGETS))
@@ -114,7 +114,8 @@ class Optimized:
         self._declared = Declared.of(model)
         self._reporter = _Reporter(title_of(model), report)
         self._traces = Traces(model, target, int8, self._reporter.tell, stages)
-        # A signature is traced for its declared shapes anyway, and keras-hub exports generation so.
+        # See `_as_call`. A signature is traced for its declared shapes anyway, and keras-hub
+        # exports its generation for them, so neither needs the comparison.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation
         self._last: Call | None = None
@@ -124,8 +125,9 @@ class Optimized:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Matching arguments to a trace takes a tenth of a MobileNet's time, so it is remembered.
         is_usual = not kwargs and tf.executing_eagerly() and not is_portable()
-        kinds, arrays = (is_usual and plain_arrays(args)) or (None, [])
-        if known := self._traces.shortcuts.get(kinds):
+        plain = as_plain_arrays(args) if is_usual else None
+        shortcut_key, arrays = plain or (None, [])
+        if known := self._traces.shortcuts.get(shortcut_key):
             self._last, trace = known
             return _internals.call_flat(trace.function, arrays)
         call = self._as_call(args, kwargs)
@@ -134,8 +136,8 @@ class Optimized:
         for each in call.inputs:
             each.value = None  # `export` needs only their specs
         self._last = call
-        if kinds and len(self._traces.shortcuts) < _MOST_SHORTCUTS:
-            self._traces.shortcuts[kinds] = call, trace
+        if shortcut_key and len(self._traces.shortcuts) < _MOST_SHORTCUTS:
+            self._traces.shortcuts[shortcut_key] = call, trace
         return trace.function(*values)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +145,7 @@ class Optimized:
         declared = None if args or kwargs else self._declared.call()
         self._last = call = (declared or self._as_call(args, kwargs)).without_values()
         trace, key = self._traces.get(call, is_handed_out=True), call.key(lambda x: x.given)
-        if self._concrete.get(key, [None])[0] is not trace:
+        if key not in self._concrete or self._concrete[key][0] is not trace:
             function = tf.function(_export.with_arguments(trace.write), autograph=False)
             args, kwargs = call.with_inputs([each.given for each in call.inputs])
             self._concrete[key] = trace, function.get_concrete_function(*args, **kwargs)
@@ -165,6 +167,12 @@ class Optimized:
         return self._traces.get(self._as_call(args, {}))
 
     def _as_call(self, args: Any, kwargs: Any) -> Call:
+        """Matches the arguments to the model's declared inputs.
+
+        The first time that a call relies on declared shapes, the trace for them is compared with
+        the model itself. If they differ, the declaration is dropped and each shape gets its own
+        trace.
+        """
         call = Call.of(self._declared, args, kwargs)
         if self._trusts_declared or all(x.general == x.given for x in call.inputs):
             return call
@@ -176,6 +184,7 @@ class Optimized:
         return call
 
     def _try_on(self, examples: Any, tolerance: float) -> None:
+        """Runs the result beside the model, and reports once at the end."""
         report, self._reporter.report = self._reporter.report, None
         calls = [self._as_call(*each) for each in _trial.arguments_of(self._model, examples)]
         outcome = _trial.run(self._traces, calls, tolerance)
@@ -184,7 +193,7 @@ class Optimized:
         self._reporter.tell(*contexts, ending=outcome)
 
 
-class Reweighted(Optimized):
+class Reweighted(Optimized, StandIn):
     """What `prune` gives for a function: the original's graph with other weights, and no more."""
 
     def __init__(self, original: Any, new_weights: NewWeights) -> None:
@@ -193,7 +202,7 @@ class Reweighted(Optimized):
 
 
 class _Reporter:
-    """Gives each table once."""
+    """Passes tables on to the user's `report`, each only once."""
 
     def __init__(self, title: str, report: Report) -> None:
         self._title, self.report = title, report
@@ -208,11 +217,12 @@ class _Reporter:
 
 
 def _owner_of(model: Any) -> Any:
-    """Of a method, its object."""
-    return getattr(described(model), "__self__", described(model))
+    """The object that a method belongs to, or else the model itself."""
+    return getattr(original_of(model), "__self__", original_of(model))
 
 
 def title_of(model: Any) -> str:
+    """What the report calls the model."""
     owner = _owner_of(model)
     if isinstance(owner, tf.types.experimental.ConcreteFunction):  # Its name is a generated one.
         return "the signature"

@@ -78,7 +78,10 @@ LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.
 
 
 def run(graph: Graph, context: Context, *stages: dict[str, Pass]) -> None:
-    """By default all stages. docs/architecture.md describes the settings for finding a fault."""
+    """Runs these stages on the graph, or by default all three.
+
+    docs/architecture.md describes `TF_BLOCKSPARSE_PASSES`, which helps to find a fault.
+    """
     debug = os.environ.get("TF_BLOCKSPARSE_PASSES", "").split(",")
     graph.refresh()
     for stage in stages or (RECOGNISE, TRANSFORM, LOWER):

@@ -1,4 +1,9 @@
-"""Reads a traced function into a graph, with its weights as they were at one moment."""
+"""Reads a traced function into a graph, with its weights as they were at one moment.
+
+`Captured` sorts what the function refers to into what it only reads and what it writes. `Snapshots`
+then freezes the first kind: it puts constants in their place. All traces of a model share one
+`Snapshots`, so that they agree on the weights and share the packed ones.
+"""
 
 from __future__ import annotations
 
@@ -55,12 +60,14 @@ class Captured:
         return captured
 
     def _capture(self, node: Node, keys: dict[Value, Hashable]) -> None:
+        """Treats a handle that the graph makes for itself as one that it captures."""
         handle = Value(tf.resource, (), self.graph)
         (self.outer[handle],) = _internals.execute_eagerly(node.type, 1, [], node.attributes)
         keys[handle] = keys.pop(node.outputs[0], node.attribute("shared_name"))
         node.outputs[0].replace(handle)
 
     def _classify(self, value: Value, key: Hashable, name: str) -> None:
+        """Adds a variable or a captured tensor to `readable` or to `written`, if either fits."""
         tensor, node = self.outer.get(value), value.node
         if tensor is not None and tf.is_symbolic_tensor(tensor):  # of the caller's own trace
             return
@@ -85,7 +92,7 @@ def is_variable(value: Value) -> bool:
 
 
 def read_handle(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """The result shares the variable's memory until that is written."""
+    """Reads a variable. The result shares the variable's memory until that is written."""
     with tf.init_scope():
         # Once gathered from, a variable is copied by every read.
         tf.raw_ops.DisableCopyOnRead(resource=handle)
@@ -103,7 +110,7 @@ def table_contents(handle: tf.Tensor, uses: list[Node]) -> tuple[tf.Tensor, tf.T
 
 
 def _read_reference(op: str, attributes: Any) -> tf.Tensor:
-    """Only a graph can read one of TensorFlow 1's reference variables."""
+    """Reads one of TensorFlow 1's reference variables, which only a graph can do."""
 
     def read() -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
@@ -134,19 +141,20 @@ class Snapshots:
         return self._taken[key][1] if key in self._taken else None
 
     def take_weights_of(self, owner: Any) -> None:
-        """Also those that only a later trace will read."""
+        """Takes a snapshot of all the model's weights, also those that only a later trace reads."""
         weights = getattr(owner, "weights", None) if hasattr(owner, "trainable_weights") else None
         for weight in weights or (owner.variables if isinstance(owner, tf.Module) else ()):
             if tf.is_tensor(handle := getattr(weight, "handle", None)):
                 read = functools.partial(read_handle, handle, tf.as_dtype(weight.dtype))
-                self.take(
-                    Source(
-                        id(handle), read, getattr(weight, "path", weight.name).removesuffix(":0")
-                    )
-                )
+                name = getattr(weight, "path", weight.name).removesuffix(":0")
+                self.take(Source(id(handle), read, name))
 
     def would_mix(self, captured: Captured, written: set[Hashable]) -> bool:
-        """Whether it reads a weight for the first time, after others have changed."""
+        """Whether freezing this function would mix weights from two moments.
+
+        It would if it reads a weight for the first time, and weights that are frozen already have
+        changed since their snapshot.
+        """
         keys = {source.key for x, source in captured.readable.items() if is_variable(x)}
         if not keys - written - self._taken.keys():
             return False
@@ -154,7 +162,7 @@ class Snapshots:
         return any(as_array(s.read()).tobytes() != old.array().tobytes() for s, old in taken)
 
     def freeze(self, captured: Captured, written: set[Hashable]) -> set[Hashable]:
-        """Puts constants in the place of all that nothing writes. Gives the keys of those."""
+        """Puts constants in the place of all that nothing writes, and returns their keys."""
         frozen = set()
         for value, source in captured.readable.items():
             if source.key in written:

@@ -25,7 +25,15 @@ _Attempt = TypeVar("_Attempt", bound=Attempt)
 
 
 def within_tolerance(build: Callable[[Int8Choices], _Attempt], tolerance: float) -> _Attempt:
-    """The attempt that was built last. If none holds, that one has no int8 at all."""
+    """Builds the model with as much int8 as the tolerance allows.
+
+    1. Try int8 everywhere, which is often good enough.
+    2. Build a trial with a switch for each layer, and measure the error of each layer alone.
+    3. Find by bisection how many of the worst layers must stay float, and build that model.
+
+    The attempt that is returned is the last one built. If none is within the tolerance, it has no
+    int8.
+    """
     attempt = build(choices := Int8Choices())
     if not choices.candidates or attempt.worst_error() <= tolerance:
         return attempt
@@ -40,9 +48,11 @@ def within_tolerance(build: Callable[[Int8Choices], _Attempt], tolerance: float)
 
     harms = [error_with([index]) for index in range(len(keys))]
     worst_first = sorted(range(len(keys)), key=lambda index: -harms[index])
-    count = bisect.bisect_left(
-        range(len(keys)), True, lo=1, key=lambda n: error_with(worst_first[n:]) <= tolerance
-    )
+
+    def is_enough(float_count: int) -> bool:
+        return error_with(worst_first[float_count:]) <= tolerance
+
+    count = bisect.bisect_left(range(len(keys)), True, lo=1, key=is_enough)
     while True:  # Merged products round a little differently from the trial's.
         attempt = build(Int8Choices(frozenset(keys[index] for index in worst_first[:count])))
         if count >= len(keys) or attempt.worst_error() <= tolerance:

@@ -24,16 +24,21 @@ NATIVE = "TfBlocksparse"  # the start of the names of this package's ops
 
 @dataclasses.dataclass
 class Trace:
+    """The rewritten graph for one kind of call."""
+
     call: Call
     original: Any  # the model as a concrete function of the call's tensors
     graph: Graph
     outer: dict[Value, tf.Tensor]  # the variables and tables that stay live
-    frozen: set[Hashable]
+    frozen: set[Hashable]  # the keys of the variables and tensors that became constants
     context: Context
     _function: Any = None
 
     def write(self, inputs: Sequence[Any], handles: dict[int, Any] | None = None) -> Any:
-        """Into the function being traced. `handles` replaces captured tensors, by their ids."""
+        """Writes the graph into the function that is being traced, and returns its results.
+
+        `handles` replaces captured tensors, by their ids.
+        """
         outer = {value: (handles or {}).get(id(x), x) for value, x in self.outer.items()}
         for variable in self.live_variables():
             tf.convert_to_tensor(variable)  # so that the function lists it, and tapes watch it
@@ -64,6 +69,8 @@ class Trace:
 
 
 class Traces:
+    """All the traces of one model, which share their snapshots and their packed weights."""
+
     def __init__(
         self,
         model: Any,
@@ -72,7 +79,7 @@ class Traces:
         tell: Callable[[Context], None],
         stages: Sequence[dict[str, _pipeline.Pass]] = (),
     ) -> None:
-        """`stages` take the place of the usual ones."""
+        """`tell` gets each new trace's context. Any `stages` replace the usual passes."""
         self._stages = stages
         self._model, self._target, self._tell = model, target, tell
         self._lock = threading.RLock()
@@ -86,9 +93,11 @@ class Traces:
         """Forgets the rewrites, and their packed weights."""
         self.int8, self.store = int8, Store()
         self._traces: dict[Hashable, Trace] = {}
-        self.shortcuts: dict[Hashable, tuple[Call, Trace]] = {}  # the caller's, until one changes
+        # `Optimized` remembers calls here. This is emptied whenever a trace may have changed.
+        self.shortcuts: dict[Hashable, tuple[Call, Trace]] = {}
 
     def get(self, call: Call, is_handed_out: bool = False) -> Trace:
+        """The trace for this call. With `is_handed_out`, the user will keep a function of it."""
         key = is_portable(), call.key(lambda x: x.general)
         if not (trace := self._traces.get(key)):
             with self._lock:
@@ -98,6 +107,7 @@ class Traces:
         return trace
 
     def _get(self, key: Hashable, call: Call) -> Trace:
+        """Traces for the declared shapes, or for the call's own if that fails."""
         if key not in self._originals:
             try:
                 self._originals[key] = self._trace(call, [x.general for x in call.inputs])
@@ -146,7 +156,7 @@ class Traces:
         return Trace(call, original, captured.graph, captured.outer, frozen, context)
 
     def _note_writes(self, keys: set[Hashable]) -> None:
-        """A trace that took one of these variables for a constant is made again."""
+        """Forgets each trace that took one of these variables for a constant."""
         if keys & self._handed_out:
             raise ValueError(
                 "optimize: this call writes a variable that a concrete function, or a tf.function "

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call, Declared, described, leaves_by_path
+from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, original_of
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._snapshots import table_contents
@@ -26,13 +26,13 @@ _TABLE_WRITES = ("LookupTableImport", "LookupTableInsert", "LookupTableRemove")
 
 
 def arguments_of(model: Any, examples: Any, caller: str = "optimize") -> list[tuple[Any, Any]]:
-    """The positional and the keyword arguments of each call."""
-    model, what = described(model), "`examples`" if caller == "optimize" else "`data`"
+    """Turns the user's examples into the positional and the keyword arguments of each call."""
+    model, what = original_of(model), "`examples`" if caller == "optimize" else "`data`"
     calls: list[tuple[Any, Any]]
     if hasattr(model, "layers"):
         calls = [((batch,), {}) for batch in _batches.batches_of(model, examples)]
     else:
-        batches = _batches.as_they_come(examples) if _batches.is_stream(examples) else [examples]
+        batches = _batches.read_stream(examples) if _batches.is_stream(examples) else [examples]
         calls = [_for_function(model, batch, f"{caller}: {what}") for batch in batches]
     if not calls or not any(np.size(x) for x in tf.nest.flatten(calls[0], True)):
         raise ValueError(f"{caller}: {what} is empty")
@@ -40,7 +40,11 @@ def arguments_of(model: Any, examples: Any, caller: str = "optimize") -> list[tu
 
 
 def _for_function(function: Any, batch: Any, what: str) -> tuple[Any, Any]:
-    """A dict holds keywords if it has the function's names, and a tuple holds its arguments."""
+    """The arguments for one batch. `what` names the data in an error.
+
+    A dict holds keyword arguments if its keys are the function's names, and a tuple holds
+    positional ones.
+    """
     names, most = _parameters_of(function)
     if isinstance(batch, Mapping) and batch.keys() & set(names):
         declared = Declared.of(function)
@@ -56,7 +60,7 @@ def _for_function(function: Any, batch: Any, what: str) -> tuple[Any, Any]:
 
 
 def _parameters_of(function: Any) -> tuple[list[str], int]:
-    """Their names, and how many it takes by position."""
+    """The names of a function's parameters, and how many it takes by position."""
     if not hasattr(function, "function_type") and (named := Declared.of(function).kwargs):
         return list(named), len(named)
     signature = getattr(function, "function_type", None) or inspect.signature(function)
@@ -67,6 +71,8 @@ def _parameters_of(function: Any) -> tuple[list[str], int]:
 
 
 class _Attempt:
+    """The rewritten model with its examples. `steady` names the outputs that are not random."""
+
     def __init__(self, traces: Traces, calls: list[Call]) -> None:
         self._traces, self._calls = traces, calls
         for call in calls:  # A later call may change how an earlier one is rewritten.
@@ -82,12 +88,14 @@ class _Attempt:
             self.steady &= _comparison.steady_outputs(self._expected, again, self._dtype)
 
     def _run(self, function_of: Callable[[Trace], Any], most: int | None = None) -> list[Outputs]:
-        """Each call starts from the variables as they were, and leaves them so."""
+        """Runs the first `most` calls. Each leaves the variables as it found them."""
         results = []
         for call in self._calls[:most]:
             trace = self._traces.get(call)
             with _state_restored(trace):
-                results.append(_named(function_of(trace)(*(x.value for x in call.inputs))))
+                results.append(
+                    _outputs_by_name(function_of(trace)(*(x.value for x in call.inputs)))
+                )
         return results
 
     def differences(self) -> dict[str, Difference]:
@@ -112,7 +120,7 @@ class _Attempt:
 
 @contextlib.contextmanager
 def _state_restored(trace: Trace) -> Iterator[None]:
-    """That of the variables and the tables that it writes."""
+    """Afterwards, restores the variables and the tables that the trace writes."""
     values = [(variable, variable.read_value()) for variable in trace.live_variables()]
     tables = []
     for value, handle in trace.outer.items():
@@ -131,28 +139,30 @@ def _state_restored(trace: Trace) -> Iterator[None]:
                 )
 
 
-def _named(results: Any) -> Outputs:
+def _outputs_by_name(results: Any) -> Outputs:
     outputs = {}
     for path, value in leaves_by_path(results):
         name = "/".join(map(str, path))
         name = name if path and isinstance(path[0], str) else f"output {name}".strip()
         parts = [x for x in tf.nest.flatten(value, expand_composites=True) if x is not None]
         for index, part in enumerate(parts):
-            outputs[f"{name}/{index}" if len(parts) > 1 else name] = np.asarray(
-                tf.convert_to_tensor(part).numpy()
-            )
+            part_name = f"{name}/{index}" if len(parts) > 1 else name
+            outputs[part_name] = np.asarray(tf.convert_to_tensor(part).numpy())
     return outputs
 
 
 def agrees_with_model(trace: Trace, call: Call, model: Any) -> bool:
-    """A layer's Python may do something else where a size is unknown, which no graph shows."""
+    """Whether the trace, before any rewrite, gives what the model does on this call.
+
+    A layer's Python may do something else where a size is unknown, which no graph shows.
+    """
     values = [x.value for x in call.inputs]
     args, kwargs = call.with_inputs(values)
     with _state_restored(trace):
-        expected = _named(model(*args, **kwargs))
+        expected = _outputs_by_name(model(*args, **kwargs))
     try:
         with _state_restored(trace):
-            actual = _named(trace.original(*values))
+            actual = _outputs_by_name(trace.original(*values))
     except tf.errors.OpError:
         return False
     steady = _comparison.steady_outputs
@@ -161,7 +171,10 @@ def agrees_with_model(trace: Trace, call: Call, model: Any) -> bool:
 
 
 def run(traces: Traces, calls: list[Call], tolerance: float) -> str:
-    """The end of the report. With int8, `traces` keeps the choices that meet the tolerance."""
+    """Compares the result with the original, and returns the end of the report.
+
+    With int8, `traces` is left with the choices that meet the tolerance.
+    """
 
     def build(choices: Int8Choices) -> _Attempt:
         traces.start_again(choices)
@@ -169,7 +182,7 @@ def run(traces: Traces, calls: list[Call], tolerance: float) -> str:
 
     attempt = within_tolerance(build, tolerance) if traces.int8 else _Attempt(traces, calls)
     differences = attempt.differences()
-    has_int8 = traces.int8 and traces.int8.candidates.keys() - traces.int8.floats
+    has_int8 = traces.int8 is not None and traces.int8.has_int8
     if not has_int8 and any(differences[name].fault for name in attempt.steady):
         attempt.find_random_outputs(_comparison.RUNS_BEFORE_REFUSING)
     lines = ["On the examples, against the original:"]
@@ -179,7 +192,5 @@ def run(traces: Traces, calls: list[Call], tolerance: float) -> str:
                 f"optimize: on the examples, the result differs from the original: {name} "
                 f"{difference.fault}. Keep using the original model."
             )
-        lines.append(
-            f"  {difference if name in attempt.steady else f'{name}: random, so not compared'}"
-        )
+        lines.append(_comparison.report_line(name, difference if name in attempt.steady else None))
     return "\n".join([*lines, f"  speed-up: {attempt.speed_up():.2f}x"])

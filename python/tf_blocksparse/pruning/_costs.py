@@ -23,21 +23,24 @@ from tf_blocksparse.graph.ir.write import Writer
 from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.pruning._matrices import Matrix
 
+# The fixed time of a call of the model, of one of our ops, and of one of TensorFlow's.
 _CALL, _NATIVE_OP, _STOCK_OP = 3e7, 6e5, 1e5
-_READ_ROWS = 6  # Reading a weight from memory takes as long as so many rows.
-# For each element.
+_READ_ROWS = 6  # Reading a weight from memory takes as long as multiplying so many rows by it.
+# The time for each element that an op reads or writes.
 _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
-_GATHERED, _ELEMENTWISE, _NORM, _SCORE = 25, 15, 20, 30
+_GATHERED, _ELEMENTWISE, _NORM = 25, 15, 20
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
-_DEPTHWISE_TAP, _DEPTHWISE_INPUT, _SCORE_FEATURE = 1.3, 9, 3
+_DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
+# The time for each of attention's scores, and for each feature that goes into one.
+_SCORE, _SCORE_FEATURE = 30, 3
 _MOST_CACHED = 1 << 22  # elements; a larger image goes through memory on its way to the filters
 
-Sizes = dict[Value, tuple[int, ...]]
+Shapes = dict[Value, tuple[int, ...]]
 
 
 @dataclasses.dataclass
 class Cost:
-    """Of a matrix, with the work between it and the layers before it."""
+    """The cost of one matrix. It includes the work on its inputs since the layers before it."""
 
     per_weight: float = 0.0
     per_input: float = 0.0
@@ -55,43 +58,47 @@ class Costs:
 
     @classmethod
     def in_time(cls, matrices: Iterable[Matrix], trace: Trace, batch: list[tf.Tensor]) -> Costs:
-        """`trace` is the original model, optimised."""
-        costs, sizes = cls({matrix: Cost() for matrix in matrices}, _CALL), _sizes(trace, batch)
-        by_value = {_by_value(m.kernel.weight.original): m for m in costs.matrices}
+        """Estimates the times on this batch. `trace` is the original model, optimised."""
+        costs, shapes = (
+            cls({matrix: Cost() for matrix in matrices}, _CALL),
+            _shapes_on(trace, batch),
+        )
+        by_value = {_key_of_values(m.kernel.weight.original): m for m in costs.matrices}
         others: dict[Node, float] = {}
         for node in trace.graph.nodes[:-1]:
             linear = node.operation
             costs.fixed += _NATIVE_OP if node.emit else _STOCK_OP
             if not isinstance(linear, Linear) or linear.is_depthwise:
-                others[node] = _time_of_other(node, sizes)
+                others[node] = _time_of_other(node, shapes)
                 continue
             leaves = (x for x in linear.weight.parts() if not x.operands and len(x.shape) > 1)
-            own = [m for x in leaves if (m := by_value.get(_by_value(x)))]
-            costs._add(node, linear, own, sizes, others)
+            own = [m for x in leaves if (m := by_value.get(_key_of_values(x)))]
+            costs._add(node, linear, own, shapes, others)
         costs.fixed += sum(others.values())
         return costs
 
     def _add(
-        self, node: Node, linear: Linear, own: list[Matrix], sizes: Sizes, others: dict[Node, float]
+        self,
+        node: Node,
+        linear: Linear,
+        own: list[Matrix],
+        shapes: Shapes,
+        others: dict[Node, float],
     ) -> None:
-        """A merged product has several matrices. `others` loses the nodes that lead up to it."""
-        *_, inputs, outputs = linear.weight.shape
-        rows, given = math.prod(sizes[node.outputs[0]][:-1]), math.prod(sizes[node.inputs[0]])
-        per_weight = rows + _READ_ROWS
-        activated = 1 - sum(linear.parts[len(linear.parts) - linear.plain_parts :]) / outputs
-        per_output = rows * activated * _ACTIVATIONS.get(linear.activation or "", 0)
-        if linear.window:
-            reading = float(_CONVOLUTION_ELEMENT * given)
-            if inputs < TILE:  # Its rows are put together element by element.
-                reading += _GATHERED * rows * math.prod(linear.window.taps) * inputs
-            per_output += rows * _CONVOLUTION_ELEMENT * (1 + linear.has_residual)
-        else:
-            reading, per_output = _PRODUCT_INPUT * given, per_output + rows * _PRODUCT_OUTPUT
-        size = linear.weight.size // (linear.weight.shape[0] if linear.kind == "experts" else 1)
-        self.fixed += per_weight * size + reading + per_output * outputs
+        """Adds the time of one layer, and charges it to the matrices in its weight.
+
+        A merged product has several, and a layer that cannot be pruned has none. The nodes that get
+        narrower with the layer's inputs are charged to it too, and so leave `others`.
+        """
+        per_weight, reading, per_output = _time_of_layer(node, linear, shapes)
+        experts = linear.weight.shape[0] if linear.kind == "experts" else 1
+        weights_per_row = linear.weight.size // experts
+        # All of it counts as fixed at first. What a matrix is charged with is taken off again.
+        self.fixed += per_weight * weights_per_row + reading + per_output * linear.weight.shape[-1]
         if own:
-            between = _take_between(node.inputs[0], sizes, others)
-            reading, self.fixed = reading + between, self.fixed + between
+            between = _take_between(node.inputs[0], shapes, others)
+            reading += between
+            self.fixed += between
         for matrix in own:
             before = self.of(matrix, *matrix.shape[-2:])
             cost = self.matrices[matrix]
@@ -101,13 +108,16 @@ class Costs:
             self.fixed -= self.of(matrix, *matrix.shape[-2:]) - before
 
     def of(self, matrix: Matrix, inputs: Any, outputs: Any) -> Any:
-        """With so many of each, which may be arrays. With none of either, the layer is gone."""
+        """The matrix's cost with so many inputs and outputs, which may be arrays of options.
+
+        With no inputs or no outputs the layer is gone, and costs nothing.
+        """
         cost, weights = self.matrices[matrix], math.prod(matrix.shape[:-2]) * inputs * outputs
         sides = cost.per_input * inputs + cost.per_output * outputs
         return cost.per_weight * weights + sides * (weights > 0)
 
     def whole(self, matrices: Iterable[Matrix]) -> float:
-        """Of these as they are."""
+        """The cost of these matrices with nothing removed."""
         return float(sum(self.of(matrix, *matrix.shape[-2:]) for matrix in matrices))
 
     @property
@@ -120,30 +130,53 @@ class Costs:
         return self.fixed + self.whole(self.matrices)
 
 
-def _by_value(constant: Constant) -> Hashable:
+def _key_of_values(constant: Constant) -> Hashable:
     return Constant.of(constant.array()).key
 
 
-def _sizes(trace: Trace, batch: list[tf.Tensor]) -> Sizes:
-    """Of each tensor outside the loops and branches. Skipped rows are not among them."""
+def _shapes_on(trace: Trace, batch: list[tf.Tensor]) -> Shapes:
+    """The shapes that the tensors have on this batch, outside of loops and branches.
+
+    These show how many rows are really computed.
+    """
     graph = trace.graph
     values = [*graph.arguments, *(y for node in graph.nodes for y in node.outputs)]
     values = [x for x in values if x.dtype.is_floating or x.dtype.is_bool]
 
-    def shapes(*inputs: tf.Tensor) -> list[tf.Tensor]:
+    def measure(*inputs: tf.Tensor) -> list[tf.Tensor]:
         arguments = dict(zip(graph.arguments, inputs, strict=True))
         writer = Writer(trace.context.store.read, trace.outer | arguments)
         writer.write_nodes(graph.nodes[:-1])
         return [tf.shape(writer.tensor(x)) for x in values]
 
-    found = tf.function(shapes, autograph=False)(*batch)
+    found = tf.function(measure, autograph=False)(*batch)
     return {x: tuple(map(int, shape.numpy())) for x, shape in zip(values, found, strict=True)}
 
 
-def _time_of_other(node: Node, sizes: Sizes) -> float:
+def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, float, float]:
+    """Its time for each weight, for reading its whole input, and for each of its outputs."""
+    *_, inputs, outputs = linear.weight.shape
+    rows = math.prod(shapes[node.outputs[0]][:-1])
+    input_elements = math.prod(shapes[node.inputs[0]])
+    plain_outputs = sum(linear.parts[len(linear.parts) - linear.plain_parts :])
+    activated_share = 1 - plain_outputs / outputs
+    per_output = rows * activated_share * _ACTIVATIONS.get(linear.activation or "", 0)
+    if linear.window:
+        reading = _CONVOLUTION_ELEMENT * input_elements
+        if inputs < TILE:  # Its rows are put together element by element.
+            reading += _GATHERED * rows * math.prod(linear.window.taps) * inputs
+        per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
+    else:
+        reading = _PRODUCT_INPUT * input_elements
+        per_output += rows * _PRODUCT_OUTPUT
+    return rows + _READ_ROWS, reading, per_output
+
+
+def _time_of_other(node: Node, shapes: Shapes) -> float:
+    """The time of a node that has no matrix."""
     operation = node.operation
     given, made = (
-        max((math.prod(sizes[x]) for x in values if x in sizes), default=0)
+        max((math.prod(shapes[x]) for x in values if x in shapes), default=0)
         for values in (node.inputs, node.outputs)
     )
     if isinstance(operation, Linear | Pool) and operation.window:
@@ -152,28 +185,28 @@ def _time_of_other(node: Node, sizes: Sizes) -> float:
         per_input = _DEPTHWISE_INPUT * (2 if given > _MOST_CACHED else 1)
         return float(made * per_output + per_input * given)
     if isinstance(operation, Attention):
-        return _time_of_attention(node, operation, sizes)
+        return _time_of_attention(node, operation, shapes)
     if isinstance(operation, Norm):
         return _NORM * made * math.sqrt(len(node.inputs))
-    if node.op in stock_ops.CONTRACTIONS and node.inputs[0] in sizes:
-        return made * sizes[node.inputs[0]][-1]
+    if node.op in stock_ops.CONTRACTIONS and node.inputs[0] in shapes:
+        return made * shapes[node.inputs[0]][-1]
     if stock_ops.is_reshape(node):
         return 0
     return _ELEMENTWISE * (given if node.op in stock_ops.REDUCTIONS else made)
 
 
-def _time_of_attention(node: Node, attention: Attention, sizes: Sizes) -> float:
-    query, key = (sizes[x] for x in node.inputs[:2])
+def _time_of_attention(node: Node, attention: Attention, shapes: Shapes) -> float:
+    query, key = (shapes[x] for x in node.inputs[:2])
     keys = float(key[1])
     if attention.has_key_rows:  # They lie side by side, and a query sees those of its example.
-        keys /= max(sizes[attention.operands(node.inputs).key_rows[0]][0], 1)
+        keys /= max(shapes[attention.operands(node.inputs).key_rows[0]][0], 1)
     scores = math.prod(query[:3]) * keys
     moved = math.prod(query) + math.prod(key)
     return scores * (_SCORE + _SCORE_FEATURE * query[3]) + _ELEMENTWISE * moved
 
 
-def _take_between(x: Value, sizes: Sizes, others: dict[Node, float]) -> float:
-    """The time of the nodes before a layer's input that get narrower with it."""
+def _take_between(x: Value, shapes: Shapes, others: dict[Node, float]) -> float:
+    """Takes the nodes that get narrower with `x` out of `others`, and returns their time."""
     total, stack = 0.0, [x]
     while stack:
         node = stack.pop().node
@@ -181,6 +214,6 @@ def _take_between(x: Value, sizes: Sizes, others: dict[Node, float]) -> float:
             continue
         total += others.pop(node)
         is_moved = stock_ops.is_reshape(node) or node.op in ("GatherV2", "Transpose")
-        alike = [y for y in node.inputs if y in sizes and sizes[y][-1:] == sizes[x][-1:]]
+        alike = [y for y in node.inputs if y in shapes and shapes[y][-1:] == shapes[x][-1:]]
         stack += node.inputs[:1] if is_moved else alike
     return total

@@ -10,15 +10,36 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_blocksparse.pruning._subjects import BATCH, Subject
+from tf_blocksparse.pruning._subjects import BATCH, Subject, check_dense
 
 Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
 FEWEST = 16
 _HELD_OUT = 8  # one example in so many
 
 
+def _one_by_one(batches: list[Any]) -> list[Arrays]:
+    examples: list[Arrays] = []
+    for batch in batches:
+        leaves = tf.nest.flatten(batch)
+        check_dense(leaves)
+        arrays = [np.asarray(x) for x in leaves]
+        examples += [[x[i : i + 1] for x in arrays] for i in range(len(arrays[0]))]
+    return examples
+
+
+def _check(examples: list[Arrays]) -> None:
+    if len(examples) < FEWEST:
+        raise ValueError(
+            f"prune: `data` has {len(examples)} examples. It needs at least {FEWEST} to fit "
+            "on some and check on the rest, and does best with several hundred."
+        )
+    for index, example in enumerate(examples):
+        if any(x.dtype.kind in "fV" and not np.isfinite(x).all() for x in example):
+            raise ValueError(f"prune: example {index} of `data` has NaN or infinity")
+
+
 def _distinct(examples: list[Arrays]) -> list[Arrays]:
-    """A held-out copy of a fitted example would flatter the report."""
+    """Drops repeated examples. A held-out copy of a fitted one would flatter the report."""
 
     def key(example: Arrays) -> tuple[Any, ...]:
         return tuple(
@@ -29,45 +50,39 @@ def _distinct(examples: list[Arrays]) -> list[Arrays]:
 
 
 class Examples:
+    """The examples, one by one: most to fit on, and some held out for the report.
+
+    If the model ignores padding, each batch is cut to the length of its longest example.
+    """
+
     def __init__(self, subject: Subject) -> None:
         batches = subject.batches
-        examples: list[Arrays] = []
-        for batch in batches:
-            leaves = tf.nest.flatten(batch)
-            if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in leaves):
-                raise TypeError("prune: `data` is ragged or sparse; pad it to dense tensors")
-            arrays = [np.asarray(x) for x in leaves]
-            examples += [[x[i : i + 1] for x in arrays] for i in range(len(arrays[0]))]
-        if len(examples) < FEWEST:
-            raise ValueError(
-                f"prune: `data` has {len(examples)} examples. It needs at least {FEWEST} to fit "
-                "on some and check on the rest, and does best with several hundred."
-            )
-        for index, example in enumerate(examples):
-            if any(x.dtype.kind in "fV" and not np.isfinite(x).all() for x in example):
-                raise ValueError(f"prune: example {index} of `data` has NaN or infinity")
+        examples = _one_by_one(batches)
+        _check(examples)
         self._subject, self._structure = subject, batches[0]
         paths = [str(path) for path, _ in keras.tree.flatten_with_path(batches[0])]
+        # The indices of the inputs that are padding masks, as far as their names tell.
         self._masks = [i for i, x in enumerate(examples[0]) if "mask" in paths[i] and x.ndim == 2]
         may_trim = len(self._masks) == 1 and not subject.fixed_batch
         self._is_trimming = may_trim and self._ignores_padding(examples)
         examples = _distinct(examples)
         # At random, since data may come sorted or in rotation.
-        is_held_out = (
-            np.random.default_rng(0).permutation(len(examples)) < len(examples) // _HELD_OUT
-        )
+        ranks = np.random.default_rng(0).permutation(len(examples))
+        is_held_out = ranks < len(examples) // _HELD_OUT
         self.held_out = [x for x, held in zip(examples, is_held_out, strict=True) if held]
         self.fitted = [x for x, held in zip(examples, is_held_out, strict=True) if not held]
 
     def pack(self, arrays: Any) -> Any:
+        """Puts flat arrays back into the structure of the model's inputs."""
         return tf.nest.pack_sequence_as(self._structure, list(arrays))
 
     def usual_batch(self) -> list[tf.Tensor]:
-        """The first, as it came."""
+        """The first batch as the user gave it, on which time is estimated and measured."""
         size = self._subject.fixed_batch or 8 * BATCH
         return [tf.constant(np.asarray(x)[:size]) for x in tf.nest.flatten(self._structure)]
 
     def fitted_alone(self) -> list[Arrays]:
+        """Each example to fit on, as a batch of one."""
         return [self._trimmed(x) if self._is_trimming else x for x in self.fitted]
 
     def outputs(self, model: Any, batch: Arrays) -> Arrays:
@@ -77,25 +92,31 @@ class Examples:
         for result in results:
             if result.dtype.is_floating:
                 y = np.asarray(tf.cast(result, tf.float32))
-                rows.append(
-                    y[self.real(batch, y.shape)].reshape(-1, y.shape[-1] if y.ndim > 1 else 1)
-                )
+                width = y.shape[-1] if y.ndim > 1 else 1
             else:  # labels
-                y = np.asarray(result.numpy())[..., None]
-                rows.append(y[self.real(batch, y.shape)].reshape(-1, 1))
+                y, width = np.asarray(result.numpy())[..., None], 1
+            rows.append(y[self.unpadded(batch, y.shape)].reshape(-1, width))
         return rows
 
-    def real(self, batch: Arrays, shape: Any) -> Any:
+    def unpadded(self, batch: Arrays, shape: Any) -> Any:
         """An index of the positions that are not padding, in an output of this shape."""
         masks = [batch[i] != 0 for i in self._masks if batch[i].shape == tuple(shape[:-1])]
         return np.logical_or.reduce(masks) if masks else ...
 
     def batches(self, examples: list[Arrays], size: int) -> list[Arrays]:
+        """Batches of examples with equal shapes and similar lengths.
+
+        If the model's batch size is fixed, the examples that do not fill a batch are left out.
+        """
+
         def shapes(example: Arrays) -> list[tuple[int, ...]]:
             return [x.shape for x in example]
 
+        def order(example: Arrays) -> tuple[Any, int]:
+            return shapes(example), self._length(example) if self._is_trimming else 0
+
         batches = []
-        ordered = sorted(examples, key=lambda x: (shapes(x), self._is_trimming and self._length(x)))
+        ordered = sorted(examples, key=order)
         for _, group in itertools.groupby(ordered, shapes):
             alike = list(group)
             whole = len(alike) - len(alike) % (self._subject.fixed_batch or 1)
@@ -112,14 +133,14 @@ class Examples:
         return [x[:, :length] if x.shape[1:2] == whole else x for x in batch]
 
     def _ignores_padding(self, examples: list[Arrays]) -> bool:
+        """Whether the shortest example gives the same outputs without its padding."""
         shortest = min(examples, key=self._length)
         expected = self.outputs(self._subject.model, shortest)
         try:
-            pairs = zip(
-                self.outputs(self._subject.model, self._trimmed(shortest)), expected, strict=True
-            )
+            actual = self.outputs(self._subject.model, self._trimmed(shortest))
         except (TypeError, ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
             return False
+        pairs = zip(actual, expected, strict=True)
         return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
 
 

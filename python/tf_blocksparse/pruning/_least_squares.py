@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 _RIDGE = 0.01
 _BUFFERED = 2048  # rows, so that a Gram matrix is not read and written for every few
-_STEPS = 24  # one in so many of the units that are left goes at once
+_ONE_IN = 24  # Each round of `eliminate` removes one in so many of the groups that are left.
 
 
 class Moments:
-    """Weighted means and second moments of a layer's inputs `x`, and of targets `y` with them."""
+    """Weighted means and second moments of a layer's inputs `x`, and of any targets `y`.
+
+    Each of `x` and `y` is called a side.
+    """
 
     def __init__(self, is_centred: bool) -> None:
         self._is_centred = is_centred
@@ -30,6 +33,7 @@ class Moments:
         self.total = 0.0
 
     def add(self, weights: Array, *sides: Array) -> None:
+        """Adds rows: a weight for each, and the rows of each side, with `x` first."""
         self._rows.append((weights, *sides))
         self.total += float(weights.sum())
         if sum(len(each[0]) for each in self._rows) >= _BUFFERED:
@@ -38,17 +42,19 @@ class Moments:
     def _flush(self) -> None:
         weights, *sides = map(np.concatenate, zip(*self._rows, strict=True))
         if not self._offsets:
-            self._offsets = [x.mean(0) * self._is_centred for x in sides]
-            self._sums, self._products = [0.0] * len(sides), [0.0] * len(sides)
+            self._offsets = [x.mean(0) if self._is_centred else np.zeros_like(x[0]) for x in sides]
+            self._sums = [np.zeros_like(offset) for offset in self._offsets]
+            self._products = [0.0] * len(sides)
         roots, self._rows = np.sqrt(weights, dtype=np.float32), []
         for index, side in enumerate(sides):
             side -= self._offsets[index]
             side *= roots[:, None]
-            self._sums[index] += roots @ side * self._is_centred
+            if self._is_centred:
+                self._sums[index] += roots @ side
             self._products[index] += sides[0].T @ side
 
     def finish(self) -> tuple[list[Array], list[Array]]:
-        """The means of each side, which are zero unless it is centred, and `xᵀ` times each."""
+        """Each side's means, which are zero unless they are centred, and `xᵀ` times each side."""
         if self._rows:
             self._flush()
         shifts = [each / self.total for each in self._sums]
@@ -56,25 +62,26 @@ class Moments:
             product /= self.total
             product -= np.outer(shifts[0], shift)
         means, gram = [a + b for a, b in zip(self._offsets, shifts, strict=True)], self._products[0]
-        # Of an input that never varies only rounding is left, which may be negative.
+        # The variance of an input that never varies is only rounding, and may be negative.
         gram[np.diag_indices_from(gram)] += 1e-9 * np.square(means[0])
         return means, self._products
 
 
 def ridge(gram: Array) -> Array:
+    """What to add to the Gram matrix's diagonal, so that inputs that barely vary do no harm."""
     diagonal = np.maximum(gram.diagonal().astype(np.float64), 0)
     floor = max(np.median(diagonal), 1e-3 * diagonal.mean(), 1e-20)
     return np.asarray(_RIDGE * (diagonal + floor) / 2)
 
 
 def _costs(inverse: Array, weights: Array, groups: Array) -> Array:
-    """Of removing each group of rows alone, for each column."""
+    """The squared error of removing each group of rows alone, for each column."""
     roots = np.linalg.cholesky(inverse[groups[:, :, None], groups[:, None]])
     return np.asarray(np.square(np.linalg.inv(roots) @ weights[groups]).sum(1))
 
 
 class _Elimination:
-    """Of one layer: what is left of its rows, refitted."""
+    """The rows of one layer that are left, refitted after each removal."""
 
     def __init__(self, gram: Array, weights: Array, groups: Array) -> None:
         order, self._size = groups.ravel(), groups.shape[1]
@@ -85,11 +92,11 @@ class _Elimination:
         return np.arange(len(self._inverse)).reshape(-1, self._size)
 
     def costs(self) -> Array:
-        """Of removing each group alone."""
+        """The squared error of removing each group alone."""
         return np.asarray(_costs(self._inverse, self._weights, self._places()).sum(1))
 
     def remove(self, going: Array, staying: Array) -> Array:
-        """Gives the cost of each that goes, once those before it are gone."""
+        """Removes groups, and returns the cost of each, given that those before it are gone."""
         gone, kept = (self._places()[each].ravel() for each in (going, staying))
         inverse = self._inverse
         whiten = np.linalg.inv(np.linalg.cholesky(inverse[np.ix_(gone, gone)]))
@@ -101,22 +108,26 @@ class _Elimination:
 
 
 def eliminate(*layers: tuple[Array, Array, Array]) -> Iterator[tuple[int, float]]:
-    """Each group of rows with its cost, the cheapest first, given that those before it are gone.
+    """Removes groups of rows, the cheapest first, and yields each one's index and cost.
 
-    Each layer gives its Gram matrix, its weights and its rows of each group. Their costs add up.
+    A layer is its Gram matrix, its weights, and its rows for each group. If there are several
+    layers, each group goes from all of them, and their costs add up.
     """
     each, left = [_Elimination(*layer) for layer in layers], np.arange(len(layers[0][2]))
     while len(left):
         ranked = np.argsort(sum(layer.costs() for layer in each), kind="stable")
-        going, staying = np.split(ranked, [max(1, len(left) // _STEPS)])
+        going, staying = np.split(ranked, [max(1, len(left) // _ONE_IN)])
         staying.sort()  # so that the copies read memory in order
         costs = np.sum([layer.remove(going, staying) for layer in each], 0)
         yield from zip(left[going], costs, strict=True)
         left = left[staying]
 
 
-def falling(gains: Array, sizes: Array) -> Array:
-    """Gains per weight that never rise: a step that pays less than the next is pooled with it."""
+def non_increasing_rates(gains: Array, sizes: Array) -> Array:
+    """Each step's gain for its size, evened out so that the rates never rise.
+
+    A step that pays less than the next one is pooled with it, as in isotonic regression.
+    """
     pools: list[Array] = []
     for gain, size in zip(gains, sizes, strict=True):
         pool = np.array([gain, size, 1])
@@ -127,7 +138,7 @@ def falling(gains: Array, sizes: Array) -> Array:
 
 
 class Regression:
-    """Of targets on some of the inputs, with a ridge towards the weights as they were."""
+    """Fits targets from some of the inputs, with a ridge that pulls towards the `prior` weights."""
 
     def __init__(self, gram: Array, cross: Array, prior: Array, strength: float = 1) -> None:
         penalty = strength * ridge(gram)
@@ -135,19 +146,24 @@ class Regression:
         self._inverse = np.linalg.inv(self._gram)
         self._weights = self._inverse @ self._cross
 
-    def alone(self, runs: list[Array]) -> Array:
-        """The error of removing each run of rows and no other, for each column."""
-        return np.concatenate([_costs(self._inverse, self._weights, run[None]) for run in runs])
+    def alone(self, groups: list[Array]) -> Array:
+        """The error of removing each group of rows and no other, for each column."""
+        return np.concatenate(
+            [_costs(self._inverse, self._weights, group[None]) for group in groups]
+        )
 
-    def in_turn(self, runs: list[Array], columns: Array) -> Array:
-        """The same, when the runs that come later in the list are gone already."""
-        rows = np.concatenate(runs)
+    def in_turn(self, groups: list[Array], columns: Array) -> Array:
+        """The error of removing each group, when those later in the list are gone already."""
+        rows = np.concatenate(groups)
         root = np.linalg.cholesky(self._gram.take(rows, 0).take(rows, 1))
         gains = np.square(root.T @ self._weights[np.ix_(rows, columns)])
-        return np.add.reduceat(gains, np.cumsum([0, *map(len, runs[:-1])]))
+        return np.add.reduceat(gains, np.cumsum([0, *map(len, groups[:-1])]))
 
     def solve(self, kept: Array, columns: Array) -> Array:
-        """With zeros in the other rows. It solves for whichever rows are fewer."""
+        """The best weights for these columns in the `kept` rows, with zeros in the others.
+
+        It solves for the kept rows or for the others, whichever are fewer.
+        """
         gone = ~kept
         weights: Array = self._weights[:, columns]
         if kept.sum() <= gone.sum():

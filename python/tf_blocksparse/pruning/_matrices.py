@@ -1,4 +1,4 @@
-"""The matrices of a traced model."""
+"""Finds the weights of a traced model that can be pruned, with their biases and residual sums."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tf_blocksparse.graph.rules.units import linear_of
 from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._least_squares import Array
-from tf_blocksparse.pruning._weights import Stored, Weights
+from tf_blocksparse.pruning._weights import StoredWeight, Weights
 
 _INSIDE = "it is inside a loop or a branch"
 _NO_MATRIX = "it is not the matrix of a product or a plain convolution"
@@ -24,21 +24,22 @@ _NO_MATRIX = "it is not the matrix of a product or a plain convolution"
 
 @dataclasses.dataclass(eq=False)
 class Matrix:
-    """A convolution's has a row for each tap and input, as its patches have."""
+    """The weight of a product or a convolution. The latter has a row for each tap and input."""
 
     name: str
     nodes: list[Node]  # several, if it is shared
-    kernel: Stored
+    kernel: StoredWeight
     shape: tuple[int, ...]  # any taps, the inputs and the outputs
     takes_blocks: bool = True  # or else it can only be narrowed
-    bias: Stored | None = None  # which may be the offset of a batch norm after it
-    bias_scale: Any = 1  # of its result, by the time that the bias is added
+    bias: StoredWeight | None = None  # which may be the offset of a batch norm after it
+    bias_scale: Any = 1  # what its result is multiplied by before the bias is added
     residual: Value | None = None  # what its result is added to
-    residual_scale: Any = 1  # of its result, by then
-    is_branch: bool = False  # whether that residual goes round it
+    residual_scale: Any = 1  # what its result is multiplied by before that
+    is_branch: bool = False  # whether it ends a branch that the residual goes round
     offset: Any = 0  # what a new basis of its outputs adds to the bias, which the graph lacks
 
     def weights(self) -> Array:
+        """The current weights, as `[rows, outputs]`."""
         return self.kernel.read().reshape(-1, self.shape[-1])
 
     @property
@@ -46,13 +47,13 @@ class Matrix:
         return int(np.prod(self.shape))
 
     def rows(self, inputs: Array) -> Array:
-        """Those of some inputs, which are along the last axis."""
+        """The rows of all taps for these inputs, which lie along the array's last axis."""
         taps = np.arange(self.size // self.shape[-1], step=self.shape[-2])
         return (inputs[..., None] + taps).reshape(*inputs.shape[:-1], -1)
 
 
 def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
-    """The nearest products and convolutions that these floats are computed from."""
+    """The nearest layers that these floats are computed from. The search ends at the `stops`."""
     found, stack = set(), list(values)
     seen = set(stack)
     while stack:
@@ -67,7 +68,7 @@ def upstream(values: Iterable[Value], stops: tuple[str, ...] = ()) -> set[Node]:
 
 
 def last_layers(graph: Graph, results: Iterable[Value]) -> set[Node]:
-    """Those that give these results, and feed no other layer. A norm after one makes it inner."""
+    """The layers that give these results, with no norm between, and feed no other layer."""
     inner = upstream(node.inputs[0] for node in graph.nodes if node.op == "Linear")
     return upstream(results, ("Norm",)) - inner
 
@@ -79,9 +80,10 @@ def find_matrices(
     may_change: Callable[[Any], bool] | None,
     narrows_any: bool,
 ) -> tuple[list[Matrix], dict[str, str]]:
-    """Those that can be pruned, and by name why each other one is left.
+    """The matrices that can be pruned, and by name the reason to leave each other one.
 
-    With `narrows_any`, they take in those that have no blocks to lose, or gain no time by that.
+    With `narrows_any`, the first also include those that can only be narrowed, because they have no
+    blocks to lose or would gain no time by that.
     """
     uses: dict[Any, list[Node]] = {}
     for node in graph.walk():
@@ -111,41 +113,63 @@ def find_matrices(
         elif too_narrow and not narrows_any:
             left[name] = too_narrow
         else:
-            straddles_taps = (
-                narrows_any and len(shape) > 2 and np.prod(shape[:-2]) > 1 and shape[-2] % TILE
-            )
-            matrices.append(Matrix(name, nodes, stored, shape, not (too_narrow or straddles_taps)))
+            takes_blocks = not too_narrow and not (narrows_any and _tiles_straddle_taps(shape))
+            matrices.append(Matrix(name, nodes, stored, shape, takes_blocks))
             if len(nodes) == 1:
-                _find_sums(matrices[-1], weights)
+                _find_bias_and_residual(matrices[-1], weights)
     named = {matrix.name for matrix in matrices} | set(left)
-    for source, weight in reversed(known.items()):
+    return matrices, left | _other_weights(graph, weights, named)
+
+
+def _tiles_straddle_taps(shape: tuple[int, ...]) -> bool:
+    """Whether a packed tile would hold rows of two taps, so that a zero block saves no time."""
+    return bool(np.prod(shape[:-2]) > 1 and shape[-2] % TILE)
+
+
+def _other_weights(graph: Graph, weights: Weights, named: set[str]) -> dict[str, str]:
+    """The reason to leave each weight that looks like a matrix, and is not among the `named`."""
+    left = {}
+    for source, weight in reversed(weights.by_source.items()):
         is_matrix = sum(size > 1 for size in weight.shape) > 1 and "bias" not in weight.name[-6:]
         if is_matrix and weight.name not in named:
             is_inner = any(node.graph is not graph for node in weights.readers[source])
             left[weight.name] = _INSIDE if is_inner else _NO_MATRIX
-    return matrices, left
+    return left
 
 
-def _find_sums(matrix: Matrix, weights: Weights) -> None:
+def _find_bias_and_residual(matrix: Matrix, weights: Weights) -> None:
+    """Fills in what is added to the matrix's result, which refitting uses."""
     (y,), outputs = matrix.nodes[0].outputs, matrix.shape[-1]
-    unscaled, whole = (affine.after(y, outputs, y.sole_reader, may_scale=x) for x in (False, True))
-    for node in unscaled.nodes:
-        for term in (x.constant for x in node.inputs if x.constant and x.size == outputs):
-            stored = weights.stored(term, [node]) if node.op in stock_ops.ADDITIONS else ""
-            matrix.bias = matrix.bias if isinstance(stored, str) else stored
+    unscaled = affine.after(y, outputs, y.sole_reader, may_scale=False)
+    whole = affine.after(y, outputs, y.sole_reader)
+    matrix.bias = _last_bias(unscaled.nodes, outputs, weights)
     scale = 1 if whole.scale is None else whole.scale.astype(np.float32)
     if matrix.bias is None and whole.scale is not None:
         matrix.bias = _offset_of_batch_norm(whole.nodes, outputs, weights)
         matrix.bias_scale = scale
     if found := sum_after(whole.result):
-        residual = found[1].other_input(found[0])
-        residual = residual.inputs[0] if residual.op == "BroadcastTo" else residual
+        branch, total = found
+        residual = total.other_input(branch)
+        if residual.op == "BroadcastTo":
+            residual = residual.inputs[0]
         if not residual.constant:
             matrix.residual, matrix.residual_scale = residual, scale
             matrix.is_branch = _goes_round(residual, matrix.nodes[0])
 
 
-def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> Stored | None:
+def _last_bias(nodes: list[Node], outputs: int, weights: Weights) -> StoredWeight | None:
+    """The last weight that one of these nodes adds, with a number for each output."""
+    bias = None
+    for node in nodes:
+        if node.op not in stock_ops.ADDITIONS:
+            continue
+        for term in (x.constant for x in node.inputs if x.constant and x.size == outputs):
+            if not isinstance(stored := weights.stored(term, [node]), str):
+                bias = stored
+    return bias
+
+
+def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> StoredWeight | None:
     last = [node for node in nodes if node.op != "Cast"][-1]
     if last.op in stock_ops.BATCH_NORMS:
         terms = last.inputs[2:3]
@@ -156,16 +180,24 @@ def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> 
 
 
 def _goes_round(residual: Value, node: Node) -> bool:
-    """Whether the layers before the node play no part in the residual. A projection's do."""
+    """Whether the layers just before the node play no part in the residual.
+
+    They do if the node is the projection on a block's shortcut, and so ends no branch.
+    """
     inner = upstream(node.inputs[:1])
-    return bool(inner) and not inner & _before(upstream([residual]))
+    return bool(inner) and inner.isdisjoint(_all_layers_before(residual))
 
 
-def _before(nodes: set[Node]) -> set[Node]:
-    """Those layers, and the ones that they read, and so on."""
-    found, stack = set(nodes), list(nodes)
+def _all_layers_before(value: Value) -> set[Node]:
+    found, stack, seen = set(), [value], {value}
     while stack:
-        new = upstream(stack.pop().inputs[:1]) - found
-        found |= new
-        stack += new
+        if (node := stack.pop().node) is None:
+            continue
+        if node.op == "Linear":
+            found.add(node)
+            inputs = node.inputs[:1]
+        else:
+            inputs = [x for x in node.inputs if x.dtype.is_floating]
+        stack += [x for x in inputs if x not in seen]
+        seen.update(inputs)
     return found

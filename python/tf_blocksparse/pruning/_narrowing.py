@@ -1,4 +1,9 @@
-"""Which units, heads, features of heads and whole branches to keep, under one budget."""
+"""Chooses which units, heads, features of heads and whole branches to keep, under one budget.
+
+Each structure lists its options, from keeping nothing up to keeping all, with what each is worth.
+All structures start whole. Then the step that adds the least error for the cost that it saves is
+taken, again and again, until the budget is reached.
+"""
 
 from __future__ import annotations
 
@@ -17,55 +22,69 @@ from tf_blocksparse.pruning._network import Network, as_rows
 from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._statistics import Statistics, kernels_of
 from tf_blocksparse.pruning._structures import Structure
-from tf_blocksparse.pruning._weights import Stored
+from tf_blocksparse.pruning._weights import StoredWeight
 
-Side = tuple[Matrix, int]  # its inputs (0) or its outputs (1)
+Side = tuple[Matrix, int]  # a matrix's inputs (0) or its outputs (1)
 # The estimate is of small changes, and understates the harm of removing a whole branch.
-_CAUTION = 2
+_BRANCH_CAUTION = 2
 
 
 @dataclasses.dataclass(eq=False)
 class _Options:
-    """Ways to narrow a structure, from nothing at all up to what it is now."""
+    """The ways to narrow a structure. Option 0 keeps nothing, and the last keeps all."""
 
     structure: Structure
-    widths: dict[Side, Array]
-    gains: Array  # how much less the outputs' squared error is than with nothing
-    take: Callable[[int], None]
+    widths: dict[Side, Array]  # what each option leaves of each side that it narrows
+    gains: Array  # for each, how much less the outputs' squared error is than with nothing
+    take: Callable[[int], None]  # writes an option into the plans
     chosen: int = -1
 
 
-def _fewer_units(
-    structure: Structure, plans: dict[Matrix, Plan], statistics: dict[Matrix, Statistics], side: int
-) -> _Options:
+def _rank_groups(structure: Structure, statistics: dict[Matrix, Statistics]) -> tuple[Array, Array]:
+    """The structure's features from the best to the worst, and what each live group is worth."""
     groups, consumers = structure.groups, structure.consumers
-    weights = [matrix.weights() for matrix in consumers]
-    # Those that an earlier pruning removed need no ranking.
-    pairs = zip(consumers, weights, strict=True)
-    is_live = np.logical_or.reduce([np.asarray(w.any(1))[m.rows(groups)].any(1) for m, w in pairs])
-    is_live[0] |= not is_live.any()
-    groups, gone = groups[is_live], groups[~is_live].ravel()
-    problems = [
-        (statistics[m].gram, statistics[m].weigh(w), m.rows(groups))
-        for m, w in zip(consumers, weights, strict=True)
+    weights = {matrix: matrix.weights() for matrix in consumers}
+    # The groups that an earlier pruning removed need no ranking, and come last.
+    is_live = np.zeros(len(groups), bool)
+    for matrix in consumers:
+        is_live |= np.asarray(weights[matrix].any(1))[matrix.rows(groups)].any(1)
+    if not is_live.any():
+        is_live[0] = True
+    live, gone = groups[is_live], groups[~is_live]
+    layers = [
+        (statistics[m].gram, statistics[m].weigh(weights[m]), m.rows(live)) for m in consumers
     ]
-    order, costs = map(np.array, zip(*eliminate(*problems), strict=True))
-    ranking = np.concatenate([groups[order[::-1]].ravel(), gone])
-    # From the best unit on, so that what stays is whole blocks.
-    step = groups.shape[1] if structure.companions is None else side
-    counts = np.array([*range(0, groups.size, step), groups.size])
-    sides = [(m, 0) for m in consumers] + [(m, 1) for m in structure.producers]
+    worst_first, costs = map(np.array, zip(*eliminate(*layers), strict=True))
+    return np.concatenate([live[worst_first[::-1]].ravel(), gone.ravel()]), costs[::-1]
+
+
+def _fewer_units(
+    structure: Structure,
+    plans: dict[Matrix, Plan],
+    statistics: dict[Matrix, Statistics],
+    block_size: int,
+) -> _Options:
+    """The options that keep so many of the best units."""
+    ranking, worth = _rank_groups(structure, statistics)
+    group_size = structure.groups.shape[1]
+    live_features = len(worth) * group_size
+    # Units that can be reordered are sorted, and go a block at a time, so that whole blocks stay.
+    can_reorder = structure.companions is not None
+    step = block_size if can_reorder else group_size
+    counts = np.array([*range(0, live_features, step), live_features])
+    sides = [(m, 0) for m in structure.consumers] + [(m, 1) for m in structure.producers]
 
     def take(option: int) -> None:
-        # Which outputs make a head is found later.
+        # For heads, `_follow_dead_heads` finds later which outputs of the producers go.
         for matrix, axis in sides[:1] if structure.is_heads else sides:
             plans[matrix].live[axis][ranking[counts[option] :]] = False
-            if structure.companions is not None:
+            if can_reorder:
                 plans[matrix].orders[axis] = ranking
 
-    gains = np.append(0, costs[::-1].cumsum())[counts // groups.shape[1]]
+    gains = np.append(0, worth.cumsum())[counts // group_size]
     shares = counts / structure.groups.size
-    return _Options(structure, {(m, a): shares * m.shape[a - 2] for m, a in sides}, gains, take)
+    widths = {(matrix, axis): shares * matrix.shape[-2:][axis] for matrix, axis in sides}
+    return _Options(structure, widths, gains, take)
 
 
 def _smaller_heads(
@@ -73,15 +92,18 @@ def _smaller_heads(
     heads: Heads,
     plans: dict[Matrix, Plan],
     statistics: dict[Matrix, Statistics],
-    side: int,
+    block_size: int,
 ) -> _Options:
+    """The options that keep fewer heads, or fewer features of each. This changes their bases."""
     others = [matrix for matrix in structure.producers if matrix is not heads.value]
-    sizes = heads.sizes(statistics, side, sum(matrix.size for matrix in others))
+    importance = heads.reorder(statistics, block_size)
+    sizes = heads.options(importance, block_size, sum(matrix.size for matrix in others))
 
     def take(option: int) -> None:
         size = sizes[option]
 
         def kept(features: int, width: int, first: int) -> Array:
+            """Marks the `first` features of each head that stays. A head has `width`."""
             mask = np.zeros((heads.count, features // heads.count // width, width), bool)
             mask[size.heads, :, :first] = True
             return mask.ravel()
@@ -103,13 +125,19 @@ def _smaller_heads(
 
 
 class _Choice:
-    """A layer costs its inputs times its outputs, so each step changes what its neighbours save."""
+    """Chooses an option for each structure.
+
+    A layer costs its inputs times its outputs, so each step changes what its neighbours' steps
+    save.
+    """
 
     def __init__(self, options: list[_Options], costs: Costs) -> None:
         self._options, self._costs = options, costs
         self._matrices = dict.fromkeys(m for own in options for m in own.structure.matrices)
         self._widths: dict[Side, float] = {
-            (matrix, axis): matrix.shape[axis - 2] for matrix in self._matrices for axis in (0, 1)
+            (matrix, axis): width
+            for matrix in self._matrices
+            for axis, width in enumerate(matrix.shape[-2:])
         }
         self._steps: dict[_Options, tuple[Array, Array]] = {}
         for own in options:
@@ -130,7 +158,9 @@ class _Choice:
         for other in self._options:
             if not set(other.structure.matrices).isdisjoint(own.structure.matrices):
                 self._steps.pop(other, None)
-        for other in self._options if option == 0 else ():  # What only that branch read goes too.
+        if option > 0:
+            return
+        for other in self._options:  # What only the removed branch read goes too.
             is_read = any(self._widths[m, 1] for m in other.structure.consumers)
             if other.chosen > 0 and not is_read:
                 self._choose(other, 0)
@@ -139,12 +169,15 @@ class _Choice:
         """For each smaller option, the harm for each unit of cost saved, and that saving."""
         if own not in self._steps:
             costs = self._cost(own.structure.matrices, own.widths)
-            saved, harms = (x[own.chosen] - x[: own.chosen] for x in (costs, own.gains))
-            harms[:1] = harms[:1] * _CAUTION if own.structure.may_vanish else np.inf
+            saved = costs[own.chosen] - costs[: own.chosen]
+            harms = own.gains[own.chosen] - own.gains[: own.chosen]
+            # Option 0 removes the whole structure, which only a branch allows.
+            harms[:1] = harms[:1] * _BRANCH_CAUTION if own.structure.may_vanish else np.inf
             self._steps[own] = np.where(saved > 0, harms / np.maximum(saved, 1e-9), np.inf), saved
         return self._steps[own]
 
     def _cheapest(self, most: float) -> tuple[float, _Options | None, int]:
+        """The price, the structure and the option of the best step that saves at most `most`."""
         best: tuple[float, _Options | None, int] = np.inf, None, 0
         for own in self._options:
             prices, saved = self._steps_of(own)
@@ -153,8 +186,11 @@ class _Choice:
                 best = prices.min(), own, int(prices.argmin())
         return best
 
-    def come_near(self, budget: float) -> None:
-        """From above. It stops where the steps that still fit are far dearer than the next one."""
+    def shrink_to(self, budget: float) -> None:
+        """Takes the cheapest steps, and never goes under the budget.
+
+        It stops early if the steps that still fit are far dearer than the best one that does not.
+        """
         while True:
             price, own, option = self._cheapest(self.cost() - budget)
             if own is None or price > 2 * self._cheapest(np.inf)[0] + 1e-30:
@@ -172,20 +208,25 @@ def narrow(
     costs: Costs,
     budget: float,
     progress: Callable[[float], None],
-) -> list[tuple[Stored, Array]]:
-    """Until the structures cost about `budget`. Gives each other weight's new order."""
-    options, side = [], next(iter(plans.values())).side
+) -> list[tuple[StoredWeight, Array]]:
+    """Narrows the plans until the structures cost about `budget`.
+
+    Returns the other weights that must be reordered with their units, each with its new order.
+    """
+    block_size = next(iter(plans.values())).block_size
+    options = []
     for each in structures:
-        if each.consumers[0] in heads:
-            options.append(_smaller_heads(each, heads[each.consumers[0]], plans, statistics, side))
+        if own_heads := heads.get(each.consumers[0]):
+            options.append(_smaller_heads(each, own_heads, plans, statistics, block_size))
         else:
-            options.append(_fewer_units(each, plans, statistics, side))
+            options.append(_fewer_units(each, plans, statistics, block_size))
         progress(len(options) / len(structures))
-    _Choice(options, costs).come_near(budget)
+    _Choice(options, costs).shrink_to(budget)
     for own in options:
         own.take(own.chosen)
-        for matrix in own.structure.producers if own.chosen == 0 else ():
-            plans[matrix].live[1][:] = False
+        if own.chosen == 0:
+            for matrix in own.structure.producers:
+                plans[matrix].live[1][:] = False
     _follow_dead_heads(network, plans, [s for s in structures if s.is_heads], batch)
     return [
         (stored, plans[each.consumers[0]].orders[0])
@@ -197,17 +238,21 @@ def narrow(
 def _follow_dead_heads(
     network: Network, plans: dict[Matrix, Plan], structures: list[Structure], batch: Arrays
 ) -> None:
-    """No gradient reaches their queries, keys and values, however those are grouped or rotated."""
+    """Marks as dead the queries, keys and values of the heads that were removed.
+
+    They are found as those that no gradient reaches any more, which works however the model groups
+    or rotates them.
+    """
     if not structures:
         return
     kernels = kernels_of(network)
     before = network.gradients(batch, kernels, 0)[1]
     for (consumer,) in (each.consumers for each in structures):
         live = plans[consumer].live[0]
-        # Without its attention, a layer might hide from the gradient what another one makes.
-        kernels[network.matrices.index(consumer)] *= tf.cast(
-            live[:, None] | ~live.any(), tf.float32
-        )
+        # An attention that goes entirely is left on here. Without it, the gradient might not
+        # reach what another layer makes.
+        if live.any():
+            kernels[network.matrices.index(consumer)] *= tf.cast(live[:, None], tf.float32)
     after = network.gradients(batch, kernels, 0)[1]
     producers = {matrix for each in structures for matrix in each.producers}
     for matrix, old, new in zip(network.matrix_of.values(), before, after, strict=True):

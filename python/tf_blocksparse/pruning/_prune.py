@@ -1,4 +1,4 @@
-"""`prune`."""
+"""`prune`, and the order of its steps."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ from tf_blocksparse.pruning._structures import Structure, find_structures
 from tf_blocksparse.pruning._subjects import FunctionSubject, KerasSubject, Subject
 
 _BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
-# Blocks harm more than narrowing for the time that they save. So to spare the layers in no
-# structure, the others may be narrowed to this share of what an even cut would leave them.
+# For the time that it saves, removing blocks harms more than narrowing does. So the structures
+# give up more than their share, which spares the layers that can only lose blocks. They keep at
+# least this much of what an even cut would leave them.
 _NARROWEST = 0.75
 
 
@@ -57,7 +58,7 @@ def prune(
         density: the share to keep of all the weights that may be pruned, in (0, 1].
         speedup: in the place of `density`, how many times faster `optimize` of the result is to be
             than `optimize` of `model`, on a batch of `data`.
-        block_size: the side of a block.
+        block_size: the block_size of a block.
         layer_filter: says whether a kernel may be pruned. It takes a Keras 3 model's layer, or else
             an object with the weight's `name`. By default all may but the last.
         report: takes lines of progress, and then a summary with the measured speed-up and with how
@@ -90,6 +91,7 @@ def prune_subject(
     layer_filter: Callable[[Any], bool] | None,
     report: Callable[[str], Any] | None,
 ) -> Any:
+    """`prune`, once its arguments are checked. The command calls this too."""
     examples = Examples(subject)
     network = Network(subject, examples, block_size, layer_filter, narrows_any=speedup is not None)
     if not network.matrices:
@@ -97,8 +99,9 @@ def prune_subject(
         raise ValueError(f"prune: {subject.title} has no layer that it can prune{reasons}")
     original, usual = _optimized(subject, subject.model, examples), examples.usual_batch()
     structures = find_structures(network, block_size)
-    costs, share = Costs.in_weights(network.matrices), density or 1.0
-    if speedup is not None:
+    if speedup is None:
+        costs, share = Costs.in_weights(network.matrices), density or 1.0
+    else:
         costs, share = Costs.in_time(network.matrices, original._trace(*usual), usual), 1 / speedup
         _check_speedup(speedup, costs, structures, block_size)
     size = subject.fixed_batch or _batch_size(network, examples.fitted_alone())
@@ -107,16 +110,24 @@ def prune_subject(
         plans = job.run(structures, costs, share, subject.title)
     pruned = subject.pruned(network.weights.by_source)
     if report:
-        unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
-        # Depthwise filters are no matrix, but lose their channels with their neighbours'.
-        narrowed = {each.weight.name for s in structures for each in s.companions or ()}
-        left = {name: reason for name, reason in network.left.items() if name not in narrowed}
-        lines = _account.summary(subject.title, list(plans.values()), left | unreached)
+        left = _left_as_they_were(network, structures, plans)
+        lines = _account.summary(subject.title, list(plans.values()), left)
         fast = _optimized(subject, pruned, examples)
         lines.append(_speed(original, fast, usual, speedup))
         held_out = examples.batches(examples.held_out, size)
         report("\n".join(lines + _account.fidelity(subject.model, pruned, examples, held_out)))
     return pruned
+
+
+def _left_as_they_were(
+    network: Network, structures: list[Structure], plans: dict[Matrix, Plan]
+) -> dict[str, str]:
+    """By name, why each weight was not pruned."""
+    unreached = {m.name: "no gradient reaches it" for m in network.matrices if m not in plans}
+    # Depthwise filters are no matrix, but they lose their channels when their neighbours do.
+    narrowed = {each.weight.name for s in structures for each in s.companions or ()}
+    left = {name: reason for name, reason in network.left.items() if name not in narrowed}
+    return left | unreached
 
 
 @dataclasses.dataclass
@@ -129,7 +140,7 @@ class _Job:
     def run(
         self, structures: list[Structure], costs: Costs, share: float, title: str
     ) -> dict[Matrix, Plan]:
-        """Changes the network's weights so that they cost that share."""
+        """Changes the network's weights so that they cost that share of what they did."""
         network, batches, phase = self.network, self.batches, self.progress.phase
         heads = find_heads(network, self.block_size)
         producers = {matrix for each in heads.values() for matrix in each.producers}
@@ -140,10 +151,10 @@ class _Job:
         if share == 1:
             return plans
         structures = [s for s in structures if all(matrix in plans for matrix in s.matrices)]
-        narrowed, budget = _budgets(costs, share, list(plans), structures)
-        ranking = phase("choosing units", 0.2)
-        moves = narrow(
-            network, structures, heads, plans, statistics, batches[-1], costs, narrowed, ranking
+        of_structures, budget = _budgets(costs, share, list(plans), structures)
+        tell = phase("choosing units", 0.2)
+        new_orders = narrow(
+            network, structures, heads, plans, statistics, batches[-1], costs, of_structures, tell
         )
         choose_blocks(plans, statistics, costs, budget, phase("choosing blocks", 0.1))
         fits = refit(network, plans, statistics, batches, phase("refitting", 0.35))
@@ -152,7 +163,7 @@ class _Job:
             matrix.kernel.write(weights.reshape(matrix.shape)[..., inputs, :][..., outputs])
             if matrix.bias:
                 matrix.bias.write(matrix.bias.read().ravel() + shift * matrix.bias_scale)
-        for stored, order in moves:
+        for stored, order in new_orders:
             stored.write(stored.read().reshape(-1, len(order))[:, order])
         return plans
 
@@ -160,27 +171,36 @@ class _Job:
 def _budgets(
     costs: Costs, share: float, matrices: list[Matrix], structures: list[Structure]
 ) -> tuple[float, float]:
-    """What the structures may cost after narrowing, and all these matrices in the end."""
+    """Two budgets: for the structures after narrowing, and for all these matrices in the end."""
     whole = costs.whole(matrices)
     structured = costs.whole({matrix: None for each in structures for matrix in each.matrices})
-    if not costs.fixed:  # of weights, where `density` is of these matrices alone
+    if not costs.fixed:  # The costs are weights, and `density` is a share of these matrices alone.
         return share * structured, share * whole
     budget = share * costs.total - (costs.total - whole)
     even = budget / whole * structured
     return max(budget - (whole - structured), _NARROWEST * even), budget
 
 
-def _check_speedup(speedup: float, costs: Costs, structures: list[Structure], side: int) -> None:
-    """The least is one block of each matrix, and as many units in each structure."""
+def _check_speedup(
+    speedup: float, costs: Costs, structures: list[Structure], block_size: int
+) -> None:
+    """Refuses a speed-up that even the smallest model would not reach.
+
+    That model keeps one block of each matrix, and one block's width of units in each structure.
+    """
     narrowed = {(m, 0) for each in structures for m in each.consumers}
     narrowed |= {(m, 1) for each in structures for m in each.producers}
     least = costs.fixed
     for matrix, cost in costs.matrices.items():
         inputs, outputs = (
-            min(size, side) if (matrix, axis) in narrowed else size
+            min(size, block_size) if (matrix, axis) in narrowed else size
             for axis, size in enumerate(matrix.shape[-2:])
         )
-        kept = (min(inputs, side), min(outputs, side)) if matrix.takes_blocks else (inputs, outputs)
+        kept = (
+            (min(inputs, block_size), min(outputs, block_size))
+            if matrix.takes_blocks
+            else (inputs, outputs)
+        )
         weights = math.prod(matrix.shape[:-2]) * math.prod(kept)
         least += cost.per_weight * weights + cost.per_input * inputs + cost.per_output * outputs
     if speedup > (most := math.floor(100 * costs.total / least) / 100):
@@ -198,6 +218,7 @@ def _optimized(subject: Subject, model: Any, examples: Examples) -> Optimized:
 
 
 def _speed(original: Optimized, fast: Optimized, batch: Any, asked: float | None) -> str:
+    """The report's line on the measured speed-up."""
     runs = [functools.partial(each, *batch) for each in (original, fast)]
     for run in runs:
         run()
@@ -236,6 +257,8 @@ def check_amount(density: Any, speedup: Any) -> None:
 
 
 def _batch_size(network: Network, singles: list[Arrays]) -> int:
+    """As many examples as `_BATCH_ELEMENTS` allows, judging by the largest, and at most 64."""
+
     def size(example: Arrays) -> tuple[int, int]:
         """Of equal shapes, the one with the least padding computes the most rows."""
         return sum(x.size for x in example), sum(map(np.count_nonzero, example))

@@ -1,4 +1,8 @@
-"""How much each matrix's inputs vary, and how much the model's outputs mind its errors."""
+"""Measures how each matrix's inputs vary, and how sensitive the model's outputs are to its errors.
+
+The first is the inputs' Gram matrix. The second comes from sending a random gradient back from the
+outputs, which needs no labels.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, as_rows, inputs_as_rows
 
 _MOST_ROWS = 1 << 15  # that a matrix is fitted on
-_LEAST_WEIGHT = 0.1  # of a row, over the mean
+_LEAST_WEIGHT = 0.1  # of a row in the fit, relative to the mean weight
 _SHRINKAGE = 0.2  # of the gradients' correlations, which a few hundred examples overstate
 
 
@@ -29,6 +33,7 @@ class Statistics:
     samples: list[tuple[Array, Array]]  # for each batch, the rows that count and their weights
 
     def covariance(self) -> Array:
+        """The covariance of the outputs' gradients."""
         spread = np.sqrt(self.importance)
         return np.asarray(self.correlation * spread * spread[:, None])
 
@@ -37,7 +42,7 @@ class Statistics:
         self.correlation = _correlation(covariance)
 
     def weigh(self, weights: Array) -> Array:
-        """So that plain squared errors in their results estimate those of the model's outputs."""
+        """Scales weights so that a plain squared error in their results estimates the model's."""
         weights = weights * np.sqrt(self.importance)
         if self.correlation is None:
             return weights
@@ -51,17 +56,21 @@ def _correlation(covariance: Array) -> Array:
 
 
 class _Sums:
+    """Collects one matrix's statistics, a batch at a time."""
+
     def __init__(self, matrix: Matrix, most_rows: int, makes_heads: bool) -> None:
         self._correlates = makes_heads or matrix.shape[-1] ** 2 <= matrix.size
         self._matrix, self._most_rows, self._rng = matrix, most_rows, np.random.default_rng(0)
-        self.inputs, self._gradients = Moments(matrix.bias is not None), Moments(False)
+        self.inputs = Moments(is_centred=matrix.bias is not None)
+        self._gradients = Moments(is_centred=False)
         self._importance = np.zeros(matrix.shape[-1])
         self._samples: list[tuple[Array, Array]] = []
 
     def add(self, node: Node, x: tf.Tensor, gradient: Array) -> None:
         squares = np.square(gradient)
         self._importance += squares.sum(0)
-        rows = np.flatnonzero(norms := np.sqrt(squares.sum(1)))  # no gradient reaches padding
+        norms = np.sqrt(squares.sum(1))
+        rows = np.flatnonzero(norms)  # No gradient reaches padding, so that is left out.
         if len(rows) > self._most_rows:
             rows = np.sort(self._rng.choice(rows, self._most_rows, replace=False))
         weights, inputs = norms[rows], inputs_as_rows(self._matrix, node, x, rows)
@@ -75,7 +84,10 @@ class _Sums:
         self._samples.append((rows, weights))
 
     def finish(self) -> Statistics:
-        correlation = _correlation(self._gradients.finish()[1][0]) if self._correlates else None
+        correlation = None
+        if self._correlates:
+            _, (covariance,) = self._gradients.finish()
+            correlation = _correlation(covariance)
         (mean,), (gram,) = self.inputs.finish()
         return Statistics(gram, mean, self._importance, correlation, self._samples)
 
@@ -85,7 +97,10 @@ def kernels_of(network: Network) -> list[tf.Tensor]:
 
 
 def _evened(gradients: list[Array], row_examples: list[Any], count: int) -> Iterator[Array]:
-    """Each example's, over the root of their norm, or those near a decision would outweigh all."""
+    """Divides each example's gradients by the square root of their norm.
+
+    Otherwise the few examples that are near a decision would outweigh all the others.
+    """
     owners = [_owners(len(g), own, count) for g, own in zip(gradients, row_examples, strict=True)]
     squares = np.full(count, 1e-30)
     for g, own in zip(gradients, owners, strict=True):
@@ -107,16 +122,18 @@ def _owners(rows: int, examples: Any, count: int) -> Array | None:
 def gather(
     network: Network, batches: list[Arrays], heads: set[Matrix], progress: Callable[[float], None]
 ) -> dict[Matrix, Statistics]:
-    """For each matrix that a gradient reaches. `heads` are those that make heads."""
+    """The statistics of each matrix that a gradient reaches.
+
+    `heads` are the matrices that make queries, keys or values, which need their gradients'
+    correlations.
+    """
     most_rows = max(1, _MOST_ROWS // len(batches))
     sums = {matrix: _Sums(matrix, most_rows, matrix in heads) for matrix in network.matrices}
     kernels = kernels_of(network)
     for index, batch in enumerate(batches):
         xs, tensors, row_examples = network.gradients(batch, kernels, index)
         gradients = _evened([as_rows(each) for each in tensors], row_examples, len(batch[0]))
-        for (node, matrix), x, gradient in zip(
-            network.matrix_of.items(), xs, gradients, strict=True
-        ):
-            sums[matrix].add(node, x, gradient)
+        for node, x, gradient in zip(network.matrix_of, xs, gradients, strict=True):
+            sums[network.matrix_of[node]].add(node, x, gradient)
         progress((index + 1) / len(batches))
     return {matrix: each.finish() for matrix, each in sums.items() if each.inputs.total}

@@ -1,4 +1,8 @@
-"""What `prune` needs to know of a Keras model, and of any other kind of model."""
+"""What `prune` needs to know of a Keras model, and of any other kind of model.
+
+Both kinds of subject have the same members: the data in `batches`, a way to `call` the model, its
+`weights`, and `pruned`, which makes the result from the changed weights.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +30,13 @@ from tf_blocksparse.pruning._weights import Weight
 BATCH = 32  # examples, where the data does not come in batches
 
 
+def check_dense(tensors: list[Any]) -> None:
+    if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in tensors):
+        raise TypeError("prune: `data` is ragged or sparse; pad it to dense tensors")
+
+
 class KerasSubject:
-    """The result is a copy of the model."""
+    """A Keras 3 model. The result is a copy of it."""
 
     def __init__(self, model: keras.Model, data: Any) -> None:
         if not model.built:
@@ -40,20 +49,22 @@ class KerasSubject:
         return list(tf.nest.flatten(model.predict_step((batch,))))
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
-        """By `Constant.variable`."""
+        """The model's weights, by `Constant.variable`."""
         snapshots.take_weights_of(self.model)
         found = {}
         for layer, path in reversed(walk(self.model).items()):
             for variable in _internals.own_weights(layer):
                 if constant := snapshots.taken(id(variable.handle)):
-                    name = path + (
-                        "" if variable.name.startswith("kernel") else f"/{variable.name}"
-                    )
+                    is_kernel = variable.name.startswith("kernel")
+                    name = path if is_kernel else f"{path}/{variable.name}"
                     found[constant.variable] = Weight(name, constant, layer)
         return found
 
     def unseen_widths(self, seen: set[Hashable]) -> set[int]:
-        """The sizes of the layers that inference never calls. Another method may, or training."""
+        """The sizes in the weights of the layers that inference never calls.
+
+        Another method may call those layers, or training may.
+        """
         widths = set()
         for weights in map(_internals.own_weights, walk(self.model)):
             if not any(id(weight.handle) in seen for weight in weights):
@@ -76,13 +87,17 @@ class KerasSubject:
 
 
 class FunctionSubject:
-    """The result is a function. Weights are known by their values, since some may be constants."""
+    """Any other model. The result is a function.
+
+    Its weights are known by their values, since some of them may be constants.
+    """
 
     def __init__(self, model: Any, data: Any) -> None:
         self.model, self.title = model, title_of(model)
         declared = Declared.of(model)
         calls = [Call.of(declared, *each) for each in _trial.arguments_of(model, data, "prune")]
         self._call = calls[0].without_values()
+        # A batch is a dict. The numbers keep the inputs in order, and the paths show any mask.
         self._names = [
             f"{index:04} {'/'.join(map(str, path))}"
             for index, path in enumerate(self._paths(calls[0]))
@@ -91,18 +106,17 @@ class FunctionSubject:
         sizes = map(_batch_of, specs)
         self.fixed_batch = max(filter(None, sizes), default=None)
         self.batches = [part for call in calls for part in self._in_batches(call)]
-        self._new = NewWeights()
+        self._new = NewWeights(seen=frozenset())
 
     @staticmethod
     def _paths(call: Call) -> list[Any]:
-        """Of its tensors, in their order."""
+        """The path of each of the call's tensors, in their order."""
         paths = {id(leaf): path for path, leaf in leaves_by_path(call.structure)}
         return [paths.get(id(x), ()) for x in call.inputs]
 
     def _in_batches(self, call: Call) -> list[dict[str, Any]]:
         values = [x.value for x in call.inputs]
-        if any(isinstance(x, tf.RaggedTensor | tf.SparseTensor) for x in values):
-            raise TypeError("prune: `data` is ragged or sparse; pad it to dense tensors")
+        check_dense(values)
         counts = {x.shape[0] if x.shape.rank else None for x in values}
         if len(values) != len(self._names) or len(counts) != 1 or None in counts:
             shapes = [tuple(x.shape) for x in values]
@@ -121,11 +135,11 @@ class FunctionSubject:
         return [y for _, y in leaves_by_path(model(*args, **kwargs)) if tf.is_tensor(y)]
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
-        """Makes the graph's weights known by their values."""
-        self._new = NewWeights.for_graph(graph)
+        """The graph's weights, which this makes known by their values."""
+        constants, self._new = weights_in(graph)
         return {
             constant.variable: Weight(constant.name.removesuffix("/kernel"), constant)
-            for constant in weights_in(graph)
+            for constant in constants
         }
 
     def unseen_widths(self, seen: set[Hashable]) -> set[int]:

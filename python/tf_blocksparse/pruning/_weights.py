@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir import stock_ops
-from tf_blocksparse.graph.ir.constants import Constant, View
+from tf_blocksparse.graph.ir.constants import Constant, Rearrangement
 from tf_blocksparse.graph.ir.graph import Graph, Node
 from tf_blocksparse.pruning._least_squares import Array
 
@@ -40,11 +40,14 @@ class Weight:
 
 
 @dataclasses.dataclass
-class Stored:
-    """A weight as the graph sees it."""
+class StoredWeight:
+    """A weight in the shape in which the graph uses it, after any reshapes and transposes.
+
+    `write` puts each element back where the model stores it.
+    """
 
     weight: Weight
-    views: list[View]
+    views: list[Rearrangement]
 
     def _viewed(self, array: Array) -> Array:
         return functools.reduce(lambda array, view: view(array), self.views, array)
@@ -61,7 +64,7 @@ class Stored:
 
 
 class Weights:
-    """Those of a model, by `Constant.variable`, and the nodes that read each."""
+    """A model's weights, by `Constant.variable`, and the nodes that read each."""
 
     def __init__(self, weights: dict[Hashable, Weight], graph: Graph) -> None:
         self.by_source = weights
@@ -70,9 +73,9 @@ class Weights:
             for part in (part for constant in node.constants() for part in constant.parts()):
                 self.readers[part.variable].add(node)
 
-    def stored(self, constant: Constant, readers: Iterable[Node]) -> Stored | str:
-        """The weight that it is a view of, if only those nodes read it. Or else why not."""
-        views: list[View] = []
+    def stored(self, constant: Constant, readers: Iterable[Node]) -> StoredWeight | str:
+        """The weight that the constant is a view of, if only those nodes read it, or why not."""
+        views: list[Rearrangement] = []
         while constant.view:
             views.insert(0, constant.view)
             constant = constant.operands[0]
@@ -80,12 +83,16 @@ class Weights:
             return "its kernel is computed, as a quantised, sparse or LoRA layer's is"
         if self.readers[constant.variable] - set(readers):
             return "its kernel has another use, as a tied embedding has"
-        return Stored(self.by_source[constant.variable], views)
+        return StoredWeight(self.by_source[constant.variable], views)
 
     def by_feature(
         self, constant: Constant, count: int, readers: list[Node]
-    ) -> list[Stored] | None:
-        """The weights whose elements each make the same element of it, if nothing else does."""
+    ) -> list[StoredWeight] | None:
+        """The weights to reorder so that this vector of `count` features is reordered.
+
+        That works if the vector is computed from them element by element. Otherwise the result is
+        None.
+        """
         found = []
         for part in constant.parts():
             if part.size == 1:
@@ -101,8 +108,8 @@ class Weights:
                 return None
         return found
 
-    def term_of(self, constant: Constant, reader: Node) -> Stored | None:
-        """A weight that is added to make it, as a batch norm's offset is."""
+    def term_of(self, constant: Constant, reader: Node) -> StoredWeight | None:
+        """A weight that is added to make the constant, as a batch norm's offset is."""
         if not isinstance(stored := self.stored(constant, [reader]), str):
             return stored
         if constant.view or constant.op == "Sub":

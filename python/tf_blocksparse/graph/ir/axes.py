@@ -1,6 +1,8 @@
 """Axis rules: where the units along an axis of a node's output lie in its inputs.
 
-Narrowing and `prune` follow units through a graph with these.
+A unit is a hidden feature, a channel or a head: something that can be removed whole. To remove one,
+narrowing and `prune` follow it from the layer that reads it back to the layer that makes it, one
+node at a time. `places_in_inputs` takes one such step.
 """
 
 from __future__ import annotations
@@ -19,27 +21,35 @@ _HEADS, _FEATURES = 2, 3  # axes of attention's queries, keys, values and result
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """`count` units along an axis, each a run of `run` elements. They repeat to fill the axis."""
+    """Where a value has its units.
+
+    There are `count` units along `axis`, each of `width` neighbouring elements, and that pattern
+    repeats to fill the axis. On an axis of 12 heads with 64 features each, the heads have
+    `count=12, width=64`, and the features that all heads have in common `count=64, width=1`.
+    """
 
     axis: int
     count: int
-    run: int = 1
+    width: int = 1
 
     def at(self, axis: int) -> Place:
-        return Place(axis, self.count, self.run)
+        """The same units on another axis."""
+        return Place(axis, self.count, self.width)
 
     def unit_of_each(self, size: int) -> Array:
-        return np.arange(size) // self.run % self.count
+        """The unit that each element belongs to, along an axis of that size."""
+        return np.arange(size) // self.width % self.count
 
     def indices(self, units: Array, size: int) -> Array:
-        """Of the elements of these units, along an axis of that size."""
+        """The indices of the elements of these units, along an axis of that size."""
         return np.flatnonzero(np.isin(self.unit_of_each(size), units))
 
 
 def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
-    """For each input where it has the units, or None if all units share that input.
+    """For each input of the node, where it has the units that the output has at `place`.
 
-    A unit of the output depends on no other unit of the inputs. Where that cannot be proved, the
+    An entry is None if all units share that input, as they share a scalar. The list is a proof that
+    each unit of the output depends on no other unit of the inputs. Where that cannot be proved, the
     result is None.
     """
     has_one_result = node.op in stock_ops.BATCH_NORMS or len(node.outputs) == 1
@@ -50,10 +60,7 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     if isinstance(node.operation, Attention):
         return _through_attention(node, place)
     if isinstance(node.operation, Linear):
-        rows = range(1) if node.operation.window else range(y.rank - 1)
-        keeps_channels = node.operation.is_depthwise and x.axes[-1] == y.axes[-1]
-        is_apart = place.axis in rows or (place.axis == y.rank - 1 and keeps_channels)
-        return [place] if is_apart and not others else None
+        return _through_linear(node, node.operation, place)
     if isinstance(node.operation, Pool):
         return [place] if place.axis in (0, y.rank - 1) else None
     if isinstance(node.operation, Norm):
@@ -80,32 +87,45 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     return None
 
 
+def _through_linear(node: Node, linear: Linear, place: Place) -> list[Place | None] | None:
+    """A product mixes only the last axis. A convolution also mixes the positions."""
+    x, y = node.inputs[0], node.outputs[0]
+    if len(node.inputs) > 1:
+        return None
+    unmixed_axes = [0] if linear.window else list(range(y.rank - 1))
+    if linear.is_depthwise and x.axes[-1] == y.axes[-1]:
+        unmixed_axes.append(y.rank - 1)
+    return [place] if place.axis in unmixed_axes else None
+
+
 def _through_channels(node: Node, place: Place) -> list[Place | None] | None:
-    """Of a pooling or a batch norm."""
+    """The rule for a stock pooling or batch norm, which treats each channel by itself."""
     if place.axis != node.outputs[0].rank - 1 or node.attribute("data_format")[-1] != "C":
         return None
     if node.op in stock_ops.POOLS:
-        return (
-            [place] if node.attribute("ksize")[-1] == node.attribute("strides")[-1] == 1 else None
-        )
-    is_fixed = not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
-    return [place, *[place.at(0)] * 4] if is_fixed else None
+        keeps_channels = node.attribute("ksize")[-1] == node.attribute("strides")[-1] == 1
+        return [place] if keeps_channels else None
+    if not stock_ops.is_inference_batch_norm(node):
+        return None
+    of_vector = place.at(0)  # for the scale, the offset, the mean and the variance
+    return [place, of_vector, of_vector, of_vector, of_vector]
 
 
 def _broadcast(x: Value, from_end: Place) -> Place | None:
+    """Where `x` has the units, unless it is broadcast along them. The given axis is negative."""
     axis = x.rank + from_end.axis
     return None if axis < 0 or x.axes[axis] == 1 else from_end.at(axis)
 
 
 def _across_reshape(value: Value, other: Value, place: Place) -> Place | None:
-    """Where a reshape of the value has its units, if they lie along one axis there."""
-    stride = sizes.product([place.run, *value.axes[place.axis + 1 :]])
+    """Where `other`, a reshape of `value`, has the units, if they lie along one axis there."""
+    stride = sizes.product([place.width, *value.axes[place.axis + 1 :]])
     for axis, size in enumerate(other.axes):
-        run = sizes.divide(stride, sizes.product(other.axes[axis + 1 :]))
-        if not (isinstance(run, int) and isinstance(size, int) and run and size):
+        width = sizes.divide(stride, sizes.product(other.axes[axis + 1 :]))
+        if not (isinstance(width, int) and isinstance(size, int) and width and size):
             continue
-        if size % (run * place.count) == 0:
-            return Place(axis, place.count, run)
+        if size % (width * place.count) == 0:
+            return Place(axis, place.count, width)
     return None
 
 
@@ -115,11 +135,12 @@ def _through_attention(node: Node, place: Place) -> list[Place | None] | None:
         return [None, None, place, *[None] * len(terms)]
     if place.axis != _HEADS:
         return None
-    # Query heads that share a key head go only together.
+    # Query heads that share a key head can only be removed together.
     group = sizes.divide(query.axes[_HEADS], key.axes[_HEADS])
-    run = sizes.divide(place.run, group or 0)
-    if key.axes[_HEADS] != 1 and not isinstance(run, int):
+    width = sizes.divide(place.width, group or 0)
+    if key.axes[_HEADS] != 1 and not isinstance(width, int):
         return None
-    of_keys = Place(_HEADS, place.count, run) if isinstance(run, int) else None
+    of_keys = Place(_HEADS, place.count, width) if isinstance(width, int) else None
+    # A mask or a bias has the heads on its second axis, unless all heads share it.
     of_terms = [None if term.rank != 4 or term.axes[1] == 1 else place.at(1) for term in terms]
     return [place, of_keys, of_keys, *of_terms]

@@ -1,4 +1,8 @@
-"""Makes nodes. Each function does nothing where it can prove that nothing is needed."""
+"""Makes nodes for the rules.
+
+The functions for reshapes, transposes, broadcasts and casts add no node where they can prove that
+none is needed, so a rule can call them without checking first.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +25,20 @@ def constant(values: Any, dtype: tf.DType = tf.int32) -> Value:
 
 
 def stock_node(graph: Graph, op: str, inputs: Sequence[Value], **options: Any) -> Node:
-    """One of TensorFlow's ops, with no outputs yet. Its inputs imply its type attributes."""
+    """One of TensorFlow's ops, with no outputs yet.
+
+    `options` are its attributes. Those that give a type or a list's length follow from the inputs.
+    """
     definition = _internals.op_definition(op)
-    listed = len(inputs) - len(definition.input_arg) + 1
-    first = 0
+    # One argument may be a list of tensors, as in `ConcatV2`. Each other one is a single input.
+    list_length = len(inputs) - len(definition.input_arg) + 1
+    index = 0
     for argument in definition.input_arg:
         if argument.type_attr:
-            options[argument.type_attr] = inputs[first].dtype
+            options[argument.type_attr] = inputs[index].dtype
         if argument.number_attr:
-            options[argument.number_attr] = listed
-        first += listed if argument.number_attr else 1
+            options[argument.number_attr] = list_length
+        index += list_length if argument.number_attr else 1
     attributes = {each.name: each.default_value for each in definition.attr}
     attributes |= {name: _attribute(value) for name, value in options.items()}
     return Node(op, list(inputs), graph, attributes=attributes)
@@ -41,33 +49,40 @@ def _attribute(value: Any) -> Any:
         return tf.compat.v1.AttrValue(type=value.as_datatype_enum)
     if isinstance(value, str):
         return tf.compat.v1.AttrValue(s=value.encode())
-    return tf.compat.v1.AttrValue(**{"b" if isinstance(value, bool) else "i": value})
+    if isinstance(value, bool):
+        return tf.compat.v1.AttrValue(b=value)
+    return tf.compat.v1.AttrValue(i=value)
 
 
 def stock(graph: Graph, op: str, inputs: Sequence[Value], shape: Any, **options: Any) -> Value:
-    """The output of an op that has one, of its first input's dtype."""
+    """Makes a stock op with one output, which has its first input's dtype, and returns that."""
     return stock_node(graph, op, inputs, **options).add_output(inputs[0].dtype, shape)
 
 
 def typed(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str = "") -> Node:
+    """A node for one of our typed operations, with no outputs yet."""
     return Node(type(operation).__name__, list(inputs), graph, name, operation=operation)
 
 
 def indexing(
     graph: Graph, function: Callable[..., Any], inputs: Sequence[Value], dtype: tf.DType, shape: Any
 ) -> Value:
+    """The result of `function`, which gets the inputs' tensors when the graph is written."""
     return typed(graph, Indexing(function), inputs).add_output(dtype, shape)
 
 
 def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1) -> Value:
-    """Sizes as a tensor. It is made once, outside every loop that it does not depend on."""
+    """These sizes as an integer tensor: a vector, or with `rank=0` a scalar.
+
+    It is made only once, and outside every loop that it does not depend on.
+    """
     shape = (len(elements),) * rank
     origins = tuple(dict.fromkeys(each for size in elements for each in sizes.origins(size)))
     if not origins:
         return constant(np.reshape(np.array(elements, np.int64), shape), dtype)
     inputs = [origin.value.current() for origin in origins]
-    homes = [origin.value.graph for origin in origins if origin.value.graph]
-    graph = max(homes, key=lambda each: each.depth)
+    graphs = [origin.value.graph for origin in origins if origin.value.graph]
+    graph = max(graphs, key=lambda each: each.depth)
     key = tuple(elements), dtype, rank
     if key not in graph.size_values:
         value = typed(graph, Sizes(tuple(elements), origins), inputs).add_output(dtype, shape)
@@ -76,8 +91,8 @@ def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1
     return graph.size_values[key].current()
 
 
-def reshape_argument(x: Value, shape: Shape) -> Value:
-    """With -1 for a lone unknown size, which then takes no ops to compute."""
+def _reshape_argument(x: Value, shape: Shape) -> Value:
+    """The shape input of a `Reshape`. A lone unknown size is -1, which needs no ops."""
     unknown = [size for size in shape if not isinstance(size, int)]
     fits = x.shape is not None and sizes.product(x.shape) == sizes.product(shape)
     if len(unknown) == 1 and fits and 0 not in shape:
@@ -93,11 +108,11 @@ def reshape(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
         return x
     if x.constant and all(isinstance(size, int) for size in shape):
         return Value.of(x.constant.reshaped(sizes.static(shape)))  # type: ignore[arg-type]
-    return stock(graph, "Reshape", [x, reshape_argument(x, shape)], shape)
+    return stock(graph, "Reshape", [x, _reshape_argument(x, shape)], shape)
 
 
 def permutation(node: Node | None) -> list[int] | None:
-    """Of a transpose whose order is constant and valid, without negative axes."""
+    """The order of a transpose's axes, none of them negative, if it is constant and valid."""
     if node is None or node.op != "Transpose" or (order := node.inputs[1].integers()) is None:
         return None
     order = [axis + len(order) if axis < 0 else axis for axis in order]
@@ -116,7 +131,7 @@ def transpose(graph: Graph, x: Value, order: Sequence[int]) -> Value:
 
 
 def broadcast_to(graph: Graph, x: Value, shape: Sequence[Size]) -> Value:
-    """It copies nothing where the shapes turn out to be equal."""
+    """Broadcasts `x`. When the graph runs, that copies nothing if the shapes are equal."""
     if x.shape == tuple(shape):
         return x
     return stock(graph, "BroadcastTo", [x, of_sizes(shape)], shape)

@@ -1,4 +1,8 @@
-"""Values that are the same in every call: weights, and expressions of them."""
+"""Values that are the same in every call: weights, and expressions of them.
+
+Rules transpose, slice, scale and join weights. Each such step makes a new `Constant` that only
+records how to compute it, so no array is copied until lowering packs the final one.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +19,32 @@ from numpy.typing import NDArray
 from tf_blocksparse import _internals
 
 Array = NDArray[Any]
-View = Callable[[Array], Array]
+Rearrangement = Callable[[Array], Array]  # moves elements without changing them
 SMALL = 1 << 12  # elements of a constant that is kept once computed, and may lie in a graph
 
 
 @dataclasses.dataclass(eq=False)
 class Constant:
-    """A large one is computed each time that it is read, so that no copy of a weight lingers."""
+    """A lazily computed array.
+
+    A small one is kept once it is computed. A large one is computed each time that it is read, so
+    that no copy of a weight stays in memory.
+    """
 
     key: Hashable  # equal keys prove equal values, in every trace
     dtype: tf.DType
     shape: tuple[int, ...]
     compute: Callable[[], Any]
-    op: str = ""  # what makes it of its operands
+    op: str = ""  # the name of what computes it from its operands
     operands: Sequence[Constant] = ()
-    view: View | None = None  # if each element is one of the first operand's
+    view: Rearrangement | None = None  # set if it only rearranges its first operand
     variable: Hashable = None  # the key of the variable that it is a snapshot of
     name: str = ""  # of the weight that it comes from, for reports
     _kept: Array | None = None
 
     @classmethod
     def of(cls, values: Any, dtype: tf.DType | None = None, name: str = "") -> Constant:
-        """Of numbers, not of strings."""
+        """A constant with these numbers, whose key is their hash. Strings are not supported."""
         array = np.asarray(values, dtype and dtype.as_numpy_dtype)
         digest = hashlib.sha256(array.tobytes()).digest()
         key = array.dtype.name, array.shape, digest
@@ -56,12 +64,12 @@ class Constant:
         return array
 
     def tensor(self) -> tf.Tensor:
-        """An eager one, which shares the memory of a snapshot."""
+        """Its value as an eager tensor. For a variable's snapshot, that copies nothing."""
         with _internals.eagerly():
             return tf.convert_to_tensor(self.compute() if self._kept is None else self._kept)
 
     def parts(self) -> Iterator[Constant]:
-        """Itself, and all that it is computed from."""
+        """Yields this constant, and all the constants that it is computed from."""
         yield self
         for operand in self.operands:
             yield from operand.parts()
@@ -75,7 +83,10 @@ class Constant:
         others: Sequence[Constant] = (),
         dtype: tf.DType | None = None,
     ) -> Constant:
-        """`compute` of its array and the others'. `op` and `options` must identify `compute`."""
+        """The constant that `compute` makes of this one's array and those of `others`.
+
+        `op` and `options` go into its key, so together they must identify `compute`.
+        """
         operands = [self, *others]
         return Constant(
             (op, options, *(operand.key for operand in operands)),
@@ -87,11 +98,14 @@ class Constant:
             name=self.name,
         )
 
-    def _viewed(self, op: str, options: Hashable, shape: Sequence[int], view: View) -> Constant:
+    def _viewed(
+        self, op: str, options: Hashable, shape: Sequence[int], view: Rearrangement
+    ) -> Constant:
         return dataclasses.replace(self.derive(op, options, shape, view), view=view)
 
     def reshaped(self, shape: Sequence[int]) -> Constant:
-        source, shape = self.operands[0] if self.op == "Reshape" else self, tuple(shape)
+        shape = tuple(shape)
+        source = self.operands[0] if self.op == "Reshape" else self
         if source.shape == shape:
             return source
         return source._viewed("Reshape", shape, shape, lambda array: array.reshape(shape))
@@ -108,6 +122,7 @@ class Constant:
         return source.reshaped(shape)
 
     def taken(self, indices: Array, axis: int) -> Constant:
+        """The slices at these indices of an axis, as `np.take` gives them."""
         shape = list(self.shape)
         shape[axis] = len(indices)
         options = axis, indices.tobytes()
@@ -122,12 +137,15 @@ class Constant:
 
 
 def as_array(values: Any) -> Array:
-    """Without a copy, which `numpy()` makes. Only that takes a bfloat16 scalar, though."""
+    """Converts without the copy that `numpy()` makes, except for a scalar.
+
+    Only `numpy()` can convert a bfloat16 scalar.
+    """
     is_scalar_tensor = tf.is_tensor(values) and not values.shape.rank
     return np.asarray(values.numpy() if is_scalar_tensor else values)
 
 
 def side_by_side(parts: Sequence[Constant]) -> Constant:
-    """Joined along the last axis."""
+    """The parts, joined along the last axis."""
     shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
     return parts[0].derive("Concat", -1, shape, lambda *each: np.concatenate(each, -1), parts[1:])

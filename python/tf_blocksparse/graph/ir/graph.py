@@ -1,4 +1,12 @@
-"""A graph that is cheap to search and to change. A loop or a branch reads outer values directly."""
+"""A graph that is cheap to search and to change.
+
+A `Node` reads and makes `Value`s, and each value knows its readers. A rule changes the graph by
+making new nodes and calling `Value.replace`. It deletes nothing: `Graph.refresh` later drops the
+nodes that the results no longer need.
+
+A loop or a branch is a node whose `bodies` are graphs of their own. These read the values of the
+enclosing graphs directly, and not through arguments.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +22,7 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.operations import Operation
 from tf_blocksparse.graph.ir.sizes import Shape, Size
 
-FLOATS = (tf.float32, tf.float16, tf.bfloat16)  # those of the native kernels
+FLOATS = (tf.float32, tf.float16, tf.bfloat16)  # the dtypes that our kernels take
 
 
 class Value:
@@ -31,8 +39,8 @@ class Value:
         self.dtype, self.graph, self.node, self.constant = dtype, graph, node, constant
         self.readers: list[Node] = []
         self.shape: Shape | None = None  # None if not even the rank is known
-        # Of a few integers that hold sizes, with None for one that is not known. An array of
-        # objects would hide its cycles from the garbage collector.
+        # The contents of a short integer tensor that holds sizes, with None for an unknown one.
+        # It is a tuple because an array of objects would hide cycles from the garbage collector.
         self.elements: tuple[Size | None, ...] | None = None
         self._replacement: Value | None = None
         self.set_shape(shape)
@@ -42,7 +50,7 @@ class Value:
         return cls(constant.dtype, constant.shape, constant=constant)
 
     def set_shape(self, shape: Iterable[Size | None] | None) -> None:
-        """Each None becomes a symbol of its own."""
+        """Sets the shape, with a new symbol for each size that is None."""
         if shape is not None:
             self.shape = tuple(
                 sizes.of_symbol(sizes.AxisOf(self, axis)) if size is None else size
@@ -51,31 +59,34 @@ class Value:
 
     @property
     def op(self) -> str:
+        """The `Node.op` of the node that makes it, or "" if no node does."""
         return self.node.op if self.node else ""
 
     @property
     def inputs(self) -> list[Value]:
+        """The inputs of the node that makes it."""
         return self.node.inputs if self.node else []
 
     @property
     def rank(self) -> int:
-        """-1 if it is unknown."""
+        """The number of axes, or -1 if that is unknown."""
         return -1 if self.shape is None else len(self.shape)
 
     @property
     def axes(self) -> Shape:
-        """The shape, where the rank is known."""
+        """The shape, for a caller who knows that the rank is known."""
         assert self.shape is not None
         return self.shape
 
     @property
     def size(self) -> int | None:
+        """The number of elements, if it is known."""
         size = None if self.shape is None else sizes.product(self.shape)
         return size if isinstance(size, int) else None
 
     @property
     def data_readers(self) -> list[Node]:
-        """Once for each input that it is. A node that reads only its shape does not count."""
+        """The nodes that read its elements and not only its shape, once for each such input."""
         return [node for node in self.readers if node.type != "Sizes"]
 
     @property
@@ -84,16 +95,17 @@ class Value:
         return readers[0] if len(readers) == 1 else None
 
     def scalar(self) -> float | None:
-        """If it is one constant real number."""
+        """Its value, if it is a single real constant."""
         if self.constant is None or self.size != 1 or self.dtype.is_complex:
             return None
         return float(self.constant.array().astype(np.float64).item())
 
     def integers(self) -> list[int] | None:
+        """Its elements as a flat list, if it is a constant."""
         return np.ravel(self.constant.array()).tolist() if self.constant else None
 
     def replace(self, new: Value) -> None:
-        """Its readers read `new` from now on. What nobody reads any more is never written."""
+        """Makes all its readers read `new` instead. A value without readers is never written."""
         if new is self:
             return
         for node in self.readers:
@@ -102,13 +114,13 @@ class Value:
         self.readers, self._replacement = [], new
 
     def current(self) -> Value:
-        """What stands in its place now. A symbol may outlive the value that it came from."""
+        """The value that has replaced it, or itself. A symbol may refer to a replaced value."""
         return self._replacement.current() if self._replacement else self
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One of TensorFlow's ops, or with `operation` one of ours."""
+    """One of TensorFlow's ops or, if it has an `operation`, one of our typed operations."""
 
     type: str
     inputs: list[Value]
@@ -117,14 +129,16 @@ class Node:
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # as `AttrValue`s
     operation: Operation | None = None
     bodies: list[Graph] = dataclasses.field(default_factory=list)
-    controls: list[Node] = dataclasses.field(default_factory=list)  # run before it
+    controls: list[Node] = dataclasses.field(default_factory=list)  # nodes that must run first
     outputs: list[Value] = dataclasses.field(default_factory=list)
     device: str = ""
     is_stateful: bool = False
     obstacle: str = ""  # why no rule may touch it
     keeps_name: bool = False  # since a signature or a collection may refer to it
-    source: tf.Operation | None = None  # if it refers to functions, which live with that op
-    emit: Callable[..., Any] | None = None  # what lowering chose: (constant reader, *inputs)
+    # The op that it was read from, if it calls functions, since that op's graph holds them.
+    source: tf.Operation | None = None
+    # Lowering sets this. `emit(read_constant, *input_tensors)` writes the node's TensorFlow ops.
+    emit: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         for value in self.inputs:
@@ -132,7 +146,7 @@ class Node:
 
     @property
     def op(self) -> str:
-        """What patterns see: nothing, for a node that must stay as it is."""
+        """The type that patterns see. It is "" for a node that must stay as it is."""
         return "" if self.obstacle or self.controls else self.type
 
     def add_output(self, dtype: tf.DType, shape: Iterable[Size | None] | None) -> Value:
@@ -140,7 +154,7 @@ class Node:
         return self.outputs[-1]
 
     def attribute(self, name: str) -> Any:
-        """A number, a flag, text, or a list of integers."""
+        """The attribute's value: a number, a flag, text, or a list of integers."""
         message = self.attributes[name]
         kind = message.WhichOneof("value")
         if kind == "list":
@@ -154,8 +168,12 @@ class Node:
         return [each for each in (*given, *held) if isinstance(each, Constant)]
 
     def other_input(self, value: Value) -> Value:
-        """Of a node with two."""
+        """Of its two inputs, the one that is not `value`."""
         return self.inputs[1] if self.inputs[0] is value else self.inputs[0]
+
+    def values_read(self) -> list[Value]:
+        """Its inputs, and then the outer values that its bodies read."""
+        return [*self.inputs, *(x for body in self.bodies for x in body.outer)]
 
     def copy(self, inputs: Sequence[Value], shapes: Sequence[Shape | None], **changes: Any) -> Node:
         """The same node on other inputs, with outputs of these shapes."""
@@ -168,13 +186,18 @@ class Node:
 
 
 class Graph:
+    """A function's body, or that of a loop or a branch inside its `parent`."""
+
     def __init__(self, parent: Graph | None = None) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.arguments: list[Value] = []
-        self.results = Node("Results", [], self)  # its controls run whether or not they are read
-        self.nodes: list[Node] = []  # as of `refresh`, each after its inputs, the results last
-        self.outer: list[Value] = []  # what it reads of the graphs round it, likewise
+        # Its inputs are the graph's results. Its controls are the effects, which always run.
+        self.results = Node("Results", [], self)
+        # These two are as of the last `refresh` or `sort`.
+        self.nodes: list[Node] = []  # each after its inputs, with `results` last
+        self.outer: list[Value] = []  # the values of enclosing graphs that it reads
+        # The tensors of sizes that `build.of_sizes` has made, for this graph and all inside it.
         self.size_values: dict[Any, Value] = parent.size_values if parent else {}
 
     def add_argument(self, dtype: tf.DType, shape: Iterable[Size | None] | None) -> Value:
@@ -185,14 +208,14 @@ class Graph:
         self.results = Node("Results", list(values), self, controls=list(effects))
 
     def walk(self) -> Iterator[Node]:
-        """Its nodes, and those of its loops and branches."""
+        """Yields its nodes, and those of its loops and branches."""
         for node in self.nodes:
             for body in node.bodies:
                 yield from body.walk()
             yield node
 
     def refresh(self) -> None:
-        """Drops the nodes that nothing needs, also from the lists of readers."""
+        """Drops the nodes that nothing needs, and rebuilds each value's list of readers."""
         self.sort()
         nodes = list(self.walk())
         arguments = [body.arguments for node in nodes for body in node.bodies]
@@ -209,6 +232,7 @@ class Graph:
         outer: dict[Value, None] = {}
         seen: set[Node] = set()
         back_edges: list[Node] = []
+        # A node is on the stack twice: first to push its inputs, and then as ready to be listed.
         stack = [(self.results, False)]
         while stack or back_edges:  # not by recursion, which a deep model would overflow
             node, is_ready = stack.pop() if stack else (back_edges.pop(), False)
@@ -220,11 +244,12 @@ class Graph:
                 node.inputs[:] = [value.current() for value in node.inputs]
                 for body in node.bodies:
                     body.sort()
-                for value in reversed(node.inputs + [v for b in node.bodies for v in b.outer]):
+                for value in reversed(node.values_read()):
                     if value.graph not in (self, None):
                         outer[value] = None
                     elif is_back_edge(value):
-                        back_edges += filter(None, [value.node])
+                        assert value.node
+                        back_edges.append(value.node)
                     elif value.node:
                         stack.append((value.node, False))
                 stack += [(control, False) for control in reversed(node.controls)]
@@ -242,6 +267,8 @@ def is_back_edge(value: Value) -> bool:
 
 
 def _lines(graph: Graph, numbers: dict[Value, int]) -> Iterator[str]:
+    """The graph as text. `numbers` gives each value the same name in all bodies."""
+
     def name(value: Value) -> str:
         if value.constant and value.constant.size <= 8:
             return str(value.constant.array().tolist())

@@ -12,28 +12,41 @@ from tf_blocksparse.graph.ir.graph import Value
 
 
 def integer_at(value: Value, index: tuple[int, ...]) -> tuple[int, Hashable]:
-    """As a number plus something unknown or None."""
+    """The element at `index`, as the sum of a number and an unknown part.
+
+    The unknown part is None if the number is all there is. Two elements with equal unknown parts
+    differ by just as much as their numbers do.
+    """
     if value.constant:
         return int(value.constant.array()[index]), None
+    if source := _moved_from(value, index):
+        return integer_at(*source)
+    if value.op in stock_ops.ADDITIONS and all(x.shape == value.shape for x in value.inputs):
+        (a, a_unknown), (b, b_unknown) = (integer_at(x, index) for x in value.inputs)
+        if a_unknown is None or b_unknown is None:
+            return a + b, a_unknown or b_unknown
+    return 0, (value, index)
+
+
+def _moved_from(value: Value, index: tuple[int, ...]) -> tuple[Value, tuple[int, ...]] | None:
+    """The input and the index from which a stack, a concatenation or a slice takes the element."""
     node = value.node
-    if node and node.op == "Pack" and node.attribute("axis") == 0:
-        return integer_at(node.inputs[index[0]], index[1:])
-    if node and node.op == "ConcatV2" and node.inputs[-1].integers() == [0]:
+    if node is None:
+        return None
+    if node.op == "Pack" and node.attribute("axis") == 0:
+        return node.inputs[index[0]], index[1:]
+    if node.op == "ConcatV2" and node.inputs[-1].integers() == [0]:
         first, *rest = index
         for part in node.inputs[:-1]:
-            if not isinstance(count := part.axes[0] if part.rank > 0 else None, int):
-                break
+            count = part.axes[0] if part.rank > 0 else None
+            if not isinstance(count, int):
+                return None
             if first < count:
-                return integer_at(part, (first, *rest))
+                return part, (first, *rest)
             first -= count
-    where = stock_ops.slice_index(node) if node and node.op == "StridedSlice" else None
-    if where and value.inputs[0].size and all(map(stock_ops.is_static, where)):
-        source: Any = value.inputs[0]
-        place = np.arange(source.size).reshape(source.axes)[tuple(where)][index]
-        return integer_at(source, tuple(map(int, np.unravel_index(place, source.axes))))
-    is_sum = node and node.op in stock_ops.ADDITIONS
-    if is_sum and all(x.shape == value.shape for x in value.inputs):
-        (a, one), (b, other) = (integer_at(x, index) for x in value.inputs)
-        if one is None or other is None:
-            return a + b, one or other
-    return 0, (value, index)
+    where = stock_ops.slice_index(node) if node.op == "StridedSlice" else None
+    if where and node.inputs[0].size and all(map(stock_ops.is_static, where)):
+        source: Any = node.inputs[0]
+        flat_index = np.arange(source.size).reshape(source.axes)[tuple(where)][index]
+        return source, tuple(map(int, np.unravel_index(flat_index, source.axes)))
+    return None

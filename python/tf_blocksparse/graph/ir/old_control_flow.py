@@ -1,6 +1,8 @@
-"""Finds the nodes inside TensorFlow 1's conditionals and loops.
+"""Finds the nodes inside TensorFlow 1's conditionals and loops, so that no rule touches them.
 
-There a tensor may be dead or belong to an iteration, which a rewrite would have to preserve.
+These have no bodies. They are made of `Switch`, `Merge`, `Enter` and `Exit` nodes in the graph
+itself. Between those, a tensor may be dead or belong to one iteration, which a rewrite would have
+to preserve.
 """
 
 from __future__ import annotations
@@ -13,12 +15,13 @@ OBSTACLE = "it is inside a TensorFlow 1 conditional or loop"
 _OPS = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond", "ControlTrigger")
 _FRAME, _UNKNOWN = "frame", "unknown"
 
-# From the outermost in: a loop's frame, or a predicate with the side of its `Switch`.
+# The loops and conditionals that a node is inside, the outermost first. An entry is `_FRAME` for a
+# loop, and for a conditional its predicate together with the side of the `Switch`.
 Scope = tuple[Hashable, ...]
 
 
 def mark(graph: Graph) -> None:
-    """Gives each such node its obstacle."""
+    """Sets the obstacle of each node that is inside such a conditional or loop."""
     scopes: dict[Node, Scope] = {}
 
     def scope_of(value: Value) -> Scope:
@@ -40,6 +43,7 @@ def mark(graph: Graph) -> None:
 
 
 def is_in(graph: Graph) -> bool:
+    """Whether the graph, which has been marked, has any such conditional or loop."""
     return any(node.obstacle == OBSTACLE for node in graph.nodes)
 
 
@@ -48,6 +52,7 @@ def _kind(node: Node) -> str:
 
 
 def _scope_after(kind: str, given: list[Scope]) -> Scope:
+    """The scope of a node of this kind, from the scopes of its inputs."""
     inner = max(given, key=len, default=())
     if kind == "Merge" and _are_both_sides(given):
         return inner[:-1]
@@ -56,12 +61,13 @@ def _scope_after(kind: str, given: list[Scope]) -> Scope:
     if kind == "Enter":
         return (*inner, _FRAME)
     if kind == "Exit" and _FRAME in inner:
-        return inner[: len(inner) - 1 - inner[::-1].index(_FRAME)]
+        innermost_frame = max(i for i, entry in enumerate(inner) if entry == _FRAME)
+        return inner[:innermost_frame]
     return inner
 
 
 def _are_both_sides(scopes: list[Scope]) -> bool:
-    """Whether one of two values is alive wherever their conditional is."""
+    """Whether these are the two sides of one conditional, so that a `Merge` of them ends it."""
     if len(scopes) != 2 or not all(scope and isinstance(scope[-1], tuple) for scope in scopes):
         return False
     (*first_outer, first), (*second_outer, second) = scopes

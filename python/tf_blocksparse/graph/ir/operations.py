@@ -1,6 +1,7 @@
-"""The operations that rules recognise. They are data: only lowering turns them into ops.
+"""The typed operations that rules recognise. They are data: only lowering turns them into ops.
 
-`axes.py` says what each does to the axes of its inputs.
+`axes.py` says what each does to the axes of its inputs, and `tokens.py` which of them work on each
+token by itself.
 """
 
 from __future__ import annotations
@@ -16,21 +17,24 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.sizes import AxisOf, Size
 from tf_blocksparse.reference._windows import Window as Window
 
-# With "either", a switch chooses when the graph runs. That is how `tolerance` finds what harms.
+# With "either", both forms are written and a switch chooses between them when the graph runs.
+# That is how `tolerance` finds the layers whose int8 form harms the outputs most.
 Precision = Literal["float", "int8", "either"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """`activation(x @ weight + bias)` on the last axis of its first input.
+    """`activation(x @ weight + bias)` on the last axis of its first input, `x`.
 
-    A product's weight is `[inputs, outputs]`, and a convolution's has its taps in front. That of
-    experts has an axis of groups in front, and a second input gives each group's number of rows.
-    A merged product has a result for each of its `parts`, and the last `plain_parts` of them skip
-    the activation.
+    There are three kinds:
 
-    A convolution's weight has the inputs of one of its `groups`. Its further inputs are, if it has
-    them, gains `[batch, channels]` for `x`, and then a residual to add before the activation.
+    - A product has a weight of `[inputs, outputs]`. If several products were merged into it, it has
+      a result for each of its `parts`, and the last `plain_parts` of those skip the activation.
+    - A convolution has a `window`, and a weight of `[*taps, inputs of one group, outputs]`. With
+      `has_gains`, its next input is `[batch, channels]` and multiplies `x`. With `has_residual`,
+      its last input is added before the activation.
+    - Experts have a weight of `[experts, inputs, outputs]`. A second input says how many rows of
+      `x` each expert takes.
     """
 
     weight: Constant
@@ -54,17 +58,20 @@ class Linear:
 
     @property
     def description(self) -> str:
-        """For the report."""
+        """Its name in the report, such as "convolution with its bias and relu"."""
         kind = "depthwise convolution" if self.is_depthwise else self.kind
-        extras = {
-            "gains": self.has_gains,
-            "its bias": self.bias,
-            "a residual": self.has_residual,
-            self.activation or "": self.activation,
-        }
-        *others, last = [name for name, is_there in extras.items() if is_there] or [""]
-        listed = f"{', '.join(others)} and {last}" if others else last
-        return f"{kind} with {listed}" if listed else kind
+        extras = []
+        if self.has_gains:
+            extras.append("gains")
+        if self.bias:
+            extras.append("its bias")
+        if self.has_residual:
+            extras.append("a residual")
+        if self.activation:
+            extras.append(self.activation)
+        if len(extras) > 1:
+            return f"{kind} with {', '.join(extras[:-1])} and {extras[-1]}"
+        return f"{kind} with {extras[0]}" if extras else kind
 
     @property
     def is_depthwise(self) -> bool:
@@ -73,7 +80,7 @@ class Linear:
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Explicit pads count as zeros, and those of "same" do not count."""
+    """A pooling. Explicit padding counts as zeros, while "same" padding does not count at all."""
 
     kind: str  # "max", "mean", or "image_mean", which is over all positions
     window: Window
@@ -81,7 +88,7 @@ class Pool:
 
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """The rows of an embedding table that its input names."""
+    """Takes the rows of an embedding table at the indices in its input."""
 
     table: Constant
     precision: Precision = "float"
@@ -89,7 +96,10 @@ class Lookup:
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """Over the last axis. With two inputs it normalises their sum, which is its second output."""
+    """LayerNorm or RMSNorm over the last axis.
+
+    With two inputs it normalises their sum, and gives that sum as a second output.
+    """
 
     kind: str  # "layer" or "rms"
     epsilon: float
@@ -99,9 +109,10 @@ class Norm:
 
 @dataclasses.dataclass(frozen=True)
 class Positions:
-    """Keeps key `j` for query `i` if `i - left <= j <= i + right` and they lie in one chunk.
+    """A mask that depends only on positions.
 
-    None sets no limit. A query always keeps the key at its own position.
+    It keeps key `j` for query `i` if `i - left <= j <= i + right` and both lie in one chunk. None
+    sets no limit. A query always keeps the key at its own position.
     """
 
     left: int | None = None
@@ -114,7 +125,7 @@ EVERYWHERE, CAUSAL = Positions(), Positions(right=0)
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Something that happens to attention's scores or weights.
+    """One thing that attention does to its scores `s`, or after the softmax to its weights.
 
     | Kind | Gives |
     |---|---|
@@ -126,7 +137,8 @@ class Step:
     | cast | `s` as `dtype` |
     | softmax | the weights |
 
-    A pair is kept if `positions` and each of the step's terms keep it.
+    A term is a tensor that the step takes: a bias, or a boolean mask. A pair of a query and a key
+    is `kept` if `positions` and each of the step's terms keep it.
     """
 
     kind: Literal["scale", "tanh", "bias", "mask", "penalty", "cast", "softmax"]
@@ -137,6 +149,7 @@ class Step:
 
     @property
     def hides(self) -> bool:
+        """Whether it is one of the two kinds of mask."""
         return self.kind in ("mask", "penalty")
 
 
@@ -148,7 +161,8 @@ class Operands(NamedTuple):
     value: Any
     terms: tuple[tuple[Any, ...], ...]  # for each step
     offset: Any = None  # the position of the first query: an integer, or one for each example
-    # If only some rows are there: booleans `[batch, length]`, and where those are true.
+    # Each is empty if all tokens have a row. Otherwise it has two tensors: booleans
+    # `[batch, length]` that mark the tokens with a row, and the `[rows, 2]` indices of those.
     query_rows: tuple[Any, ...] = ()
     key_rows: tuple[Any, ...] = ()
 
@@ -160,7 +174,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Its inputs are the `Operands`, flattened.
+    """`steps(query @ key) @ value`. The node's inputs are its `Operands`, flattened.
 
     The queries, keys, values and result are `[batch, length, heads, size]`, or
     `[1, rows, heads, size]` if only some rows are there. Terms have four axes, and broadcast to
@@ -168,12 +182,13 @@ class Attention:
     """
 
     steps: tuple[Step, ...]
-    largest_product: float = math.inf  # in size, of a query and a key, as far as that is proved
+    largest_product: float = math.inf  # a proved bound on `abs(query @ key)`
     has_offset: bool = False
     has_query_rows: bool = False
     has_key_rows: bool = False
 
     def operands(self, inputs: Sequence[Any]) -> Operands:
+        """Sorts the node's inputs, or their tensors, into `Operands`."""
         remaining = iter(inputs)
 
         def take(count: int) -> tuple[Any, ...]:
@@ -182,10 +197,12 @@ class Attention:
         query, key, value = take(3)
         terms = tuple(take(step.terms) for step in self.steps)
         offset = next(remaining) if self.has_offset else None
-        rows = take(2 * self.has_query_rows), take(2 * self.has_key_rows)
-        return Operands(query, key, value, terms, offset, *rows)
+        query_rows = take(2) if self.has_query_rows else ()
+        key_rows = take(2) if self.has_key_rows else ()
+        return Operands(query, key, value, terms, offset, query_rows, key_rows)
 
     def taking(self, operands: Operands) -> Attention:
+        """The same attention, with the flags that say which of these operands are present."""
         return dataclasses.replace(
             self,
             has_offset=operands.offset is not None,
@@ -195,14 +212,18 @@ class Attention:
 
     @property
     def score_steps(self) -> tuple[Step, ...]:
-        """Those before the softmax."""
+        """The steps before the softmax."""
         return self.steps[: self.steps.index(Step("softmax"))]
 
     @property
     def gives_zeros_without_keys(self) -> bool:
-        """Whether its only mask also zeroes the weights. Else such a query weighs hidden keys."""
-        after = self.steps[len(self.score_steps) :]
-        return sum(step.hides for step in self.score_steps) == sum(s.hides for s in after) == 1
+        """Whether a query that can see no key gives zeros.
+
+        It does if there is one mask, which also zeroes the weights after the softmax. Otherwise
+        such a query gives weight to the hidden keys.
+        """
+        before, after = self.score_steps, self.steps[len(self.score_steps) :]
+        return sum(step.hides for step in before) == sum(step.hides for step in after) == 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,10 +235,11 @@ class Indexing:
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """From each token's shares of the experts, `[tokens, experts]`, to rows sorted by expert.
+    """Sends each token to its `top` experts, as rows that are sorted by expert.
 
-    Its outputs are each row's token, each row's expert, each expert's number of rows, and as
-    `[tokens, top]` each token's rows and their shares.
+    Its input is each token's shares of the experts, `[tokens, experts]`. Its five outputs are each
+    row's token, each row's expert, each expert's number of rows, each token's rows as
+    `[tokens, top]`, and their shares in the same shape.
     """
 
     top: int

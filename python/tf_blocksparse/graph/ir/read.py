@@ -1,4 +1,8 @@
-"""From TensorFlow's graphs to a `Graph`, with calls inlined and every control edge kept."""
+"""Makes a `Graph` from one of TensorFlow's.
+
+Calls of functions are inlined, so that patterns match across them. Loops and conditionals become
+nodes with bodies. Every control edge is kept.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph.ir import build, old_control_flow, sizes
+from tf_blocksparse.graph.ir import build, old_control_flow, sizes, variables
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -19,7 +23,7 @@ _STALE = ("_class", "_output_shapes", "_gradient_op_type", "_read_only_resource_
 
 
 def read_function(function: Any, captures: int, on_gpu: bool) -> tuple[Graph, list[Value]]:
-    """The graph of a function, and the values of its last `captures` inputs."""
+    """The graph of a function, and the values that stand for its last `captures` inputs."""
     graph = Graph()
     inputs = [Value(x.dtype, _shape(x), graph) for x in function.inputs]
     count = len(inputs) - captures
@@ -38,7 +42,8 @@ def read_top_level(
 ) -> Graph:
     """The part of a TensorFlow 1 graph that a `Session` may be asked to run.
 
-    A pinned op keeps its name and its place, so that it can still be fed or run.
+    The feeds are pinned, and by default the targets too. A pinned op keeps its name and is not
+    rewritten, so that it can still be fed or run.
     """
     graph = Graph()
     pinned = {*feeds, *(targets if pins_targets else ())}
@@ -59,12 +64,11 @@ def _shape(tensor: tf.Tensor) -> list[int | None] | None:
     return None if tensor.shape.rank is None else tensor.shape.as_list()
 
 
-def _is_reference(tensor: tf.Tensor) -> bool:
-    return bool(tensor.dtype != tensor.dtype.base_dtype)
-
-
 def _in_order(roots: Sequence[tf.Operation]) -> Iterator[tf.Operation]:
-    """Each op that these need, after its inputs. Only an old loop's back edge comes later."""
+    """Yields each op that the roots need, after its inputs.
+
+    The one exception is the back edge of a TensorFlow 1 loop, which comes after its reader.
+    """
     seen: set[tf.Operation] = set()
     back_edges: list[tf.Operation] = []
     stack = [(op, False) for op in reversed(roots)]
@@ -92,10 +96,11 @@ class _Reader:
     pinned: Collection[tf.Operation] = ()
     keeps_names: bool = False
     values: dict[Any, Value] = dataclasses.field(default_factory=dict)  # by `Tensor.ref()`
+    # For each op that has been read, the nodes that a control edge from it must wait for.
     ends: dict[tf.Operation, list[Node]] = dataclasses.field(default_factory=dict)
 
     def read_function(self, function: Any, inputs: Sequence[Value]) -> tuple[list[Value], Any]:
-        """Its results, and the nodes that must run whether or not those are read."""
+        """Returns its results, and the nodes that must run whether or not those are read."""
         for tensor, value in zip(function.inputs, inputs, strict=True):
             self.values[tensor.ref()], self.ends[tensor.op] = value, []
             self._learn_shape(value, tensor)
@@ -105,6 +110,7 @@ class _Reader:
         return results, [node for op in effects for node in self.ends[op]]
 
     def read(self, roots: Sequence[tf.Operation]) -> None:
+        """Reads these ops, and all that they need."""
         merges = []
         for op in _in_order(roots):
             if op in self.ends:
@@ -115,12 +121,16 @@ class _Reader:
             controls = [node for each in op.control_inputs for node in self.ends.get(each, ())]
             outputs, self.ends[op] = self._read_op(op, inputs, controls)
             self.values.update(zip((y.ref() for y in op.outputs), outputs, strict=True))
-            merges += [op] * (None in known)
-        for op in merges:
+            if None in known:
+                merges.append(op)
+        for op in merges:  # Their back edges have been read by now.
             self.ends[op][0].inputs[:] = [self.values[x.ref()] for x in op.inputs]
 
     def _learn_shape(self, value: Value, tensor: tf.Tensor) -> None:
-        """What a branch says of an outer value may hold only in that branch."""
+        """Adds the sizes that TensorFlow states for the tensor to the value's shape.
+
+        An outer value is left alone, since what a branch says of it may hold only in that branch.
+        """
         stated, known = _shape(tensor), sizes.static(value.shape)
         if value.graph is not self.graph or stated is None or stated == known:
             return
@@ -132,7 +142,7 @@ class _Reader:
     def _read_op(
         self, op: tf.Operation, inputs: list[Value], controls: list[Node]
     ) -> tuple[list[Value], list[Node]]:
-        """Its outputs, and the nodes that a control edge from it waits for."""
+        """Returns the op's outputs, and the nodes that a control edge from it waits for."""
         attributes = dict(op.node_def.attr)
         kind = op.type.removeprefix("Stateless")
         if op in self.pinned:
@@ -140,15 +150,10 @@ class _Reader:
             node.obstacle = "a signature feeds it"
         elif op.type in CALLS:
             (function,) = _internals.functions_of(op)["f"]
-            hints = _internals.attributes_of_callee(op) | attributes
-            if "_XlaMustCompile" in hints and hints["_XlaMustCompile"].b:
-                node = self._with_bodies("Compiled", op, [], [self._body(function, inputs)])
-            elif self.on_gpu and "api_implements" in hints:  # Grappler swaps cuDNN's in for it
-                node = self._plain(op, inputs, attributes)
-            elif "api_implements" in hints:  # Inlined, a Keras 2 RNN's directions share a thread.
-                node = self._with_bodies("Call", op, [], [self._body(function, inputs)])
-            else:
+            call = self._call_that_stays(function, op, inputs, attributes)
+            if call is None:
                 return self._inline(function, op, inputs, controls)
+            node = call
         elif kind == "While":
             return self._loop(op, inputs, controls)
         elif kind in ("If", "Case"):
@@ -166,7 +171,23 @@ class _Reader:
         node.controls = controls + self.after if node.is_stateful or node.bodies else controls
         return [node.add_output(y.dtype, _shape(y)) for y in op.outputs], [node]
 
+    def _call_that_stays(
+        self, function: Any, op: tf.Operation, inputs: list[Value], attributes: dict[str, Any]
+    ) -> Node | None:
+        """The node for a call that must not be inlined, and None for any other."""
+        hints = _internals.attributes_of_callee(op) | attributes
+        if "_XlaMustCompile" in hints and hints["_XlaMustCompile"].b:
+            return self._with_bodies("Compiled", op, [], [self._body(function, inputs)])
+        if "api_implements" not in hints:
+            return None
+        # Keras 2 marks its RNNs so. On a GPU, Grappler replaces the call with cuDNN's form.
+        if self.on_gpu:
+            return self._plain(op, inputs, attributes)
+        # If they were inlined, the two directions of an RNN would share one thread.
+        return self._with_bodies("Call", op, [], [self._body(function, inputs)])
+
     def _plain(self, op: tf.Operation, inputs: list[Value], attributes: dict[str, Any]) -> Node:
+        """A node that is a copy of the op."""
         node = Node(op.type, inputs, self.graph, op.name, device=op.device)
         node.attributes = {name: each for name, each in attributes.items() if name not in _STALE}
         definition = _internals.op_definition(op.type)
@@ -177,7 +198,7 @@ class _Reader:
         node.keeps_name = self.keeps_names
         if op.type == "Placeholder":  # Before version 22 of graphs, a scalar's shape meant any.
             node.attributes["shape"] = tf.compat.v1.AttrValue(shape=op.outputs[0].shape.as_proto())
-        if any(map(_is_reference, op.outputs)):
+        if any(map(variables.is_reference, op.outputs)):
             node.is_stateful = True
         if "_gradient_op_type" in attributes and op.type != "IdentityN":
             node.attributes["_gradient_op_type"] = attributes["_gradient_op_type"]
@@ -187,7 +208,10 @@ class _Reader:
     def _inline(
         self, function: Any, op: tf.Operation, inputs: list[Value], controls: list[Node]
     ) -> tuple[list[Value], list[Node]]:
-        """The call's control inputs go to the function's effects and results."""
+        """Reads a call's function into this graph.
+
+        The function's effects and results wait for the call's control inputs.
+        """
         reader = _Reader(self.graph, self.on_gpu, controls + self.after)
         results, effects = reader.read_function(function, inputs)
         if controls:
@@ -215,15 +239,19 @@ class _Reader:
     def _loop(
         self, op: tf.Operation, inputs: list[Value], controls: list[Node]
     ) -> tuple[list[Value], list[Node]]:
-        """What the loop only passes round, such as a weight, it reads from outside."""
+        """Reads a `While`.
+
+        TensorFlow passes all that a loop reads, such as a weight, through the loop's state. Here
+        the state has only what a step changes, and the bodies read the rest from outside.
+        """
         (test,), (step,) = (_internals.functions_of(op)[name] for name in ("cond", "body"))
         carried = [i for i, y in enumerate(step.outputs) if not _is_passed_on(y, step.inputs[i])]
         bodies = []
         for function in test, step:
-            body, own = Graph(self.graph), list(inputs)
+            body, body_inputs = Graph(self.graph), list(inputs)
             for i in carried:
-                own[i] = body.add_argument(op.outputs[i].dtype, _shape(op.outputs[i]))
-            bodies.append(self._body(function, own, body))
+                body_inputs[i] = body.add_argument(op.outputs[i].dtype, _shape(op.outputs[i]))
+            bodies.append(self._body(function, body_inputs, body))
         results = bodies[1].results
         bodies[1].set_results([results.inputs[i] for i in carried], results.controls)
         node = self._with_bodies("While", op, [inputs[i] for i in carried], bodies)
@@ -235,7 +263,7 @@ class _Reader:
         return outputs, [node]
 
     def _custom_gradient(self, op: tf.Operation, inputs: list[Value]) -> Node:
-        """Its body computes the gradients of the inputs that are `given` one."""
+        """A node whose body computes the gradients. Its attribute `given` lists their inputs."""
         try:
             traced = _internals.traced_gradient(op)
             self.read([x.op for x in traced.captured_inputs if getattr(x, "graph", 0) is op.graph])
@@ -252,13 +280,14 @@ class _Reader:
 
 
 def _is_passed_on(result: tf.Tensor, argument: tf.Tensor) -> bool:
+    """Whether a loop's step returns this argument unchanged."""
     while result.op.type == "Identity":
         result = result.op.inputs[0]
     return result is argument
 
 
 def _is_silu(op: tf.Operation) -> bool:
-    """`tf.nn.silu` has a custom gradient only to save memory."""
+    """Whether it is `tf.nn.silu`, whose custom gradient only saves memory and can be dropped."""
     if len(op.inputs) != 3 or op.inputs[0].op.type != "Mul":
         return False
     x, gate = op.inputs[0].op.inputs

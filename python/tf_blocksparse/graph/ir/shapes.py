@@ -1,5 +1,8 @@
 """Infers symbolic shapes, and the contents of the small integer tensors that hold sizes.
 
+The contents matter because a model computes the shape for a `Reshape` from `Shape`, slices and
+products. Following them shows which sizes of the result are those of which other tensors.
+
 Symbols only flow forwards, so every size is computed from values that its own value depends on.
 """
 
@@ -25,25 +28,21 @@ _INTEGERS = (tf.int32, tf.int64)
 
 
 def infer(node: Node) -> None:
-    """Sets its outputs' shapes and elements. The sizes that TensorFlow knew stay."""
-    if node.operation is None and not node.bodies:
-        is_known = not node.obstacle and node.inputs and all(x.rank >= 0 for x in node.inputs)
-        is_broadcast = stock_ops.is_elementwise(node) or node.type == "Identity"
-        rule = _broadcast if is_broadcast else _SHAPES.get(node.op)
-        inferred = rule(node) if rule and is_known else None
-        for output in node.outputs:
-            _merge(output, inferred)
-    elif inferred := _of_operation(node):
+    """Sets the shapes and the elements of the node's outputs. Sizes that TensorFlow knew stay."""
+    is_plain = node.operation is None and not node.bodies
+    inferred = _of_stock_op(node) if is_plain else _of_operation(node)
+    if is_plain or inferred:
         for output in node.outputs:
             _merge(output, inferred)
     for index, output in enumerate(node.outputs):
-        is_short = output.rank in (0, 1) and (output.size or 0) in range(1, _MOST_ELEMENTS + 1)
+        is_short = output.rank in (0, 1) and 0 < (output.size or 0) <= _MOST_ELEMENTS
         elements = _elements(node, index) if is_short and output.dtype in _INTEGERS else None
         fits = elements is not None and np.size(elements) == output.size
         output.elements = tuple(np.array(elements, object).flat) if fits else None
 
 
 def _merge(value: Value, inferred: Inferred) -> None:
+    """Takes the inferred sizes wherever the value's shape has no fixed one."""
     known = sizes.static(value.shape)
     if known is None or inferred is None or len(known) != len(inferred):
         value.set_shape(inferred if known is None else known)
@@ -52,7 +51,7 @@ def _merge(value: Value, inferred: Inferred) -> None:
 
 
 def elements_of(value: Value) -> Array | None:
-    """Each is an integer, an unknown size, or None."""
+    """The contents of a small integer tensor. Each is an integer, a symbolic size, or None."""
     if value.elements is not None:
         return np.array(value.elements, object).reshape([-1] * value.rank)
     if value.dtype not in _INTEGERS or value.size is None or value.size > _MOST_ELEMENTS:
@@ -67,6 +66,7 @@ def _is_size(element: Any) -> bool:
 
 
 def _as_sizes(value: Value) -> list[Size | None] | None:
+    """Its elements, with None for each that is unknown or negative."""
     elements = elements_of(value)
     return None if elements is None else [x if _is_size(x) else None for x in elements.flat]
 
@@ -86,17 +86,25 @@ _ARITHMETIC: dict[str, Callable[[Any], Size | None]] = {
 
 
 def _elements(node: Node, index: int) -> Any:
+    """The contents of the node's output at `index`, or None if they cannot be told."""
     op, inputs = node.op, node.inputs
     if isinstance(node.operation, Sizes):
         pairs = zip(node.operation.origins, inputs, strict=True)
         now = {origin: x.shape[origin.axis] if x.shape else None for origin, x in pairs}
         arithmetic = sizes.Arithmetic(lambda origin: now[origin])
-        is_known = None not in now.values()
-        return [*map(arithmetic.evaluate, node.operation.elements)] if is_known else None
+        if None in now.values():
+            return None
+        return [arithmetic.evaluate(size) for size in node.operation.elements]
     if op in ("Shape", "ShapeN"):
         return inputs[index].shape
     if op in ("Size", "Rank") and inputs[0].shape is not None:
         return sizes.product(inputs[0].shape) if op == "Size" else inputs[0].rank
+    return _from_input_elements(node, index)
+
+
+def _from_input_elements(node: Node, index: int) -> Any:
+    """The same for an op that moves or combines the elements of integer scalars and vectors."""
+    op, inputs = node.op, node.inputs
     parts: list[Any] = [elements_of(x) for x in inputs]
     if not parts or any(part is None or part.ndim > 1 for part in parts):
         return None
@@ -122,8 +130,17 @@ def _elements(node: Node, index: int) -> Any:
 # ---- Shapes. A rule runs only where the ranks of all inputs are known.
 
 
+def _of_stock_op(node: Node) -> Inferred:
+    if node.obstacle or not node.inputs or any(x.rank < 0 for x in node.inputs):
+        return None
+    if stock_ops.is_elementwise(node) or node.type == "Identity":
+        return _broadcast(node)
+    rule = _SHAPES.get(node.op)
+    return rule(node) if rule else None
+
+
 def _of_operation(node: Node) -> Inferred:
-    """What is learnt about the inputs after a rule has made the node."""
+    """A typed operation got its shape from a rule, but more may be known of its inputs by now."""
     operation = node.operation
     if isinstance(operation, Norm):
         return _broadcast(node)
@@ -157,6 +174,7 @@ def _reshape(node: Node) -> Inferred:
     x, argument = node.inputs
     shape, elements = _as_sizes(argument), elements_of(argument)
     if shape and elements is not None and shape.count(None) == 1 and -1 in list(elements.flat):
+        # The size that is given as -1 is what the other sizes leave.
         others = sizes.product(size for size in shape if size is not None)
         shape[shape.index(None)] = sizes.divide(sizes.product(x.axes), others)
     if x.op == "Attention" and shape and shape[1:] == [None, sizes.product(x.axes[2:])]:
@@ -217,7 +235,7 @@ def _tile(node: Node) -> Inferred:
 
 
 def _with_axis(x: Value, axes: list[int] | None, new: list[Any]) -> Inferred:
-    """Its shape, with these sizes in the place of one axis."""
+    """The shape of `x`, with the `new` sizes in the place of the axis `axes[0]`."""
     return (*x.axes[: axes[0]], *new, *x.axes[axes[0] + 1 :]) if axes else None
 
 
@@ -278,7 +296,9 @@ def _gather(node: Node) -> Inferred:
 
 def _one_hot(node: Node) -> Inferred:
     depth = _as_sizes(node.inputs[1])
-    return depth and (*node.inputs[0].axes, *depth) if node.attribute("axis") == -1 else None
+    if node.attribute("axis") != -1:
+        return None
+    return depth and (*node.inputs[0].axes, *depth)
 
 
 def _range(node: Node) -> Inferred:
@@ -296,8 +316,11 @@ def _pad(node: Node) -> Inferred:
     return [_combined(sizes.total, triple) for triple in triples]
 
 
-def _deal(node: Node) -> Inferred:
-    """Channels that come first are an axis with blocks of 1, and with no padding or cropping."""
+def _space_and_batch(node: Node) -> Inferred:
+    """The rule for `SpaceToBatchND` and its inverse, on an image with its channels first.
+
+    The channels keep their size, since their axis has blocks of 1 and no padding or cropping.
+    """
     x, blocks, margins = node.inputs
     if x.rank < 2 or (blocks.integers() or [0])[0] != 1 or margins.rank != 2 or not margins.size:
         return None
@@ -313,7 +336,7 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys(("MatrixSetDiagV3", "TensorScatterUpdate", "XlaDynamicUpdateSlice"), _same),
     **dict.fromkeys((*stock_ops.POOLS, "Conv2D", "Conv3D"), _same_batch),
     **dict.fromkeys(("BiasAdd", *stock_ops.BATCH_NORMS), _same),
-    **dict.fromkeys(("BatchToSpaceND", "SpaceToBatchND"), _deal),
+    **dict.fromkeys(("BatchToSpaceND", "SpaceToBatchND"), _space_and_batch),
     "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
     "ConcatV2": _concat,
     "DepthwiseConv2dNative": _same_batch,

@@ -1,6 +1,7 @@
 """Sizes as symbols, so that two unknown sizes can be known to be equal.
 
-Equal symbols prove equal sizes. Different symbols prove nothing.
+A `Size` is an integer, or an `Unknown` such as `64 * batch * length`. Equal symbols prove equal
+sizes. Different symbols prove nothing.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ class Broadcast:
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
+    """The sum of these sizes, as after a concatenation."""
+
     parts: tuple[Size, ...]
 
 
@@ -58,7 +61,7 @@ def of_symbol(symbol: Symbol) -> Unknown:
 
 
 def lone_symbol(size: Size) -> Symbol | None:
-    """The symbol that it is, if it is no more than one."""
+    """The size's symbol, if it is just one symbol, with no factor and no power."""
     symbol = None if isinstance(size, int) else next(iter(size.powers))[0]
     return symbol if symbol and size == of_symbol(symbol) else None
 
@@ -101,6 +104,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def broadcast(sizes: Iterable[Size]) -> Size:
+    """The size that these broadcast to, given that they do."""
     parts: set[Size] = set()
     for size in sizes:
         if isinstance(size, int):
@@ -119,7 +123,7 @@ def _broadcast_parts(size: Unknown) -> frozenset[Size]:
 
 
 def covers(size: Size, other: Size) -> bool:
-    """Whether the other is proved to broadcast to it."""
+    """Whether it is proved that `other` broadcasts to `size`."""
     return broadcast([size, other]) == size
 
 
@@ -131,14 +135,14 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
 
 
 def static(shape: Shape | None) -> list[int | None] | None:
-    """The shape as TensorFlow writes it."""
+    """The shape as TensorFlow writes it, with None for each unknown size."""
     if shape is None:
         return None
     return [size if isinstance(size, int) else None for size in shape]
 
 
 def origins(size: Size) -> Iterator[AxisOf]:
-    """The axes that it is computed from."""
+    """Yields the axes of values that the size is computed from."""
     for symbol in _factorise(size)[1]:
         if isinstance(symbol, AxisOf):
             yield symbol
@@ -149,7 +153,7 @@ def origins(size: Size) -> Iterator[AxisOf]:
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """How to compute with sizes: as symbols, or as tensors when the graph runs."""
+    """Evaluates sizes with these functions: as symbols, or as tensors when the graph runs."""
 
     axis: Callable[[AxisOf], Any]
     product: Callable[[list[Any]], Any] = product

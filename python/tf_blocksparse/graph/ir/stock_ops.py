@@ -11,7 +11,8 @@ ADDITIONS = ("Add", "AddV2", "BiasAdd")
 DIVISIONS = ("Div", "RealDiv")
 CONTRACTIONS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 REDUCTIONS = ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
-POOLS = ("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D")
+# Each pooling op, with its `Pool.kind`.
+POOLS = {"AvgPool": "mean", "AvgPool3D": "mean", "MaxPool": "max", "MaxPool3D": "max"}
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
 
@@ -50,8 +51,13 @@ def is_reshape(node: Node | None) -> bool:
     return is_stack_of_one or node.op in ("Reshape", "ExpandDims", "Squeeze")
 
 
+def is_inference_batch_norm(node: Node) -> bool:
+    """Whether a batch norm uses fixed statistics, and nothing reads its other outputs."""
+    return not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
+
+
 def scaled(value: Value) -> tuple[Value, float] | None:
-    """`x` and `c`, if it is `x * c` for a finite constant other than zero."""
+    """Returns `x` and `c`, if the value is `x * c` for a finite constant other than zero."""
     if not value.dtype.is_floating or value.op not in ("Mul", *DIVISIONS):
         return None
     orders = [value.inputs, value.inputs[::-1]] if value.op == "Mul" else [value.inputs]
@@ -63,7 +69,7 @@ def scaled(value: Value) -> tuple[Value, float] | None:
 
 
 def axes_of(value: Value, rank: int) -> list[int] | None:
-    """The axes that a constant names, without negative ones."""
+    """The axes that a constant names, with negative ones counted from the end."""
     axes = value.integers()
     if axes is None or not all(-rank <= axis < rank for axis in axes):
         return None
@@ -75,7 +81,7 @@ class Dynamic:
 
 
 def slice_index(node: Node) -> list[Any] | None:
-    """A `StridedSlice` as a NumPy index, with its ellipsis written out."""
+    """A `StridedSlice` as a NumPy index with an entry for every axis, and so no ellipsis."""
     x, begin, end, strides = node.inputs
     count = strides.size
     if x.rank < 0 or count is None:
@@ -114,7 +120,7 @@ def _bounds(vector: Value, count: int) -> list[Any]:
 
 
 def is_static(index: Any) -> bool:
-    """Of one entry of an index."""
+    """Whether one entry of an index has no `Dynamic` bound."""
     parts = (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)
     return Dynamic not in parts
 
@@ -138,11 +144,14 @@ class Contraction(NamedTuple):
         else:
             flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
             flips_left, flips_right = map(node.attribute, flags)
-            equation = (
-                f"...{'km' if flips_left else 'mk'},...{'nk' if flips_right else 'kn'}->...mn"
-            )
+            left_matrix = "km" if flips_left else "mk"
+            right_matrix = "nk" if flips_right else "kn"
+            equation = f"...{left_matrix},...{right_matrix}->...mn"
         left, right, result = equation.replace("->", ",").split(",")
-        left_count, right_count = _hidden_axes(left, left_rank), _hidden_axes(right, right_rank)
+        left_count, right_count = (
+            _axes_in_ellipsis(left, left_rank),
+            _axes_in_ellipsis(right, right_rank),
+        )
         axes = cls(
             _spell_out(left, left_count),
             _spell_out(right, right_count),
@@ -152,11 +161,18 @@ class Contraction(NamedTuple):
         fits = (len(axes.left), len(axes.right)) == (left_rank, right_rank)
         return axes if fits and not has_repeats else None
 
+    def operand_orders(self) -> tuple[tuple[str, str], tuple[str, str]]:
+        """For the left operand and then the right one: its letters, and the other's."""
+        return (self.left, self.right), (self.right, self.left)
 
-def _hidden_axes(letters: str, rank: int) -> int:
+
+def _axes_in_ellipsis(letters: str, rank: int) -> int:
     return rank - len(letters.replace("...", "")) if "..." in letters else 0
 
 
 def _spell_out(letters: str, count: int) -> str:
-    """Greek letters, which no equation has, stand for the ellipsis. They align at the right."""
+    """Replaces the ellipsis with `count` Greek letters, which no equation uses.
+
+    They are counted from the right, as broadcasting aligns axes.
+    """
     return letters.replace("...", "".join(chr(0x3B1 + n) for n in reversed(range(count))))

@@ -1,4 +1,8 @@
-"""Finds the variables that a graph only reads, and puts constants in their place."""
+"""Finds the variables that a graph only reads, and puts constants in their place.
+
+A variable is a resource, which nodes use through a handle, or in TensorFlow 1 a reference, which
+nodes read like any other tensor.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,13 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 
 REFERENCE_VARIABLES = ("Variable", "VariableV2")
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
+_ELEMENT_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+_READS = (*_ELEMENT_READS, "VariableShape")
 _NO_EFFECT = ("DisableCopyOnRead",)
 
 
 def declared_in(graph: Graph) -> dict[Value, tuple[str, str]]:
-    """The variables that are nodes, as in TensorFlow 1. Nodes with one key are one variable."""
+    """The variables that are nodes, as in TensorFlow 1, with a key that is equal for aliases."""
     return {
         node.outputs[0]: (node.attribute("container"), node.attribute("shared_name") or node.name)
         for node in graph.walk()
@@ -24,7 +29,7 @@ def declared_in(graph: Graph) -> dict[Value, tuple[str, str]]:
 
 
 def uses_of(handle: Value) -> list[Node]:
-    """The nodes that get a resource, also by way of an `Identity`."""
+    """The nodes that use a resource, directly or by way of an `Identity`."""
     uses = []
     for node in handle.readers:
         if node.type in ("Identity", "IdentityN") and not node.obstacle:
@@ -35,7 +40,7 @@ def uses_of(handle: Value) -> list[Node]:
     return uses
 
 
-def is_reference(value: Value) -> bool:
+def is_reference(value: Value | tf.Tensor) -> bool:
     return bool(value.dtype != value.dtype.base_dtype)
 
 
@@ -46,8 +51,8 @@ def is_only_read(variable: Value) -> bool:
 
 
 def dtype_read(handle: Value) -> tf.DType | None:
-    """That of a variable's elements, if any node reads them."""
-    reads = (node for node in uses_of(handle) if node.type in _READS[:-1])
+    """The dtype of a variable's elements, if any node reads them."""
+    reads = (node for node in uses_of(handle) if node.type in _ELEMENT_READS)
     return next((node.outputs[0].dtype for node in reads), None)
 
 
@@ -57,7 +62,7 @@ def _takes_reference(node: Node) -> bool:
 
 
 def freeze(variable: Value, constant: Constant) -> None:
-    """Of one that `is_only_read`."""
+    """Puts a constant in the place of a variable for which `is_only_read` holds."""
     weight = Value.of(constant)
     if is_reference(variable):
         variable.replace(weight)
@@ -74,6 +79,7 @@ def freeze(variable: Value, constant: Constant) -> None:
 
 
 def _read_of_constant(node: Node, weight: Value) -> Value:
+    """What this read of a variable gives, now that the variable is `weight`."""
     graph, (result,) = node.graph, node.outputs
     if node.type == "ResourceGather":
         batch_dims = node.attribute("batch_dims")
@@ -88,7 +94,10 @@ def _read_of_constant(node: Node, weight: Value) -> Value:
 
 
 def protect_references(graph: Graph) -> None:
-    """A reference is read when its reader runs, so such a reader must stay where it is."""
+    """Keeps rules away from the readers of references.
+
+    A reference is read only when its reader runs, so moving the reader could change what it gets.
+    """
     for node in graph.walk():
         if any(map(is_reference, node.inputs)):
             node.obstacle = node.obstacle or "it reads a variable that the model also writes"

@@ -12,7 +12,7 @@ class MalformedGraphError(AssertionError):
 
 
 def verify(graph: Graph, visible: frozenset[Value] = frozenset()) -> None:
-    """`visible` has the values of the graphs round it."""
+    """Raises `MalformedGraphError` at a fault. `visible` has the enclosing graphs' values."""
     defined = {*visible, *graph.arguments}
     done: set[Node] = set()
     for node in graph.nodes:

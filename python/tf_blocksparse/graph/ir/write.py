@@ -23,7 +23,10 @@ _NO_GRADIENT = "optimize could not carry over the custom gradient of this functi
 def write(
     graph: Graph, read: ReadConstant, outer: dict[Value, tf.Tensor], *arguments: tf.Tensor
 ) -> list[tf.Tensor]:
-    """Its results, which wait for its effects. `outer` has the tensors that it captures."""
+    """Writes the graph on these arguments, and returns its results, which wait for its effects.
+
+    `read` gives the tensor of a constant, and `outer` has the tensors that the graph captures.
+    """
     writer = Writer(read, outer | dict(zip(graph.arguments, arguments, strict=True)))
     writer.write_nodes(graph.nodes[:-1])
     results = [writer.tensor(value) for value in graph.results.inputs]
@@ -45,6 +48,8 @@ def write_function(
 
 
 class Writer:
+    """Writes nodes one by one, and keeps the tensor of each value."""
+
     def __init__(self, read: ReadConstant, tensors: dict[Value, tf.Tensor]) -> None:
         self._read, self._tensors = read, tensors
         self.ops: dict[Node, tf.Operation] = {}  # what a control edge from each node waits for
@@ -57,7 +62,7 @@ class Writer:
     def write_nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self._write(node)
-        for node in nodes:
+        for node in nodes:  # Only now can the cycle of a TensorFlow 1 loop be closed.
             for index, value in enumerate(node.inputs):
                 if is_back_edge(value):
                     _internals.set_input(self.ops[node], index, self._tensors[value])
@@ -94,8 +99,8 @@ class Writer:
             self._tensors[value] = result
 
     def _with_bodies(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        # A constant is written again in a body. XLA needs some of them there, and a tensor from
-        # outside would go round a loop in three more ops a step.
+        # Each body writes its constants again. XLA needs some of them to be there, and a tensor
+        # from outside would pass through the loop's state, which costs three more ops a step.
         bodies = [
             functools.partial(write, body, self._read, {x: self._tensors[x] for x in body.outer})
             for body in node.bodies
@@ -114,9 +119,9 @@ class Writer:
         elif node.type == "Compiled":
             results = tf.function(lambda: bodies[0](), autograph=False, jit_compile=True)()
         elif node.type == "Call":
-            apart = {"_noinline": True}
+            not_inlined = {"_noinline": True}
             results = tf.function(
-                lambda: bodies[0](), autograph=False, experimental_attributes=apart
+                lambda: bodies[0](), autograph=False, experimental_attributes=not_inlined
             )()
         elif node.type == "If":
             results = tf.cond(inputs[0], *bodies)
@@ -135,6 +140,8 @@ def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
 
 
 def _with_gradient(gradient: Callable[..., Any], given: list[int], inputs: list[tf.Tensor]) -> Any:
+    """The inputs themselves, with a custom gradient for those whose indices are in `given`."""
+
     def forward(*xs: tf.Tensor) -> Any:
         def backward(*seeds: Any) -> Any:
             pairs = zip(seeds, xs, strict=True)
@@ -148,6 +155,7 @@ def _with_gradient(gradient: Callable[..., Any], given: list[int], inputs: list[
 
 
 def _sizes(operation: Sizes, result: Value, inputs: list[tf.Tensor]) -> tf.Tensor:
+    """Computes symbolic sizes from the shapes of the inputs, when the graph runs."""
     pairs = zip(operation.origins, inputs, strict=True)
     axes = {origin: tf.shape(x, result.dtype)[origin.axis] for origin, x in pairs}
     arithmetic = sizes.Arithmetic(

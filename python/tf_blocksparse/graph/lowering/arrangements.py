@@ -1,4 +1,11 @@
-"""How attention meets operands that have only some rows: side by side, or padded again."""
+"""Arranges the operands of an attention that has rows for only some tokens.
+
+Such operands are `[1, rows, heads, size]`, and attention can take them in two ways:
+
+- Side by side, as one long sequence in which each example is a segment. That copies nothing. It
+  keeps the order of the tokens but not their distances, so it suits only some masks.
+- Padded again to `[batch, length, heads, size]`, which always works.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_blocksparse.graph.ir.masking import row_numbers
 from tf_blocksparse.graph.ir.operations import CAUSAL, EVERYWHERE, Attention, Operands
 
 
@@ -16,6 +24,7 @@ class Arranged(NamedTuple):
     query_index: Any = None  # of the rows to take from a padded result
 
     def result(self, y: tf.Tensor) -> tf.Tensor:
+        """Takes attention's output back to the rows of the queries."""
         if self.query_index is None:
             return y
         # Not by gather_nd, whose gradient XLA cannot compile for a length that depends on the data.
@@ -23,7 +32,10 @@ class Arranged(NamedTuple):
         return tf.expand_dims(tf.gather(tf.reshape(y, [-1, *y.shape[2:]]), places), 0)
 
     def by_row(self, x: tf.Tensor, keeps_order: bool = True) -> tf.Tensor:
-        """From `[batch, heads, queries, any]` to the result's rows, and to its order of axes."""
+        """Takes `[batch, heads, queries, any]` to the result's rows, and to its order of axes.
+
+        A caller who reduces over the axes anyway may save a transpose with `keeps_order=False`.
+        """
         if self.query_index is None and not keeps_order:
             return x
         x = tf.transpose(x, [0, 2, 1, 3])
@@ -33,27 +45,29 @@ class Arranged(NamedTuple):
 
 
 def is_by_query(term: tf.Tensor) -> bool:
+    """Whether a mask or a bias varies with the query, and not with the key."""
     return bool(term.shape[3] == 1 and term.shape[2] != 1)
 
 
 def for_kernel(attention: Attention, operands: Operands) -> Arranged:
-    """Side by side copies nothing, but keeps only the order of positions, not their distances."""
-    rows = operands.query_rows, operands.key_rows
-    is_self = all(rows) and rows[0][1] is rows[1][1]
-    is_by_order = operands.offset is None and all(
+    """Side by side if the masks and the biases allow it, and otherwise padded."""
+    query_rows, key_rows = operands.query_rows, operands.key_rows
+    has_same_rows = query_rows and key_rows and query_rows[1] is key_rows[1]
+    needs_only_order = operands.offset is None and all(
         step.positions in (EVERYWHERE, CAUSAL) for step in attention.steps
     )
-    pairs = zip(attention.steps, operands.terms, strict=True)
-    is_by_row = all(
+    has_no_term_for_pairs = all(
         term.shape[2] == 1 or (step.hides and is_by_query(term))
-        for step, terms in pairs
+        for step, terms in zip(attention.steps, operands.terms, strict=True)
         for term in terms
     )
-    return _side_by_side(operands) if is_self and is_by_order and is_by_row else padded(operands)
+    if has_same_rows and needs_only_order and has_no_term_for_pairs:
+        return _side_by_side(operands)
+    return padded(operands)
 
 
 def _side_by_side(operands: Operands) -> Arranged:
-    """The examples are the segments of one long sequence."""
+    """Makes the examples the segments of one long sequence."""
     marks, index = operands.key_rows
     shape = tf.shape(marks)
 
@@ -72,17 +86,17 @@ def _side_by_side(operands: Operands) -> Arranged:
 
 
 def _spread(x: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """Its first two axes, to these sizes."""
+    """Broadcasts the first two axes of `x` to `shape`."""
     spread = tf.broadcast_to(x, tf.concat([shape, tf.shape(x)[2:]], 0))
     spread.set_shape([None, None, *x.shape[2:]])
     return spread
 
 
 def padded(operands: Operands, zeroes_gaps: bool = False) -> Arranged:
-    """Each row is at its position again, up to the last position that any example has a row at.
+    """Puts each row at its position again, up to the last position at which any example has a row.
 
-    A gap gets a copy of another row, which has no weight. Stock ops would still spread that row's
-    NaN, so they need zeros in the gaps of the keys and the values.
+    A gap gets a copy of another row, to which attention gives no weight. Stock ops would still
+    spread a NaN from that row, so they ask for zeros in the gaps of the keys and the values.
     """
     query, key, value, terms = operands[:4]
     key_mask = index = None
@@ -106,13 +120,8 @@ def _rows(x: tf.Tensor) -> tf.Tensor:
     return tf.squeeze(x, 0)
 
 
-def row_numbers(marks: tf.Tensor) -> tf.Tensor:
-    """For each marked token its place among the rows, and for any other that of some row."""
-    counts = tf.cumsum(tf.reshape(tf.cast(marks, tf.int32), [-1]))
-    return tf.reshape(tf.maximum(counts - 1, 0), tf.shape(marks))
-
-
 def _places(marks: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The marks and each token's row, both cut after the last position that has a row."""
     # The length is a tensor's size, since XLA compiles again for each value that ends a slice.
     is_before_last = tf.range(tf.shape(marks)[1]) <= tf.reduce_max(index[:, 1])
     length = tf.shape(tf.where(is_before_last))[0]
@@ -120,6 +129,6 @@ def _places(marks: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _cut(terms: Any, axis: int, marks: tf.Tensor) -> Any:
-    """To the length of the marks."""
+    """Cuts an axis of each term to the length of the marks."""
     index = (*[slice(None)] * axis, slice(tf.shape(marks)[1]))
     return tf.nest.map_structure(lambda x: x if x.shape[axis] == 1 else x[index], terms)

@@ -36,14 +36,19 @@ def lower_convolution(linear: Linear, name: str, context: Context) -> Emit:
     if isinstance(packed, str):
         context.notes.left(f"{linear.description}: left, as {packed}", name)
         return stock
-    context.notes.gained(f"{linear.description}: {packed.words}")
+    context.notes.gained(f"{linear.description}: {packed.description}")
     return functools.partial(
         _emit_tiles if isinstance(packed, Tiles) else _emit_blocks, linear, packed
     )
 
 
 def _operands(linear: Linear, others: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
-    names = ["gains"] * linear.has_gains + ["residual"] * linear.has_residual
+    """The convolution's inputs after the first, by name."""
+    names = []
+    if linear.has_gains:
+        names.append("gains")
+    if linear.has_residual:
+        names.append("residual")
     return dict(zip(names, others, strict=True))
 
 
@@ -91,7 +96,7 @@ def apply_kernel(
     gains: tf.Tensor | None = None,
     residual: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """In stock ops."""
+    """The convolution and its epilogue in stock ops, with this kernel and this bias."""
     assert linear.window
     if gains is not None:
         x *= gains[:, *[None] * linear.window.rank]
@@ -107,6 +112,6 @@ def lower_pool(pool: Pool, context: Context) -> Emit:
     if context.target == "cpu":
         context.notes.gained("pooling: threaded")
         return lambda read, x: ops.pool(x, pool.kind, pool.window)
-    # For other targets, only `strides` makes one.
+    # For other targets, only the rule for strides makes a `Pool`, which just skips positions.
     every = [slice(None, None, stride) for stride in pool.window.strides]
     return lambda read, x: x[:, *every]

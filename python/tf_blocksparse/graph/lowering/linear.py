@@ -36,20 +36,23 @@ def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
     if isinstance(packed, str):
         context.notes.left(f"{kind}: left, as {packed}", name)
         return _split_afterwards(emit_stock, linear)
-    context.notes.gained(f"{kind}: {packed.words}")
+    context.notes.gained(f"{kind}: {packed.description}")
     if isinstance(packed, Tiles):
         return functools.partial(_emit_tiles, linear, packed)
     return _split_afterwards(functools.partial(_emit_blocks, packed), linear)
 
 
 def _split_afterwards(emit: switches.Emit, linear: Linear) -> switches.Emit:
-    """For an op that has one result. It takes the activation if all the parts have that."""
+    """Lets `emit`, which writes an op with one result, serve a merged product too."""
     if not linear.parts:
         return functools.partial(emit, linear)
-    whole = dataclasses.replace(linear, activation=None) if linear.plain_parts else linear
-    later = linear.activation if linear.plain_parts else None
+    # The op applies the activation only if all the parts have it.
+    whole, after_split = linear, "none"
+    if linear.plain_parts:
+        whole = dataclasses.replace(linear, activation=None)
+        after_split = linear.activation or "none"
     return lambda read, x: in_parts(
-        emit(whole, read, x), later or "none", linear.parts, linear.plain_parts
+        emit(whole, read, x), after_split, linear.parts, linear.plain_parts
     )
 
 
@@ -79,7 +82,7 @@ def emit_stock(linear: Linear, read: ReadConstant, x: tf.Tensor, sizes: Any = No
 
 
 def apply_weight(linear: Linear, x: tf.Tensor, weight: tf.Tensor, bias: Any = None) -> tf.Tensor:
-    """In the stock ops that Grappler fuses, and that LiteRT and tf2onnx convert."""
+    """The layer with this weight, in stock ops that Grappler, LiteRT and tf2onnx all know."""
     if linear.window:
         return convolution.apply_kernel(linear, x, weight, bias)
     inputs, outputs = weight.shape

@@ -13,10 +13,10 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.operations import Linear, Lookup
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import switches
-from tf_blocksparse.graph.lowering.packing import Tiles, held, pack
+from tf_blocksparse.graph.lowering.packing import Tiles, as_tensor_constant, pack
 from tf_blocksparse.layouts._tiling import TILE
 
-_ROWS = 1024  # at a time, so that no float copy is of the whole
+_ROWS = 1024  # quantised at a time, so that the whole table is never copied in float32
 
 
 def lower_lookup(lookup: Lookup, products: list[Linear], context: Context) -> switches.Emit:
@@ -31,18 +31,25 @@ def lower_lookup(lookup: Lookup, products: list[Linear], context: Context) -> sw
         context.notes.gained("embedding: kept as int8")
         parts = context.store.once(("int8 rows", table.key), lambda: _quantized(table))
         return functools.partial(_emit_int8, *parts, table.dtype)
-    tied = table.transposed([1, 0]).key
-    for product in products if context.target == "cpu" else ():
-        if product.weight.key == tied and product.precision == "float":
-            packed = pack(product, context)
-            if isinstance(packed, Tiles) and packed.is_dense:
-                context.notes.gained("embedding: read from the packed weights that are tied to it")
-                return functools.partial(_emit_tied, packed.values, table.shape)
+    if context.target == "cpu" and (tiles := _tied_tiles(table, products, context)):
+        context.notes.gained("embedding: read from the packed weights that are tied to it")
+        return functools.partial(_emit_tied, tiles, table.shape)
     return lambda read, ids: tf.gather(read(table), ids)
 
 
+def _tied_tiles(table: Constant, products: list[Linear], context: Context) -> Constant | None:
+    """The dense float tiles of a product whose weight is the table's transpose, if there is one."""
+    tied = table.transposed([1, 0]).key
+    for product in products:
+        if product.weight.key == tied and product.precision == "float":
+            packed = pack(product, context)
+            if isinstance(packed, Tiles) and packed.is_dense:
+                return packed.values
+    return None
+
+
 def _quantized(table: Constant) -> tuple[Constant, Constant]:
-    """The codes, and a scale for each row."""
+    """The table as int8 codes, and a scale for each row."""
     values = table.array()
     codes, scales = np.empty(values.shape, np.int8), np.empty((len(values), 1), np.float32)
     for first in range(0, len(values), _ROWS):
@@ -50,7 +57,10 @@ def _quantized(table: Constant) -> tuple[Constant, Constant]:
         part = values[rows].astype(np.float32)
         scales[rows] = abs(part).max(1, keepdims=True) / 127
         codes[rows] = np.rint(part / np.where(scales[rows] > 0, scales[rows], 1)).clip(-127, 127)
-    return held(("codes", table.key), codes), held(("row scales", table.key), scales)
+    return (
+        as_tensor_constant(("codes", table.key), codes),
+        as_tensor_constant(("row scales", table.key), scales),
+    )
 
 
 def _emit_int8(
@@ -63,9 +73,9 @@ def _emit_int8(
 def _emit_tied(
     tiles: Constant, shape: tuple[int, ...], read: ReadConstant, ids: tf.Tensor
 ) -> tf.Tensor:
-    """A row of the table is one of the 16 columns of a panel."""
+    """Looks rows up in the packed transpose, where each is one of the 16 columns of a panel."""
     rows, width = shape
-    # The last panel is filled out, so this gather refuses the ids that the table's would.
+    # The last panel is padded, so an id just out of range would pass. This gather refuses it.
     flat = tf.gather(tf.range(rows), tf.reshape(ids, [-1]))
     panels = tf.gather(tf.reshape(read(tiles), [-(-rows // TILE), -1, TILE]), flat // TILE)
     columns = tf.reduce_sum(panels * tf.one_hot(flat % TILE, TILE, dtype=tiles.dtype)[:, None], -1)

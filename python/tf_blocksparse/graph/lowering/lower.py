@@ -25,7 +25,8 @@ from tf_blocksparse.ops._routing import Routing
 def lower(graph: Graph, context: Context) -> None:
     nodes = list(graph.walk())
     products = {node: node.operation for node in nodes if isinstance(node.operation, Linear)}
-    # Packing takes a few copies, so the largest go while the rest take no memory yet.
+    # Packing needs a few copies of a weight for a moment. The largest go first, while the others
+    # take no memory yet, which keeps the peak low.
     for node in sorted(products, key=lambda node: -products[node].weight.size):
         node.emit = linear.lower_linear(products[node], node.name, context)
     for node in nodes:
@@ -47,12 +48,13 @@ def lower(graph: Graph, context: Context) -> None:
         elif node.op == "StridedSlice" and context.target == "stock" and is_reshape(node):
             node.emit = functools.partial(_emit_new_axes, slice_index(node))
     if context.target == "cpu":
-        _run_one_after_another([node for node, each in products.items() if each.kind == "product"])
-        _run_windows_in_turn(graph)
+        # Each of our ops uses all the cores, so two that ran at once would fight over them.
+        _order_products([node for node, each in products.items() if each.kind == "product"])
+        _order_windows(graph)
 
 
-def _run_one_after_another(products: list[Node]) -> None:
-    """Products of one input that were not merged would run at once, and fight over the cores."""
+def _order_products(products: list[Node]) -> None:
+    """Makes the products of one input that were not merged run one after another."""
     latest: dict[tuple[Graph, Value], Node] = {}
     for node in products:
         key = node.graph, node.inputs[0]
@@ -61,25 +63,32 @@ def _run_one_after_another(products: list[Node]) -> None:
         latest[key] = node
 
 
-def _run_windows_in_turn(graph: Graph) -> None:
-    """The same for the branches of a convolutional network.
+def _order_windows(graph: Graph) -> None:
+    """Makes the convolutions and poolings on a network's branches run one after another.
 
     A node waits only for one that is needed whenever it is, so that no result gets slower.
     """
-    feeds: dict[Node, set[int]] = collections.defaultdict(set)  # the results that need each node
-    for index, value in enumerate(graph.results.inputs):
-        if value.node:
-            feeds[value.node].add(index)
-    for node in reversed(graph.nodes):
-        read = [*node.inputs, *(x for body in node.bodies for x in body.outer)]
-        # A signature may feed a tensor in the middle, and then needs nothing before it.
-        for source in () if node.obstacle else filter(None, (x.node for x in read)):
-            feeds[source] |= feeds[node]
+    needed_by = _results_that_need(graph)
     windows = [node for node in graph.nodes if window_of(node)]
     for before, node in itertools.pairwise(windows):
-        is_next = any(x.node is before for x in node.inputs)
-        if feeds[node] and feeds[node] <= feeds[before] and not is_next:
+        waits_already = any(x.node is before for x in node.inputs)
+        if needed_by[node] and needed_by[node] <= needed_by[before] and not waits_already:
             node.controls = [*node.controls, before]
+
+
+def _results_that_need(graph: Graph) -> dict[Node, set[int]]:
+    """For each node, the indices of the graph's results that need it."""
+    needed_by: dict[Node, set[int]] = collections.defaultdict(set)
+    for index, value in enumerate(graph.results.inputs):
+        if value.node:
+            needed_by[value.node].add(index)
+    for node in reversed(graph.nodes):
+        if node.obstacle:  # A signature may feed it, and then needs nothing before it.
+            continue
+        for x in node.values_read():
+            if x.node:
+                needed_by[x.node] |= needed_by[node]
+    return needed_by
 
 
 def _emit_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any = None) -> Any:
@@ -108,12 +117,12 @@ def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:
 
 
 def _emit_new_axes(index: Any, read: ReadConstant, x: tf.Tensor, *bounds: tf.Tensor) -> tf.Tensor:
-    """LiteRT has no slice that adds axes to a mask of unknown shape."""
+    """Writes a slice that only adds axes. LiteRT has none for a mask of unknown shape."""
     for axis in (axis for axis, each in enumerate(index) if each is None):
         x = tf.expand_dims(x, axis)
     return x
 
 
 def _emit_update_in_place(read: ReadConstant, x: tf.Tensor, update: tf.Tensor, start: Any) -> Any:
-    """Outside XLA, the stock op is compiled by itself and copies its operand."""
+    """Updates a cache in place. Outside XLA, the stock op is compiled alone and copies it."""
     return RAW_OPS.tf_blocksparse_update_slice(x, update, tf.cast(start, tf.int32))

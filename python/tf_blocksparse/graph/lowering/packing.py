@@ -1,4 +1,9 @@
-"""Packs a weight in the form that pays best on the target."""
+"""Packs a weight in the form that is fastest on the target.
+
+There are two forms. `Tiles` are the 16 by 16 tiles of the packed kernels, in float or in int8,
+without the tiles that are all zeros. `Blocks` are the weights of the block-sparse ops, with a
+layout. Where neither would be faster, the weight stays as it is, for a stock op.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ _CONVOLUTION_BREAK_EVEN = {32: 0.6, 16: 0.5}
 
 
 class Tiles(NamedTuple):
-    """What `prepack` would give."""
+    """A weight as `prepack` would give it."""
 
     tiling: Tiling
     values: Constant
@@ -33,7 +38,8 @@ class Tiles(NamedTuple):
         return bool(self.tiling.count == self.tiling.grid.size)
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
+        """For the report."""
         precision = " as int8" if self.scales else ""
         return f"packed{precision}{'' if self.is_dense else ', without its zero blocks'}"
 
@@ -41,18 +47,18 @@ class Tiles(NamedTuple):
 class Blocks(NamedTuple):
     layout: BlockLayout
     values: Constant
-    words: str
+    description: str
 
 
-def held(key: Hashable, values: Any) -> Constant:
-    """As a tensor, whose memory a variable can share."""
+def as_tensor_constant(key: Hashable, values: Any) -> Constant:
+    """A constant that holds the values in a tensor, whose memory a variable can then share."""
     with _internals.eagerly():
         tensor = tf.convert_to_tensor(values)
     return Constant(key, tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
 
 def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
-    """The packed weight, or why it is left as it is."""
+    """The packed weight, or the reason to leave it as it is."""
     key = "packed", linear.weight.key, linear.kind, linear.precision, linear.groups
 
     def make() -> Tiles | Blocks | str:
@@ -73,13 +79,15 @@ def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
 
 def _tiles(key: Hashable, tiling: Tiling, tiles: Array, is_int8: bool) -> Tiles:
     if not is_int8:
-        return Tiles(tiling, held(key, tiles), None)
+        return Tiles(tiling, as_tensor_constant(key, tiles), None)
     codes, scales = tiling.quantize(tiles)
-    return Tiles(tiling, held(key, codes), held((key, "scales"), scales))
+    return Tiles(
+        tiling, as_tensor_constant(key, codes), as_tensor_constant((key, "scales"), scales)
+    )
 
 
-def _blocks(key: Hashable, layout: BlockLayout, values: Array, words: str) -> Blocks:
-    return Blocks(layout, held(key, layout.pack(values)), words)
+def _blocks(key: Hashable, layout: BlockLayout, values: Array, description: str) -> Blocks:
+    return Blocks(layout, as_tensor_constant(key, layout.pack(values)), description)
 
 
 def _pack_matrix(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks:
@@ -96,7 +104,7 @@ def _pack_matrix(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks:
 
 
 def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks | str:
-    """There large blocks are faster as they are. int8 has only tiles."""
+    """On a GPU, a product is faster in large blocks than in tiles. Only int8 needs tiles."""
     for side in (TILE,) if is_int8 else (64, 32, 16, 8):
         layout = BlockLayout.from_dense(values, side)
         if why_dense_is_faster(layout, on_gpu=True) is None:
@@ -112,7 +120,7 @@ def _pack_kernel(key: Hashable, kernel: Array, groups: int, is_int8: bool) -> Ti
 
 
 def _matrix_of_kernel(kernel: Array, groups: int) -> Array:
-    """`[taps * channels, outputs]`. Groups lie on the diagonal, between zeros."""
+    """The kernel as `[taps * channels, outputs]`, with its groups on the diagonal between zeros."""
     *_, inputs, outputs = kernel.shape
     if groups == 1:
         return kernel.reshape(-1, outputs)
@@ -124,8 +132,9 @@ def _matrix_of_kernel(kernel: Array, groups: int) -> Array:
 
 
 def _pack_convolution_for_gpu(key: Hashable, values: Array, groups: int) -> Blocks | str:
-    for side, most in _CONVOLUTION_BREAK_EVEN.items() if groups == 1 else ():
-        layout = BlockLayout.from_dense(values, side)
-        if layout.density <= most and why_dense_is_faster(layout, on_gpu=True) is None:
-            return _blocks(key, layout, values, "made sparse")
+    if groups == 1:
+        for side, break_even in _CONVOLUTION_BREAK_EVEN.items():
+            layout = BlockLayout.from_dense(values, side)
+            if layout.density <= break_even and why_dense_is_faster(layout, on_gpu=True) is None:
+                return _blocks(key, layout, values, "made sparse")
     return "cuDNN is estimated to be faster at its density"

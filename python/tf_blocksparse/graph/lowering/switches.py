@@ -13,12 +13,13 @@ from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.write import ReadConstant
 
 Emit = Callable[..., Any]
-_MOST = 1 << 16  # layers
-# Where one is 1, that candidate of `Int8Choices` runs in int8.
-SWITCHES = Constant("switches", tf.int32, (_MOST,), lambda: np.zeros(_MOST, np.int32))
+_MOST_LAYERS = 1 << 16
+# A switch for each of `Int8Choices.candidates`, in their order: 1 for int8, and 0 for float.
+SWITCHES = Constant("switches", tf.int32, (_MOST_LAYERS,), lambda: np.zeros(_MOST_LAYERS, np.int32))
 
 
 def either(weight: Constant, as_int8: Emit, as_float: Emit, context: Context) -> Emit:
+    """Writes both forms of a layer, under a conditional on the weight's switch."""
     assert context.int8
     index = list(context.int8.candidates).index(context.int8.sources.get(weight.key, weight.key))
 

@@ -1,1 +1,4 @@
-"""The rewrites, a file for each. None of them makes a TensorFlow op or packs a weight."""
+"""The rewrites, a file for each. None of them makes a TensorFlow op or packs a weight.
+
+Most are a `Rule`, which `rule.py` describes. `_pipeline.py` says in which order they run, and why.
+"""

@@ -1,4 +1,8 @@
-"""Finds the fixed scales and offsets that follow a value: biases, batch norms and layer scales."""
+"""Finds the constant scales and offsets that follow a value: biases, batch norms and layer scales.
+
+`after` walks forwards from a value and folds each such op into one scale and one offset for each
+feature. It changes nothing. Other rules put the result into a layer's weights and bias.
+"""
 
 from __future__ import annotations
 
@@ -17,27 +21,33 @@ _LARGEST_SCALE = 1e15  # so that no sane weight overflows with it
 
 
 @dataclasses.dataclass(frozen=True)
-class Affine:
-    """`result` is `y * scale + offset`, with one of each for a feature. None changes nothing."""
+class ScaleAndOffset:
+    """Says that `result` is `y * scale + offset`, where `y` is the value that the walk began at.
+
+    `scale` and `offset` have a number for each feature. None stands for ones or for zeros.
+    """
 
     result: Value
     nodes: list[Node]  # that compute it
     scale: Array | None = None
     offset: Array | None = None
-    largest_mean: float = 0.0  # of the offsets that came before a scale, in the units of `y`
-    last_offset: Array | None = None  # the part of `offset` that is no bias of `y`
+    # The largest offset that came before a scale, as a batch norm's mean does, in `y`'s units.
+    largest_mean: float = 0.0
+    # `offset` without a plain bias that was added to `y` first.
+    last_offset: Array | None = None
 
-    def then(self, node: Node) -> Affine:
+    def then(self, node: Node) -> ScaleAndOffset:
+        """The same scale and offset, with the result one node further on."""
         return dataclasses.replace(self, result=node.outputs[0], nodes=[*self.nodes, node])
 
-    def scaled(self, factor: Array) -> Affine:
+    def scaled(self, factor: Array) -> ScaleAndOffset:
         scale = np.ones_like(factor) if self.scale is None else self.scale
         offset, last = (None if x is None else x * factor for x in (self.offset, self.last_offset))
         means = 0 if self.offset is None else self.offset / np.where(scale, scale, np.inf)
         largest = max(self.largest_mean, float(np.max(np.abs(means))))
-        return Affine(self.result, self.nodes, scale * factor, offset, largest, last)
+        return ScaleAndOffset(self.result, self.nodes, scale * factor, offset, largest, last)
 
-    def shifted(self, term: Array, may_be_bias: bool = False) -> Affine:
+    def shifted(self, term: Array, may_be_bias: bool = False) -> ScaleAndOffset:
         offset = term if self.offset is None else self.offset + term
         if may_be_bias and self.scale is None and self.offset is None:
             return dataclasses.replace(self, offset=offset)
@@ -46,11 +56,14 @@ class Affine:
 
 
 def by_feature(y: Value, term: Value, features: int) -> Array | None:
-    """A constant that broadcasts to `y` as one number for each feature, which may span axes."""
+    """The term as one number for each feature of `y`, if it is a constant that broadcasts so.
+
+    The features may span several of the last axes.
+    """
     if not term.constant or not 0 <= term.rank <= y.rank:
         return None
-    tails = (y.axes[-count:] for count in range(1, y.rank + 1))
-    tail: Any = next((each for each in tails if sizes.product(each) == features), None)
+    trailing_shapes = (y.axes[-count:] for count in range(1, y.rank + 1))
+    tail: Any = next((each for each in trailing_shapes if sizes.product(each) == features), None)
     own = term.constant.shape[-len(tail) :] if tail else ()
     if not tail or math.prod(own) != term.size or sizes.broadcast_shapes([own, tail]) != tail:
         return None
@@ -65,9 +78,13 @@ def after(
     *,
     through_reshapes: bool = True,
     may_scale: bool = True,
-) -> Affine:
-    """As far as each step is the only reader of the one before. `first` is one that reads `y`."""
-    best = found = Affine(y, [])
+) -> ScaleAndOffset:
+    """The scales and offsets that follow `y`, starting at `first`, one of its readers.
+
+    The walk goes on for as long as each node is the only reader of the one before. It ends at the
+    last scale or offset that has the dtype of `y`.
+    """
+    best = found = ScaleAndOffset(y, [])
     node = first
     while node and node.op and node.outputs:
         x = found.result
@@ -79,7 +96,7 @@ def after(
             found = found.then(node)
         else:
             with np.errstate(all="ignore"):
-                step = _step(found, node, features)
+                step = _with_node(found, node, features)
             if step is None or not _has_usable_scale(step, may_scale):
                 break
             found = step
@@ -89,11 +106,12 @@ def after(
     return best
 
 
-def _has_usable_scale(found: Affine, may_scale: bool) -> bool:
+def _has_usable_scale(found: ScaleAndOffset, may_scale: bool) -> bool:
     return found.scale is None or (may_scale and bool((abs(found.scale) < _LARGEST_SCALE).all()))
 
 
-def _step(found: Affine, node: Node, features: int) -> Affine | None:
+def _with_node(found: ScaleAndOffset, node: Node, features: int) -> ScaleAndOffset | None:
+    """`found` with this node folded in, if the node scales or shifts by constants."""
     x = found.result
     if node.op in stock_ops.BATCH_NORMS:
         return _batch_norm(found, node, features)
@@ -112,10 +130,11 @@ def _step(found: Affine, node: Node, features: int) -> Affine | None:
     return None
 
 
-def _batch_norm(found: Affine, node: Node, features: int) -> Affine | None:
+def _batch_norm(found: ScaleAndOffset, node: Node, features: int) -> ScaleAndOffset | None:
     x, *parameters = node.inputs
-    is_fixed = not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
-    if x is not found.result or not is_fixed or node.attribute("data_format")[-1] != "C":
+    if x is not found.result or not stock_ops.is_inference_batch_norm(node):
+        return None
+    if node.attribute("data_format")[-1] != "C":
         return None
     arrays = [p.constant.array() for p in parameters if p.constant and p.shape == (features,)]
     if len(arrays) != 4 or x.rank < 1 or x.axes[-1] != features:

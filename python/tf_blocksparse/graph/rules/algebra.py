@@ -1,8 +1,12 @@
 """A normal form for arithmetic on one value, which proves what function a region computes.
 
-Norms and activations have too many spellings to list. Each becomes a polynomial in `x` and in
-atoms such as `erf(p)` or `mean(p)`, where `p` is a polynomial again. Two regions compute the same
-function if their polynomials have the same terms, with equal coefficients.
+Norms and activations have too many spellings to list. So each is turned into a polynomial in `x`
+and in atoms such as `erf(p)` or `mean(p)`, where `p` is a polynomial again. Two regions compute the
+same function if their polynomials have the same terms, with equal coefficients.
+
+For example, `x * sigmoid(x)` and `x / (1 + exp(-x))` both become
+`0.5 * x + 0.5 * x * tanh(0.5 * x)`. A simplification that would not hold in floating point, or for
+every input, raises `NotUnderstood`.
 """
 
 from __future__ import annotations
@@ -23,12 +27,17 @@ _MOST_NODES, _MOST_TERMS = 48, 16  # of a region, and of a polynomial
 
 
 class NotUnderstood(Exception):
+    """The arithmetic has no normal form here, so the region ends before it."""
+
     pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Atom:
-    """`x`, or a function of a polynomial. The function "itself" gives a base for powers."""
+    """`x`, or a function of a polynomial.
+
+    The function "itself" is the identity. It wraps a sum so that the sum can be raised to a power.
+    """
 
     function: str
     argument: Polynomial | None = None
@@ -46,6 +55,7 @@ class Atom:
 
     @property
     def is_row_constant(self) -> bool:
+        """Whether it is the same for all features of a row, as a mean is."""
         if self.function in ("mean", "stopped mean"):
             return True
         return self.argument is not None and self.argument.is_row_constant
@@ -57,7 +67,7 @@ ONE: Term = frozenset()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Polynomial:
-    """A coefficient is a float64 number, or a vector with one for each feature."""
+    """A sum of terms. A coefficient is a float64 number, or a vector with one per feature."""
 
     terms: dict[Term, Any]
 
@@ -82,11 +92,12 @@ class Polynomial:
             cancels = term in terms and np.max(abs(total)) < np.max(abs(coefficient)) / 16
             # `tf.nn.moments` shifts by the mean so that it cancels, which only gains precision.
             is_shift = any(atom.function == "stopped mean" for atom, _ in term)
-            if cancels and not (is_shift and not np.any(total)):
-                raise NotUnderstood
-            terms[term] = total
-            if cancels:
+            if not cancels:
+                terms[term] = total
+            elif is_shift and not np.any(total):
                 del terms[term]
+            else:
+                raise NotUnderstood
         if len(terms) > _MOST_TERMS:
             raise NotUnderstood
         return Polynomial(terms)
@@ -102,7 +113,7 @@ class Polynomial:
                 terms[term] = terms.get(term, 0) + a * b
         if not terms:  # zero times an infinity is not zero
             raise NotUnderstood
-        return Polynomial({}) + Polynomial(terms)
+        return Polynomial({}) + Polynomial(terms)  # The addition checks the number of terms.
 
     def __pow__(self, exponent: float) -> Polynomial:
         if exponent in (1, 2, 3):
@@ -118,7 +129,7 @@ class Polynomial:
         return Polynomial({atoms: coefficient**exponent})
 
     def matches(self, other: Polynomial, tolerance: float) -> bool:
-        """Term by term. The tolerance is relative, and is for the rounding of constants."""
+        """Whether the two are equal term by term, within a relative tolerance for rounding."""
         return len(self.terms) == len(other.terms) and all(
             any(
                 _same_term(term, theirs, tolerance) and np.allclose(a, b, tolerance, 0)
@@ -153,6 +164,7 @@ X = Polynomial.of(Atom("x"))
 
 
 def _power_of_sum(base: Polynomial, exponent: float) -> Polynomial:
+    """A sum is not multiplied out, but `1 / (1 + exp(p))` is recognised as a sigmoid."""
     for term in base.terms:
         atoms = [atom for atom, power in term if atom.function == "exp" and power == 1]
         if exponent == -1 and atoms and base.matches(Polynomial.of(atoms[0]) + 1, 0):
@@ -161,7 +173,7 @@ def _power_of_sum(base: Polynomial, exponent: float) -> Polynomial:
 
 
 def odd(function: str, argument: Polynomial) -> Polynomial:
-    """`f(-p)` is written as `-f(p)`."""
+    """An odd function of the argument. `f(-p)` is written as `-f(p)`, so both have one form."""
     is_negative = all(np.all(coefficient < 0) for coefficient in argument.terms.values())
     sign = -1 if is_negative else 1
     return Polynomial.of(Atom(function, argument * sign)) * sign
@@ -172,7 +184,7 @@ def sigmoid(argument: Polynomial) -> Polynomial:
 
 
 def mean(argument: Polynomial) -> Polynomial:
-    """Over the last axis. It is linear, and what is constant along a row comes out of it."""
+    """The mean over the last axis. Factors that are constant along a row move out of it."""
     result = Polynomial({})
     for term, coefficient in argument.terms.items():
         if np.ndim(coefficient):
@@ -186,13 +198,14 @@ def mean(argument: Polynomial) -> Polynomial:
 
 
 _STOPPED_MEAN = Polynomial.of(Atom("stopped mean"))
-# The second stops the gradient of the mean, which changes no derivative of a variance.
+# The two forms of a variance. The second stops the gradient of the mean, which changes no
+# derivative.
 VARIANCES = mean((X - mean(X)) ** 2), mean((X - _STOPPED_MEAN) ** 2)
 
 
 def relu(argument: Polynomial) -> Polynomial:
     if any(argument.matches(variance, 0) for variance in VARIANCES):
-        return argument
+        return argument  # A variance is never negative.
     if inner := _argument_of("at most 6", argument):
         return relu6(inner)
     return Polynomial.of(Atom("relu", argument))
@@ -203,7 +216,7 @@ def relu6(argument: Polynomial) -> Polynomial:
 
 
 def _argument_of(function: str, form: Polynomial) -> Polynomial | None:
-    """`p`, if the form is that function of `p` and no more."""
+    """Returns `p`, if the form is exactly `function(p)`."""
     for atom in (atom for term in form.terms for atom, _ in term):
         if atom.function == function and form.matches(Polynomial.of(atom), 0):
             return atom.argument
@@ -264,6 +277,7 @@ _OPS: dict[str, Callable[..., Polynomial]] = {
 
 
 def is_row_reduction(node: Node) -> bool:
+    """Whether it is a mean or a sum over the last axis, which keeps that axis."""
     if node.op not in ("Mean", "Sum") or not node.attribute("keep_dims"):
         return False
     rank = node.inputs[0].rank
@@ -271,9 +285,10 @@ def is_row_reduction(node: Node) -> bool:
 
 
 class Region:
-    """All that is computed from `x` and from constants alone, each value in normal form.
+    """All that is computed from `x` and from constants alone, with each value's normal form.
 
-    With `by_row`, that takes in means and sums over the last axis, and constants that vary on it.
+    Only elementwise ops and scalar constants count. With `by_row`, so do means and sums over the
+    last axis, and constants that vary along it.
     """
 
     def __init__(self, x: Value, by_row: bool = False) -> None:
@@ -320,7 +335,7 @@ class Region:
         return Polynomial.of(numbers.item() if value.size == 1 else numbers)
 
     def results(self) -> Iterator[tuple[Value, Polynomial]]:
-        """The largest first."""
+        """Each value with its form, those farthest from `x` first."""
         return reversed(self.forms.items())
 
     def behind(self, result: Value) -> list[Value]:
@@ -339,5 +354,5 @@ class Region:
 
 
 def rounding_of(dtype: tf.DType) -> float:
-    """How far a product of a few constants in this dtype may be from the exact one, relatively."""
+    """The relative error that a product of a few constants may have in this dtype."""
     return {tf.float16: 2e-3, tf.bfloat16: 1.2e-2}.get(dtype, 4e-7)

@@ -1,4 +1,15 @@
-"""A softmax between two products becomes an `Attention`."""
+"""A softmax between two products becomes an `Attention`.
+
+Pattern: a product of two tensors (the queries and the keys), any scales, caps, biases and masks, a
+softmax, and a product with a third tensor (the values). `scores.py` reads the steps in between.
+
+Check: models lay out their heads in many ways, so no layout is assumed. Each axis of the first
+product gets a label, which `labels.py` follows through every transpose and reshape. Which tensors
+have a label then shows whether it is the batch, the heads, the positions or a head's features.
+
+Build: the operands are arranged as `[batch, length, heads, size]`, and the result is arranged as
+the second product had it. These transposes usually cancel the model's own.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +41,8 @@ class _Roles(NamedTuple):
     group: Group  # the query heads that share a key head
     queries: Group
     keys: Group
-    depth: Group
-    value_depth: Group
+    depth: Group  # the features of a query or a key
+    value_depth: Group  # the features of a value
 
 
 class _Found(NamedTuple):
@@ -52,22 +63,36 @@ def _match(softmax: Node, context: Context) -> _Found | None:
     scores.read_to_softmax(path)
     softmax_axes = scores.axes
     value, result = _second_product(*scores.read_to_product(softmax.outputs[0]), scores)
-    has_keys = set(labels.flat(softmax_axes[-1:])) <= set(labels.flat(right.axes))
-    query, key = (left, right) if has_keys else (right, left)
+    # The softmax is over the keys.
+    keys_are_right = set(labels.flat(softmax_axes[-1:])) <= set(labels.flat(right.axes))
+    query, key = (left, right) if keys_are_right else (right, left)
     if any(each.value.dtype not in FLOATS for each in (query, key, value, result)):
         raise NoMatch(f"it is in {result.value.dtype.name}")
-    roles = _roles(labels, softmax_axes, query, key, value)
-    batch, heads, group, queries, keys, depth, value_depth = roles
-    if set(keys) & set(labels.flat(result.axes)):
+    roles = _find_roles(labels, softmax_axes, query, key, value)
+    if set(roles.keys) & set(labels.flat(result.axes)):
         raise NoMatch("its second product does not sum over the keys")
+    return _with_arrangements(softmax, scores, roles, (query, key, value, result))
+
+
+def _with_arrangements(
+    softmax: Node, scores: Scores, roles: _Roles, tensors: tuple[_Operand, ...]
+) -> _Found:
+    """Works out how to bring each tensor to the axes that `Attention` has, and the result back."""
+    labels = scores.labels
+    query, key, value, result = tensors
+    batch, heads, group, queries, keys, depth, value_depth = roles
 
     def arranged(operand: _Operand, *wanted: Group) -> tuple[Value, Arrangement]:
         return operand.value, labels.arrange(operand.value.axes, operand.axes, wanted, spread=True)
 
     of_scores = batch, heads + group, queries, keys
-    terms = [(t, labels.arrange(t.value.axes, t.axes, of_scores, False)) for t in scores.terms]
+    terms = [
+        (term, labels.arrange(term.value.axes, term.axes, of_scores, spread=False))
+        for term in scores.terms
+    ]
     of_result = [batch, queries, heads + group, value_depth]
-    to_result = labels.arrange(tuple(map(labels.size, of_result)), of_result, result.axes, True)
+    result_shape = tuple(map(labels.size, of_result))
+    to_result = labels.arrange(result_shape, of_result, result.axes, spread=True)
     operands = [
         arranged(query, batch, queries, heads + group, depth),
         arranged(key, batch, keys, heads, depth),
@@ -77,6 +102,7 @@ def _match(softmax: Node, context: Context) -> _Found | None:
 
 
 def _first_product(scores: Value, labels: Labels) -> tuple[_Operand, _Operand, Axes]:
+    """Labels the axes of the first product. Returns its two operands and its result's axes."""
     if not (letters := Contraction.of(scores.node)):
         raise NoMatch("the ranks of its inputs are not known")
     left, right = scores.inputs
@@ -90,7 +116,7 @@ def _first_product(scores: Value, labels: Labels) -> tuple[_Operand, _Operand, A
 
 
 def _second_product(node: Node, weights: Value, scores: Scores) -> tuple[_Operand, _Operand]:
-    """The values and the result."""
+    """Labels the axes of the second product. Returns the values and the result."""
     letters, value, labels = Contraction.of(node), node.other_input(weights), scores.labels
     assert letters
     if node.inputs[0] is weights:
@@ -109,7 +135,10 @@ def _second_product(node: Node, weights: Value, scores: Scores) -> tuple[_Operan
     return _Operand(value, value_axes), _Operand(node.outputs[0], result_axes)
 
 
-def _roles(labels: Labels, axes: Axes, query: _Operand, key: _Operand, value: _Operand) -> _Roles:
+def _find_roles(
+    labels: Labels, axes: Axes, query: _Operand, key: _Operand, value: _Operand
+) -> _Roles:
+    """Sorts the labels by the tensors that have them. `axes` are those of the softmax."""
     of_query, of_key, of_value = (labels.flat(each.axes) for each in (query, key, value))
     rows, keys = labels.flat(axes[:-1]), labels.flat(axes[-1:])
 
@@ -125,27 +154,29 @@ def _roles(labels: Labels, axes: Axes, query: _Operand, key: _Operand, value: _O
         size = labels.size(group)
         return isinstance(size, int) and size > 0
 
+    # The labels that the scores share with the keys are the batch, and then the heads.
     shared = tuple(label for label in rows if varies(label))
-    own = tuple(a for a in rows if a not in shared and (a in of_query or labels.sizes[a] != 1))
     heads = shared[-1:] if len(shared) > 1 and is_known(shared[-1:]) else ()
-    group = own[:-1] if is_known(own[:-1]) else ()
+    batch = shared[: len(shared) - len(heads)]
+    # The others are the query heads of one group, and then the queries' positions.
+    others = tuple(a for a in rows if a not in shared and (a in of_query or labels.sizes[a] != 1))
+    group = others[:-1] if is_known(others[:-1]) else ()
+    queries = others[len(group) :]
+    # The features of a head are those that the scores lack.
     depth = tuple(a for a in of_query if a in of_key and a not in rows + keys)
     value_depth = tuple(a for a in of_value if a not in rows + keys + of_query)
     widths = map(labels.size, (depth, value_depth))
     if not all(isinstance(width, int) and 0 < width <= MAX_HEAD_SIZE for width in widths):
         raise NoMatch(f"its heads are not known to be at most {MAX_HEAD_SIZE} wide")
-    batch = shared[: len(shared) - len(heads)]
-    return _Roles(batch, heads, group, own[len(group) :], keys, depth, value_depth)
+    return _Roles(batch, heads, group, queries, keys, depth, value_depth)
 
 
 def _build(found: _Found, context: Context) -> None:
     graph, steps = found.softmax.graph, list(found.steps)
     (query, to_query), *others = found.operands
-    order = build.permutation(query.node) if query.sole_reader else None
-    source = query.inputs[0] if order else query
-    if (step := stock_ops.scaled(source)) and source.sole_reader and query.dtype == tf.float32:
-        query = build.transpose(graph, step[0], order or range(source.rank))
-        steps.insert(0, Step("scale", step[1]))
+    if unscaled := _without_scale(graph, query):
+        query, scale = unscaled
+        steps.insert(0, Step("scale", scale))
     query = to_query.apply(graph, query)
     key, value = (arrangement.apply(graph, x) for x, arrangement in others)
     plain_key, plain_value = _without_repeats(graph, key), _without_repeats(graph, value)
@@ -161,6 +192,17 @@ def _build(found: _Found, context: Context) -> None:
         context.notes.gained("attention: fused")
 
 
+def _without_scale(graph: Graph, query: Value) -> tuple[Value, float] | None:
+    """The queries before a constant scale, and that scale, which the kernel applies for free."""
+    order = build.permutation(query.node) if query.sole_reader else None
+    source = query.inputs[0] if order else query
+    scaled = stock_ops.scaled(source)
+    if not (scaled and source.sole_reader and query.dtype == tf.float32):
+        return None
+    x, scale = scaled
+    return build.transpose(graph, x, order or range(source.rank)), scale
+
+
 def _arranged_term(graph: Graph, step: Step, term: Term, arrangement: Arrangement) -> Value:
     value = build.elementwise(graph, "LogicalNot", term.value) if term.is_inverted else term.value
     value = arrangement.apply(graph, value)
@@ -168,7 +210,11 @@ def _arranged_term(graph: Graph, step: Step, term: Term, arrangement: Arrangemen
 
 
 def _without_repeats(graph: Graph, x: Value) -> Value:
-    """Keys or values before each head was repeated for its group of queries."""
+    """The keys or the values as they were before each head was repeated for its queries.
+
+    Grouped-query models add an axis after the heads, broadcast or tile it, and merge the two by a
+    reshape. The kernel shares heads by itself, so that copy is not needed.
+    """
     if x.op == "BroadcastTo" and x.inputs[0].rank == 4 and x.inputs[0].axes[2] == x.axes[2]:
         plain = _without_repeats(graph, x.inputs[0])
         return build.broadcast_to(graph, plain, (*x.axes[:2], *plain.axes[2:3], x.axes[3]))

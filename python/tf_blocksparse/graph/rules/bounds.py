@@ -1,6 +1,11 @@
 """Proves how large attention's scores can be, and so that a mask's low score hides a key.
 
-A norm bounds its result, and a product's weights bound how much it magnifies that.
+A model hides a key by giving it a low score, such as -10,000. That equals leaving the key out only
+if no real score comes near. This pass changes no computation. It stores a bound in each
+`Attention`, with which lowering can drop a check and `rows/` can skip the padding.
+
+The bound comes from the weights alone: a norm bounds the length of its result, and a product's
+weights bound how much it magnifies that.
 """
 
 from __future__ import annotations
@@ -29,14 +34,14 @@ _MOVES = {
 
 def bound_scores(graph: Graph, context: Context) -> None:
     nodes = list(graph.walk())
-    loops = {
-        state: (start, result)
-        for loop in nodes
-        if loop.op == "While"
-        for state, start, result in zip(
-            loop.bodies[1].arguments, loop.inputs, loop.bodies[1].results.inputs, strict=True
-        )
-    }
+    loops: dict[Value, tuple[Value, Value]] = {}
+    for loop in nodes:
+        if loop.op == "While":
+            _, step = loop.bodies
+            for state, start, result in zip(
+                step.arguments, loop.inputs, step.results.inputs, strict=True
+            ):
+                loops[state] = start, result
     for node in nodes:
         attention = node.operation
         if isinstance(attention, Attention) and any(s.terms or s.hides for s in attention.steps):
@@ -52,7 +57,7 @@ class _Bounds:
     known: dict[Value, float]
 
     def of(self, value: Value, steps: int = _MOST_STEPS) -> float:
-        """No element is larger in size. It is infinite where nothing can be proved."""
+        """A bound on the absolute value of each element. It is infinite if nothing is proved."""
         if value not in self.known:
             bound = self._find(value, steps - 1) if steps else math.inf
             self.known[value] = math.inf if math.isnan(bound) else bound
@@ -62,12 +67,14 @@ class _Bounds:
         """The most that the Euclidean length of a head can be."""
         size = value.axes[3]
         assert isinstance(size, int)
-        return min(math.sqrt(size) * self.of(value), self._of_runs(value, size))
+        return min(math.sqrt(size) * self.of(value), self._of_groups(value, size))
 
-    def _of_runs(self, value: Value, size: int, part: tuple[int, int] = (0, 1)) -> float:
-        """Of each run of `size` features, in one of some equal parts of the last axis.
+    def _of_groups(self, value: Value, size: int, part: tuple[int, int] = (0, 1)) -> float:
+        """A bound on the Euclidean length of each group of `size` neighbouring features.
 
-        Where the runs come straight from a product, this is close enough for a mask of -10,000.
+        `part` is `(index, count)`: only that one of so many equal parts of the last axis counts, as
+        after the split of a joint projection into queries, keys and values. If the groups come
+        straight from a product, the bound is tight enough for a mask of -10,000.
         """
         node, width = value.node, value.axes[-1] if value.rank > 0 else None
         if node is None or not isinstance(width, int) or width % size or not node.inputs:
@@ -76,41 +83,46 @@ class _Bounds:
             return self._of_projection(node, node.operation, size, part)
         x, order = node.inputs[0], build.permutation(node)
         is_as_wide = x.rank > 0 and x.axes[-1] == width
-        if step := stock_ops.scaled(value):
-            return abs(step[1]) * self._of_runs(step[0], size, part)
+        if scaled := stock_ops.scaled(value):
+            unscaled, scale = scaled
+            return abs(scale) * self._of_groups(unscaled, size, part)
         if node.op in stock_ops.ADDITIONS and is_as_wide and (bias := node.inputs[1].constant):
-            return self._of_runs(x, size, part) + math.sqrt(size) * self._largest(bias)
+            return self._of_groups(x, size, part) + math.sqrt(size) * self._largest(bias)
         if node.op == "Split" and stock_ops.axes_of(x, value.rank) == [value.rank - 1]:
             own = node.outputs.index(value), len(node.outputs)
-            return self._of_runs(node.inputs[1], size, own)
+            return self._of_groups(node.inputs[1], size, own)
         if stock_ops.is_reshape(node):
-            return self._of_runs(x, size, part if is_as_wide else (0, 1))
-        keeps_runs = order[-1] == x.rank - 1 if order else node.op in ("BroadcastTo", "Cast")
-        return self._of_runs(x, size, part) if keeps_runs and is_as_wide else math.inf
+            return self._of_groups(x, size, part if is_as_wide else (0, 1))
+        keeps_groups = order[-1] == x.rank - 1 if order else node.op in ("BroadcastTo", "Cast")
+        return self._of_groups(x, size, part) if keeps_groups and is_as_wide else math.inf
 
     def _of_projection(self, node: Node, linear: Linear, size: int, part: tuple[int, int]) -> float:
-        """A normalised row is at most `sqrt(width)` long, which a matrix magnifies by its norm."""
+        """The same bound for a product that reads a norm's result.
+
+        A normalised row is at most `sqrt(width)` long. A group's columns of the weight magnify that
+        by at most their spectral norm, and the offsets add their own length.
+        """
         norm = _norm_that_makes(node.inputs[0])
         if norm is None or linear.kind != "product":
             return math.inf
 
-        def of_each_run() -> Array:
+        def of_each_group() -> Array:
             weight = linear.weight.as_float32().array()
             shift = norm.offset.as_float32().array() @ weight if norm.offset else 0 * weight[0]
             shift = shift + linear.bias.array() if linear.bias else shift
             gained = norm.gain.as_float32().array()[:, None] * weight
             if norm.kind == "layer":  # A row's mean is zero.
                 gained -= gained.mean(0)
-            runs = gained.reshape(len(weight), -1, size).transpose(1, 0, 2)
-            if not np.isfinite(grams := runs.transpose(0, 2, 1) @ runs).all():
-                return np.full(len(runs), math.inf)
+            groups = gained.reshape(len(weight), -1, size).transpose(1, 0, 2)
+            if not np.isfinite(grams := groups.transpose(0, 2, 1) @ groups).all():
+                return np.full(len(groups), math.inf)
             magnified = np.sqrt(len(weight) * np.linalg.eigvalsh(grams)[:, -1].clip(0))
             return np.asarray(magnified + np.linalg.norm(shift.reshape(-1, size), axis=1))
 
         constants = linear.weight, linear.bias, norm.gain, norm.offset
-        key = "longest runs", size, norm.kind, *(each and each.key for each in constants)
+        key = "longest groups", size, norm.kind, *(each and each.key for each in constants)
         index, count = part
-        longest = float(np.split(self.context.store.once(key, of_each_run), count)[index].max())
+        longest = float(np.split(self.context.store.once(key, of_each_group), count)[index].max())
         return math.inf if math.isnan(longest) else longest
 
     def _find(self, value: Value, steps: int) -> float:
@@ -141,19 +153,18 @@ class _Bounds:
         return math.prod(bounds) if node.op == "Mul" else sum(bounds)
 
     def _of_state(self, state: Value, steps: int) -> float:
-        """By induction: a step that starts within the bound must end within it."""
+        """A bound on a loop's state, by induction: a step that starts within it ends within it."""
         start, result = self.loops[state]
 
         def after_step(before: float) -> float:
-            return _Bounds(self.context, self.loops, {**self.known, state: before}).of(
-                result, steps
-            )
+            assuming = _Bounds(self.context, self.loops, {**self.known, state: before})
+            return assuming.of(result, steps)
 
         bound = max(self.of(start, steps), after_step(0.0))
         return bound if after_step(bound) <= bound else math.inf
 
     def _of_product(self, node: Node, linear: Linear, steps: int) -> float:
-        """By the Cauchy-Schwarz inequality."""
+        """An element is at most the length of its row times that of its column."""
         length = self._row_length(node.inputs[0], steps) if linear.kind == "product" else math.inf
         if math.isinf(length):
             return math.inf

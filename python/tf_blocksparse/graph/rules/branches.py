@@ -1,4 +1,9 @@
-"""Removes a branch that ends in a layer of zeros: the residual sum gets only that layer's bias."""
+"""Removes a residual branch that ends in a layer of zeros, as `prune` may leave one.
+
+Pattern: a `Linear` whose only reader is a residual sum. Check: its weights are all zeros, and it
+has no activation. Build: the sum gets only that layer's bias, and so nothing reads the branch any
+more.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ class _Found(NamedTuple):
 
 
 def sum_after(y: Value) -> tuple[Value, Node] | None:
-    """If all that reads `y` is a residual sum: its term there, and the addition or the norm."""
+    """If only a residual sum reads `y`: `y` as that reads it, and the addition or the norm."""
     branch = through_reshapes(y)
     if (reader := branch.sole_reader) and reader.op == "BroadcastTo":  # as a norm's inputs may be
         branch = reader.outputs[0]

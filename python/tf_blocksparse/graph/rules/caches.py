@@ -1,6 +1,8 @@
-"""Keeps a decoding step from copying its whole cache.
+"""Keeps a decoding step from copying its whole key-value cache.
 
-A loop that restacks its state on every step carries the parts instead.
+Pattern: a loop with a tensor in its state that each step builds by stacking parts, such as the
+caches of all layers. Check: the loop reads that tensor only one part at a time, along the same
+axis. Build: the loop carries the parts as separate state, so nothing is stacked inside it.
 """
 
 from __future__ import annotations
@@ -13,20 +15,23 @@ from tf_blocksparse.graph.rules import simplify
 
 def split_loop_state(graph: Graph, context: Context) -> None:
     split: set[Node] = set()
+    # A part may be a stack itself, as a layer's keys and values are.
     while found := [(n, i) for n in graph.walk() if n.op == "While" for i in _stacked_state(n)]:
         for loop, index in reversed(found):  # so that the other indices stay valid
             _split(loop, index)
             split.add(loop)
         graph.refresh()
-        simplify.tidy(graph, context)
+        simplify.tidy(graph, context)  # which turns each slice of a stack into that part
         graph.refresh()
     if split:
         context.notes.gained("a loop's stacked state: carried in parts", len(split))
 
 
 def _stack_axis(value: Value) -> int | None:
-    is_stack = value.node is not None and value.op == "Pack" and value.rank > 0
-    return value.node.attribute("axis") % value.rank if value.node and is_stack else None
+    """The axis along which the value is stacked, if a `Pack` makes it."""
+    if value.node is None or value.op != "Pack" or value.rank <= 0:
+        return None
+    return int(value.node.attribute("axis") % value.rank)
 
 
 def _stacked_state(loop: Node) -> list[int]:
@@ -45,6 +50,7 @@ def _stacked_state(loop: Node) -> list[int]:
 
 
 def _split(loop: Node, index: int) -> None:
+    """Replaces the state at `index` with its parts, in the loop's bodies, inputs and outputs."""
     results = loop.bodies[1].results
     stacked = results.inputs[index]
     axis, count = _stack_axis(stacked) or 0, len(stacked.inputs)

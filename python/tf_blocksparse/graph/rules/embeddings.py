@@ -1,4 +1,7 @@
-"""A gather of rows from a large constant table becomes a `Lookup`."""
+"""A gather of rows from a large constant table becomes a `Lookup`.
+
+Lowering can then keep the table as int8, or read it from the packed weights of a tied product.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,11 @@ def _match(node: Node, context: Context) -> Node | None:
     table = node.inputs[0]
     if not table.constant or table.rank != 2 or table.dtype not in FLOATS:
         return None
-    takes_rows = node.op == "Gather" or (
-        stock_ops.axes_of(node.inputs[2], 2) == [0] and node.attribute("batch_dims") == 0
-    )
-    return node if takes_rows and table.constant.size > SMALL else None
+    if node.op == "GatherV2":
+        along_rows = stock_ops.axes_of(node.inputs[2], 2) == [0]
+        if not along_rows or node.attribute("batch_dims") != 0:
+            return None
+    return node if table.constant.size > SMALL else None
 
 
 def _build(node: Node, context: Context) -> None:

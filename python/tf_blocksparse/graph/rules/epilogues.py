@@ -1,4 +1,10 @@
-"""A product or a convolution takes in the scales, the bias and the activation that follow it."""
+"""A product or a convolution takes in the scales, the bias and the activation that follow it.
+
+Pattern: a `Linear`, then any constant scales and offsets (`affine.py`), then perhaps an activation
+(`algebra.py`), with reshapes anywhere between them. Check: nothing else reads the values on the
+way, and a scale neither copies a large shared weight nor leaves float16's range. Build: one
+`Linear` with the scale in its weight, the offsets in its bias, and the activation.
+"""
 
 from __future__ import annotations
 
@@ -21,15 +27,14 @@ from tf_blocksparse.graph.rules import affine, algebra
 from tf_blocksparse.graph.rules.algebra import X
 from tf_blocksparse.graph.rules.rule import Rule
 
-_MOST_COPIED = 1 << 20  # elements of a weight with several uses, of which each may get its own
+_MOST_COPIED = 1 << 20  # elements of a shared weight, up to which each use may get a scaled copy
 _SMALLEST_HALF_SCALE = 2.0**-6  # under that, float16 weights would lose digits
 
+_GELU_TANH_ARGUMENT = (X + X**3 * 0.044715) * math.sqrt(2 / math.pi)
 _ACTIVATIONS = {
     "relu": algebra.relu(X),
     "gelu": X * (algebra.odd("erf", X * math.sqrt(0.5)) + 1) * 0.5,
-    "gelu_tanh": X
-    * (algebra.odd("tanh", (X + X**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    * 0.5,
+    "gelu_tanh": X * (algebra.odd("tanh", _GELU_TANH_ARGUMENT) + 1) * 0.5,
     "silu": X * algebra.sigmoid(X),
     "relu6": algebra.relu6(X),
     "hard_swish": X * algebra.relu6(X + 3) * (1 / 6),
@@ -43,13 +48,14 @@ class _Found(NamedTuple):
 
 
 def through_reshapes(y: Value) -> Value:
+    """The value that `y` becomes after any reshapes that are its only readers."""
     while (reader := y.sole_reader) and stock_ops.is_reshape(reader) and reader.inputs[0] is y:
         y = reader.outputs[0]
     return y
 
 
 def activation_of(x: Value) -> tuple[str, Value] | None:
-    """Its name and its result, if nothing else reads `x`."""
+    """The name and the result of the activation that follows `x`, if nothing else reads `x`."""
     region = algebra.Region(x)
     for y, form in region.results():
         for name, known in _ACTIVATIONS.items():
@@ -71,14 +77,18 @@ def _match(uses: collections.Counter[Hashable], node: Node, context: Context) ->
             found = affine.after(result, outputs, result.sole_reader, may_scale=False)
         linear, result = _folded(linear, found), found.result
     if activation := activation_of(through_reshapes(result)):
-        linear, result = dataclasses.replace(linear, activation=activation[0]), activation[1]
+        name, result = activation
+        linear = dataclasses.replace(linear, activation=name)
     is_local = result.graph is node.graph
     return _Found(node, linear, result) if result is not node.outputs[0] and is_local else None
 
 
 def _may_scale(weight: Constant, scale: Array, uses: collections.Counter[Hashable]) -> bool:
-    """A scaled weight is another one, which a tied embedding could not share."""
-    if weight.size > _MOST_COPIED and any(uses[key] > 1 for key in _sources(weight)):
+    """Whether to fold the scale into the weight. `uses` counts each large weight's readers.
+
+    A scaled weight is a new one, so a tied embedding could no longer share it.
+    """
+    if weight.size > _MOST_COPIED and any(uses[key] > 1 for key in _large_sources(weight)):
         return False
     if weight.dtype != tf.float16:
         return True
@@ -86,11 +96,13 @@ def _may_scale(weight: Constant, scale: Array, uses: collections.Counter[Hashabl
     return bool(peaks.max() < tf.float16.max and np.median(abs(scale)) >= _SMALLEST_HALF_SCALE)
 
 
-def _sources(constant: Constant) -> set[Hashable]:
+def _large_sources(constant: Constant) -> set[Hashable]:
+    """The keys of the large weights that the constant is computed from."""
     return {part.key for part in constant.parts() if not part.operands and part.size > _MOST_COPIED}
 
 
-def _folded(linear: Linear, found: affine.Affine) -> Linear:
+def _folded(linear: Linear, found: affine.ScaleAndOffset) -> Linear:
+    """The layer with this scale in its weight, and this offset in its bias."""
     bias = linear.bias.array().astype(np.float64) if linear.bias else None
     if found.scale is not None:
         weight, scale = linear.weight, Constant.of(found.scale, tf.float32)
@@ -113,22 +125,26 @@ def _build(found: _Found, context: Context) -> None:
     if linear.weight is not node.operation.weight:
         context.notes.gained("batch norm or other fixed scale: folded into the weights")
     # The reshapes on the way may have sizes that only they can tell, so they are made again.
-    steps = []
-    value = result
-    while value is not node.outputs[0]:
-        steps += [value.node] if stock_ops.is_reshape(value.node) else []
-        value = next(x for x in value.inputs if not x.constant)
-    for step in reversed(steps):
-        assert step
-        (y,) = step.copy([y, *step.inputs[1:]], [step.outputs[0].shape]).outputs
-        step.outputs[0].replace(y)
+    for reshape in _reshapes_between(node.outputs[0], result):
+        (y,) = reshape.copy([y, *reshape.inputs[1:]], [reshape.outputs[0].shape]).outputs
+        reshape.outputs[0].replace(y)
     result.replace(y)
+
+
+def _reshapes_between(first: Value, last: Value) -> list[Node]:
+    reshapes = []
+    value = last
+    while value is not first:
+        if value.node and stock_ops.is_reshape(value.node):
+            reshapes.append(value.node)
+        value = next(x for x in value.inputs if not x.constant)
+    return reshapes[::-1]
 
 
 def take_epilogues(graph: Graph, context: Context) -> None:
     uses = collections.Counter(
         key
         for node in graph.walk()
-        for key in {key for constant in node.constants() for key in _sources(constant)}
+        for key in {key for constant in node.constants() for key in _large_sources(constant)}
     )
     Rule(["Linear"], functools.partial(_match, uses), _build)(graph, context)

@@ -1,4 +1,8 @@
-"""Constant folding. A large result stays an expression, and is computed when it is packed."""
+"""Constant folding, for `simplify.py`.
+
+A small result is computed at once. A large one stays an expression, and is computed when it is
+packed.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import SMALL, Constant, as_array
 from tf_blocksparse.graph.ir.graph import Node, Value
 
-_TINY = 16  # elements of a result that is known by its value, so that it finds its equals
+_TINY = 16  # A result of so few elements gets its value as its key, so that equal ones merge.
 # With inputs of known shapes these cannot fail, so computing them can wait.
 _SAFE = {
     *("BroadcastTo", "ConcatV2", "Pack", "Pad", "ReverseV2", "Split", "SplitV", "StridedSlice"),
@@ -23,7 +27,7 @@ _SAFE = {
 
 
 def fold(node: Node) -> list[Value] | None:
-    """Its outputs as constants, if its inputs are such and it does not fail."""
+    """The node's outputs as constants, if all its inputs are constants and it does not fail."""
     operands = [x.constant for x in node.inputs if x.constant]
     is_numeric = all(y.dtype.is_numeric or y.dtype.is_bool for y in node.outputs)
     if len(operands) < len(node.inputs) or node.operation or not is_numeric:
@@ -50,7 +54,9 @@ def fold(node: Node) -> list[Value] | None:
         return [
             Value.of(_expression(node, operands, i, _shape(y))) for i, y in enumerate(node.outputs)
         ]
-    return _computed(node, operands, most) if None not in counts or most == SMALL else None
+    if None in counts and most > SMALL:  # Only computing it would tell its size.
+        return None
+    return _computed(node, operands, most)
 
 
 def _shape(value: Value) -> Any:
@@ -58,6 +64,7 @@ def _shape(value: Value) -> Any:
 
 
 def _computed(node: Node, operands: Sequence[Constant], most: int) -> list[Value] | None:
+    """Runs the op now. Returns None if it fails, or gives more than `most` elements."""
     try:
         results = _execute(node.type, len(node.outputs), node.attributes, operands)
     except tf.errors.OpError:  # It may lie in a branch that is never taken.
@@ -79,6 +86,7 @@ def _execute(op: str, outputs: int, attributes: Any, operands: Sequence[Constant
 
 
 def _expression(node: Node, operands: Sequence[Constant], index: int, shape: Any) -> Constant:
+    """A constant that runs the op whenever its output at `index` is read."""
     execute = functools.partial(_execute, node.type, len(node.outputs), node.attributes, operands)
     attributes = frozenset((k, each.SerializeToString()) for k, each in node.attributes.items())
     key = node.type, attributes, index, *(operand.key for operand in operands)

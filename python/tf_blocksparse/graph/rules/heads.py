@@ -1,4 +1,9 @@
-"""Removes the features that no head of an attention uses."""
+"""Makes an attention's heads smaller, by removing the features that none of them uses.
+
+`prune` leaves such features as zeros in the weights. A feature of the queries and keys is dead if,
+in each head, one of the two projections gives zero for it. A feature of the values is dead if the
+next product gives it no weight in any head. `units.py` does the narrowing itself.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from tf_blocksparse.graph.rules.units import Edge, Units, linear_of
 
 
 class Projection(NamedTuple):
-    """A product whose outputs are the heads' features, in order, and which nothing mixes."""
+    """The product that makes the queries, keys or values: one output for each feature, in order."""
 
     product: Node
     biases: int  # how many constants are added on the way
@@ -29,7 +34,10 @@ def _features(attention: Node, index: int) -> Edge:
 
 
 def projection(attention: Node, index: int) -> Projection | None:
-    """That of its queries (0), keys (1) or values (2)."""
+    """The projection of the attention's queries (0), keys (1) or values (2).
+
+    It is None unless only biases, scales and ops that move elements lie between the two.
+    """
     _, _, heads, size = attention.inputs[index].axes
     assert isinstance(heads, int) and isinstance(size, int)
     by_feature = Units.behind(_features(attention, index))
@@ -38,7 +46,7 @@ def projection(attention: Node, index: int) -> Projection | None:
         return None
     (product,) = by_feature.producers
     y = product.outputs[0]
-    is_in_order = by_feature.places[y].run == 1 and y.axes[-1] == heads * size
+    is_in_order = by_feature.places[y].width == 1 and y.axes[-1] == heads * size
     if not is_in_order or (heads > 1 and by_head.places.get(y) != Place(y.rank - 1, heads, size)):
         return None
     biases = 0
@@ -55,24 +63,22 @@ def projection(attention: Node, index: int) -> Projection | None:
 
 
 def attention_read_by(consumer: Node) -> Node | None:
-    """If a product's inputs are an attention's features, in order, and nothing else reads those."""
+    """The attention whose features are this product's inputs, in order and with no other reader."""
     if not (found := units.attention_before(consumer)):
         return None
-    attention, *places = found
-    y = attention.outputs[0]
-    for place, axis in zip(places, (2, 3), strict=True):
+    y = found.attention.outputs[0]
+    for place, axis in (found.heads, 2), (found.features, 3):
         between = Units.behind(Edge(consumer, 0, place))
-        is_alone = place.count == 1 and axis == 2  # One head is anywhere.
-        if (
-            not between
-            or y not in between.places
-            or (between.places[y].axis != axis and not is_alone)
-        ):
+        if not between or y not in between.places:
             return None
-    return attention
+        is_only_head = axis == 2 and place.count == 1  # which may be found on any axis
+        if between.places[y].axis != axis and not is_only_head:
+            return None
+    return found.attention
 
 
 def _nonzero_outputs(found: Projection | None, context: Context) -> Array | None:
+    """Booleans for the outputs of a projection that may differ from zero, if that is known."""
     linear = linear_of(found.product) if found and not found.biases else None
     if linear is None or linear.activation:
         return None
@@ -81,7 +87,7 @@ def _nonzero_outputs(found: Projection | None, context: Context) -> Array | None
 
 
 def _narrow_scores(attention: Node, context: Context) -> int:
-    """A feature that is zero in each head's query or key adds nothing to the scores."""
+    """Removes the dead features of the queries and keys, and returns their number."""
     query, key = (_nonzero_outputs(projection(attention, index), context) for index in (0, 1))
     if query is None or key is None or len(query) != len(key):
         return 0
@@ -96,11 +102,11 @@ def _narrow_scores(attention: Node, context: Context) -> int:
 
 
 def _narrow_values(consumer: Node, context: Context) -> int:
-    """Nor does a feature of the values to which the next product gives no weight in any head."""
+    """Removes the dead features of the values that a product reads, and returns their number."""
     linear, before = linear_of(consumer), units.attention_before(consumer)
     if not (linear and before):
         return 0
-    features, place = units.live_features(linear.weight, -2, context), before[2]
+    features, place = units.live_features(linear.weight, -2, context), before.features
     live = units.live_units(features, place)
     if not 0 < len(live) < place.count:
         return 0

@@ -1,7 +1,12 @@
 """Chooses what `quantize` turns into int8, with no examples to go by.
 
-A product quantises each row of its input as it comes, so it needs features of like scale and a
-reader that can bear about 1% of noise. The graph and the weights tell where either is in doubt.
+A product quantises each row of its input as it comes. So it needs features of similar scale, and
+readers that can bear about 1% of noise. A layer stays float where the graph or the weights put
+either in doubt, or where it is too small to gain. Each `_why_...` function gives such a reason for
+the report, or None. Where only a few features are out of scale, `_equalise` evens them out.
+
+A value is called raw if its features come from the model's inputs through no layer, so that nothing
+has set their scales.
 """
 
 from __future__ import annotations
@@ -26,9 +31,13 @@ _FEWEST_WEIGHTS_A_CHANNEL = 50  # of a convolution; measured on AVX2, where int8
 _FEWEST_RAW_INPUTS = 128  # fewer are likely a table's columns, each in units of its own
 _SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
 _UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
-_HUGE_GAIN, _OUTLYING_ROW = 4, 32  # times the median
-_MOST_CHOICES, _MOST_CLASSES = 1024, 256  # a vocabulary has more, and takes most of the time
-_FEWEST_ROWS, _MOST_TABLE_ERROR = 2048, 0.05  # of an embedding
+_HUGE_GAIN = 4  # times the median of a norm's gains
+_OUTLYING_ROW = 32  # times the median size of a weight's rows
+# The most outputs of a product that stays float because a choice, or a softmax, is made from it.
+# A vocabulary has more, and takes most of the time.
+_MOST_CHOICES, _MOST_CLASSES = 1024, 256
+_FEWEST_ROWS = 2048  # of an embedding that is worth quantising
+_MOST_TABLE_ERROR = 0.05  # relative, in any column of an embedding
 
 _CHOICES = (
     *("ArgMax", "ArgMin", "Bucketize", "Ceil", "Floor", "FloorDiv", "FloorMod", "Round", "Sign"),
@@ -46,13 +55,12 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         return
     nodes = list(graph.walk())
     products = {
-        node: linear
+        node: node.operation
         for node in nodes
-        if isinstance(linear := node.operation, Linear)
-        and not linear.is_depthwise
-        and not (linear.window and context.target == "gpu")
+        if isinstance(node.operation, Linear) and _has_int8_form(node.operation, context.target)
     }
-    total = sum({each.weight.key: each.weight.size for each in products.values()}.values())
+    distinct_sizes = {each.weight.key: each.weight.size for each in products.values()}
+    total = sum(distinct_sizes.values())
     magnified, raw = _magnified_values(nodes), _raw_values(graph, nodes)
     readers: dict[tuple[Graph, Value], list[Node]] = collections.defaultdict(list)
     for node in nodes:
@@ -71,8 +79,12 @@ def choose_precisions(graph: Graph, context: Context) -> None:
         _equalise(own, x, group, context)
 
 
+def _has_int8_form(linear: Linear, target: str) -> bool:
+    return not linear.is_depthwise and not (linear.window and target == "gpu")
+
+
 def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context: Context) -> bool:
-    """Sets its precision, and says whether that may be int8. `reason` speaks against it."""
+    """Sets the node's precision: float if there is a `reason`. Returns whether it may be int8."""
     assert context.int8 and isinstance(node.operation, Linear | Lookup)
     precision = "float" if reason else context.int8.precision(weight, node.name)
     node.operation = dataclasses.replace(node.operation, precision=precision)
@@ -83,7 +95,7 @@ def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context
 
 
 def _magnified_values(nodes: list[Node]) -> set[Value]:
-    """Those that reach a logarithm or the like, with nothing between that evens out the noise."""
+    """The values that reach a `_MAGNIFYING` op or a divisor before their noise is evened out."""
     found: set[Value] = set()
     for node in reversed(nodes):
         stops = node.type in (*_BOUNDED, *stock_ops.REDUCTIONS, "Exp", "Norm", "Sizes")
@@ -95,7 +107,7 @@ def _magnified_values(nodes: list[Node]) -> set[Value]:
 
 
 def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
-    """Those with features that come from outside, in whatever units, and through no layer."""
+    """The values with features that come from outside, in any units, through no layer."""
     found = set(graph.arguments)
     for node in nodes:
         data = [x for x in node.inputs if x.dtype.is_floating and not x.constant]
@@ -114,11 +126,12 @@ def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
 
 def _why_output_needs_float(node: Node, linear: Linear, magnified: set[Value]) -> str | None:
     *_, inputs, outputs = linear.weight.shape
-    if outputs < TILE or (_is_thin(linear) if linear.window else inputs < _FEWEST_INPUTS):
+    has_few_inputs = _is_thin(linear) if linear.window else inputs < _FEWEST_INPUTS
+    if outputs < TILE or has_few_inputs:
         return "it is too small to gain"
     if node.outputs[0] in magnified:
         return "a logarithm, a reciprocal or an angle would magnify its errors"
-    if outputs <= _MOST_CHOICES and _decides(node.outputs[0], outputs <= _MOST_CLASSES):
+    if outputs <= _MOST_CHOICES and _decides(node.outputs[0], is_narrow=outputs <= _MOST_CLASSES):
         return "a choice is made from it, as from a router's"
     offsets = _standardisation_after(node)
     if offsets is not None and np.sqrt(np.mean(offsets**2)) > _UNEVEN:
@@ -134,13 +147,14 @@ def _is_thin(convolution: Linear) -> bool:
 
 
 def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
+    """Whether a discrete choice is made from the value, within so many ops.
+
+    If the value `is_narrow`, a softmax or a sigmoid counts too.
+    """
     for node in value.data_readers:
         truncates = node.type == "Cast" and not node.outputs[0].dtype.is_floating
-        if (
-            truncates
-            or node.type in _CHOICES
-            or (is_narrow and node.type in ("Sigmoid", "Softmax"))
-        ):
+        classifies = is_narrow and node.type in ("Sigmoid", "Softmax")
+        if truncates or classifies or node.type in _CHOICES:
             return True
         passes_on = depth and not node.operation and node.type not in stock_ops.CONTRACTIONS
         if passes_on and any(_decides(y, is_narrow, depth - 1) for y in node.outputs):
@@ -149,7 +163,10 @@ def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
 
 
 def _standardisation_after(node: Node) -> Array | None:
-    """The offsets of a batch norm or the like: each output's mean, in units of its spread."""
+    """The offsets of a batch norm or the like that follows the node, if one does.
+
+    They show each output's mean, in units of its spread.
+    """
     if isinstance(node.operation, Linear) and node.operation.standardising_offset:
         return node.operation.standardising_offset.array()
     (linear_term,) = algebra.X.terms
@@ -162,6 +179,7 @@ def _standardisation_after(node: Node) -> Array | None:
 def _why_raw_input_needs_float(
     node: Node, linear: Linear, total: int, context: Context
 ) -> str | None:
+    """`total` is the number of weights in all the model's products."""
     is_tabular = linear.weight.shape[-2] < _FEWEST_RAW_INPUTS and linear.weight.size < total
     if is_tabular or linear.weight.size <= _SMALL_SHARE * total:
         return "it is a small one on the model's own inputs, whose scales are not known"
@@ -198,7 +216,10 @@ def _why_table_stays(table: Constant, context: Context) -> str | None:
 
 
 def _worst_column_error(table: Constant) -> float:
-    """With a scale for each row, relative to the column's size, on a sample of the rows."""
+    """The largest relative error of any column, if each row has one int8 scale.
+
+    It is estimated from a sample of the rows.
+    """
     values = table.array()
     if not np.isfinite(values).all():
         return np.inf
@@ -206,7 +227,7 @@ def _worst_column_error(table: Constant) -> float:
     sample = sample[sample.any(1)]
     if not len(sample):
         return 0.0
-    # Rounding to a step of a 127th of each row's peak leaves this much noise.
+    # With a scale of a 127th of each row's peak, rounding leaves this much noise.
     noise = 1 / 127 / np.sqrt(12)
     columns = np.sqrt(np.mean((sample / abs(sample).max(1, keepdims=True)) ** 2, 0))
     return float(noise / columns[columns > 0].min())
@@ -237,6 +258,7 @@ def _equalise(graph: Graph, x: Value, nodes: list[Node], context: Context) -> No
 
 
 def _factors_from_gains(x: Value, width: int) -> Array:
+    """What to divide each feature by, if `x` comes from a norm with some huge gains."""
     while x.node and x.node.type in ("Cast", "Identity", "Reshape", "StridedSlice"):
         x = x.inputs[0]
     norm = x.node.operation if x.node and x is x.node.outputs[0] else None
@@ -245,12 +267,15 @@ def _factors_from_gains(x: Value, width: int) -> Array:
     gains = abs(norm.gain.array().astype(np.float64))
     if not 0 < (median := np.median(gains)) < gains.max() / _HUGE_GAIN:
         return np.ones(width)
-    # Half of each gain's logarithm moves.
+    # The square root of each gain's excess moves into the weights.
     return np.asarray(2 ** np.round(np.log2(np.clip(gains / median, 1, 64)) / 2))
 
 
 def _factors_from_rows(rows: Array) -> Array:
-    """A feature whose weights are tiny is likely huge, and the other way round."""
+    """What to divide each feature by, from the sizes of the weights' rows.
+
+    A feature whose weights are tiny is likely to be huge, and the other way round.
+    """
     if not rows.any():
         return np.ones(len(rows))
     ratios = np.where(rows > 0, np.median(rows[rows > 0]) / np.where(rows > 0, rows, 1), 1)

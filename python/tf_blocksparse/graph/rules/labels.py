@@ -1,7 +1,9 @@
 """Follows axes through transposes and reshapes, by giving each a label.
 
-An axis of a tensor is a group of labels, from the outermost in. A reshape regroups the labels,
-and splits one in two where it must.
+A label is an integer with a size. An axis of a tensor is a group of labels, from the outermost in.
+A transpose reorders the groups. A reshape regroups the labels, and splits one into two halves where
+it must. For example, reshaping `[batch, heads, n, n]` to `[batch * heads, n, n]` turns the axes
+`[(0,), (1,), (2,), (3,)]` into `[(0, 1), (2,), (3,)]`.
 """
 
 from __future__ import annotations
@@ -21,9 +23,12 @@ _UNPROVED = "its axes are reshaped in a way that cannot be followed"
 
 
 class Arrangement(NamedTuple):
-    """The steps that give a value other axes. Most of them usually do nothing."""
+    """A reshape, a transpose, a broadcast and a reshape, which give a value other axes.
 
-    split: Shape
+    Most of the four usually do nothing.
+    """
+
+    split: Shape  # with an axis for each label
     order: list[int]
     spread: Shape
     merged: Shape
@@ -48,7 +53,7 @@ class Labels:
         return label
 
     def flat(self, groups: Iterable[Group]) -> Group:
-        """Their labels in order, with the halves in the place of each that was split."""
+        """The groups' labels in order, with its two halves for each label that was split."""
         labels = [label for group in groups for label in group]
         parts = (self.flat([self._halves[a]]) if a in self._halves else (a,) for a in labels)
         return tuple(itertools.chain(*parts))
@@ -57,7 +62,7 @@ class Labels:
         return sizes.product(self.sizes[label] for label in self.flat([group]))
 
     def grow(self, axes: Axes, shape: Shape) -> None:
-        """After a broadcast to this shape."""
+        """Updates the labels' sizes after a tensor with these axes is broadcast to `shape`."""
         for group, size in zip(axes, shape, strict=True):
             labels = self.flat([group])
             if len(labels) == 1:
@@ -66,6 +71,7 @@ class Labels:
                 raise NoMatch(_UNPROVED)
 
     def reshaped(self, axes: Axes, shape: Shape) -> Axes:
+        """The axes of a tensor after it is reshaped to `shape`."""
         labels = list(self.flat(axes))
         # With as many elements as before any broadcast, none of the broadcasts did anything.
         if sizes.product(self._first_sizes[label] for label in labels) == sizes.product(shape):
@@ -76,7 +82,7 @@ class Labels:
         return result
 
     def _take(self, labels: list[int], size: Size) -> Group:
-        """Removes the first labels, as many as make up that size."""
+        """Removes and returns the first labels, as many as make up that size."""
         if size == 1:
             return (labels.pop(0) if labels and self.sizes[labels[0]] == 1 else self.new(1),)
         group = []
@@ -94,13 +100,8 @@ class Labels:
                 raise NoMatch(_UNPROVED)
         return tuple(group)
 
-    def arrange(
-        self, shape: Shape, axes: Axes, wanted: Sequence[Group], spread: bool
-    ) -> Arrangement:
-        """From a value of this shape and these axes to the wanted ones.
-
-        An axis of size one is broadcast only if it must be merged with others, or with `spread`.
-        """
+    def _sizes_in(self, shape: Shape, axes: Axes) -> dict[int, Size]:
+        """Each label's size in a value of this shape, which is 1 where the value is broadcast."""
         own: dict[int, Size] = {}
         for group, size in zip(axes, shape, strict=True):
             labels = self.flat([group])
@@ -108,6 +109,16 @@ class Labels:
                 raise NoMatch(_UNPROVED)
             is_whole = len(labels) > 1 and size != 1
             own |= {label: self.sizes[label] if is_whole else size for label in labels}
+        return own
+
+    def arrange(
+        self, shape: Shape, axes: Axes, wanted: Sequence[Group], spread: bool
+    ) -> Arrangement:
+        """How to bring a value of this shape and these axes to the `wanted` axes.
+
+        An axis of size one is broadcast only if it must be merged with others, or with `spread`.
+        """
+        own = self._sizes_in(shape, axes)
         order = self.flat(wanted)
         if any(size != 1 for label, size in own.items() if label not in order):
             raise NoMatch("its axes are not those of batch, heads and positions")

@@ -1,4 +1,8 @@
-"""Tells of every sizeable product, norm and attention that no rule took, and why."""
+"""Reports every sizeable product, norm and attention that no rule took, and why.
+
+This pass changes nothing in the graph. As it visits each node, it also notes the least precise
+float type, which tells a comparison how much rounding to expect.
+"""
 
 from __future__ import annotations
 
@@ -29,13 +33,11 @@ def note_leftovers(graph: Graph, context: Context) -> None:
 
 
 def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
-    """What it is, and why such a node is left if no rule has said."""
+    """If the node is worth reporting: what it is, and the reason to give if no rule gave one."""
     if node.type in (*stock_ops.CONTRACTIONS, *CONVOLUTIONS, products.SPARSE_PRODUCT):
         kind = "convolution" if node.type in CONVOLUTIONS else "product"
         sources = [_source(x) for x in node.inputs if (x.size or 0) >= _SIZEABLE]
-        if any(
-            x.node and x.node.controls and x.inputs and x.inputs[0].constant for x in node.inputs
-        ):
+        if any(map(_is_constant_that_waits, node.inputs)):
             return kind, "it has a control dependency"
         if any(x.constant for x in sources):
             return kind, "its weights pass through an op that cannot be folded"
@@ -56,6 +58,11 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
     return None
 
 
+def _is_constant_that_waits(x: Value) -> bool:
+    """Whether it is a read of a frozen variable that a control edge has kept from being folded."""
+    return bool(x.node and x.node.controls and x.inputs and x.inputs[0].constant)
+
+
 def _source(value: Value) -> Value:
     while value.node and value.node.type in _MOVES:
         value = value.inputs[0]
@@ -67,6 +74,7 @@ def _is_variable(value: Value) -> bool:
 
 
 def _divides(root: Value, depth: int = 2) -> bool:
+    """Whether something is multiplied or divided by this root, within so many ops."""
     return any(
         node.type in ("Mul", *stock_ops.DIVISIONS)
         or (depth and node.outputs and _divides(node.outputs[0], depth - 1))
@@ -75,7 +83,7 @@ def _divides(root: Value, depth: int = 2) -> bool:
 
 
 def _weighs_values(weights: Value, depth: int = 5) -> bool:
-    """A classifier's softmax is followed by no product of two tensors."""
+    """Whether a product of two tensors follows a softmax. None follows a classifier's."""
     for node in weights.data_readers:
         if node.type in stock_ops.CONTRACTIONS and not any(x.constant for x in node.inputs):
             return True

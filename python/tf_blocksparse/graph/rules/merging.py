@@ -1,4 +1,9 @@
-"""Products of one input become one product, which reads and quantises that input once."""
+"""Products of one input become one product, which reads and quantises that input once.
+
+Attention's queries, keys and values are the usual case. The products must have the same precision
+and a whole number of tiles of outputs. The merged one has their weights side by side, and a result
+for each.
+"""
 
 from __future__ import annotations
 
@@ -36,10 +41,14 @@ def merge_products(graph: Graph, context: Context) -> None:
 
 
 def _in_groups(products: dict[Node, Linear]) -> list[list[Node]]:
-    """As many as one op has results, with one activation. Those that have none come last."""
+    """Splits the products into groups that one op can compute.
+
+    A group has at most `MOST_PARTS` products and one activation. Those without any come last.
+    """
     groups: list[list[Node]] = []
     for node in sorted(products, key=lambda node: products[node].activation or "", reverse=True):
-        fits = groups and products[node].activation in (products[groups[-1][0]].activation, None)
+        last = groups[-1] if groups else None
+        fits = last and products[node].activation in (products[last[0]].activation, None)
         if not fits or len(groups[-1]) == MOST_PARTS:
             groups.append([])
         groups[-1].append(node)

@@ -1,4 +1,12 @@
-"""LayerNorm and RMSNorm over the last axis become one operation, with the sum before them."""
+"""LayerNorm and RMSNorm over the last axis become a `Norm`.
+
+Pattern: a square root of a mean or a sum over the last axis. A few of the values before it are
+tried as the norm's input `x`. Check: something computed from `x` has the normal form (`algebra.py`)
+of `gain * centred / sqrt(variance + epsilon) + offset`. Build: a `Norm`, which also takes in the
+residual sum if `x` is one.
+
+Keras 2 spells LayerNorm with a batch norm instead, which has a pattern of its own here.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,8 @@ from tf_blocksparse.graph.rules.algebra import ONE, Polynomial, Region, X
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 
 ROOTS = ("Pow", "Rsqrt", "Sqrt")
-BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+# The ops that may lie between a norm's input and the mean of its squares.
+_BEFORE_MEAN = ("Cast", "Mul", "Pow", "Square", "SquaredDifference", "Sub")
 _MEAN_SQUARE = algebra.mean(X**2)
 _EXACT = 1e-12  # for coefficients that are products of the same constants, in float64
 
@@ -29,9 +38,9 @@ class _Found(NamedTuple):
 
 
 def _match(node: Node, context: Context) -> _Found | None:
-    if node.op in BATCH_NORMS:
+    if node.op in stock_ops.BATCH_NORMS:
         return _match_batch_norm(node)
-    for x in candidates(node):
+    for x in _possible_inputs(node):
         region = Region(x, by_row=True)
         for y, form in region.results():
             is_after_root = y.dtype in FLOATS and node.outputs[0] in region.behind(y)
@@ -52,8 +61,8 @@ def reduction_before(root: Node) -> Node | None:
     return None
 
 
-def candidates(root: Node) -> list[Value]:
-    """What may be the input of the norm that takes this root, the earliest first."""
+def _possible_inputs(root: Node) -> list[Value]:
+    """The values that may be the input of the norm that takes this root, the earliest first."""
     reduction = reduction_before(root)
     if reduction is None or not algebra.is_row_reduction(reduction):
         return []
@@ -62,14 +71,7 @@ def candidates(root: Node) -> list[Value]:
     while len(found) < 5:
         found.append(value)
         before = [x for x in value.inputs if x.shape == value.shape and not x.constant]
-        if not before or value.op not in (
-            "Cast",
-            "Mul",
-            "Pow",
-            "Square",
-            "SquaredDifference",
-            "Sub",
-        ):
+        if not before or value.op not in _BEFORE_MEAN:
             break
         value = before[0]
     is_wide = isinstance(value.axes[-1], int) and value.axes[-1] > 1
@@ -77,24 +79,31 @@ def candidates(root: Node) -> list[Value]:
 
 
 def _as_norm(form: Polynomial, width: Any) -> Norm | None:
-    """If it is `gain * centred / sqrt(variance + epsilon) + offset`."""
+    """The norm, if the form is `gain * centred / sqrt(variance + epsilon) + offset`."""
     roots = {atom for term in form.terms for atom, power in term if power == -0.5}
     if len(roots) != 1:
         return None
     root = roots.pop()
-    base = Polynomial.of(root.argument if root.function == "itself" else root)
-    inverse = Polynomial({frozenset({(root, -0.5)}): np.float64(1)})
-    (square_term,), (x_term,) = _MEAN_SQUARE.terms, (X * inverse).terms
-    scale, gain = base.terms.get(square_term), form.terms.get(x_term)
-    if scale is None or gain is None or not base.is_row_constant or scale <= 0:
+    under_root = Polynomial.of(root.argument if root.function == "itself" else root)
+    inverse_root = Polynomial({frozenset({(root, -0.5)}): np.float64(1)})
+
+    # Read the numbers off single terms. `scale` is the width where a sum stands for the mean.
+    (square_term,) = _MEAN_SQUARE.terms
+    (x_term,) = (X * inverse_root).terms
+    scale, gain = under_root.terms.get(square_term), form.terms.get(x_term)
+    if scale is None or gain is None or not under_root.is_row_constant or scale <= 0:
         return None
-    epsilon, offset = base.terms.get(ONE, 0.0) / scale, form.terms.get(ONE, 0.0)
+    epsilon, offset = under_root.terms.get(ONE, 0.0) / scale, form.terms.get(ONE, 0.0)
+    if not 0 <= epsilon < 1e30:
+        return None
+
+    # Then prove that a norm with those numbers has the same form in all its terms.
     kinds = [("layer", X - algebra.mean(X), variance) for variance in algebra.VARIANCES]
     for kind, centred, variance in *kinds, ("rms", X, _MEAN_SQUARE):
-        if not 0 <= epsilon < 1e30 or not base.matches((variance + epsilon) * scale, _EXACT):
+        if not under_root.matches((variance + epsilon) * scale, _EXACT):
             continue
-        if np.any(gain) and form.matches(centred * inverse * gain + offset, _EXACT):
-            gains, offsets = (_vector(each, width) for each in (gain / np.sqrt(scale), offset))
+        if np.any(gain) and form.matches(centred * inverse_root * gain + offset, _EXACT):
+            gains, offsets = _vector(gain / np.sqrt(scale), width), _vector(offset, width)
             return Norm(kind, float(epsilon), gains, offsets if np.any(offset) else None)
     return None
 
@@ -118,7 +127,7 @@ def _match_batch_norm(node: Node) -> _Found | None:
     has_readers = any(statistic.readers for statistic in node.outputs[1:])
     if not (is_by_row and is_plain and isinstance(width, int)) or has_readers or y.shape != x.shape:
         return None
-    # Its gain and its offset follow.
+    # The batch norm's own gain and offset are ones and zeros. The real ones follow it.
     for result, form in Region(y, by_row=True).results():
         (x_term,) = X.terms
         if result.dtype == x.dtype and form.terms.keys() - {ONE} == {x_term}:
@@ -133,13 +142,18 @@ def _is_filled(value: Value, number: float) -> bool:
     return value.op == "Fill" and value.inputs[1].scalar() == number
 
 
+def _is_residual_sum(x: Value) -> bool:
+    """Whether it is the sum of two tensors of its own shape, as far as sizes are known."""
+    is_sum = x.op in ("Add", "AddV2")
+    return is_sum and all(sizes.static(term.shape) == sizes.static(x.shape) for term in x.inputs)
+
+
 def _build(found: _Found, context: Context) -> None:
     x, y, norm = found
     assert y.node
     graph = y.node.graph
     dtype = x.dtype if x.dtype == y.dtype else tf.float32
-    is_sum = x.op in ("Add", "AddV2") and x.dtype == dtype and x.graph is graph
-    is_sum = is_sum and all(sizes.static(term.shape) == sizes.static(x.shape) for term in x.inputs)
+    is_sum = _is_residual_sum(x) and x.dtype == dtype and x.graph is graph
     if is_sum:
         inputs = [build.broadcast_to(graph, term, x.axes) for term in x.inputs]
     else:
@@ -153,4 +167,4 @@ def _build(found: _Found, context: Context) -> None:
         context.notes.gained(f"{name}{', with the sum before it' if is_sum else ''}: fused")
 
 
-RULE = Rule((*ROOTS, *BATCH_NORMS), _match, _build)
+RULE = Rule((*ROOTS, *stock_ops.BATCH_NORMS), _match, _build)

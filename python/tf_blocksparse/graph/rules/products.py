@@ -1,4 +1,10 @@
-"""A product with constant weights becomes a `Linear`."""
+"""A product with constant weights becomes a `Linear`.
+
+Pattern: a `MatMul`, `BatchMatMul` or `Einsum` with one constant operand, or this package's own
+block-sparse `matmul`. Check: it is in a float type that the kernels take, and the constant acts as
+one matrix for all rows. Build: the input is transposed and reshaped so that the summed axes are one
+last axis, and the result is brought back to the old shape.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,7 @@ from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 from tf_blocksparse.reference._blocks import sides, unpack
 
 SPARSE_PRODUCT = "TfBlocksparseMatmul"
-_SMALL_STEP = 1 << 14  # weights: those of an LSTM of 64 units
+_SMALL_STEP = 1 << 14  # weights, as many as an LSTM of 64 units has
 MOST_UNPACKED = 1 << 28  # elements of a sparse layer's matrix, which packing builds whole
 
 
@@ -28,8 +34,8 @@ class _Found(NamedTuple):
     x: Value
     linear: Linear
     input_order: list[int]  # the rows' axes, then the summed ones
-    row_axes: int
-    output_order: list[int]  # of the result's axes, likewise
+    row_axes: int  # how many axes the rows have
+    output_order: list[int]  # the result's axes: those of the rows, then those of the outputs
 
 
 def _match(node: Node, context: Context) -> _Found | None:
@@ -49,7 +55,10 @@ def _match(node: Node, context: Context) -> _Found | None:
 
 
 def _is_small_recurrent_step(node: Node) -> bool:
-    """TensorFlow runs such a loop on one thread, and would hand our op to another in each step."""
+    """Whether it is a small product in an RNN's loop.
+
+    TensorFlow runs such a loop on one thread, and would hand our op to another thread in each step.
+    """
     weights = max(x.constant.size for x in node.inputs if x.constant)
     if node.graph.parent is None or weights > _SMALL_STEP:
         return False
@@ -65,13 +74,14 @@ def _match_contraction(node: Node) -> _Found:
         (x, weight), weight_axes, input_axes = node.inputs, letters.right, letters.left
     assert weight.constant
     size = dict(zip(weight_axes, weight.constant.shape, strict=True))
-    # A weight's axis of size one may be broadcast along the rows.
+    # Sort the letters into those of the rows, the matrix's inputs and its outputs. A weight's axis
+    # of size one may be broadcast along the rows.
     rows = [a for a in input_axes if a in letters.result and size.get(a, 1) == 1]
     inputs = [a for a in input_axes if a not in rows]
     outputs = [a for a in letters.result if a not in input_axes]
-    is_matrix = sorted(rows + outputs) == sorted(letters.result) and set(inputs) <= set(size)
-    is_matrix = is_matrix and set(size) <= {*rows, *inputs, *outputs}
-    if not (is_matrix and inputs and outputs and weight.size):
+    result_fits = sorted(rows + outputs) == sorted(letters.result)
+    weight_fits = set(inputs) <= set(size) <= {*rows, *inputs, *outputs}
+    if not (result_fits and weight_fits and inputs and outputs and weight.size):
         raise NoMatch("it is not one of a matrix")
     given = [x.axes[input_axes.index(a)] for a in inputs]
     if any(isinstance(n, int) and n != size[a] for a, n in zip(inputs, given, strict=True)):
@@ -89,7 +99,7 @@ def _match_contraction(node: Node) -> _Found:
 
 
 def _sparse_product(node: Node) -> Linear:
-    """This package's own `matmul`."""
+    """This package's own `matmul`, with its blocks unpacked so that lowering can pack them anew."""
     x, blocks, *bias = node.inputs
     has_gate = bool(node.attributes["Tgate"].list.type)
     is_read = any(preactivation.readers for preactivation in node.outputs[1:])

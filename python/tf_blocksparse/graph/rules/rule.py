@@ -18,10 +18,10 @@ class NoMatch(Exception):
 
 @dataclasses.dataclass
 class Rule(Generic[_Match]):
-    """A pass that tries each node of the types in `anchors`.
+    """A pass that tries each node whose op is among the `anchors`.
 
-    `match` changes nothing. It gives None where the pattern is absent, raises `NoMatch` where a
-    condition fails, and otherwise gives all that `build` needs.
+    `match` changes nothing. It returns None where the pattern is absent, raises `NoMatch` where a
+    condition fails, and otherwise returns all that `build` needs to change the graph.
     """
 
     anchors: Collection[str]

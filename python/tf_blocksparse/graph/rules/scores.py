@@ -1,4 +1,8 @@
-"""Reads what attention's scores go through, from its first product to its second."""
+"""Reads what attention's scores go through, from its first product to its second.
+
+`path_to` walks back from the softmax to the first product. `Scores` then walks forwards, turns each
+op into a `Step`, and raises `NoMatch` at one that the kernel could not express.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ class Term(NamedTuple):
 
 
 def path_to(value: Value, budget: int = _MOST_STEPS) -> list[Value] | None:
-    """From a product of two tensors to this value, through steps that scores may take."""
+    """The values from a product of two tensors up to this one, through ops that scores may take."""
     node = value.node
     if node is None or not budget:
         return None
@@ -64,6 +68,7 @@ class Scores:
         self.terms: list[Term] = []
 
     def read_to_softmax(self, path: list[Value]) -> None:
+        """Reads the steps along a path from `path_to`."""
         pairs = iter(itertools.pairwise(path))
         for before, value in pairs:
             node = _reader_of(before)
@@ -71,8 +76,8 @@ class Scores:
                 continue
             if not stock_ops.is_elementwise(node) or before.rank != value.rank:
                 raise NoMatch("a mask or a bias adds an axis to its scores")
-            if step := stock_ops.scaled(value):
-                self._scale(step[1])
+            if scaled := stock_ops.scaled(value):
+                self._scale(scaled[1])
             elif node.op == "Tanh":
                 if any(step.kind not in ("scale", "cast") for step in self.steps):
                     raise NoMatch("its cap comes after a bias or a mask")
@@ -80,7 +85,9 @@ class Scores:
             elif node.op in SELECTS:
                 self._select(node, before)
             elif node.op == "Mul":
-                value = self._multiply_by_mask(node, before, next(pairs, (value, value))[1])
+                # Such a mask takes two ops, so the next one on the path is read too.
+                _, total = next(pairs, (value, value))
+                value = self._multiply_by_mask(node, before, total)
             elif node.op in stock_ops.DIVISIONS:
                 raise NoMatch("its scale is not constant")
             else:
@@ -91,7 +98,7 @@ class Scores:
         self.steps.append(Step("softmax"))
 
     def read_to_product(self, weights: Value) -> tuple[Node, Value]:
-        """The second product, and the weights as it reads them."""
+        """Reads the steps after the softmax. Returns the second product and its weights."""
         while not Contraction.of(node := _reader_of(weights)):
             if not self._moves_or_casts(node):
                 self._zero_hidden(node, weights)
@@ -103,6 +110,7 @@ class Scores:
         self.terms.append(term)
 
     def _moves_or_casts(self, node: Node) -> bool:
+        """Reads a transpose, a reshape or a cast, and returns whether the node is one."""
         if order := build.permutation(node):
             self.axes = [self.axes[axis] for axis in order]
         elif stock_ops.is_reshape(node):
@@ -156,6 +164,7 @@ class Scores:
 
 
 def _reader_of(value: Value) -> Node:
+    """The only reader of the scores or the weights, which must be one that rules may touch."""
     node = value.sole_reader
     if node is None or node.type == "Results" or node.graph is not value.graph:
         raise NoMatch("its scores or its weights have another reader")
@@ -167,7 +176,7 @@ def _reader_of(value: Value) -> Node:
 
 
 def _without_all_true(mask: Value, scores: Value) -> Value:
-    """Keras starts from a mask of all pairs, which would be as large as the scores."""
+    """Drops the mask of all pairs that Keras starts from, which is as large as the scores."""
     if mask.op != "LogicalAnd":
         return mask
     for ones, other in mask.inputs, mask.inputs[::-1]:
@@ -179,7 +188,7 @@ def _without_all_true(mask: Value, scores: Value) -> Value:
 
 
 def _multiple_of_complement(term: Value, ones: Value) -> float:
-    """`c`, if the term is `c * (1 - ones)`, and else NaN."""
+    """Returns `c` if the term is `c * (1 - ones)`, and otherwise NaN."""
     if term.constant and ones.constant and term.shape == ones.shape:
         values, kept = term.constant.array().astype(np.float64), ones.constant.array() != 0
         fills = np.unique(values[~kept])

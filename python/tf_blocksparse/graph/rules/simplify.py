@@ -1,4 +1,8 @@
-"""Brings a graph to one form: constants folded, sizes symbolic, and equal nodes merged."""
+"""Brings a graph to one form, so that the other rules meet fewer spellings.
+
+In one walk it infers symbolic shapes, folds constants, removes ops that do nothing, turns
+arithmetic on shapes into `Sizes`, and merges nodes that compute the same.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,13 @@ def simplify(graph: Graph, context: Context) -> None:
 
 
 def tidy(graph: Graph, context: Context) -> None:
-    """The same after rewrites, when the shapes in loops are known already."""
+    """The same after other rewrites, when the shapes in loops are known already."""
     _simplify(graph, {}, follows_loops=False)
 
 
 def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
     for node in graph.nodes:
-        node.controls = _flattened(node.controls)
+        node.controls = _without_idle_nodes(node.controls)
         for index, value in enumerate(node.inputs):
             if value.constant:
                 _set_input(node, index, known.setdefault(value.constant.key, value))
@@ -44,7 +48,10 @@ def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
 
 
 def _unwrap_results(results: Node) -> None:
-    """Results wait for the effects anyway. An `Identity` for that would hide a loop's state."""
+    """Removes each `Identity` that only makes a result wait for the graph's effects.
+
+    The results wait for those anyway, and the `Identity` would hide a loop's state from patterns.
+    """
     for index, value in enumerate(results.inputs):
         node = value.node
         is_identity = node and node.type == "Identity" and not node.obstacle
@@ -60,7 +67,7 @@ def _set_input(node: Node, index: int, value: Value) -> None:
 
 
 def _merged(value: Value, known: _Known) -> Value:
-    """A value that was just built may equal one that exists."""
+    """The existing value that equals one which was just built, or else that one."""
     node = value.node
     if value.constant:
         return known.setdefault(value.constant.key, value)  # type: ignore[no-any-return]
@@ -70,6 +77,7 @@ def _merged(value: Value, known: _Known) -> Value:
 
 
 def _equal_node(node: Node, known: _Known) -> Node:
+    """The first node that was met with the same op, attributes and inputs."""
     if node.operation:
         return node
     attributes = [(name, each.SerializeToString()) for name, each in node.attributes.items()]
@@ -78,8 +86,8 @@ def _equal_node(node: Node, known: _Known) -> Node:
     return known.setdefault(key, node)  # type: ignore[no-any-return]
 
 
-def _flattened(controls: list[Node]) -> list[Node]:
-    """Waiting for a node that computes nothing is waiting for what it waits for."""
+def _without_idle_nodes(controls: list[Node]) -> list[Node]:
+    """Replaces each control edge from a node that computes nothing with that node's own."""
     flat: list[Node] = []
     for node in controls:
         is_empty = node.type in ("Const", "Identity", "NoOp") and not node.obstacle
@@ -91,14 +99,17 @@ def _flattened(controls: list[Node]) -> list[Node]:
 
 
 def _has_effect(node: Node) -> bool:
-    """A loop or a branch whose reads of variables have become constants may have none left."""
+    """Whether the node may have an effect.
+
+    A loop or a branch may have none left, once its reads of variables have become constants.
+    """
     if not node.bodies or node.obstacle or node.controls:
         return True
     return any(inner.is_stateful for body in node.bodies for inner in body.walk())
 
 
 def _simpler(node: Node) -> list[Value] | None:
-    """Values that equal its outputs."""
+    """Simpler values that equal the node's outputs, if there are any."""
     graph, result = node.graph, node.outputs[0]
     if node.op in ("Identity", "IdentityN", "Snapshot"):
         return list(node.inputs)
@@ -138,13 +149,14 @@ def is_own_size(value: Value, size: sizes.Size) -> bool:
 
 
 def part_taken(node: Node) -> tuple[int, int] | None:
-    """The axis and the index, if it is `x[:, ..., :, index]`."""
+    """The axis and the index, if the node is `x[:, ..., :, index]`."""
     index = stock_ops.slice_index(node) if node.op == "StridedSlice" else None
     taken = [(axis, each) for axis, each in enumerate(index or ()) if each != slice(None)]
     return taken[0] if len(taken) == 1 and isinstance(taken[0][1], int) else None
 
 
 def _part_of_stack(node: Node) -> Value | None:
+    """The part, if the node takes one part out of a `Pack`."""
     stack = node.inputs[0]
     if stack.node is None or stack.op != "Pack" or not (taken := part_taken(node)):
         return None
@@ -155,7 +167,11 @@ def _part_of_stack(node: Node) -> Value | None:
 
 
 def _keep_sizes_round_loop(loop: Node, known: _Known) -> None:
-    """Proves by induction which sizes of a loop's state are those that it starts with."""
+    """Proves by induction which sizes of a loop's state stay as they start.
+
+    It assumes that all unknown sizes do, infers the shapes of one step, and drops each assumption
+    that the step does not keep. It repeats that until all that remain hold.
+    """
     step = loop.bodies[1]
     assumed = {
         (index, axis)

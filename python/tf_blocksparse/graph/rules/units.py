@@ -1,7 +1,12 @@
-"""Follows a layer's inputs back to the layers that make them, and removes those that are dead.
+"""Removes the units that the next layer gives no weight, as `prune` leaves them.
 
 A unit is a hidden feature, a convolution's channel, a head, or one feature of every head. In
-grouped-query attention, heads that share keys are one unit.
+grouped-query attention, heads that share keys are one unit. The layers that make the units are
+producers, and those that read them are consumers.
+
+Pattern: a consumer whose weights are all zeros for some of its inputs. Check: the axis rules of
+`ir/axes.py` lead from there back to the producers, through ops that keep the units apart. Build:
+copies of the producers, the ops between and the consumers, with only the live units.
 """
 
 from __future__ import annotations
@@ -34,7 +39,10 @@ class Edge(NamedTuple):
 
 
 def linear_of(node: Node | None) -> Linear | None:
-    """Of a product or an ungrouped convolution, whose weight ends in its inputs and outputs."""
+    """The node's `Linear`, if it is a product or an ungrouped convolution.
+
+    The weight of either has the inputs and the outputs as its last two axes.
+    """
     operation = node.operation if node else None
     if isinstance(operation, Linear) and operation.kind != "experts" and operation.groups == 1:
         return operation
@@ -49,27 +57,33 @@ class Units:
     places: dict[Value, Place] = dataclasses.field(default_factory=dict)  # of the values between
     edges: list[Edge] = dataclasses.field(default_factory=list)  # that lead to those values
     producers: list[Node] = dataclasses.field(default_factory=list)
-    # Inputs that have the units, but are constant, read elsewhere or made in an unknown way.
+    # Edges at which the walk stops: their values are constant, read elsewhere or made in an unknown
+    # way. Narrowing gathers the live units from those.
     ends: list[Edge] = dataclasses.field(default_factory=list)
 
     @classmethod
     def behind(cls, *consumers: Edge) -> Units | None:
+        """Walks back from these inputs. Returns None if the units cannot be followed."""
+        # A value that something else reads must stay whole, so the next walk ends there.
         shared: set[Value] = set()
-        while (units := cls(list(consumers)))._follow(shared):
+        while True:
+            units = cls(list(consumers))
+            if not units._follow(shared):
+                return None
             followed = [edge.value for edge in units.edges]
-            read = {x for x in units.places if len(x.data_readers) > followed.count(x)}
-            if not read:
+            read_elsewhere = {x for x in units.places if len(x.data_readers) > followed.count(x)}
+            if not read_elsewhere:
                 return units
-            shared |= read
-        return None
+            shared |= read_elsewhere
 
     def _follow(self, shared: set[Value]) -> bool:
+        """Fills in the fields, with ends at the `shared` values. Returns whether that worked."""
         stack = list(self.consumers)
         while stack:
             edge = stack.pop()
             value, place = edge.value, edge.place
             size = value.axes[place.axis]
-            if not isinstance(size, int) or size % (place.count * place.run):
+            if not isinstance(size, int) or size % (place.count * place.width):
                 return False
             if self.places.get(value, place) != place:
                 return False
@@ -83,7 +97,8 @@ class Units:
             self.edges.append(edge)
             if value not in self.places:
                 self.places[value] = place
-                self.producers += [value.node] if is_producer else []
+                if is_producer:
+                    self.producers.append(value.node)
                 stack += [Edge(value.node, i, each) for i, each in enumerate(before) if each]
         return True
 
@@ -92,6 +107,7 @@ class Units:
         copies: dict[Value, Value] = {}
 
         def narrowed(edge: Edge) -> Value:
+            """At an end, the live units are gathered. Any other value is copied, once."""
             value, place = edge.value, edge.place
             indices = place.indices(live, value.axes[place.axis])  # type: ignore[arg-type]
             if edge in self.ends:
@@ -101,20 +117,20 @@ class Units:
             return copies[value]
 
         def copy(value: Value, place: Place, indices: Array) -> Value:
+            """Copies the node that makes the value, so that it makes only those indices."""
             node = value.node
             assert node
             shape = (*value.axes[: place.axis], len(indices), *value.axes[place.axis + 1 :])
             if node in self.producers:
-                operation = with_outputs(linear_of(node), indices)
+                operation = _with_outputs(linear_of(node), indices)
                 return node.copy(node.inputs, [shape], operation=operation).outputs[0]
             inputs = list(node.inputs)
             for edge in self.edges + self.ends:
                 if edge.reader is node and edge not in self.consumers:
                     inputs[edge.input] = narrowed(edge)
             if isinstance(node.operation, Linear) and place.axis == value.rank - 1:  # depthwise
-                fewer = dataclasses.replace(
-                    with_outputs(node.operation, indices), groups=len(indices)
-                )
+                fewer = _with_outputs(node.operation, indices)
+                fewer = dataclasses.replace(fewer, groups=len(indices))
                 return node.copy(inputs, [shape], operation=fewer).outputs[0]
             if stock_ops.is_reshape(node):
                 return build.reshape(node.graph, inputs[0], shape)
@@ -126,7 +142,10 @@ class Units:
 
 
 def _has_own_size(value: Value) -> bool:
-    """A narrower copy of a reshape needs its sizes, which may not depend on the old one."""
+    """Whether it is a reshape or a broadcast with a size that only it can tell.
+
+    A narrower copy would need that size, and so the old node too.
+    """
     takes_shape = stock_ops.is_reshape(value.node) or value.op == "BroadcastTo"
     return takes_shape and any(is_own_size(value, n) for n in value.axes)
 
@@ -137,7 +156,8 @@ def _taken(graph: Graph, value: Value, indices: Array, axis: int) -> Value:
     return build.gather(graph, value, build.constant(indices), axis)
 
 
-def with_outputs(linear: Linear | None, indices: Array) -> Linear:
+def _with_outputs(linear: Linear | None, indices: Array) -> Linear:
+    """The layer with only these outputs."""
     assert linear
     bias = linear.bias and linear.bias.taken(indices, 0)
     offset = linear.standardising_offset and linear.standardising_offset.taken(indices, 0)
@@ -145,8 +165,16 @@ def with_outputs(linear: Linear | None, indices: Array) -> Linear:
     return dataclasses.replace(linear, weight=weight, bias=bias, standardising_offset=offset)
 
 
-def attention_before(consumer: Node) -> tuple[Node, Place, Place] | None:
-    """If a product reads all of an attention's heads: that, and its heads and their features."""
+class AttentionBefore(NamedTuple):
+    """An attention, and where the product that reads it has its two kinds of units."""
+
+    attention: Node
+    heads: Place
+    features: Place
+
+
+def attention_before(consumer: Node) -> AttentionBefore | None:
+    """The attention, if the product reads all of one's heads."""
     x = source = consumer.inputs[0]
     while stock_ops.is_reshape(source.node) or source.op in ("Cast", "GatherV2", "Transpose"):
         source = source.inputs[0]
@@ -158,7 +186,8 @@ def attention_before(consumer: Node) -> tuple[Node, Place, Place] | None:
     if x.axes[-1] != heads * size:
         return None
     count = heads if key_heads == 1 else key_heads
-    return source.node, Place(x.rank - 1, count, heads // count * size), Place(x.rank - 1, size)
+    of_heads = Place(x.rank - 1, count, width=heads // count * size)
+    return AttentionBefore(source.node, of_heads, features=Place(x.rank - 1, size))
 
 
 def units_before(consumer: Node) -> Units | None:
@@ -166,8 +195,8 @@ def units_before(consumer: Node) -> Units | None:
     x, linear = consumer.inputs[0], linear_of(consumer)
     assert linear
     if found := attention_before(consumer):
-        units = Units.behind(Edge(consumer, 0, found[1]))
-        return units if units and found[0].outputs[0] in units.places else None
+        units = Units.behind(Edge(consumer, 0, found.heads))
+        return units if units and found.attention.outputs[0] in units.places else None
     units = Units.behind(Edge(consumer, 0, Place(x.rank - 1, linear.weight.shape[-2])))
     return units if units and units.producers else None
 
@@ -195,15 +224,14 @@ def shared_units(consumer: Node) -> Units | None:
         return [x for x, _ in pairs if not x.constant] if are_last else None
 
     values, consumers = [consumer.inputs[0]], {consumer: None}
-    for value in values:  # It grows meanwhile.
+    for value in values:  # The list grows as the loop finds more values with these features.
         before = [] if linear_of(value.node) else sources(value.node)
         others = [node for node in value.data_readers if not linear_of(node)]
         if before is None or not all(value in (sources(node) or ()) for node in others):
             return None
         consumers |= dict.fromkeys(filter(linear_of, value.data_readers))
-        values += dict.fromkeys(
-            x for x in (*before, *(n.outputs[0] for n in others)) if x not in values
-        )
+        neighbours = [*before, *(node.outputs[0] for node in others)]
+        values += dict.fromkeys(x for x in neighbours if x not in values)
     # A layer that reads its own kind of units would need both of its sides narrowed at once.
     if any(node.outputs[0] in values for node in consumers):
         return None
@@ -213,12 +241,12 @@ def shared_units(consumer: Node) -> Units | None:
 
 
 def live_features(weight: Constant, axis: int, context: Context) -> Array:
-    """Booleans for its inputs (-2) or outputs (-1)."""
+    """Booleans for the weight's inputs (axis -2) or outputs (-1) that are not all zeros."""
     return context.store.once(("live", weight.key, axis), lambda: _find_live(weight, axis))
 
 
 def _find_live(weight: Constant, axis: int) -> Array:
-    """In whole tiles if the rest is sparse, so that its blocks stay aligned."""
+    """If the rest is sparse, whole tiles count as live, so that its blocks stay aligned."""
     values = np.moveaxis(weight.array() != 0, axis, 0)
     live: Array = values.any(tuple(range(1, values.ndim)))
     if live.all() or not live.any() or values[live].mean() > 0.9:
@@ -227,10 +255,12 @@ def _find_live(weight: Constant, axis: int) -> Array:
 
 
 def live_units(features: Array, place: Place) -> Array:
+    """The indices of the units that have a live feature."""
     return np.unique(place.unit_of_each(len(features))[features])
 
 
 def narrow_inputs(units: Units, live: Array) -> None:
+    """Replaces the consumers with copies that read only the live units."""
     for edge, x in zip(units.consumers, units.narrowed_inputs(live), strict=True):
         linear, (result,) = linear_of(edge.reader), edge.reader.outputs
         assert linear
@@ -240,27 +270,35 @@ def narrow_inputs(units: Units, live: Array) -> None:
 
 
 def remove_dead_units(graph: Graph, context: Context) -> None:
-    """Those to which the layers that read them give no weight."""
     done: set[Node] = set()
     while consumer := _last_with_dead_inputs(graph, done, context):
         done.add(consumer)
         is_heads = attention_before(consumer) is not None
-        for find in (units_before,) if is_heads else (shared_units, units_before):
-            if not (units := find(consumer)):
-                continue
-            place, readers = units.consumers[0].place, (edge.reader for edge in units.consumers)
-            weights = [linear.weight for linear in map(linear_of, readers) if linear]
-            live = live_units(np.any([live_features(w, -2, context) for w in weights], 0), place)
-            if 0 < len(live) < place.count:
-                narrow_inputs(units, live)
+        # Narrowing all readers of the features together saves most, so that is tried first.
+        searches = (units_before,) if is_heads else (shared_units, units_before)
+        for search in searches:
+            units = search(consumer)
+            if units and (removed := _narrow_to_live(units, context)):
                 graph.refresh()
-                kind, count = "heads" if is_heads else "hidden units", place.count - len(live)
-                context.notes.gained(f"{kind} whose weights are all zeros: removed", count)
+                kind = "heads" if is_heads else "hidden units"
+                context.notes.gained(f"{kind} whose weights are all zeros: removed", removed)
                 break
 
 
+def _narrow_to_live(units: Units, context: Context) -> int:
+    """Removes the units to which no consumer gives any weight, and returns their number."""
+    place = units.consumers[0].place
+    layers = [linear_of(edge.reader) for edge in units.consumers]
+    is_read = [live_features(linear.weight, -2, context) for linear in layers if linear]
+    live = live_units(np.any(is_read, 0), place)
+    if not 0 < len(live) < place.count:
+        return 0
+    narrow_inputs(units, live)
+    return place.count - len(live)
+
+
 def _last_with_dead_inputs(graph: Graph, done: set[Node], context: Context) -> Node | None:
-    """The last, since removing a layer's outputs may leave some of its inputs dead."""
+    """The last goes first, as removing a layer's outputs may leave some of its inputs dead."""
     for node in reversed([node for node in graph.walk() if node not in done]):
         if (linear := linear_of(node)) and not live_features(linear.weight, -2, context).all():
             return node

@@ -16,7 +16,7 @@ from tf_blocksparse.graph.ir.graph import Graph, Value
 
 
 def _by_value(graph: Graph) -> Iterator[tuple[Value, Constant]]:
-    """Each value that holds several floats, with a constant whose key stands for them."""
+    """Yields each weight of two or more floats, with a constant whose key is their hash."""
     for value in dict.fromkeys(x for node in graph.walk() for x in node.inputs):
         if not value.dtype.is_floating or (value.size or 0) < 2:
             continue
@@ -27,26 +27,29 @@ def _by_value(graph: Graph) -> Iterator[tuple[Value, Constant]]:
             yield value, Constant.of(array, name=value.node.name)
 
 
-def weights_in(graph: Graph) -> list[Constant]:
-    """Gives each its key as its `variable` too, so that equal ones count as one shared weight."""
+def weights_in(graph: Graph) -> tuple[list[Constant], NewWeights]:
+    """Makes the graph read each weight as a constant whose key stands for its values.
+
+    Each gets that key as its `variable` too, so that equal ones count as one shared weight.
+    Returns those constants, and a pass that has seen them but replaces none yet.
+    """
     found: dict[Hashable, Constant] = {}
+    seen = set()
     for value, constant in list(_by_value(graph)):
+        if value.constant:
+            seen.add(constant.key)
         constant.variable = constant.key
         value.replace(Value.of(found.setdefault(constant.key, constant)))
     graph.refresh()
-    return list(found.values())
+    return list(found.values()), NewWeights(frozenset(seen))
 
 
 @dataclasses.dataclass
 class NewWeights:
-    seen: frozenset[Hashable] = (
-        frozenset()
-    )  # the keys of the variables that pruning took account of
-    by_key: dict[Hashable, Constant] = dataclasses.field(default_factory=dict)
+    """The pass that replaces weights. `by_key` has the new ones, by the old values' keys."""
 
-    @classmethod
-    def for_graph(cls, graph: Graph) -> NewWeights:
-        return cls(frozenset(own.key for value, own in _by_value(graph) if value.constant))
+    seen: frozenset[Hashable]  # the keys of the variables that pruning took account of
+    by_key: dict[Hashable, Constant] = dataclasses.field(default_factory=dict)
 
     def __call__(self, graph: Graph, context: Context) -> None:
         for value, own in list(_by_value(graph)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ _OUTDATED = (_BINARY, _TEXT, "variables", "fingerprint.pb", "keras_metadata.pb",
 
 @dataclasses.dataclass
 class Edited:
+    """What `edit` did, and what the check of its folder needs to know."""
+
     report: list[str]
     least_precise: tf.DType = tf.float32
     switches: str | None = None  # in a trial for `tolerance`, the name of their variable
@@ -44,47 +46,68 @@ def edit(source: Path, folder: Path, target: str, int8: Int8Choices | None) -> E
     saved_model, checkpoint, store = read(source), Checkpoint(source), Store()
     edited, is_changed = Edited([]), False
     for meta_graph in saved_model.meta_graphs:
-        tags = ", ".join(meta_graph.meta_info_def.tags)
         if len(saved_model.meta_graphs) > 1:
+            tags = ", ".join(meta_graph.meta_info_def.tags)
             edited.report.append(f"The meta graph with the tags {tags}:")
-        try:
-            if not protos.signatures_of(meta_graph) or "train" in meta_graph.meta_info_def.tags:
-                raise protos.Unsupported("it is not for serving")
-            kind = Functions if meta_graph.HasField("object_graph_def") else TopLevel
-            rewrite = kind(meta_graph, checkpoint, lambda: Context(store, target, int8))
-        except protos.Unsupported as reason:
-            edited.report.append(f"optimize: copied as it is, as {reason}")
-            checkpoint.kept |= checkpoint.dtypes.keys()
-            continue
-        contexts = [context for _, context in rewrite.contexts]
-        edited.report += _tables(rewrite.contexts)
-        dtypes = {context.least_precise for context in contexts} - {tf.float32}
-        edited.least_precise = min(dtypes, key=lambda each: each.name, default=edited.least_precise)
-        must_change = target == "stock" and _native_op(meta_graph)
-        if must_change or any(context.notes.has_gains for context in contexts):
-            rewrite.apply()
-            meta_graph.meta_info_def.ClearField("stripped_op_list")  # It lists the old graph's ops.
-            edited.report += rewrite.remarks
+        if _rewrite(meta_graph, checkpoint, lambda: Context(store, target, int8), target, edited):
             is_changed = True
         else:
-            edited.report.append("Nothing would get faster, so the graph is copied as it is.")
             checkpoint.kept |= checkpoint.dtypes.keys()
-    for op in filter(None, map(_native_op, saved_model.meta_graphs if target == "stock" else ())):
-        raise ValueError(
-            f"it holds {op}, which has no stock form here; export it inside bs.portable()"
-        )
-    if is_changed and (source / "keras_metadata.pb").exists():
+    for meta_graph in saved_model.meta_graphs:
+        if target == "stock" and (op := _native_op(meta_graph)):
+            raise ValueError(
+                f"it holds {op}, which has no stock form here; export it inside bs.portable()"
+            )
+    if not is_changed:
+        _copy(source, folder, left_out=())
+        return edited
+    if (source / "keras_metadata.pb").exists():
         edited.report.append("Keras's load_model cannot open the new folder, as it has no layers.")
-    _copy(source, folder, _OUTDATED if is_changed else ())
-    if is_changed:
-        edited.switches = checkpoint.add(SWITCHES) if int8 and int8.is_trial else None
-        checkpoint.write(folder)
-        (folder / _BINARY).write_bytes(saved_model.SerializeToString(deterministic=True))
+    _copy(source, folder, left_out=_OUTDATED)
+    edited.switches = checkpoint.add(SWITCHES) if int8 and int8.is_trial else None
+    checkpoint.write(folder)
+    (folder / _BINARY).write_bytes(saved_model.SerializeToString(deterministic=True))
     return edited
 
 
+def _rewrite(
+    meta_graph: Any,
+    checkpoint: Checkpoint,
+    new_context: Callable[[], Context],
+    target: str,
+    edited: Edited,
+) -> bool:
+    """Rewrites one meta graph in place and adds to `edited`. Returns whether it changed."""
+    try:
+        if not protos.is_for_serving(meta_graph):
+            raise protos.Unsupported("it is not for serving")
+        kind = Functions if meta_graph.HasField("object_graph_def") else TopLevel
+        rewrite = kind(meta_graph, checkpoint, new_context)
+    except protos.Unsupported as reason:
+        edited.report.append(f"optimize: copied as it is, as {reason}")
+        return False
+    contexts = [context for _, context in rewrite.contexts]
+    edited.report += _tables(rewrite.contexts)
+    dtypes = {context.least_precise for context in contexts}
+    if tf.bfloat16 in dtypes:
+        edited.least_precise = tf.bfloat16
+    elif tf.float16 in dtypes:
+        edited.least_precise = tf.float16
+    must_change = target == "stock" and _native_op(meta_graph)
+    if not must_change and not any(context.notes.has_improvements for context in contexts):
+        edited.report.append("Nothing would get faster, so the graph is copied as it is.")
+        return False
+    rewrite.apply()
+    meta_graph.meta_info_def.ClearField("stripped_op_list")  # It lists the old graph's ops.
+    edited.report += rewrite.remarks
+    return True
+
+
 def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Constant]) -> None:
-    """A variable or a constant is replaced if `weights` has the key of its values."""
+    """Copies a SavedModel with other weights, as pruning needs.
+
+    A variable or a constant is replaced if `weights` has the key of its values.
+    """
     saved_model, checkpoint = read(source), Checkpoint(source)
 
     def replacement(values: Any) -> Constant | None:
@@ -106,10 +129,11 @@ def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Con
 
 
 def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
-    """Functions that were rewritten alike share a table."""
+    """The report's tables. Functions that were rewritten alike share one."""
     alike: dict[str, tuple[Context, dict[str, None]]] = {}
     for title, context in contexts:
-        alike.setdefault(context.notes.table(""), (context, {}))[1][title] = None
+        _, titles = alike.setdefault(context.notes.table(""), (context, {}))
+        titles[title] = None
     return [context.notes.table(", ".join(titles)) for context, titles in alike.values()]
 
 
@@ -120,11 +144,15 @@ def _nodes(meta_graph: Any) -> Iterator[Any]:
 
 
 def _native_op(meta_graph: Any) -> str | None:
+    """The first of this package's ops in the meta graph, if it has one."""
     return next((node.op for node in _nodes(meta_graph) if node.op.startswith(NATIVE)), None)
 
 
 def _copy(source: Path, folder: Path, left_out: Iterable[str]) -> None:
-    """The files' contents, also behind links. A read-only source gives a copy that can be moved."""
+    """Copies the contents of the files, also behind links, but not their permissions.
+
+    So a read-only source gives a copy that can be moved.
+    """
     for parent, folders, files in os.walk(source, followlinks=True):
         if Path(parent) == source:
             folders[:] = set(folders) - set(left_out)

@@ -18,13 +18,17 @@ class Unsupported(Exception):
 
 
 def signatures_of(meta_graph: Any) -> dict[str, Any]:
-    """Those that a client may call."""
+    """The signatures that a client may call, by name."""
     pairs = sorted(meta_graph.signature_def.items())
     return {name: each for name, each in pairs if not name.startswith("__saved_model_")}
 
 
+def is_for_serving(meta_graph: Any) -> bool:
+    return bool(signatures_of(meta_graph)) and "train" not in meta_graph.meta_info_def.tags
+
+
 def tensors_of(info: Any) -> list[tuple[Any, str]]:
-    """Each message and field that names a tensor of an input or an output."""
+    """The messages and fields that name the tensors of a signature's input or output."""
     kind = info.WhichOneof("encoding")
     if kind == "coo_sparse":
         parts = ("indices", "values", "dense_shape")
@@ -35,6 +39,7 @@ def tensors_of(info: Any) -> list[tuple[Any, str]]:
 
 
 def names_of(infos: Iterable[Any]) -> list[str]:
+    """The names of all tensors of these inputs or outputs."""
     return [getattr(*field) for info in infos for field in tensors_of(info)]
 
 
@@ -43,7 +48,7 @@ def node_name(name: str) -> str:
 
 
 def fed_nodes(meta_graph: Any) -> list[str]:
-    """The signatures' inputs, and the paths of the assets, which the loader feeds."""
+    """The nodes that are fed: the signatures' inputs, and the paths of the assets."""
     assets = list(meta_graph.asset_file_def)
     if _ASSETS in meta_graph.collection_def:
         packed = meta_graph.collection_def[_ASSETS].any_list.value
@@ -53,7 +58,7 @@ def fed_nodes(meta_graph: Any) -> list[str]:
 
 
 def init_nodes(meta_graph: Any) -> list[str]:
-    """What the loader runs once it has restored the variables."""
+    """The nodes that the loader runs once it has restored the variables."""
     collections = [
         meta_graph.collection_def[k] for k in _INIT_COLLECTIONS if k in meta_graph.collection_def
     ]
@@ -77,17 +82,20 @@ def function_references(node: Any) -> Iterator[Any]:
 
 
 def nodes_needed(graph_def: Any, roots: Iterable[str], stops: Iterable[str] = ()) -> list[Any]:
-    """In the graph's order. What comes before a stop is not needed."""
+    """The nodes that the roots need, in the graph's order. The search ends at the `stops`."""
     by_name, ends = {node.name: node for node in graph_def.node}, set(stops)
     needed, stack = set(), list(roots)
     while stack:
         if (name := node_name(stack.pop())) not in needed:
             needed.add(name)
-            stack += [] if name in ends else by_name[name].input
+            if name not in ends:
+                stack += by_name[name].input
     return [node for node in graph_def.node if node.name in needed]
 
 
 def functions_needed(library: Any, nodes: Iterable[Any], roots: Iterable[str] = ()) -> list[Any]:
+    """The functions named in `roots` or called by these nodes, and all that those call."""
+
     def callees(nodes: Iterable[Any]) -> Iterator[str]:
         for node in nodes:
             yield from (node.op, *(reference.name for reference in function_references(node)))
@@ -114,6 +122,7 @@ def keep_only(repeated: Any, messages: Iterable[Any]) -> None:
 
 
 def unused_prefix(stem: str, names: Iterable[str]) -> str:
+    """The stem, lengthened until none of the names starts with it."""
     names = list(names)
     while any(name.startswith(stem) for name in names):
         stem += "_again"

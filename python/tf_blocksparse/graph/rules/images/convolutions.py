@@ -1,4 +1,9 @@
-"""A convolution with a constant kernel becomes a `Linear`, on images with their channels last."""
+"""A convolution with a constant kernel becomes a `Linear`, on images with their channels last.
+
+Pattern: one of the `CONVOLUTIONS`. Check: its dtype, rank and channels are known and fit, and its
+window is valid. Build: a `Linear` with that window. If the channels come first, it goes between two
+transposes, which `layouts.py` later removes.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,8 @@ _MOVES = ("BatchToSpaceND", "Pad", "SpaceToBatchND", "Transpose")
 
 
 class Found(NamedTuple):
+    """A convolution or a pooling, which makes `result` from `x`."""
+
     node: Node
     x: Value
     window: Window
@@ -24,29 +31,36 @@ class Found(NamedTuple):
 
 
 def without_unit_axis(node: Node, window: Window) -> Found:
-    """TensorFlow has no ops for one spatial axis, and convolves an image of one line instead."""
+    """Finds a convolution or a pooling along one axis, if the node is part of one.
+
+    TensorFlow has no ops for one spatial axis. It adds an axis of size 1, uses the op for two, and
+    removes that axis again. Where the node is no such op, the result describes it as it is.
+    """
     x, y = node.inputs[0], node.outputs[0]
-    found, axis = Found(node, x, window, y), 2 if windows.has_channels_first(node) else 1
+    as_it_is = Found(node, x, window, y)
+    axis = 2 if windows.has_channels_first(node) else 1
     squeeze = y.sole_reader
-    is_idle = window.rank == 2 and window.taps[0] == 1 and not any((window.pads or [()])[0])
-    if not (is_idle and x.axes[axis] == 1 and stock_ops.is_reshape(x.node)):
-        return found
+    pads_first_axis = bool(window.pads and any(window.pads[0]))
+    ignores_first_axis = window.rank == 2 and window.taps[0] == 1 and not pads_first_axis
+    if not (ignores_first_axis and x.axes[axis] == 1 and stock_ops.is_reshape(x.node)):
+        return as_it_is
     if not (squeeze and stock_ops.is_reshape(squeeze) and squeeze.graph is node.graph):
-        return found
+        return as_it_is
     source, result = x.inputs[0], squeeze.outputs[0]
     for wide, narrow in (x, source), (y, result):
         if narrow.axes != (*wide.axes[:axis], *wide.axes[axis + 1 :]):
-            return found
+            return as_it_is
     pads = window.pads and window.pads[1:]
     line = Window(window.taps[1:], window.strides[1:], window.dilations[1:], pads)
     return Found(node, source, line, result)
 
 
 def replace(found: Found, operation: Linear | Pool, name: str) -> None:
+    """Puts the operation, with the window that was found, in the place of the stock op."""
     node, x, window, result = found
     operation = dataclasses.replace(operation, window=window)
-    is_first = windows.has_channels_first(node)
-    result.replace(apply_in_layout(node.graph, operation, x, is_first, name))
+    has_channels_first = windows.has_channels_first(node)
+    result.replace(apply_in_layout(node.graph, operation, x, has_channels_first, name))
 
 
 def apply_in_layout(
@@ -80,13 +94,14 @@ def _match(node: Node, context: Context) -> tuple[Found, Linear] | None:
     if not isinstance(channels, int):
         raise NoMatch("its number of channels is not known")
     window = dilations and windows.stock_window(node, taps, dilations)
-    if (
-        not (window and weight.size and channels)
-        or channels % inputs
-        or outputs % (channels // inputs)
-    ):
+    if not (window and weight.size and _has_whole_groups(channels, inputs, outputs)):
         raise NoMatch("its sizes or strides are not those of a convolution")
     return without_unit_axis(node, window), Linear(weight, groups=channels // inputs)
+
+
+def _has_whole_groups(channels: int, group_inputs: int, outputs: int) -> bool:
+    groups, remainder = divmod(channels, group_inputs)
+    return groups > 0 and remainder == 0 and outputs % groups == 0
 
 
 def _build(match: tuple[Found, Linear], context: Context) -> None:
@@ -99,7 +114,11 @@ RULE = Rule(CONVOLUTIONS, _match, _build)
 
 
 def unwrap_compiled(graph: Graph, context: Context) -> None:
-    """Keras has XLA compile each convolution that TensorFlow's CPU ops lack. Ours need no XLA."""
+    """Takes a lone convolution out of a function that XLA compiles.
+
+    Keras wraps each convolution that TensorFlow's CPU ops lack in such a function. Ours need no
+    XLA.
+    """
     for call in [node for node in graph.walk() if node.op == "Compiled"]:
         (body,) = call.bodies
         nodes = body.nodes[:-1]
@@ -113,11 +132,13 @@ def unwrap_compiled(graph: Graph, context: Context) -> None:
 
 
 def _is_one_convolution(nodes: list[Node]) -> bool:
-    """With ops that only move its data, or work out sizes."""
-    computing = [
-        node
-        for node in nodes
-        if not (stock_ops.is_reshape(node) or node.op in _MOVES)
-        and not (node.op and not node.is_stateful and all(y.dtype.is_integer for y in node.outputs))
-    ]
+    """Whether they are one convolution, and ops that only move its data or work out sizes."""
+
+    def is_auxiliary(node: Node) -> bool:
+        if stock_ops.is_reshape(node) or node.op in _MOVES:
+            return True
+        gives_integers = all(y.dtype.is_integer for y in node.outputs)
+        return bool(node.op) and not node.is_stateful and gives_integers
+
+    computing = [node for node in nodes if not is_auxiliary(node)]
     return len(computing) == 1 and windows.convolution_of(computing[0]) is not None

@@ -1,4 +1,12 @@
-"""A convolution takes in the dilations that TensorFlow spells with `SpaceToBatchND`."""
+"""A convolution takes in the dilations that TensorFlow spells with `SpaceToBatchND`.
+
+Pattern: `SpaceToBatchND` spreads an image's positions over several smaller images, a plain
+convolution runs on those, and `BatchToSpaceND` puts the positions back. TensorFlow pads the image
+to a multiple of the dilation for that, and crops as much from the result.
+
+Check: both ops have the same blocks, and the padding exceeds the cropping by a known amount. Build:
+one convolution with the blocks as its dilations, and that excess as its padding.
+"""
 
 from __future__ import annotations
 
@@ -16,59 +24,69 @@ from tf_blocksparse.graph.rules.images.convolutions import apply_in_layout
 from tf_blocksparse.graph.rules.rule import Rule
 
 
-class _Dealt(NamedTuple):
+class _Found(NamedTuple):
     convolution: Node
     x: Value
-    is_first: bool  # of the channels
+    has_channels_first: bool
     dilations: list[int]
-    pads: list[int]  # before and after each axis in turn
+    pads: list[tuple[int, int]]  # before and after each spatial axis
     result: Value
 
 
-def _match_dilations(node: Node, context: Context) -> _Dealt | None:
-    """TensorFlow deals the positions into more images, convolves those, and deals them back.
-
-    It pads the image to a multiple of the dilation for that, and crops as much from the result.
-    """
+def _match(node: Node, context: Context) -> _Found | None:
     y, blocks, crops = node.inputs
-    is_first = y.rank > 2 and build.permutation(y.node) == windows.channels_to_first(y.rank)
-    y = y.inputs[0] if is_first and y.sole_reader else y
+    # With the channels first, the convolution lies between two transposes.
+    channels_first = y.rank > 2 and build.permutation(y.node) == windows.channels_to_first(y.rank)
+    if channels_first and y.sole_reader:
+        y = y.inputs[0]
     window = windows.window_of(y.node) if windows.convolution_of(y.node) else None
     if not (y.node and window and y.sole_reader and y.node.graph is node.graph):
         return None
-    dealt = y.inputs[0]
-    if is_first:
-        if build.permutation(dealt.node) != windows.channels_to_last(dealt.rank):
+    spread = y.inputs[0]
+    if channels_first:
+        if build.permutation(spread.node) != windows.channels_to_last(spread.rank):
             return None
-        dealt = dealt.inputs[0]
+        spread = spread.inputs[0]
     is_plain = window.pads and not window.has_pads and max(*window.strides, *window.dilations) == 1
-    if dealt.op != "SpaceToBatchND" or not is_plain:
+    if spread.op != "SpaceToBatchND" or not is_plain:
         return None
-    (x, own_blocks, paddings), dilations = dealt.inputs, blocks.integers()
-    count = window.rank + is_first  # Channels that come first are an axis with blocks of 1.
-    if not dilations or dilations != own_blocks.integers() or min(dilations) < 1:
+
+    x, spread_blocks, paddings = spread.inputs
+    dilations = blocks.integers()
+    if not dilations or dilations != spread_blocks.integers() or min(dilations) < 1:
         return None
-    if x.rank != window.rank + 2 or {paddings.shape, crops.shape} != {(count, 2)}:
+    # Both ops treat channels that come first as one more axis, which they must leave alone.
+    axes = window.rank + 1 if channels_first else window.rank
+    if x.rank != window.rank + 2 or {paddings.shape, crops.shape} != {(axes, 2)}:
         return None
-    pads = []
-    for index in np.ndindex(count, 2):
-        (added, unknown), (cropped, same) = integer_at(paddings, index), integer_at(crops, index)
-        if unknown != same or added < cropped:
+    if (pads := _excess(paddings, crops, axes)) is None:
+        return None
+    if channels_first:
+        if dilations[0] != 1 or any(integer_at(paddings, (0, end)) != (0, None) for end in (0, 1)):
             return None
-        if is_first and index[0] == 0 and (added or unknown or dilations[0] != 1):
-            return None
-        pads.append(added - cropped)
-    return _Dealt(y.node, x, is_first, dilations[is_first:], pads[2 * is_first :], node.outputs[0])
+        dilations, pads = dilations[1:], pads[1:]
+    return _Found(y.node, x, channels_first, dilations, pads, node.outputs[0])
 
 
-def _build_dilated(found: _Dealt, context: Context) -> None:
-    node, x, is_first, dilations, pads, result = found
-    graph, linear = node.graph, windows.convolution_of(node)
+def _excess(paddings: Value, crops: Value, axes: int) -> list[tuple[int, int]] | None:
+    """How much more is padded than cropped at both ends of each axis, if that is known."""
+    excess = []
+    for index in np.ndindex(axes, 2):
+        padded, unknown_padded = integer_at(paddings, index)
+        cropped, unknown_cropped = integer_at(crops, index)
+        if unknown_padded != unknown_cropped or padded < cropped:
+            return None
+        excess.append(padded - cropped)
+    return list(zip(excess[::2], excess[1::2], strict=True))
+
+
+def _build(found: _Found, context: Context) -> None:
+    node, x, has_channels_first, dilations, pads, result = found
+    linear = windows.convolution_of(node)
     assert linear and linear.window
-    pairs = tuple(zip(pads[::2], pads[1::2], strict=True))
-    window = dataclasses.replace(linear.window, dilations=tuple(dilations), pads=pairs)
+    window = dataclasses.replace(linear.window, dilations=tuple(dilations), pads=tuple(pads))
     linear = dataclasses.replace(linear, window=window)
-    result.replace(apply_in_layout(graph, linear, x, is_first, node.name))
+    result.replace(apply_in_layout(node.graph, linear, x, has_channels_first, node.name))
 
 
-RULE = Rule(["BatchToSpaceND"], _match_dilations, _build_dilated)
+RULE = Rule(["BatchToSpaceND"], _match, _build)

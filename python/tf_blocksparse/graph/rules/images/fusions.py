@@ -1,4 +1,12 @@
-"""Saves passes over an image, by giving elementwise work to our convolutions on the CPU."""
+"""Saves passes over an image, by giving elementwise work to our convolutions on the CPU.
+
+There are three rewrites:
+
+- A batch norm that follows no convolution becomes a depthwise convolution of one tap, together with
+  its activation.
+- A convolution takes in the residual sum after it, and that sum's activation.
+- A convolution takes in the squeeze-and-excitation gains that multiply its input.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +26,8 @@ from tf_blocksparse.graph.rules.epilogues import activation_of
 from tf_blocksparse.graph.rules.images import windows
 from tf_blocksparse.layouts._tiling import TILE
 
-# `(x - mean) * scale` is exact near the mean, and `x * scale + offset` is not. Pixels are fine.
+# `(x - mean) * scale` is exact near the mean, and `x * scale + offset` is not. The difference is
+# harmless up to a mean as large as a pixel's value.
 _LARGEST_MEAN = 256
 
 
@@ -27,7 +36,8 @@ def fuse(graph: Graph, context: Context) -> None:
         return
     simplify.tidy(graph, context)  # for the sizes that the rules before this have proved equal
     graph.refresh()
-    images, taken = windows.images_in(graph), set[Node]()
+    images = windows.images_in(graph)
+    taken: set[Node] = set()
     for node in list(graph.walk()):
         if node not in taken and (x := next((x for x in node.inputs if x in images), None)):
             taken.update(_scale_in_one_pass(x, node, images))
@@ -40,11 +50,12 @@ def fuse(graph: Graph, context: Context) -> None:
 
 
 def _takes_operands(linear: Linear | None) -> bool:
+    """Whether our op for this convolution can take gains and a residual."""
     return linear is not None and not linear.is_depthwise
 
 
 def _take_residual(addition: Node) -> None:
-    """The convolution that is added to another image takes that in, and the activation after it."""
+    """A convolution among the terms takes in the other term, and the sum's activation."""
     for y, other in addition.inputs, addition.inputs[::-1]:
         linear, node = windows.convolution_of(y.node), y.node
         if not (node and linear and _takes_operands(linear)) or node.graph is not addition.graph:
@@ -61,7 +72,7 @@ def _take_residual(addition: Node) -> None:
 
 
 def _take_gains(node: Node) -> None:
-    """Squeeze-and-excitation multiplies each channel of each image by a gain."""
+    """The convolution takes in a gain for each channel of each image that multiplies its input."""
     linear, product = windows.convolution_of(node), node.inputs[0]
     if not (linear and _takes_operands(linear)) or product.op != "Mul":
         return
@@ -77,7 +88,10 @@ def _take_gains(node: Node) -> None:
 
 
 def _scale_in_one_pass(x: Value, first: Node, images: set[Value]) -> list[Node]:
-    """A batch norm that follows no convolution becomes a depthwise one. Gives its old nodes."""
+    """Makes a depthwise convolution of the scales and offsets from `first` on.
+
+    Returns the nodes that it replaced.
+    """
     channels = x.axes[-1]
     # 16-bit filters would round the scale, and the offset would no longer cancel the mean.
     if x.dtype != tf.float32 or not isinstance(channels, int) or not channels:
@@ -95,7 +109,7 @@ def _scale_in_one_pass(x: Value, first: Node, images: set[Value]) -> list[Node]:
 
 
 def _scaled(
-    graph: Graph, x: Value, found: affine.Affine, activation: str | None, name: str
+    graph: Graph, x: Value, found: affine.ScaleAndOffset, activation: str | None, name: str
 ) -> Value:
     assert found.scale is not None and found.offset is not None
     shape, scale, offset = x.axes, found.scale, found.offset

@@ -21,6 +21,7 @@ def move_channels_last(graph: Graph, context: Context) -> None:
     images: set[Value] = set()  # with their channels last
 
     def is_moved(x: Value) -> bool:
+        """Whether it is one of those images, transposed to have its channels first."""
         order = build.permutation(x.node)
         return order == windows.channels_to_first(x.rank) and x.inputs[0] in images
 
@@ -32,7 +33,10 @@ def move_channels_last(graph: Graph, context: Context) -> None:
             continue
         elif order := build.permutation(node):
             node.outputs[0].replace(build.transpose(node.graph, node.inputs[0], order))
-        elif y := _with_channels_last(node, rank := next(filter(is_moved, node.inputs)).rank):
+        else:
+            rank = next(filter(is_moved, node.inputs)).rank
+            if not (y := _with_channels_last(node, rank)):
+                continue
             if y.rank == rank:
                 images.add(y)
                 y = build.transpose(node.graph, y, windows.channels_to_first(rank))
@@ -40,7 +44,7 @@ def move_channels_last(graph: Graph, context: Context) -> None:
 
 
 def _pad_after_transposing(x: Value) -> None:
-    """So that the first convolution finds its padding too."""
+    """Moves a transpose in front of a `Pad`, so that the first convolution finds its padding."""
     if build.permutation(x.node) == windows.channels_to_last(x.rank):
         pad = x.inputs[0].node
         if pad and pad.op == "Pad" and (moved := _with_channels_last(pad, x.rank)):
@@ -48,7 +52,7 @@ def _pad_after_transposing(x: Value) -> None:
 
 
 def _with_channels_last(node: Node, rank: int) -> Value | None:
-    """The node's result, from a copy of the node. None if that cannot be made."""
+    """The result of a copy of the node that has its channels last, if one can be made."""
     graph, result, order = node.graph, node.outputs[0], windows.channels_to_last(rank)
     x, *others = node.inputs
     attributes = node.attributes
@@ -58,9 +62,8 @@ def _with_channels_last(node: Node, rank: int) -> Value | None:
 
     def moved_axes(value: Value) -> Value:
         axes = [order.index(axis) for axis in stock_ops.axes_of(value, rank) or ()]
-        return build.constant(
-            np.reshape(axes, value.constant and value.constant.shape), value.dtype
-        )
+        assert value.constant
+        return build.constant(np.reshape(axes, value.constant.shape), value.dtype)
 
     if result.rank < 0 or any(y.readers for y in node.outputs[1:]):
         return None
@@ -90,6 +93,7 @@ def _with_channels_last(node: Node, rank: int) -> Value | None:
 
 
 def _moved(graph: Graph, value: Value, order: list[int]) -> Value:
+    """Transposes an input, after giving it the leading axes that it would get by broadcasting."""
     if value.rank == 0:
         return value
     value = build.reshape(graph, value, (1,) * (len(order) - value.rank) + value.axes)

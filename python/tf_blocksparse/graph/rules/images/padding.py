@@ -1,4 +1,9 @@
-"""A window takes in the zeros that pad its input."""
+"""A convolution or a pooling takes in the zeros that pad its input.
+
+Pattern: one or more `Pad`s before it. Check: they add zeros, on the spatial axes only, and the
+window's own padding is the same for every size of image. Build: the same operation on the unpadded
+image, with the sum of the pads.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,10 @@ def _build(found: _Found, context: Context) -> None:
 
 
 def explicit_pads(node: Node) -> tuple[tuple[int, int], ...] | None:
-    """At a stride of 1, a convolution's "same" pads alike for every size."""
+    """The padding of the node's window as numbers, if that does not depend on the image.
+
+    A convolution's "same" padding does not, if the stride or the window's extent is 1.
+    """
     window = windows.window_of(node)
     if window is None or window.pads is not None:
         return window.pads if window else None
@@ -36,8 +44,8 @@ def explicit_pads(node: Node) -> tuple[tuple[int, int], ...] | None:
     return tuple(((extent - 1) // 2, extent // 2) for extent in window.extents)
 
 
-def _zeros_round(x: Value) -> list[list[int]] | None:
-    """On each spatial axis, if `x` is an image that is padded with them and nowhere else."""
+def _zero_padding(x: Value) -> list[list[int]] | None:
+    """The pads of each spatial axis, if `x` is an image padded with zeros only on those."""
     is_zeros = x.op == "Pad" or (x.op == "PadV2" and x.inputs[2].scalar() == 0)
     flat = x.inputs[1].integers() if is_zeros and x.inputs[0].rank == x.rank else None
     if not flat or min(flat) < 0 or any(flat[:2] + flat[-2:]):
@@ -45,14 +53,14 @@ def _zeros_round(x: Value) -> list[list[int]] | None:
     return [flat[i : i + 2] for i in range(2, len(flat) - 2, 2)]
 
 
-def _match_pads(node: Node, context: Context) -> _Found | None:
+def _match(node: Node, context: Context) -> _Found | None:
     window, pads, x = windows.window_of(node), explicit_pads(node), node.inputs[0]
-    if window is None or pads is None or not _zeros_round(x):
+    if window is None or pads is None or not _zero_padding(x):
         return None
-    while more := _zeros_round(x):
+    while more := _zero_padding(x):
         pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, more, strict=True))
         x = x.inputs[0]
     return _Found(node, x, dataclasses.replace(window, pads=pads), node.outputs[0])
 
 
-RULE = Rule(["Linear", "Pool"], _match_pads, _build)
+RULE = Rule(["Linear", "Pool"], _match, _build)

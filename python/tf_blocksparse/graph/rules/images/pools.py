@@ -1,4 +1,7 @@
-"""Pooling becomes a `Pool`. TensorFlow's own ops take one thread for an image, or are slow."""
+"""On the CPU, a pooling or a mean over a whole image becomes a `Pool`.
+
+TensorFlow's own ops for these use only one thread for an image, or are slow.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ from tf_blocksparse.graph.rules.images import convolutions, windows
 from tf_blocksparse.graph.rules.rule import Rule
 
 _MOST_TAPS = 1 << 16  # Our op visits each, also where most lie outside the image.
-_KINDS = {"AvgPool": "mean", "AvgPool3D": "mean", "MaxPool": "max", "MaxPool3D": "max"}
 
 
 def _match(node: Node, context: Context) -> convolutions.Found | None:
@@ -31,14 +33,14 @@ def _match(node: Node, context: Context) -> convolutions.Found | None:
 
 
 def _build(found: convolutions.Found, context: Context) -> None:
-    convolutions.replace(found, Pool(_KINDS[found.node.op], found.window), found.node.name)
+    convolutions.replace(found, Pool(stock_ops.POOLS[found.node.op], found.window), found.node.name)
 
 
-RULE = Rule(_KINDS, _match, _build)
+RULE = Rule(stock_ops.POOLS, _match, _build)
 
 
 def take_image_means(graph: Graph, context: Context) -> None:
-    """Over all positions, as in squeeze-and-excitation and before a classifier."""
+    """Finds the means over all positions, as in squeeze-and-excitation or before a classifier."""
     images = windows.images_in(graph) if context.target == "cpu" else ()
     for node in [node for node in graph.walk() if node.op == "Mean"]:
         x, (result,) = node.inputs[0], node.outputs

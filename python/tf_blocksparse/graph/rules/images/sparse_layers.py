@@ -1,4 +1,8 @@
-"""This package's own `conv` becomes a `Linear` too, so that it is packed and takes its epilogue."""
+"""This package's own `conv` becomes a `Linear` too, so that it is packed and takes its epilogue.
+
+Check: it runs on the CPU, is neither transposed nor grouped, has constant weights, and its blocks
+are whole tiles. Build: a `Linear` with the dense kernel, whose zero tiles packing drops again.
+"""
 
 from __future__ import annotations
 
@@ -26,9 +30,8 @@ def _match(node: Node, context: Context) -> tuple[convolutions.Found, Linear] | 
     layout = node.attributes["layout"].s
     if context.target != "cpu" or is_transposed or not is_fixed or describes_groups(layout):
         return None
-    if x.rank != filters.rank - 1 or any(
-        preactivation.readers for preactivation in node.outputs[1:]
-    ):
+    is_preactivation_read = any(y.readers for y in node.outputs[1:])
+    if x.rank != filters.rank - 1 or is_preactivation_read:
         return None
     assert filters.constant
     (inputs, outputs), taps = sides(layout), filters.constant.shape[:-3]

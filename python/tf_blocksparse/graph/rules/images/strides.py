@@ -1,7 +1,9 @@
-"""Leaves out the positions that nothing reads.
+"""Leaves out the positions of an image that nothing reads.
 
-Where a block starts with strided convolutions of one tap, as in the first ResNets, it reads a
-quarter of the block before it. That stride moves up to the last convolution with more taps.
+Pattern: a value whose readers all have one tap and the same stride. In the first ResNets a block
+starts so, and reads only a quarter of the block before it. Check: only elementwise ops lie between
+that value and a convolution with a stride of 1. Build: the stride moves up to the last convolution
+with more than one tap, and all that follows it runs on the smaller image.
 """
 
 from __future__ import annotations
@@ -37,13 +39,15 @@ def _has_one_tap(node: Node) -> bool:
 
 
 def _strides_of_readers(value: Value) -> Strides | None:
-    """If all that reads it has one tap, and the same strides."""
+    """The readers' strides, if all readers have one tap and the same strides above 1."""
     if not value.readers or not all(map(_has_one_tap, value.readers)):
         return None
     found = {window.strides for node in value.readers if (window := windows.window_of(node))}
     is_local = all(node.graph is value.graph for node in value.readers)
-    strides = found.pop()
-    return strides if is_local and not found and max(strides) > 1 else None
+    if not is_local or len(found) > 1:
+        return None
+    (strides,) = found
+    return strides if max(strides) > 1 else None
 
 
 def _is_private(value: Value, reader: Node) -> bool:
@@ -51,7 +55,7 @@ def _is_private(value: Value, reader: Node) -> bool:
 
 
 def _can_be_strided(value: Value) -> bool:
-    """Whether some convolution would then do less."""
+    """Whether computing only some positions of the value would save a convolution any work."""
     node = value.node
     if node is None:
         return False
@@ -64,6 +68,7 @@ def _can_be_strided(value: Value) -> bool:
 
 
 def _is_by_position(node: Node) -> bool:
+    """Whether the node treats each position by itself."""
     rank = node.outputs[0].rank
     return stock_ops.is_elementwise(node) and all(
         _is_same_everywhere(x) or (x.rank == rank and x.dtype == node.outputs[0].dtype)
@@ -76,7 +81,7 @@ def _is_same_everywhere(x: Value) -> bool:
 
 
 def _strided(value: Value, strides: Strides) -> Value:
-    """Computes only its positions at these strides."""
+    """A copy of the value that computes only the positions at these strides."""
     node = value.node
     assert node
     if not windows.window_of(node):
@@ -97,6 +102,7 @@ def _strided_input(x: Value, reader: Node, strides: Strides) -> Value:
 
 
 def _at_stride(node: Node, x: Value, strides: Strides) -> Value:
+    """The result of a copy of a convolution or a pooling, on `x` and with these strides."""
     operation = node.operation
     assert isinstance(operation, Linear | Pool) and operation.window
     pads = explicit_pads(node) or ((0, 0),) * len(strides)

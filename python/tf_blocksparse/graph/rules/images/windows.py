@@ -39,14 +39,14 @@ def has_channels_first(node: Node) -> bool:
 
 
 def spatial(node: Node, values: Sequence[int]) -> tuple[int, ...] | None:
-    """From an attribute with a 1 for the batch and for the channels, the other entries."""
+    """The spatial entries of an attribute, if those for the batch and the channels are 1."""
     first, *others = values
     channels = others.pop(0 if has_channels_first(node) else -1)
     return tuple(others) if first == channels == 1 and min(others) > 0 else None
 
 
 def stock_window(node: Node, taps: Sequence[int], dilations: Sequence[int]) -> Window | None:
-    """Of a convolution or a pooling, whose input has a known rank."""
+    """The window of a stock convolution or pooling whose input has a known rank, if valid."""
     rank, padding = len(taps), node.attribute("padding")
     if (strides := spatial(node, node.attribute("strides"))) is None or 0 in taps:
         return None
@@ -61,7 +61,7 @@ def stock_window(node: Node, taps: Sequence[int], dilations: Sequence[int]) -> W
 
 
 def apply(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str) -> Value:
-    """The result of a convolution or a pooling."""
+    """Makes a convolution or a pooling, and returns its result."""
     assert isinstance(operation, Linear | Pool) and operation.window
     batch, *given, channels = inputs[0].axes
     made: list[Size | None] = []
@@ -78,13 +78,17 @@ def apply(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str
 
 
 def have_one_shape(first: Value, second: Value) -> bool:
-    """Also where two windows make them of images of one size, as on both ways round a block."""
+    """Whether the two are proved to have the same shape.
+
+    That includes sizes that two like windows make of one size, as on the two ways round a block.
+    """
     if first.rank != second.rank:
         return False
     return list(map(_formula, first.axes)) == list(map(_formula, second.axes))
 
 
 def _formula(size: Size) -> Hashable:
+    """A key that says how windows computed the size from an earlier one."""
     symbol = sizes.lone_symbol(size)
     if isinstance(symbol, sizes.Broadcast):
         parts = {_formula(part) for part in symbol.parts}
@@ -104,8 +108,9 @@ def _formula(size: Size) -> Hashable:
 
 
 def images_in(graph: Graph) -> set[Value]:
-    """The values on the way from or to a convolution. Other tensors of their rank may be text."""
-    nodes, images = list(graph.walk()), set[Value]()
+    """The values on the way from or to a convolution. Other tensors of that rank may be text."""
+    nodes = list(graph.walk())
+    images: set[Value] = set()
 
     def passes_on(node: Node) -> bool:
         return node.op in _KEEP_IMAGES or stock_ops.is_elementwise(node)

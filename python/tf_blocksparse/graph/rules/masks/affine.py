@@ -1,4 +1,8 @@
-"""Integers that are sums of a query's position, a key's, and numbers that all pairs share."""
+"""Reads an integer tensor as a sum of a query's position, a key's, and shared numbers.
+
+A causal mask may be spelt `range(n)[:, None] + past >= range(m)`. With both sides in this form,
+`bands.py` can subtract them and read off the limit.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,8 @@ from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.ir.views import View
 
 QUERY, KEY = 2, 3  # axes of the scores
-Lengths = Mapping[int, Size]  # by axis
-_EXACT = (tf.int32, tf.int64, tf.float32, tf.float64)  # for every position that a mask could have
+Lengths = Mapping[int, Size]  # the numbers of queries and of keys, by those axes
+_EXACT = (tf.int32, tf.int64, tf.float32, tf.float64)  # dtypes that hold any position exactly
 _LARGEST = 1 << 23  # of a constant, so that sums stay exact in float32
 _FARTHEST = 1 << 29
 _MOST_STEPS = 12
@@ -23,7 +27,11 @@ _MOST_STEPS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Affine:
-    """A constant plus multiples of atoms: an axis's positions, a size or an integer scalar."""
+    """A constant plus integer multiples of atoms.
+
+    An atom is `QUERY` or `KEY` for the position along that axis, an unknown size, or a `Value` that
+    is one integer.
+    """
 
     constant: int = 0
     multiples: frozenset[tuple[Hashable, int]] = frozenset()
@@ -60,8 +68,10 @@ class Affine:
         return Affine(self.constant, frozenset(x for x in self.multiples if x[0] not in atoms))
 
     def build(self, graph: Graph) -> Value:
-        """As an int32 scalar. It may hold no positions."""
-        parts = [build.constant(self.constant)] * bool(self.constant or not self.multiples)
+        """Builds it as an int32 scalar. It must not depend on a position."""
+        parts = []
+        if self.constant or not self.multiples:
+            parts.append(build.constant(self.constant))
         for atom, factor in self.multiples:
             assert isinstance(atom, Value | sizes.Unknown)
             x = atom if isinstance(atom, Value) else build.of_sizes([atom], rank=0)
@@ -77,7 +87,7 @@ class Affine:
 
 
 def _as_int32(x: tf.Tensor) -> tf.Tensor:
-    """Any position this far out is beyond every sequence."""
+    """Casts and clips. A position that is clipped is beyond every sequence anyway."""
     return tf.cast(tf.clip_by_value(tf.cast(x, tf.int64), -_FARTHEST, _FARTHEST), tf.int32)
 
 
@@ -86,7 +96,7 @@ def of_scalar(value: Value) -> Affine | None:
 
 
 def of_element(vector: Value, index: int) -> Affine | None:
-    """Of a short vector of integers, such as the start of a slice."""
+    """One element of a short vector of integers, such as the start of a slice."""
     known = vector.integers() or vector.elements
     if known and (size := known[index]) is not None:
         return Affine.of_size(size)
@@ -94,12 +104,13 @@ def of_element(vector: Value, index: int) -> Affine | None:
 
 
 def spans(view: View, lengths: Lengths) -> bool:
-    """Whether each axis is as long as that of the scores, and is not broadcast along it."""
+    """Whether each of the view's axes is as long as that of the scores, and so is not broadcast."""
     axes = [axis for axis in view.along if axis is not None]
     return all(a in lengths and sizes.covers(view.size_along(a), lengths[a]) for a in axes)
 
 
 def affine(view: View, lengths: Lengths, steps: int = _MOST_STEPS) -> Affine | None:
+    """The view's elements as an `Affine`, if they can be written so."""
     view = view.source()
     value = view.value
     if value.dtype not in _EXACT or not steps:
@@ -130,6 +141,7 @@ def _combined(op: str, first: Affine, second: Affine | None = None) -> Affine | 
 
 
 def _of_constant(view: View, lengths: Lengths) -> Affine | None:
+    """A constant must be one integer, or evenly spaced integers along one axis."""
     assert view.value.constant
     axes = [axis for axis in view.along if axis is not None]
     if len(axes) > 1 or not view.value.size or not spans(view, lengths):
@@ -147,8 +159,10 @@ def _of_constant(view: View, lengths: Lengths) -> Affine | None:
 def _of_range(view: View, lengths: Lengths) -> Affine | None:
     start, limit, delta = map(of_scalar, view.value.inputs)
     (axis,) = view.along
-    if axis is None or start is None or delta != Affine(1):
-        return start if axis is None else None
+    if axis is None:  # It has only one element.
+        return start
+    if start is None or delta != Affine(1):
+        return None
     is_as_long = limit and axis in lengths and limit - start == Affine.of_size(lengths[axis])
     return start + Affine.of_atom(axis) if is_as_long or spans(view, lengths) else None
 

@@ -1,4 +1,9 @@
-"""Finds the masks that follow from positions: causal ones, sliding windows and chunks."""
+"""Finds the masks that follow from positions: causal ones, sliding windows and chunks.
+
+Models spell these as comparisons of ranges, as `MatrixBandPart`, as constant matrices, or as slices
+of any of those. Each `of_...` function reads one spelling and returns conditions that must all hold
+for a pair to be kept, or None. `as_positions` then combines the conditions.
+"""
 
 from __future__ import annotations
 
@@ -55,20 +60,23 @@ def of_comparison(view: View, is_negated: bool, lengths: Lengths) -> list[Condit
         return _of_equal_quotients(operands, lengths)
     if op not in _ORDERS:
         return None
-    is_first_larger, is_strict = (flag != is_negated for flag in _ORDERS[op])
+    is_first_larger, is_strict = _ORDERS[op]
+    if is_negated:  # `not a > b` is `a <= b`
+        is_first_larger, is_strict = not is_first_larger, not is_strict
     larger, smaller = operands if is_first_larger else operands[::-1]
     is_distance = smaller.value.op == "Abs" and bool(smaller.operands())
     most = affine(larger, lengths)
     least = affine(smaller.operands()[0] if is_distance else smaller, lengths)
     if most is None or least is None:
         return None
-    signs = (1, -1) if is_distance else (1,)
-    limits = [_limit(most - least * sign - Affine(int(is_strict)), lengths) for sign in signs]
+    signs = (1, -1) if is_distance else (1,)  # `most >= abs(least)` sets two limits
+    gap = Affine(1 if is_strict else 0)
+    limits = [_limit(most - least * sign - gap, lengths) for sign in signs]
     return [*filter(None, limits)] if all(limits) else None
 
 
 def _limit(surplus: Affine, lengths: Lengths) -> Limit | None:
-    """From `surplus >= 0`."""
+    """The limit that `surplus >= 0` sets, if that depends only on the distance of a pair."""
     of_query, of_key = surplus.factor(QUERY), surplus.factor(KEY)
     if abs(of_key) != 1 or (of_query != -of_key and lengths[QUERY] != 1):
         return None
@@ -99,12 +107,12 @@ def _as_quotient(view: View, lengths: Lengths) -> tuple[int, int] | None:
 
 
 def of_band_part(view: View, lengths: Lengths) -> list[Condition] | None:
-    """What a `MatrixBandPart` keeps."""
+    """The limits within which a `MatrixBandPart` keeps its input."""
     x, *counts = view.value.inputs
     along = view.along[-2:]
-    if set(along) != {QUERY, KEY} or not all(
-        sizes.covers(view.size_along(axis), lengths[axis]) for axis in (QUERY, KEY)
-    ):
+    if set(along) != {QUERY, KEY}:
+        return None
+    if not all(sizes.covers(view.size_along(axis), lengths[axis]) for axis in (QUERY, KEY)):
         return None
     limits: list[Condition] = []
     for count, is_upper in zip(counts, (along[0] == KEY, along[0] == QUERY), strict=True):
@@ -120,26 +128,35 @@ def of_band_part(view: View, lengths: Lengths) -> list[Condition] | None:
 
 
 def of_matrix(kept: Array) -> list[Condition] | None:
-    """Of constant booleans `[queries, keys]`."""
+    """The conditions that give exactly these constant booleans of `[queries, keys]`."""
     rows, columns = kept.shape
     counts = kept.sum(1)
     if not counts.all():
         return None
-    i, firsts = np.arange(rows), kept.argmax(1)
+    # Each query must keep one unbroken range of keys.
+    firsts = kept.argmax(1)
     lasts = columns - 1 - kept[:, ::-1].argmax(1)
     if (lasts - firsts + 1 != counts).any():
         return None
+    i = np.arange(rows)
     low, high = int((firsts - i).min()), int((lasts - i).max())
-    # The second chunk starts with the first query that does not see key 0.
-    for chunk in columns + rows, int(firsts.astype(bool).argmax()) or rows:
+    # Try without chunks, and then with a second chunk from the first query that lacks key 0.
+    no_chunks = columns + rows
+    for chunk in no_chunks, int(firsts.astype(bool).argmax()) or rows:
         start = i // chunk * chunk
         end = np.minimum(start + chunk, columns) - 1
-        if (firsts == np.maximum(i + low, start)).all() and (
-            lasts == np.minimum(i + high, end)
-        ).all():
-            found: list[Condition] = [Chunks(chunk)] * (chunk < columns)
-            found += [Limit(False, Affine(low))] * bool((i + low > start).any())
-            return found + [Limit(True, Affine(high))] * bool((i + high < end).any())
+        firsts_fit = (firsts == np.maximum(i + low, start)).all()
+        lasts_fit = (lasts == np.minimum(i + high, end)).all()
+        if not (firsts_fit and lasts_fit):
+            continue
+        found: list[Condition] = []
+        if chunk < columns:
+            found.append(Chunks(chunk))
+        if (i + low > start).any():
+            found.append(Limit(is_upper=False, bound=Affine(low)))
+        if (i + high < end).any():
+            found.append(Limit(is_upper=True, bound=Affine(high)))
+        return found
     return None
 
 
@@ -171,14 +188,13 @@ class Sliced(NamedTuple):
             i, j = (of_element(begin, along.index(axis)) for axis in (QUERY, KEY))
             shift = i - j if i and j and spans(view, lengths) else None
         else:
-            shift = (
-                Affine() if _is_corner(node, [lengths.get(a or 0) for a in along[-2:]]) else None
-            )
+            last_lengths = [None if axis is None else lengths.get(axis) for axis in along[-2:]]
+            shift = Affine() if _is_corner(node, last_lengths) else None
         own = {axis: whole.size_along(axis) for axis in (QUERY, KEY)}
         return cls(whole, own, shift) if shift else None
 
     def moved(self, conditions: list[Condition]) -> list[Condition] | None:
-        """From the whole to the slice."""
+        """The conditions on the slice, from those on the whole mask. Chunks cannot be moved."""
         limits = [each for each in conditions if isinstance(each, Limit)]
         moved: list[Condition] = [Limit(each.is_upper, each.bound + self.shift) for each in limits]
         return moved if len(limits) == len(conditions) else None
@@ -203,7 +219,7 @@ def _is_corner(node: Node, lengths: list[Size | None]) -> bool:
 
 
 def as_positions(conditions: list[Condition]) -> tuple[Positions, Affine] | None:
-    """With the position of the first query."""
+    """The conditions as `Positions`, together with the position of the first query."""
     chunks = {each.size for each in conditions if isinstance(each, Chunks)}
     limits = [each for each in conditions if isinstance(each, Limit)]
     highs, lows = ([x.bound for x in limits if x.is_upper == side] for side in (True, False))

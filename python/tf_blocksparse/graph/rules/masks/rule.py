@@ -1,4 +1,10 @@
-"""Gives attention its masks in parts: what positions decide, and the smallest tensors."""
+"""Gives attention its masks in parts: what positions decide, and the smallest tensors.
+
+Pattern: the masks and the biases of an `Attention`. A bias that is either zero or very low is a
+mask too, and becomes a "penalty" step. Check: all steps agree on the position of the first query.
+Build: each step gets `Positions`, and keeps as tensors only the conditions that need one, in their
+smallest shapes. A step that cannot be split stays as it is.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +32,10 @@ def split_masks(graph: Graph, context: Context) -> None:
         attention = node.operation
         assert isinstance(attention, Attention)
         operands, splitter = attention.operands(node.inputs), _Splitter(node, made)
-        pairs = zip(attention.steps, operands.terms, strict=True)
-        steps, new_terms = zip(
-            *(part for pair in pairs for part in splitter.split(*pair)), strict=True
-        )
+        parts: list[_Part] = []
+        for step, step_terms in zip(attention.steps, operands.terms, strict=True):
+            parts += splitter.split(step, step_terms)
+        steps, new_terms = zip(*parts, strict=True)
         operands = operands._replace(terms=new_terms, offset=splitter.built_offset())
         operation = dataclasses.replace(attention, steps=steps).taking(operands)
         (result,) = node.outputs
@@ -46,7 +52,7 @@ def _in_words(positions: Positions) -> str:
 
 
 class _Splitter:
-    """For one attention, all of whose steps must agree on the position of the first query."""
+    """Splits the steps of one attention, which must all agree on the first query's position."""
 
     def __init__(self, node: Node, made: dict[Hashable, Value]) -> None:
         self._graph, self._made = node.graph, made
@@ -54,6 +60,7 @@ class _Splitter:
         self._offset: Affine | None = None
 
     def built_offset(self) -> Value | None:
+        """The position of the first query as a value, unless that is zero."""
         if self._offset is None or self._offset == Affine():
             return None
         if (key := (self._graph, self._offset)) not in self._made:
@@ -61,11 +68,13 @@ class _Splitter:
         return self._made[key]
 
     def split(self, step: Step, own: tuple[Value, ...]) -> list[_Part]:
+        """The steps that replace one step with its terms."""
         if step.kind == "mask":
             return [self._mask(step, View.of(own[0]), "nonzero") or (step, own)]
         return self._bias(step, own[0]) if step.kind == "bias" else [(step, own)]
 
     def _mask(self, step: Step, view: View, test: Test) -> _Part | None:
+        """The step with its positions and its remaining tensors, or None to leave it as it is."""
         conditions = terms.conditions(view, test, self._lengths)
         factors = list(dict.fromkeys(each for each in conditions if isinstance(each, Factor)))
         found = bands.as_positions([each for each in conditions if not isinstance(each, Factor)])
@@ -82,6 +91,7 @@ class _Splitter:
         return dataclasses.replace(step, terms=len(built), positions=positions), built
 
     def _bias(self, step: Step, term: Value) -> list[_Part]:
+        """Turns each summand of a bias that is really a mask into a penalty."""
         view = View.of(term)
         if (number := terms.uniform(view)) is not None and abs(number) < 1:
             return []  # A softmax ignores it. transformers adds 1e-9.
@@ -96,12 +106,12 @@ class _Splitter:
         found = terms.choice(view)
         if found is None or found.condition is None or 0 not in (found.chosen, found.other):
             return None
-        fill = step.number * (found.chosen + found.other)
+        fill = step.number * (found.chosen + found.other)  # One of the two is zero.
         test: Test = "zero" if found.chosen else "nonzero"
         return self._mask(Step("penalty", fill), found.condition, test) if fill <= HIDING else None
 
     def _built(self, view: View, test: Test | None = None) -> Value:
-        """A term with four axes: the tensor itself, or where it passes the test."""
+        """A term with four axes: the tensor itself, or booleans for where it passes the test."""
         key = self._graph, view.source(), test
         if key not in self._made:
             x = view.compact(self._graph, 4)

@@ -1,4 +1,9 @@
-"""Splits a mask into the conditions that must all hold, and finds the masks in a bias."""
+"""Splits a mask into the conditions that must all hold, and finds the masks in a bias.
+
+`conditions` walks back through the ops that combine masks, such as `and`, `minimum` and `multiply`.
+What it reaches is either a condition on positions (`bands.py`), or a `Factor`, which stays a
+tensor. `choice` recognises a bias that takes only two values, such as `(1 - mask) * -1e9`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,8 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
     "Sub": operator.sub,
 }
 
-# Which elements keep their pairs. "checked" is "positive" for a tensor that may not be negative.
+# Which elements of a mask keep their pairs. "checked" is like "positive", but a negative element
+# is an error when the graph runs.
 Test = Literal["nonzero", "zero", "positive", "checked"]
 
 
@@ -51,7 +57,7 @@ def is_ones_and_zeros(value: Value) -> bool:
 
 
 def conditions(view: View, test: Test, lengths: Lengths) -> list[Condition | Factor]:
-    """A pair is kept if all of them hold."""
+    """The conditions that all hold just where the view's elements pass the test."""
     view = view.source()
     if test in ("positive", "checked") and is_ones_and_zeros(view.value):
         test = "nonzero"
@@ -60,6 +66,7 @@ def conditions(view: View, test: Test, lengths: Lengths) -> list[Condition | Fac
 
 
 def _split(view: View, test: Test, lengths: Lengths) -> list[Any] | None:
+    """The conditions, if the op that makes the view can be taken apart."""
     value, op, operands = view.value, view.value.op, view.operands()
     is_negated = test == "zero"
 
@@ -70,9 +77,9 @@ def _split(view: View, test: Test, lengths: Lengths) -> list[Any] | None:
         return _of_constant(view, test, lengths)
     if op == "MatrixBandPart" and not is_negated:
         limits = bands.of_band_part(view, lengths)
-        return (
-            None if limits is None else limits + of_all([View(value.inputs[0], view.along)], test)
-        )
+        if limits is None:
+            return None
+        return limits + of_all([View(value.inputs[0], view.along)], test)
     if sliced := bands.Sliced.of(view, lengths):
         inner: list[Any] = conditions(sliced.whole, test, sliced.lengths)
         return None if any(isinstance(each, Factor) for each in inner) else sliced.moved(inner)
@@ -95,7 +102,8 @@ def _split(view: View, test: Test, lengths: Lengths) -> list[Any] | None:
     if limits := bands.of_comparison(view, is_negated, lengths):
         return limits
     if op in ("Equal", "NotEqual") and uniform(operands[1]) == 0:
-        return of_all(operands[:1], "zero" if (op == "Equal") != is_negated else "nonzero")
+        keeps_zeros = op == ("NotEqual" if is_negated else "Equal")
+        return of_all(operands[:1], "zero" if keeps_zeros else "nonzero")
     if op == "Greater" and not is_negated and uniform(operands[1]) == 0:
         return of_all(operands[:1], "positive")
     return None
@@ -107,9 +115,8 @@ def _keeps_signs(x: Value, cast: Value) -> bool:
         return True
     if cast.dtype.is_bool:
         return bool(x.dtype.is_integer or x.dtype.is_floating)
-    is_wider = cast.dtype.size >= x.dtype.size and not (
-        cast.dtype.is_unsigned or x.dtype.is_unsigned
-    )
+    are_signed = not cast.dtype.is_unsigned and not x.dtype.is_unsigned
+    is_wider = are_signed and cast.dtype.size >= x.dtype.size
     return bool(x.dtype.is_integer and (cast.dtype.is_floating or is_wider))
 
 
@@ -118,7 +125,12 @@ def _of_constant(view: View, test: Test, lengths: Lengths) -> list[Condition] | 
     values = view.value.constant.array()
     if test == "checked" and not (values >= 0).all():
         return None
-    kept = values == 0 if test == "zero" else values != 0 if test == "nonzero" else values > 0
+    if test == "zero":
+        kept = values == 0
+    elif test == "nonzero":
+        kept = values != 0
+    else:
+        kept = values > 0
     if kept.all():
         return []
     axes = [axis for axis in view.along if axis is not None]
@@ -136,12 +148,13 @@ class Choice(NamedTuple):
 
 
 def uniform(view: View) -> float | None:
-    """The number that all its elements are."""
+    """The number that all the view's elements equal, if there is one."""
     found = choice(view)
     return found.chosen if found and found.condition is None else None
 
 
 def choice(view: View, steps: int = _MOST_STEPS) -> Choice | None:
+    """The view as a choice between two numbers, if it is one."""
     view = view.source()
     value, operands = view.value, view.operands()
     if not steps or not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
@@ -153,24 +166,38 @@ def choice(view: View, steps: int = _MOST_STEPS) -> Choice | None:
         return Choice(view, float(numbers.sum()), 0) if len(numbers) == 2 and 0 in numbers else None
     if is_ones_and_zeros(value):
         return Choice(view, 1, 0)
-    is_select = value.op in ("Select", "SelectV2")
-    if not operands or not (is_select or value.op in _ARITHMETIC):
+    if operands and value.op in ("Select", "SelectV2"):
+        return _of_select(operands, steps)
+    if operands and value.op in _ARITHMETIC:
+        return _of_arithmetic(value, operands, steps)
+    return None
+
+
+def _of_select(operands: list[View], steps: int) -> Choice | None:
+    """A select is a choice if each of its two sides is one number."""
+    condition, *sides = operands
+    first, second = (choice(side, steps - 1) for side in sides)
+    if not first or not second or first.condition or second.condition:
         return None
-    parts = [each for x in operands[is_select:] if (each := choice(x, steps - 1))]
-    varying = [each.condition for each in parts if each.condition]
-    if len(parts) < len(operands) - is_select or len(varying) + is_select > 1:
+    return Choice(condition, first.chosen, second.chosen)
+
+
+def _of_arithmetic(value: Value, operands: list[View], steps: int) -> Choice | None:
+    """Arithmetic is a choice if at most one operand is a choice, and the others are numbers."""
+    parts = [part for x in operands if (part := choice(x, steps - 1))]
+    varying = [part.condition for part in parts if part.condition]
+    if len(parts) < len(operands) or len(varying) > 1:
         return None
-    if is_select:
-        return Choice(operands[0], parts[0].chosen, parts[1].chosen)
-    with np.errstate(over="ignore", invalid="ignore"):  # in the graph's type, so it rounds alike
-        numbers = np.array(
-            [_ARITHMETIC[value.op](*(each[side] for each in parts)) for side in (1, 2)]
-        )
-        chosen, other = numbers.astype(value.dtype.as_numpy_dtype).astype(np.float64).tolist()
+    compute = _ARITHMETIC[value.op]
+    with np.errstate(over="ignore", invalid="ignore"):
+        exact = [compute(*(x.chosen for x in parts)), compute(*(x.other for x in parts))]
+        rounded = np.array(exact).astype(value.dtype.as_numpy_dtype)  # as the graph rounds them
+        chosen, other = rounded.astype(np.float64).tolist()
     return Choice(varying[0] if varying else None, chosen, other)
 
 
 def summands(view: View, steps: int = 3) -> list[View]:
+    """The terms whose sum the view is, or else the view alone."""
     view = view.source()
     operands = view.operands() if steps and view.value.op in ("Add", "AddV2") else []
     return [each for operand in operands for each in summands(operand, steps - 1)] or [view]

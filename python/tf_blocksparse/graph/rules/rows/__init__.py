@@ -1,1 +1,10 @@
-"""Proves which tokens the outputs need, and computes only their rows."""
+"""Proves which tokens the outputs need, and computes only their rows.
+
+A classifier reads one token, and a sentence embedding only the tokens that are not padding. A
+token's row is all of a value's elements for that token. In the order of the work:
+
+- `uses.py` finds the ops that pick or mask tokens, which is where a need starts.
+- `needs.py` describes such a set of tokens.
+- `analysis.py` passes the needs backwards. At an attention, `keys.py` adds the keys that are seen.
+- `rule.py` copies the nodes onto the needed rows, which `rows.py` gathers and scatters.
+"""

@@ -1,4 +1,9 @@
-"""From a graph's results backwards, finds the nodes of which only some rows are needed."""
+"""Works backwards from a graph's results, and finds the nodes of which only some rows are needed.
+
+Each value collects the demands of its readers, or None if one of them needs all its rows. A node
+that passes such a demand on to its inputs, or starts one, gets a `Plan`. No node is changed here:
+`rule.py` carries the plans out.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +41,7 @@ class Analysis:
     plans: dict[Node, Plan] = dataclasses.field(default_factory=dict)
     reasons: dict[Node, str] = dataclasses.field(default_factory=dict)  # why it needs all rows
     _demands: dict[Value, Demand | None] = dataclasses.field(default_factory=dict)
-    # The rows are worked out from these, so they are computed whole, with all that they depend on.
+    # The nodes that decide which rows are needed, and all before them. These must keep all rows.
     _whole: set[Node] = dataclasses.field(default_factory=set)
     # Needs that are replaced by a little more, so that all layers can have the same rows.
     _widened: dict[Need, Need] = dataclasses.field(default_factory=dict)
@@ -47,6 +52,7 @@ class Analysis:
         first._run()
         if not first._widened:
             return first
+        # A need was widened after the nodes that follow it had been planned, so plan again.
         second = cls(graph, first.uses, _widened=first._widened)
         second._run()
         return second
@@ -62,6 +68,7 @@ class Analysis:
         return value.node in self.plans and self.plans[value.node].result is not None
 
     def _visit(self, node: Node, is_awaited: bool) -> None:
+        """Plans a node whose readers have all been visited, and notes its demands on its inputs."""
         plan = None
         if node not in self._whole:
             try:
@@ -81,19 +88,21 @@ class Analysis:
             self._add(x, None)
 
     def _add(self, value: Value, demand: Demand | None) -> None:
-        before = self._demands.get(value, demand)
-        self._demands[value] = before and demand and before.union(demand)
+        """Adds one reader's demand on the value. None is a demand for all rows."""
+        self._demands[value] = _union(self._demands.get(value, demand), demand)
 
     def _plan(self, node: Node) -> Plan | None:
         result = self._demand_on(node)
         if node.op == "Attention":
             return self._plan_attention(node, result)
+        # An op that works on each token by itself passes the need on.
         if result and (found := tokens_in_inputs(node, result.tokens)):
             inputs = {i: Demand(tokens, result.need) for i, tokens in enumerate(found) if tokens}
             if all(each.tokens.has_known_rows(node.inputs[i]) for i, each in inputs.items()):
                 return Plan(result, inputs)
         if result and (before := regrouping.demand_before(node, result, self.uses)):
             return Plan(result, {0: before})
+        # Any other computes all its rows, but may start a need by picking or masking tokens.
         inputs = {
             index: Demand(tokens, self._widened.get(need, need))
             for index, (tokens, need) in self.uses.of(node).items()
@@ -102,12 +111,13 @@ class Analysis:
         return Plan(None, inputs) if inputs else None
 
     def _demand_on(self, node: Node) -> Demand | None:
+        """What the readers need of all the node's outputs, or None if that is every row."""
         demands = [self._demands[y] for y in node.outputs if y in self._demands]
         if not demands or any(y.rank < 0 for y in node.outputs):
             return None
-        demand = functools.reduce(lambda a, b: a and b and a.union(b), demands)
-        for y in node.outputs if demand else ():
-            assert demand
+        if (demand := functools.reduce(_union, demands)) is None:
+            return None
+        for y in node.outputs:
             if not demand.tokens.has_known_rows(y) or any(is_own_size(y, n) for n in y.axes):
                 return None
         return demand
@@ -120,37 +130,46 @@ class Analysis:
         except NoMatch as reason:
             self.reasons[node], keys = str(reason), None
         if result and keys and keys.maskings and not result.need.position:
-            # A few more queries cost less than to arrange them apart from the keys.
+            # Computing a few more queries costs less than arranging them apart from the keys.
             if not result.need.maskings and _has_one_mask(keys):
                 self._widened[result.need] = keys
             result = Demand(result.tokens, keys)
-        inputs = {0: Demand(Tokens.of(query), result.need)} if result else {}
+        inputs = {}
+        if result:
+            inputs[0] = Demand(Tokens.of(query), result.need)
         if keys:
             inputs |= {1: Demand(Tokens.of(key), keys), 2: Demand(Tokens.of(value), keys)}
         return Plan(result, inputs) if inputs else None
 
     def _needed_keys(self, node: Node, queries: Need | None) -> Need | None:
+        """The keys that these queries give any weight. For both, None stands for all."""
         attention = node.operation
         assert isinstance(attention, Attention)
         query, key = node.inputs[:2]
-        is_self = bool(_projected(query) & _projected(key)) or not _projected(key)
+        # In self-attention, the queries and the keys are projections of the same value.
+        is_self = bool(_projected_from(query) & _projected_from(key)) or not _projected_from(key)
         if is_self and not queries:  # Its queries need all rows of the same layer anyway.
             return None
         masking = Masking.of(node)
+        # Its keys can be described as the queries' own tokens, and all that those attend to.
         is_aligned = query.axes[1] == key.axes[1] and not attention.has_offset
         if queries and is_self and (is_aligned or not masking.has_positions):
             is_inside = sizes.covers(query.axes[1], key.axes[1])
             if is_inside and (masking.hides_keys or masking.is_causal):
                 return queries.attending(masking)
+        # Otherwise the keys are those that the masks show to any query.
         if not masking.hides_keys or (masking.has_positions and not masking.has_no_blind):
             return None
-        function = functools.partial(masking.without_values().weighed, masking.has_no_blind)
+        function = functools.partial(masking.functions().weighed, masking.has_no_blind)
         marks = self.uses.computed(function, masking.flat_terms(), tf.bool, [None, None])
         batch = queries.batch if queries else key.axes[0]
         return Need(batch, key.axes[1], marks=frozenset({marks}))
 
     def _keep_whole(self, node: Node, plan: Plan) -> bool:
-        """All that the plan's rows depend on. False if that is no longer possible."""
+        """Marks all the nodes that decide the plan's rows as needing all of their own.
+
+        Returns False if one of them has a plan already, or is this node.
+        """
         demands = [*plan.inputs.values(), *filter(None, [plan.result])]
         stack = [x.node for need in {each.need for each in demands} for x in need.sources()]
         for tokens in (each.tokens for each in demands):
@@ -163,12 +182,12 @@ class Analysis:
             is_new = before not in found and before not in self._whole
             if before and before.graph is self.graph and is_new:
                 found.add(before)
-                stack += [x.node for x in _reads(before)] + before.controls
+                stack += [x.node for x in before.values_read()] + before.controls
         self._whole |= found
         return True
 
     def _drop_idle_plans(self) -> None:
-        """Taking rows pays only where it leads to a product or an attention."""
+        """Drops the plans that lead to no product or attention, as they would save nothing."""
         neighbours = collections.defaultdict(list)
         packed = [node for node, plan in self.plans.items() if plan.result]
         for node in packed:
@@ -185,12 +204,12 @@ class Analysis:
             del self.plans[node]
 
 
-def _reads(node: Node) -> Iterable[Value]:
-    return (*node.inputs, *(x for body in node.bodies for x in body.outer))
+def _union(first: Demand | None, second: Demand | None) -> Demand | None:
+    return first.union(second) if first and second else None
 
 
 def _has_every_token(x: Value, demand: Demand) -> bool:
-    """Rather than being shared by the examples, or by the positions."""
+    """Whether `x` has a row for each token, and not one that examples or positions share."""
     tokens, need = demand
     if min(tokens.axes) < 0:
         return False
@@ -204,6 +223,7 @@ def _has_one_mask(need: Need) -> bool:
 
 
 def _inputs_behind(values: Iterable[Value]) -> set[Value]:
+    """The graph's inputs whose elements these values are computed from."""
     stack = list(values)
     seen = set(stack)
     while stack:
@@ -214,8 +234,8 @@ def _inputs_behind(values: Iterable[Value]) -> set[Value]:
     return {x for x in seen if not x.inputs and not x.constant}
 
 
-def _projected(value: Value) -> set[Value]:
-    """The inputs of the nearest products that it is computed from."""
+def _projected_from(value: Value) -> set[Value]:
+    """The inputs of the nearest products that the value is computed from."""
     found, stack, seen = set(), [value], {value}
     while stack:
         value = stack.pop()

@@ -17,12 +17,13 @@ from tf_blocksparse.graph.rules.rule import NoMatch
 
 
 def filled_lengths(loop: Node) -> dict[int, Affine]:
-    """For each cache, by its index in the loop's state: how many of its first rows are read."""
+    """How many of each cache's first rows the loop reads, by the cache's index in the state."""
     found = {index: _filled_length(loop, index) for index in range(len(loop.inputs))}
     return {index: length for index, length in found.items() if length}
 
 
 def _filled_length(loop: Node, index: int) -> Affine | None:
+    """The first step's position, if the state at `index` is such a cache."""
     test, step = loop.bodies
     cache, updated = step.arguments[index], step.results.inputs[index]
     update = cache.sole_reader
@@ -43,6 +44,7 @@ def _filled_length(loop: Node, index: int) -> Affine | None:
 
 
 def _reads_up_to(position: Affine, node: Node, cache: Value) -> bool:
+    """Whether the node reads the cache only up to `position`, as a causal attention does."""
     attention = node.operation
     if not isinstance(attention, Attention):  # It may repeat the heads, or rotate the keys.
         if not node.outputs or any(y.rank < 2 for y in node.outputs):
@@ -65,7 +67,7 @@ def _reads_up_to(position: Affine, node: Node, cache: Value) -> bool:
 
 
 def _in_first_step(loop: Node, position: Affine) -> Affine | None:
-    """The position, if each step adds one to it."""
+    """The position in the loop's first step, if each step adds one to it."""
     step = loop.bodies[1]
     inner = [x for x, _ in position.multiples if isinstance(x, Value) and x.graph is step]
     if len(inner) != 1 or inner[0] not in step.arguments or position.factor(inner[0]) != 1:

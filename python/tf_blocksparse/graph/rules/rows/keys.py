@@ -17,8 +17,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.masking import LARGE, MARGIN, all_of, kept_at
 from tf_blocksparse.graph.ir.operations import EVERYWHERE, Attention, Step
-from tf_blocksparse.graph.lowering.attention import LARGE, MARGIN, all_of, kept_at
 from tf_blocksparse.graph.rules.masks.terms import HIDING
 from tf_blocksparse.graph.rules.rule import NoMatch
 
@@ -32,10 +32,11 @@ class Masking(NamedTuple):
     steps: tuple[Step, ...]
     terms: tuple[tuple[Value, ...], ...]
     depth: float  # a bias that is at least this far below zero shuts its pair
-    has_no_blind: bool  # since such a query gets zeros
+    has_no_blind: bool  # A query without an open key gets zeros, and so weighs no key.
 
     @classmethod
     def of(cls, node: Node) -> Masking:
+        """An attention's masking. Raises `NoMatch` unless shut keys provably get no weight."""
         attention = node.operation
         assert isinstance(attention, Attention)
         pairs = zip(attention.score_steps, attention.operands(node.inputs).terms, strict=False)
@@ -50,13 +51,13 @@ class Masking(NamedTuple):
                 steps = [dataclasses.replace(x, number=x.number * step.number) for x in steps]
             elif step.kind == "tanh":
                 largest = 1.0
-        # A bias is a mask only if a large constant goes into it.
         biases = [(x, own[0]) for x, own in zip(steps, terms, strict=True) if x.kind == "bias"]
-        fills = [abs(step.number) * _largest_constant(term) for step, term in biases]
-        fill = min(max(fills, default=0), _DEEPEST)
-        depth = 0.9 * fill if -fill <= HIDING else math.inf
-        lows = [-step.number for step in steps if step.hides] + [depth] * (depth < math.inf)
-        if not all(2 * (largest + LARGE) + MARGIN < low for low in lows):
+        depth = _shutting_depth(biases)
+        # Each way to shut a pair must lower its score by more than two scores can differ.
+        drops = [-step.number for step in steps if step.hides]
+        if depth < math.inf:
+            drops.append(depth)
+        if not all(2 * (largest + LARGE) + MARGIN < drop for drop in drops):
             raise NoMatch("its weights do not prove that attention's mask outweighs every score")
         has_no_blind = attention.gives_zeros_without_keys and not biases
         return cls(tuple(steps), tuple(terms), depth, has_no_blind)
@@ -81,11 +82,22 @@ class Masking(NamedTuple):
     def flat_terms(self) -> list[Value]:
         return [term for of_step in self.terms for term in of_step]
 
-    def without_values(self) -> Pairs:
-        return Pairs(self.steps, self.depth)
+    def functions(self) -> MaskFunctions:
+        return MaskFunctions(self.steps, self.depth)
+
+
+def _shutting_depth(biases: list[tuple[Step, Value]]) -> float:
+    """How far below zero a bias must be to shut its pair.
+
+    A bias counts as a mask only if a large constant goes into it. Otherwise this is infinite.
+    """
+    fills = [abs(step.number) * _largest_constant(term) for step, term in biases]
+    fill = min(max(fills, default=0), _DEEPEST)
+    return 0.9 * fill if -fill <= HIDING else math.inf
 
 
 def _largest_constant(value: Value, steps: int = _MOST_STEPS) -> float:
+    """The largest absolute value in the float constants that `value` is computed from."""
     if not value.dtype.is_floating:
         return 0.0
     if value.constant:
@@ -97,8 +109,12 @@ def _largest_constant(value: Value, steps: int = _MOST_STEPS) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairs:
-    """A masking's functions of tensors. `rows` are booleans `[batch, length]`."""
+class MaskFunctions:
+    """Works out the needed tokens from a masking's tensors, when the graph runs.
+
+    It holds no `Value`, so that equal maskings have equal functions. `rows` are booleans of
+    `[batch, length]`, and `terms` are the tensors of `Masking.flat_terms`.
+    """
 
     steps: tuple[Step, ...]
     depth: float
@@ -115,7 +131,7 @@ class Pairs:
         return masks, functools.reduce(operator.add, biases) if biases else None
 
     def seen(self, *terms: tf.Tensor) -> tf.Tensor:
-        """The keys that are not shut for every query, which broadcast to `[batch, length]`."""
+        """Marks the keys that are not shut for every query. It broadcasts to `[batch, length]`."""
         masks, bias = self._split(terms)
         if bias is not None and self.depth < math.inf:
             masks.append(~(bias <= -self.depth))
@@ -123,6 +139,7 @@ class Pairs:
         return all_of(by_key) if by_key else tf.constant([[True]])
 
     def with_seen(self, is_causal: bool, rows: tf.Tensor, *terms: tf.Tensor) -> tf.Tensor:
+        """Adds to `rows` the keys that those queries may see."""
         seen = self.seen(*terms)
         if is_causal:
             positions = tf.range(tf.shape(rows)[1])
@@ -130,9 +147,9 @@ class Pairs:
         return rows | seen
 
     def blind(self, *terms: tf.Tensor) -> tf.Tensor:
-        """The queries that may be blind, which broadcast to `[batch, length]`.
+        """Marks the queries that may be blind. It broadcasts to `[batch, length]`.
 
-        If there are positions, the queries must be at those of the keys.
+        If the steps have positions, the queries must be at the same positions as the keys.
         """
         masks, bias = self._split(terms)
         if bias is not None:
@@ -155,10 +172,11 @@ class Pairs:
         return tf.reduce_any(all_of([is_open, *kept]), 3, keepdims=True)
 
     def with_blind(self, rows: tf.Tensor, *terms: tf.Tensor) -> tf.Tensor:
+        """Adds to `rows` all tokens of each example in which one of them may be blind."""
         return rows | tf.reduce_any(rows & self.blind(*terms), 1, keepdims=True)
 
     def weighed(self, has_no_blind: bool, *terms: tf.Tensor) -> tf.Tensor:
-        """The keys that any query weighs, where the queries are other tokens."""
+        """Marks the keys that any query weighs, where the queries are other tokens."""
         seen = self.seen(*terms)
         return seen if has_no_blind else seen | tf.reduce_any(self.blind(*terms), 1, keepdims=True)
 

@@ -14,7 +14,11 @@ from tf_blocksparse.graph.rules.rows.keys import Masking
 
 @dataclasses.dataclass(frozen=True)
 class Need:
-    """Some of `batch` by `length` tokens, and all that those attend to under the `maskings`."""
+    """A set of tokens, out of `batch` by `length`.
+
+    It has those that any of the `marks` marks, those at the `positions`, and all that these attend
+    to under the `maskings`.
+    """
 
     batch: Size
     length: Size
@@ -24,12 +28,12 @@ class Need:
 
     @property
     def position(self) -> Value | None:
-        """If it is one token of each example."""
+        """The position, if the need is just one token of each example."""
         is_one = len(self.positions) == 1 and not self.marks and not self.maskings
         return next(iter(self.positions)) if is_one else None
 
     def sources(self) -> list[Value]:
-        """What it is computed from."""
+        """The values that decide the set."""
         terms = [term for masking in self.maskings for term in masking.flat_terms()]
         return [*self.marks, *self.positions, *terms, *size_sources(self.batch, self.length)]
 
@@ -37,11 +41,10 @@ class Need:
         return dataclasses.replace(self, maskings=self.maskings | {masking})
 
     def union(self, other: Need) -> Need | None:
-        """None if neither's tokens are known to broadcast to the other's."""
+        """The tokens of both, if the sizes of one are known to broadcast to the other's."""
         for larger, smaller in (self, other), (other, self):
-            if sizes.covers(larger.batch, smaller.batch) and sizes.covers(
-                larger.length, smaller.length
-            ):
+            covers_batch = sizes.covers(larger.batch, smaller.batch)
+            if covers_batch and sizes.covers(larger.length, smaller.length):
                 return dataclasses.replace(
                     larger,
                     marks=self.marks | other.marks,
@@ -56,7 +59,7 @@ def size_sources(*elements: Size) -> list[Value]:
 
 
 class Demand(NamedTuple):
-    """What a node needs of one input, or all its readers of one value."""
+    """A need, together with the axes on which one value has its tokens."""
 
     tokens: Tokens
     need: Need

@@ -1,4 +1,8 @@
-"""What kinds of things each value of a graph is computed from."""
+"""What kinds of things each value of a graph is computed from.
+
+`uses.py` tells a padding mask from any other factor by that: a mask comes from the model's integer
+or boolean inputs, through no layer.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,22 @@ class Origin(enum.Flag):
 
 
 class Origins:
-    """Constants and sizes have none. What comes from outside the graph is an input."""
+    """Each value's `Origin`. Constants and sizes have none, and outer values count as inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self._of: dict[Value, Origin] = {}
         for node in graph.nodes:
-            origin = Origin.LAYERS if node.type in ("Attention", "Linear") else Origin(0)
-            if node.bodies or not node.inputs:
-                origin = Origin.FLOATS | (Origin.LAYERS if node.bodies else Origin(0))
-            for x in node.inputs if node.type != "Sizes" else ():
-                origin |= self[x]
+            if node.bodies:
+                origin = Origin.FLOATS | Origin.LAYERS
+            elif not node.inputs:
+                origin = Origin.FLOATS
+            elif node.type in ("Attention", "Linear"):
+                origin = Origin.LAYERS
+            else:
+                origin = Origin(0)
+            if node.type != "Sizes":
+                for x in node.inputs:
+                    origin |= self[x]
             self._of.update((y, _in_type_of(y, origin)) for y in node.outputs)
 
     def __getitem__(self, value: Value) -> Origin:
@@ -33,6 +43,7 @@ class Origins:
 
 
 def _in_type_of(value: Value, origin: Origin) -> Origin:
+    """No gradient passes through a value that is not a float, so `FLOATS` becomes `INTEGERS`."""
     if value.dtype.is_floating or Origin.FLOATS not in origin:
         return origin
     return origin & ~Origin.FLOATS | Origin.INTEGERS

@@ -1,4 +1,4 @@
-"""Reshapes that deal the same tokens out to another number of examples.
+"""Follows rows through a reshape that spreads the same tokens over another number of examples.
 
 T5 and BART split an encoder's keys into heads by `[the decoder's batch, -1, heads, size]`. The two
 batches are equal in practice, but nothing proves it. The tokens keep their order either way.
@@ -17,25 +17,30 @@ from tf_blocksparse.graph.rules.simplify import is_own_size
 
 
 def _regroups(node: Node) -> bool:
+    """Whether it is a reshape that keeps the size of a row."""
     if node.op != "Reshape" or min(node.inputs[0].rank, node.outputs[0].rank) < 3:
         return False
     rows = [sizes.product(value.axes[2:]) for value in (node.inputs[0], node.outputs[0])]
     return isinstance(rows[0], int) and rows[0] == rows[1] != 0
 
 
-def free_lengths(graph: Graph) -> bool:
-    """Takes such a reshape's length from a tensor of flags, so that it needs no rows.
+def _infers_length(node: Node) -> bool:
+    """Whether it regroups a product's rows, with -1 for a length that only its result can tell."""
+    if not _regroups(node) or node.inputs[0].op != "Linear":
+        return False
+    shape, y = node.inputs[1].elements, node.outputs[0]
+    if not shape or shape[1] != -1:
+        return False
+    return not is_own_size(y, y.axes[0]) and is_own_size(y, y.axes[1])
 
-    True if the graph changed.
+
+def free_lengths(graph: Graph) -> bool:
+    """Makes the length of each such reshape known without computing all its rows.
+
+    The length is taken from the same reshape of a tensor with one flag for each token. Returns
+    whether the graph changed.
     """
-    found = [
-        node
-        for node in graph.walk()
-        if _regroups(node)
-        and node.inputs[0].op == "Linear"
-        and (node.inputs[1].elements or [None] * 2)[1] == -1
-        and [is_own_size(node.outputs[0], n) for n in node.outputs[0].axes[:2]] == [False, True]
-    ]
+    found = [node for node in graph.walk() if _infers_length(node)]
     for node in found:
         x, (y,) = node.inputs[0], node.outputs
         inputs = [build.of_sizes(x.axes[:2]), build.constant(False, tf.bool)]
@@ -47,7 +52,7 @@ def free_lengths(graph: Graph) -> bool:
 
 
 def demand_before(node: Node, result: Demand, uses: Uses) -> Demand | None:
-    """The same rows, as tokens of the reshape's input."""
+    """The demand on the input of such a reshape: the same rows, as that input's tokens."""
     tokens, need = result
     if not _regroups(node) or tokens.axes != (0, 1) or need.positions or need.maskings:
         return None

@@ -52,7 +52,7 @@ def _has_padding_mask(attention: Node, analysis: Analysis) -> bool:
 
 
 def _reason(attention: Node, analysis: Analysis) -> tuple[str, str]:
-    """With the name of the node that needs all rows."""
+    """Why the padding is computed, and the name of the node after the attention that needs it."""
     length = attention.inputs[0].axes[1]
     reached, blocker = {attention}, attention
     for node in analysis.graph.nodes:
@@ -75,9 +75,8 @@ def _reason(attention: Node, analysis: Analysis) -> tuple[str, str]:
 
 
 def _has_axis(size: sizes.Size, length: sizes.Size) -> bool:
-    """Whether it runs over those positions, alone or merged with the examples."""
+    """Whether an axis of this size runs over the positions, alone or merged with the examples."""
     if isinstance(length, int):
-        return size == length or (
-            sizes.divide(size, length) is not None and not isinstance(size, int)
-        )
+        is_merged = not isinstance(size, int) and sizes.divide(size, length) is not None
+        return size == length or is_merged
     return bool({*sizes.origins(size)} & {*sizes.origins(length)})

@@ -13,13 +13,15 @@ import tensorflow as tf
 
 from tf_blocksparse.graph.ir import build, sizes
 from tf_blocksparse.graph.ir.graph import Graph, Value
+from tf_blocksparse.graph.ir.masking import row_numbers
 from tf_blocksparse.graph.ir.sizes import Shape, Size
 from tf_blocksparse.graph.ir.tokens import Tokens
-from tf_blocksparse.graph.lowering.arrangements import row_numbers
 from tf_blocksparse.graph.rules.rows.needs import Need
 
 
 class Rows:
+    """Builds the nodes for one need. Each is made when it is first asked for, and only once."""
+
     def __init__(self, graph: Graph, need: Need) -> None:
         self._graph, self.need = graph, need
         self._sizes = need.batch, need.length
@@ -27,7 +29,7 @@ class Rows:
 
     @functools.cached_property
     def marks(self) -> Value:
-        """Booleans `[batch, length]`."""
+        """Booleans of `[batch, length]` that mark the needed tokens."""
         need = self.need
 
         def computed(function: Any, *inputs: Value) -> Value:
@@ -36,11 +38,11 @@ class Rows:
         rows = computed(_union, build.of_sizes(self._sizes), *need.positions, *need.marks)
         # In this order no step adds a row for which an earlier one would add more.
         for masking in sorted(need.maskings, key=lambda masking: masking.is_causal):
-            with_seen = functools.partial(masking.without_values().with_seen, masking.is_causal)
+            with_seen = functools.partial(masking.functions().with_seen, masking.is_causal)
             rows = computed(with_seen, rows, *masking.flat_terms())
         for masking in need.maskings:
             if masking.flat_terms() and not masking.has_no_blind:
-                rows = computed(masking.without_values().with_blind, rows, *masking.flat_terms())
+                rows = computed(masking.functions().with_blind, rows, *masking.flat_terms())
         return rows
 
     @functools.cached_property
@@ -73,12 +75,13 @@ class Rows:
         return build.indexing(self._graph, row_numbers, [self.marks], tf.int32, self._sizes)
 
     def shape_of(self, shape: Shape, tokens: Tokens) -> Shape:
-        """With only these rows."""
+        """The shape of a value once it has only these rows."""
         count = sizes.product([self.count, tokens.experts or 1])
         own: dict[int, Size] = {tokens.batch_axis: 1} | {tokens.length_axis: count}
         return tuple(own.get(axis, size) for axis, size in enumerate(shape))
 
     def of_whole(self, x: Value, tokens: Tokens) -> Value:
+        """Gathers these rows from a value that has all rows."""
         if (x, tokens.axes) not in self._taken:
             self._taken[x, tokens.axes] = self._of_whole(x, tokens)
         return self._taken[x, tokens.axes]
@@ -100,7 +103,7 @@ class Rows:
         x = build.transpose(graph, x, order)
         row = x.axes[2:]
         if 1 in x.axes[:2]:  # The examples share it, or the positions do.
-            axis = int(x.axes[0] == 1)
+            axis = 1 if x.axes[0] == 1 else 0  # the one along which it varies
             x = build.reshape(graph, x, (x.axes[axis], *row))
             x = build.broadcast_to(graph, x, (self._sizes[axis], *row))
             taken = build.gather(graph, x, self._columns[axis], 0)
@@ -110,17 +113,19 @@ class Rows:
         taken = build.reshape(graph, taken, (1, self.count, *row))
         return build.transpose(graph, taken, [order.index(axis) for axis in range(len(order))])
 
-    def of_more(self, x: Value, tokens: Tokens, more: Rows) -> Value:
-        """From a value that has those rows, among which these are."""
-        if more is self:
+    def of_superset(self, x: Value, tokens: Tokens, superset: Rows) -> Value:
+        """Gathers these rows from a value that has the rows of `superset`."""
+        if superset is self:
             return x
         if (x, tokens.axes) not in self._taken:
-            places = build.stock(self._graph, "GatherNd", [more._numbers, self.index], [self.count])
+            places = build.stock(
+                self._graph, "GatherNd", [superset._numbers, self.index], [self.count]
+            )
             self._taken[x, tokens.axes] = build.gather(self._graph, x, places, tokens.length_axis)
         return self._taken[x, tokens.axes]
 
     def as_whole(self, x: Value, tokens: Tokens) -> Value:
-        """With zeros for the other tokens. The tokens' axes come first."""
+        """Scatters these rows among zeros for the other tokens, whose axes must come first."""
         graph, row = self._graph, x.axes[tokens.length_axis + 1 :]
         shape = (*self._sizes, *row)
         inputs = [self.index, build.reshape(graph, x, (self.count, *row)), build.of_sizes(shape)]
@@ -131,7 +136,7 @@ class Rows:
 
 
 def _union(shape: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
-    """Of positions and marks."""
+    """Marks the tokens that any part names. A part is either marks or positions."""
     marks = [
         x if x.dtype.is_bool else tf.equal(tf.expand_dims(x, 1), tf.range(shape[1])) for x in parts
     ]

@@ -33,16 +33,20 @@ def _may_gain(graph: Graph) -> bool:
     return any(node.op in ("Attention", "Linear") for node in graph.nodes)
 
 
-class _Packed(NamedTuple):
+class _WithRows(NamedTuple):
+    """A value's copy that has only some rows."""
+
     value: Value
     rows: Rows
 
 
 class _Rewriter:
+    """Carries out the plans for one graph, from its first node to its last."""
+
     def __init__(self, analysis: Analysis, context: Context) -> None:
         self._analysis, self._graph, self._context = analysis, analysis.graph, context
         self._rows: dict[Need, Rows] = {}
-        self._packed: dict[Value, _Packed] = {}  # by the value that has all rows
+        self._with_rows: dict[Value, _WithRows] = {}  # by the value that has all rows
 
     def run(self) -> None:
         plans = self._analysis.plans
@@ -60,16 +64,18 @@ class _Rewriter:
         return self._rows[need]
 
     def _taken(self, x: Value, demand: Demand) -> Value:
+        """The rows of `x` that are demanded, from its copy if it has one."""
         rows = self._rows_of(demand.need)
-        if packed := self._packed.get(x):
-            return rows.of_more(packed.value, demand.tokens, packed.rows)
+        if copy := self._with_rows.get(x):
+            return rows.of_superset(copy.value, demand.tokens, copy.rows)
         return rows.of_whole(x.current(), demand.tokens)
 
     def _shared(self, x: Value) -> Value:
-        """An input without rows. Only the sizes of the experts' groups change with them."""
-        return self._packed[x].value if x in self._packed else x.current()
+        """An input that all tokens share. Only the sizes of the experts' groups have a copy."""
+        return self._with_rows[x].value if x in self._with_rows else x.current()
 
     def _copy(self, node: Node, plan: Plan) -> None:
+        """Copies a node onto the needed rows."""
         assert plan.result
         graph, rows = self._graph, self._rows_of(plan.result.need)
         inputs = [
@@ -89,12 +95,15 @@ class _Rewriter:
             if node.op == "Linear":
                 self._context.row_examples[copy] = rows.examples
         for old, new in zip(node.outputs, outputs, strict=True):
-            self._packed[old] = _Packed(new, rows)
+            self._with_rows[old] = _WithRows(new, rows)
 
     def _feed(self, node: Node, plan: Plan) -> None:
-        """A node that stays, and does not mind what the other rows hold."""
+        """Connects a node that picks or masks tokens, and so ignores what the other rows hold.
+
+        If it only picks those rows, they replace it. Otherwise it gets them among zeros.
+        """
         for index, demand in plan.inputs.items():
-            if (x := node.inputs[index]) not in self._packed:
+            if (x := node.inputs[index]) not in self._with_rows:
                 continue
             taken = self._taken(x, demand)
             if (shape := self._analysis.uses.picks.get(node)) is not None:
@@ -107,7 +116,7 @@ class _Rewriter:
         assert isinstance(attention, Attention)
         graph, (result,) = self._graph, node.outputs
         operands = attention.operands([x.current() for x in node.inputs])
-        if any(x in self._packed for x in node.inputs[1:3]):
+        if any(x in self._with_rows for x in node.inputs[1:3]):
             key, value = (self._taken(node.inputs[i], plan.inputs[i]) for i in (1, 2))
             rows = self._rows_of(plan.inputs[1].need)
             operands = operands._replace(key=key, value=value, key_rows=(rows.marks, rows.index))
@@ -126,10 +135,12 @@ class _Rewriter:
         else:
             operands = operands._replace(query_rows=(rows.marks, rows.index))
         shape = rows.shape_of(result.axes, plan.result.tokens)
-        self._packed[result] = _Packed(build.reshape(graph, _attend(node, operands), shape), rows)
+        self._with_rows[result] = _WithRows(
+            build.reshape(graph, _attend(node, operands), shape), rows
+        )
 
     def _with_one_query(self, attention: Attention, operands: Operands, rows: Rows) -> Operands:
-        """It is a query like that of a decoding step."""
+        """The operands for one query of each example, as a decoding step has them."""
         graph, batch = self._graph, rows.need.batch
 
         def of_query(term: Value) -> Value:
@@ -156,7 +167,7 @@ def _attend(node: Node, operands: Operands) -> Value:
 
 
 def _query_of_each(term: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    """Without a copy of a term that the examples or the queries share."""
+    """The term's row for each example's one query. A shared term is not broadcast first."""
     by_query = tf.transpose(term, [0, 2, 1, 3])
     index = tf.where(tf.equal(tf.shape(by_query)[:2], 1), 0, index)
     return tf.expand_dims(tf.gather_nd(by_query, index), 2)

@@ -1,4 +1,9 @@
-"""The ops that use only some rows of an input: those that pick tokens, and those that mask them."""
+"""Finds the ops that use only some rows of an input. Every need starts at one of these.
+
+An op may mask tokens, as in `x * mask` or in a product with the mask. It may pick them, as in
+`x[:, 0]` or in a gather. Or it may be a decoding loop, which reads only the start of its cache
+(`generation.py`).
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,8 @@ from tf_blocksparse.graph.rules.rows.origins import Origin, Origins
 from tf_blocksparse.graph.rules.rule import NoMatch
 from tf_blocksparse.graph.rules.simplify import is_own_size
 
-# For each way to use an op: the masked input, the mask, and whether the mask's zeros hide rows.
+# The ways in which an op can mask rows. Each has the index of the masked input, that of the mask,
+# and whether the mask keeps the rows at which it is not zero.
 _MASKINGS = {
     "Mul": [(0, 1, True), (1, 0, True)],
     "MulNoNan": [(0, 1, True)],
@@ -30,7 +36,7 @@ _MASKINGS = {
 
 
 class Uses:
-    """Of one graph. Equal uses get the same tensors, so that their needs are equal too."""
+    """The uses in one graph. Equal uses get the same tensors, so that their needs are equal too."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.origins = graph, Origins(graph)
@@ -39,7 +45,7 @@ class Uses:
         self.picks: dict[Node, Shape] = {}
 
     def of(self, node: Node) -> dict[int, Demand]:
-        """By the index of the input."""
+        """The node's demand on each input of which it uses only some rows, by the input's index."""
         if node.type == "While" and not node.obstacle:
             caches = generation.filled_lengths(node)
             return {i: self._first_rows(node.inputs[i], count) for i, count in caches.items()}
@@ -49,19 +55,21 @@ class Uses:
             return self._masked(node)
         if letters := Contraction.of(node):
             return self._pooled(node, letters)
-        rule = _PICKS.get(node.op)
-        demand = (
-            rule(self, node) if rule and Origin.LAYERS in self.origins[node.inputs[0]] else None
-        )
+        if node.op not in _PICKS or Origin.LAYERS not in self.origins[node.inputs[0]]:
+            return {}
+        demand = _PICKS[node.op](self, node)
         return {0: demand} if demand else {}
 
-    def computed(self, function: Callable[..., Any], inputs: list[Value], *result: Any) -> Value:
-        """`result` is a dtype and a shape."""
-        is_partial = isinstance(function, functools.partial)
-        name = (function.func, function.args) if is_partial else function  # type: ignore[attr-defined]
+    def computed(
+        self, function: Callable[..., Any], inputs: list[Value], dtype: tf.DType, shape: Any
+    ) -> Value:
+        """The value of `function(*inputs)`, which is made only once for equal arguments."""
+        name = (
+            (function.func, function.args) if isinstance(function, functools.partial) else function
+        )
         key = name, *(x.constant.key if x.constant else x for x in inputs)
         if key not in self._made:
-            self._made[key] = build.indexing(self.graph, function, inputs, *result)
+            self._made[key] = build.indexing(self.graph, function, inputs, dtype, shape)
         return self._made[key]
 
     def _first_rows(self, cache: Value, count: Affine) -> Demand:
@@ -77,25 +85,27 @@ class Uses:
         found = {}
         for index, of_mask, keeps_nonzero in _MASKINGS[node.op]:
             x, view = node.inputs[index], View.of(node.inputs[of_mask], rank)
-            if (
-                x.rank == rank > 1
-                and view.varies_along() <= {0, 1}
-                and self._is_mask_of(x, view, 1)
-            ):
+            is_by_token = x.rank == rank > 1 and view.varies_along() <= {0, 1}
+            if is_by_token and self._is_mask_of(x, view, length_axis=1):
                 found[index] = self._under(x, view, (0, 1), keeps_nonzero)
         return found
 
     def _pooled(self, node: Node, letters: Contraction) -> dict[int, Demand]:
-        for index, (own, of_mask) in enumerate((letters[:2], letters[1::-1])):
+        """The demand of a product with a mask, which sums only the rows that the mask keeps."""
+        for index, (own, of_mask) in enumerate(letters.operand_orders()):
             x, view = node.inputs[index], View.of(node.inputs[1 - index])
             if x.rank > 2 and set(own[:2]) <= set(of_mask):
                 axes = of_mask.index(own[0]), of_mask.index(own[1])
                 if self._is_mask_of(x, view, axes[1]):
-                    return {index: self._under(x, view, axes, True)}
+                    return {index: self._under(x, view, axes, keeps_nonzero=True)}
         return {}
 
     def _is_mask_of(self, x: Value, view: View, length_axis: int) -> bool:
-        """Any factor would do, but only one from the model's inputs is likely to have zeros."""
+        """Whether to treat this factor of `x` as a padding mask.
+
+        That would be correct for any factor, but only one from the model's inputs is likely to have
+        zeros.
+        """
         origin = self.origins[view.value]
         if Origin.LAYERS not in self.origins[x] or Origin.LAYERS in origin or not origin:
             return False
@@ -113,6 +123,7 @@ class Uses:
         return Origin.FLOATS not in origin
 
     def _under(self, x: Value, view: View, axes: tuple[int, int], keeps_nonzero: bool) -> Demand:
+        """The demand for the rows that a mask keeps. The mask has its tokens on `axes`."""
         rank = max(view.value.rank, x.rank if axes == (0, 1) else 0)
         if (key := (view.source(), rank)) not in self._made:
             self._made[key] = view.compact(self.graph, rank)
@@ -123,7 +134,10 @@ class Uses:
     # ---- Picks
 
     def _at(self, node: Node, position: Value, wraps: bool) -> Demand:
-        """One position of the first input, or one for each example."""
+        """The demand for one position of the first input, or for one in each example.
+
+        With `wraps`, a negative position counts from the end.
+        """
         x = node.inputs[0]
         batch, length = x.axes[:2]
         inputs = [position, build.of_sizes([length], rank=0)] if wraps else [position]
@@ -140,18 +154,21 @@ class Uses:
         index = [each for each in whole if each is not None]
         if len(index) < 3:
             return None
-        first = index[1]
-        if isinstance(first, slice):
-            ends, first = first, _only_position(first, node.inputs[0].axes[1])
-            if first is None and _is_few(ends):
-                bounds = ends.start, ends.stop, ends.step
+        position = along_length = index[1]
+        if isinstance(along_length, slice):
+            position = _only_position(along_length, node.inputs[0].axes[1])
+            if position is None and _is_few(along_length):
+                bounds = along_length.start, along_length.stop, along_length.step
                 return self._at_several(node.inputs[0], functools.partial(_by_slice, bounds))
-        elif first is stock_ops.Dynamic and whole[0] is not None and whole[1] is not None:
-            is_second = not node.attribute("ellipsis_mask") & 0b11  # of the slice's own entries
-            first = self._second(node.inputs[1]) if is_second else None
-        if not isinstance(first, int | Value):
+        elif along_length is stock_ops.Dynamic and whole[0] is not None and whole[1] is not None:
+            # The position is the second of the slice's starts, unless an ellipsis comes first.
+            has_early_ellipsis = node.attribute("ellipsis_mask") & 0b11
+            position = None if has_early_ellipsis else self._second(node.inputs[1])
+        if isinstance(position, int):
+            position = build.constant(position)
+        if not isinstance(position, Value):
             return None
-        demand = self._at(node, build.constant(first) if isinstance(first, int) else first, True)
+        demand = self._at(node, position, wraps=True)
         if any(each != slice(None) for each in (index[0], *index[2:])):
             self.picks.pop(node, None)
         return demand
@@ -161,7 +178,7 @@ class Uses:
         shape = node.outputs[0].axes
         if x.rank < 3 or shape[1] != 1 or any(is_own_size(node.outputs[0], n) for n in shape):
             return None
-        return self._at(node, self._second(begin), False)
+        return self._at(node, self._second(begin), wraps=False)
 
     def _second(self, vector: Value) -> Value:
         return build.gather(self.graph, vector, build.constant(1), 0)
@@ -175,11 +192,11 @@ class Uses:
         if axes != [1] or x.rank < 3 or batch_dims not in (0, 1):
             return None
         if sizes.product(indices.axes[batch_dims:]) == 1:
-            return self._at(node, indices, False)
+            return self._at(node, indices, wraps=False)
         return self._at_several(x, functools.partial(_by_example, bool(batch_dims)), indices)
 
     def _gather_of_merged(self, x: Value, source: Value, indices: Value) -> Demand | None:
-        """As `tf.boolean_mask` and BERT's own code pick tokens."""
+        """A gather from tokens on one merged axis, as `tf.boolean_mask` and BERT's code have it."""
         if source.axes[2:] != x.axes[1:]:
             return None
         need = self._at_several(source, _by_token, indices).need
@@ -191,7 +208,10 @@ class Uses:
         return self._at_several(x, _by_pair, indices) if is_of_tokens else None
 
     def _take_along_axis(self, node: Node) -> Demand | None:
-        """Keras broadcasts, moves the positions last, merges the other axes, and gathers."""
+        """Keras's `take_along_axis`.
+
+        It broadcasts, moves the positions to the last axis, merges the other axes, and gathers.
+        """
         x, reader = node.inputs[0], node
         if node.op == "BroadcastTo":
             reader = node.outputs[0].sole_reader or node
@@ -199,9 +219,7 @@ class Uses:
             return None
         merge = reader.outputs[0].sole_reader
         gather = merge.outputs[0].sole_reader if merge and merge.op == "Reshape" else None
-        if not (
-            merge and gather and gather.op == "GatherV2" and gather.attribute("batch_dims") == 1
-        ):
+        if not (merge and gather) or gather.op != "GatherV2" or gather.attribute("batch_dims") != 1:
             return None
         merged, indices, axis = gather.inputs
         is_by_position = merged.rank == 2 and merged.axes[1] == x.axes[1] != 1
@@ -210,6 +228,7 @@ class Uses:
         return self._at_several(x, functools.partial(_by_example, True), indices)
 
     def _at_several(self, x: Value, function: Callable[..., Any], *indices: Value) -> Demand:
+        """The demand for the tokens that `function(*indices, [batch, length])` marks."""
         inputs = [*indices, build.of_sizes(x.axes[:2])]
         return _marked(x, self.computed(function, inputs, tf.bool, x.axes[:2]))
 
@@ -230,15 +249,18 @@ def _marked(x: Value, marks: Value) -> Demand:
 
 
 def _only_position(index: slice, length: Size) -> int | None:
+    """The position that the slice takes, if it takes exactly one."""
     if not stock_ops.is_static(index):
         return None
     if isinstance(length, int):
         return range(length)[index][0] if len(range(length)[index]) == 1 else None
-    return 0 if index == slice(1) else -1 if index == slice(-1, None) else None
+    if index == slice(1):
+        return 0
+    return -1 if index == slice(-1, None) else None
 
 
 def _is_few(index: slice) -> bool:
-    """Whether it takes no more positions from a longer sequence."""
+    """Whether the slice takes a limited number of positions, however long the sequence is."""
     if not stock_ops.is_static(index) or index.step is not None:
         return False
     return (index.start or 0) < 0 or (index.stop or 0) > 0
@@ -248,13 +270,16 @@ def _is_few(index: slice) -> bool:
 
 
 def _as_positions(positions: tf.Tensor, length: Any = None) -> tf.Tensor:
-    """With a length, negative ones count from the end."""
+    """The positions as an int32 vector. With a length, negative ones count from the end."""
     positions = tf.reshape(tf.cast(positions, tf.int32), [-1])
     return positions if length is None else tf.where(positions < 0, positions + length, positions)
 
 
 def _before(count: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """A loop that starts before the first position has blind queries, which read everything."""
+    """Marks the first `count` positions, or all if that is negative.
+
+    A loop that starts before the first position has blind queries, which read everything.
+    """
     return tf.expand_dims(tf.range(length) < tf.where(count < 0, length, count), 0)
 
 
@@ -265,14 +290,14 @@ def _kept_tokens(axes: tuple[int, int], keeps_nonzero: bool, mask: tf.Tensor) ->
 
 
 def _by_token(numbers: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """From the tokens' numbers in the whole batch."""
+    """Marks the tokens with these numbers, which count through the whole batch."""
     numbers = tf.reshape(tf.cast(numbers, tf.int32), [-1, 1])
     counts = tf.scatter_nd(numbers, tf.ones_like(numbers[:, 0]), [shape[0] * shape[1]])
     return tf.reshape(counts > 0, shape)
 
 
 def _by_example(has_own: bool, positions: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """From positions that each example has for itself, or that all share."""
+    """Marks these positions, which each example has for itself or which all examples share."""
     positions = tf.reshape(tf.cast(positions, tf.int32), [shape[0] if has_own else 1, -1])
     return _by_token(tf.expand_dims(tf.range(shape[0]) * shape[1], 1) + positions, shape)
 
@@ -282,5 +307,6 @@ def _by_slice(bounds: tuple[Any, ...], shape: tf.Tensor) -> tf.Tensor:
 
 
 def _by_pair(pairs: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    """Marks the tokens at these pairs of an example and a position."""
     pairs = tf.reshape(tf.cast(pairs, tf.int32), [-1, 2])
     return _by_token(pairs[:, 0] * shape[1] + pairs[:, 1], shape)
