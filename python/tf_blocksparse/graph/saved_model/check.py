@@ -16,27 +16,34 @@ from tf_blocksparse.graph.saved_model.edit import Edited
 from tf_blocksparse.graph.saved_model.made_up import made_up_inputs
 from tf_blocksparse.graph.saved_model.serving import Inputs, Served
 
+# By signature and then by output, with None for an output that is random.
+_Differences = dict[str, dict[str, Difference | None]]
 # What a signature raises for inputs that it does not take.
 REFUSALS = (tf.errors.OpError, ValueError, TypeError)
 
 
 def first_line(error: BaseException) -> str:
-    """TensorFlow puts the cause of a failed op last, after the node's stack trace."""
+    """The one line of an error that tells its cause.
+
+    For an op that failed this is the last line, which TensorFlow puts after the node's stack trace.
+    """
     text = getattr(error, "message", None) or getattr(error, "strerror", None) or str(error)
     lines = [line.strip() for line in text.split("Original stack trace")[0].splitlines()]
     causes = [line for line in lines if line and not line.startswith("[[")]
-    is_of_a_node = "Graph execution error" in text
-    return (causes[-1 if is_of_a_node else 0] if causes else type(error).__name__)[:300]
+    if not causes:
+        return type(error).__name__
+    cause = causes[-1] if "Graph execution error" in text else causes[0]
+    return cause[:300]
 
 
 class Reference:
     """What one meta graph of the source gives, from a fresh start and in a fixed order of calls."""
 
     def __init__(self, source: Path, served: Served, examples: dict[str, Inputs]) -> None:
-        """`served` is only tried out, which may change its variables."""
+        """`served` only serves to find inputs that work, since that may change its variables."""
         self.tags, self.examples = list(served.meta_graph.meta_info_def.tags), examples
-        self.batches: dict[str, list[Inputs]] = {}
-        self.untried: dict[str, str] = {}
+        self.batches: dict[str, list[Inputs]] = {}  # by signature
+        self.untried: dict[str, str] = {}  # why each other signature cannot be run
         for name, specs in served.specs.items():
             if name in examples:
                 self.batches[name] = serving.in_batches(examples[name], specs)
@@ -51,6 +58,7 @@ class Reference:
         self.reruns = [self._run_source()]  # An output that differs in one is random.
 
     def _find_inputs(self, served: Served, name: str) -> None:
+        """Keeps the first made-up inputs that the signature takes, or else why there are none."""
         if served.writes_files(name):
             self.untried[name] = "it writes files"
             return
@@ -60,7 +68,7 @@ class Reference:
             try:
                 served.run(name, inputs)
             except REFUSALS as error:
-                if not index:
+                if index == 0:
                     self.untried[name] = f"the source refuses made-up inputs ({first_line(error)})"
             else:
                 self.batches[name] = [inputs]
@@ -99,21 +107,20 @@ class Check:
     def set_switches(self, values: Array) -> None:
         self._switches = values
 
-    def _differences(self, reference: Reference) -> dict[str, dict[str, Difference | None]]:
-        """By signature and output; None for a random one."""
+    def _differences(self, reference: Reference) -> _Differences:
         dtype, found = self.edited.least_precise, {}
         with contextlib.closing(Served(self.folder, reference.tags)) as served:
             if self.edited.switches and self._switches is not None:
                 served.assign(self.edited.switches, self._switches)
             for name, batches in reference.batches.items():
-                actual, expected = [served.run(name, x) for x in batches], reference.expected[name]
+                actual = [served.run(name, batch) for batch in batches]
                 steady = reference.steady_outputs(name, dtype)
-                pairs = _comparison.differences(actual, expected, dtype).items()
+                pairs = _comparison.differences(actual, reference.expected[name], dtype).items()
                 found[name] = {key: each if key in steady else None for key, each in pairs}
         return found
 
     def worst_error(self) -> float:
-        """On the user's examples."""
+        """The largest error of any output on the user's examples."""
         return max(
             (
                 difference.error
@@ -125,36 +132,28 @@ class Check:
             default=0.0,
         )
 
+    def _checked_differences(self, reference: Reference, has_int8: bool) -> _Differences:
+        """Raises `ValueError` at a fault, unless more runs show that the output is random."""
+        found = self._differences(reference)
+        if _faults(found, has_int8):
+            reference.run_again(_comparison.RUNS_BEFORE_REFUSING)
+            found = self._differences(reference)
+            if faults := _faults(found, has_int8):
+                raise ValueError(faults[0])
+        return found
+
     def lines(self, source: Path, has_int8: bool) -> list[str]:
         """The end of the report. Raises `ValueError` if the new model does not work."""
-
-        def faults(found: dict[str, dict[str, Difference | None]]) -> list[str]:
-            return [
-                f"in {name!r}, the output {each.name!r} {each.fault}"
-                for name, outputs in found.items()
-                for each in outputs.values()
-                if each and each.fault and (not has_int8 or each.fault == _comparison.NOT_FINITE)
-            ]
-
-        # Under int8 even a shape may differ, as that of a detector's boxes does.
         lines = []
         for reference in self._references:
-            if faults(found := self._differences(reference)):
-                reference.run_again(_comparison.RUNS_BEFORE_REFUSING)
-                if remaining := faults(found := self._differences(reference)):
-                    raise ValueError(remaining[0])
-            for name, outputs in found.items():
+            for name, outputs in self._checked_differences(reference, has_int8).items():
                 inputs = "the examples" if name in reference.examples else "made-up inputs"
                 lines.append(f"{name!r} on {inputs}, against the source:")
-                lines += [
-                    f"  {each or f'{key}: random, so not compared'}"
-                    for key, each in outputs.items()
-                ]
+                lines += [_comparison.report_line(key, each) for key, each in outputs.items()]
                 if name in reference.examples:
                     lines.append(f"  speed-up: {self._speed_up(source, reference, name):.2f}x")
-            lines += [
-                f"Could not try {name!r}, as {why}." for name, why in reference.untried.items()
-            ]
+            for name, reason in reference.untried.items():
+                lines.append(f"Could not try {name!r}, as {reason}.")
         return lines
 
     def _speed_up(self, source: Path, reference: Reference, name: str) -> float:
@@ -165,3 +164,13 @@ class Check:
                 runs.append(functools.partial(served.run, name, reference.batches[name][0]))
                 runs[-1]()
             return _comparison.speed_up(*runs)
+
+
+def _faults(found: _Differences, has_int8: bool) -> list[str]:
+    """With int8 only a NaN or an infinity counts. Even a shape may differ, as a detector's does."""
+    return [
+        f"in {name!r}, the output {each.name!r} {each.fault}"
+        for name, outputs in found.items()
+        for each in outputs.values()
+        if each and each.fault and (not has_int8 or each.fault == _comparison.NOT_FINITE)
+    ]

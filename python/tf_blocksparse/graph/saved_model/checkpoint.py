@@ -40,7 +40,7 @@ class Restore:
 
 
 class Checkpoint:
-    """The source's, and what the new one will hold."""
+    """Reads the source's checkpoint, and collects what the new one will hold."""
 
     def __init__(self, folder: Path) -> None:
         self._prefix = str(folder / _PREFIX)
@@ -48,9 +48,9 @@ class Checkpoint:
         reader = tf.train.load_checkpoint(self._prefix) if exists else None
         self.dtypes = reader.get_variable_to_dtype_map() if reader else {}
         self._shapes = reader.get_variable_to_shape_map() if reader else {}
-        self.stem = protos.unused_prefix("optimized_weights", self.dtypes)
-        self.kept: set[str] = set()
-        self.added: dict[str, Any] = {}  # tensors, by key
+        self.stem = protos.unused_prefix("optimized_weights", self.dtypes)  # of the new names
+        self.kept: set[str] = set()  # the keys to copy from the source
+        self.added: dict[str, Any] = {}  # the new tensors, by key
         self._names: dict[Hashable, str] = {}
 
     def read(self, entry: Entry) -> tf.Tensor:
@@ -63,7 +63,11 @@ class Checkpoint:
             )[0]
 
     def constant(self, entry: Entry, name: str) -> Constant | None:
-        """It is read from the file when it is needed, so that all weights are never in memory."""
+        """The entry as a constant, if the source has it and it holds numbers.
+
+        It is read from the file whenever it is needed, so the weights are never all in memory at
+        once.
+        """
         is_number = entry.dtype.is_numeric or entry.dtype.is_bool
         if not is_number or entry.key not in self.dtypes:
             return None
@@ -71,7 +75,7 @@ class Checkpoint:
         return Constant(entry, entry.dtype, tuple(shape), lambda: self.read(entry), name=name)
 
     def add(self, constant: Constant) -> str:
-        """The name of the variable that will hold it."""
+        """Adds the constant to the new checkpoint, and returns the name of its variable."""
         if constant.key not in self._names:
             name = self._names[constant.key] = f"{self.stem}/{len(self._names)}"
             self.added[key_of(name)] = constant.tensor()
@@ -95,16 +99,12 @@ def key_of(variable: str) -> str:
 
 
 def restores_of(meta_graph: Any, graph: tf.Graph) -> dict[str, Restore]:
-    """What its saver restores, by the name of the node."""
+    """What the meta graph's saver restores, by the name of the variable's or the table's node."""
     if not meta_graph.saver_def.restore_op_name:
         return {}
-    restore, path = (
-        graph.get_operation_by_name(protos.node_name(name))
-        for name in (
-            meta_graph.saver_def.restore_op_name,
-            meta_graph.saver_def.filename_tensor_name,
-        )
-    )
+    saver = meta_graph.saver_def
+    restore = graph.get_operation_by_name(protos.node_name(saver.restore_op_name))
+    path = graph.get_operation_by_name(protos.node_name(saver.filename_tensor_name))
     restores = {}
     for node in read_top_level([], [restore], [path], on_gpu=False, pins_targets=False).walk():
         if node.type in _RESTORING_OPS:
@@ -124,6 +124,7 @@ def _origin(value: Value) -> Value:
 
 
 def _entry(value: Value) -> Entry:
+    """The checkpoint's entry that a restored value is read from."""
     value = _origin(value)
     node = value.node
     if node is None or node.type != "RestoreV2":
@@ -139,7 +140,7 @@ def _strings(node: Node | None) -> list[str]:
 
 
 def variable_node(name: str, constant: Constant) -> Any:
-    """A `NodeDef`."""
+    """The `NodeDef` of a variable that holds the constant."""
     node = tf.compat.v1.NodeDef(name=name, op="VarHandleOp")
     node.attr["shared_name"].s = name.encode()
     node.attr["dtype"].type = constant.dtype.as_datatype_enum
@@ -152,7 +153,10 @@ def restore_of_added(name: str, constant: Constant) -> Restore:
 
 
 def replace_saver(meta_graph: Any, restores: dict[str, Restore], checkpoint: Checkpoint) -> Any:
-    """Adds a saver of those that the graph still has. Gives a `VariableDef` for each variable."""
+    """Gives the meta graph a new saver, for those of `restores` that it still has.
+
+    Returns a `VariableDef` for each variable among them.
+    """
     nodes = {node.name: node for node in meta_graph.graph_def.node}
     restores = {name: restore for name, restore in restores.items() if name in nodes}
     meta_graph.ClearField("saver_def")
@@ -171,12 +175,14 @@ def replace_saver(meta_graph: Any, restores: dict[str, Restore], checkpoint: Che
 
 
 def _stand_in(node: Any) -> tf.Tensor:
+    """A copy of a variable's or a table's node, in the graph where the saver is built."""
     attributes = {name: each for name, each in node.attr.items() if not name.startswith("_")}
     graph = tf.compat.v1.get_default_graph()
     return _internals.create_op(graph, node.op, [], f"{node.name}/", attributes).outputs[0]
 
 
 def _saver(targets: dict[str, Any], restores: dict[str, Restore], entries: list[Entry]) -> Any:
+    """Builds the ops that save and restore. Returns their `SaverDef`, and the `VariableDef`s."""
     path = tf.compat.v1.placeholder_with_default("model", [], "filename")
     places = {
         "prefix": path,
@@ -186,19 +192,18 @@ def _saver(targets: dict[str, Any], restores: dict[str, Restore], entries: list[
     restored = iter(tf.raw_ops.RestoreV2(**places, dtypes=[entry.dtype for entry in entries]))
     writes, reads, variables = [], [], []
     for name, restore in restores.items():
-        write, values = _write_and_read(
-            targets[name], restore, [next(restored) for _ in restore.entries]
-        )
+        tensors = [next(restored) for _ in restore.entries]
+        write, values = _write_and_read(targets[name], restore, tensors)
         writes.append(write)
         reads += values
-        if len(values) == 1:
-            variable = {"variable_name": f"{name}:0", "initializer_name": write.name}
-            is_resource = restore.op == "AssignVariableOp"
-            variables.append(
-                variable_pb2.VariableDef(
-                    **variable, snapshot_name=values[0].name, is_resource=is_resource
-                )
+        if len(values) == 1:  # A table has two: its keys and its values.
+            variable = variable_pb2.VariableDef(
+                variable_name=f"{name}:0",
+                initializer_name=write.name,
+                snapshot_name=values[0].name,
+                is_resource=restore.op == "AssignVariableOp",
             )
+            variables.append(variable)
     with tf.control_dependencies([tf.raw_ops.SaveV2(**places, tensors=reads)]):
         saved = tf.identity(path)
     saver = tf.compat.v1.train.SaverDef(
@@ -211,6 +216,7 @@ def _saver(targets: dict[str, Any], restores: dict[str, Restore], entries: list[
 
 
 def _write_and_read(target: Any, restore: Restore, values: list[Any]) -> tuple[Any, list[Any]]:
+    """The op that restores a variable or a table from `values`, and the tensors that save it."""
     dtypes = [entry.dtype for entry in restore.entries]
     if restore.op == "Assign":
         write = tf.raw_ops.Assign(ref=target, value=values[0], validate_shape=False).op

@@ -17,7 +17,7 @@ from tf_blocksparse.graph._optimize import check_options
 from tf_blocksparse.graph._tolerance import within_tolerance
 from tf_blocksparse.graph.saved_model import edit, protos
 from tf_blocksparse.graph.saved_model.check import Check, Reference, first_line
-from tf_blocksparse.graph.saved_model.examples_file import Examples
+from tf_blocksparse.graph.saved_model.examples_file import ExamplesFile
 from tf_blocksparse.graph.saved_model.serving import Served
 
 # Writes a pruned copy of a folder, given the tags and the examples of each signature.
@@ -33,16 +33,22 @@ def optimize_folder(
     tolerance: float = 0.05,
     prune: Prune | None = None,
 ) -> None:
-    """Exits with one line if it cannot. The new folder appears whole and checked, or not at all."""
+    """Writes an optimised copy of a SavedModel, and prints the report.
+
+    The new folder appears whole and checked, or not at all. On any failure the process exits with
+    one line that tells the cause.
+    """
     with _or_exit(""):
         target, tolerance = check_options(quantize, target, tolerance)
     _check_folders(source, destination)
     with _or_exit(f"cannot load {source}: "):
-        meta_graphs = [each for each in edit.read(source).meta_graphs if _is_served(each)]
+        meta_graphs = [
+            each for each in edit.read(source).meta_graphs if protos.is_for_serving(each)
+        ]
     if not meta_graphs:
         sys.exit(f"{source} has no signatures, so there is nothing to optimise")
     with _or_exit(f"cannot use {examples}: "):
-        given = Examples.read(examples) if examples else None
+        given = ExamplesFile.read(examples) if examples else None
     if prune and not given:
         sys.exit("pruning needs --examples: a few hundred inputs like those that the model serves")
     if prune and len(meta_graphs) > 1:
@@ -67,18 +73,21 @@ def optimize_folder(
         else:
             check = build(chosen if quantize else None)
         with _or_exit("the optimised model does not match the source, so nothing was written: "):
-            lines = check.lines(original, has_int8=bool(chosen.candidates.keys() - chosen.floats))
+            lines = check.lines(original, chosen.has_int8)
             if any(each.HasField("object_graph_def") for each in meta_graphs):
                 _check_python_loader(source, folder)
         destination.parent.mkdir(parents=True, exist_ok=True)
         folder.rename(destination)
-    note = "Below, errors are those that optimising adds to pruning, and speed-ups are of both."
-    print("\n".join([*check.edited.report, *[note] * bool(prune), *lines]))
+    if prune:
+        note = "Below, errors are those that optimising adds to pruning, and speed-ups are of both."
+        lines.insert(0, note)
+    print("\n".join([*check.edited.report, *lines]))
 
 
 def _references(
-    source: Path, meta_graphs: list[Any], given: Examples | None, file: Path | None
+    source: Path, meta_graphs: list[Any], given: ExamplesFile | None, file: Path | None
 ) -> list[Reference]:
+    """Runs each meta graph of the source. The examples must fit a signature of the first."""
     references: list[Reference] = []
     for meta_graph in meta_graphs:
         with _or_exit(f"cannot load {source}: "):
@@ -91,6 +100,7 @@ def _references(
 
 @contextlib.contextmanager
 def _or_exit(prefix: str) -> Iterator[None]:
+    """Turns any error into an exit with one line, which starts with the prefix."""
     try:
         yield
     except Exception as error:  # Damaged files raise errors of many kinds.
@@ -108,20 +118,19 @@ def _check_folders(source: Path, destination: Path) -> None:
         sys.exit(f"{destination} is inside the source; give a folder elsewhere")
 
 
-def _is_served(meta_graph: Any) -> bool:
-    return bool(protos.signatures_of(meta_graph)) and "train" not in meta_graph.meta_info_def.tags
-
-
 @contextlib.contextmanager
 def _scratch_beside(destination: Path) -> Iterator[Path]:
-    """On the same file system, so that the last step is a rename. New parents come only then."""
+    """A temporary folder on the destination's file system, so that the last step is a rename.
+
+    Missing parents of the destination are made only then, so a failure leaves nothing behind.
+    """
     existing = next(parent for parent in destination.absolute().parents if parent.exists())
     with tempfile.TemporaryDirectory(prefix=".tf-blocksparse-", dir=existing) as folder:
         yield Path(folder)
 
 
 def _check_python_loader(source: Path, folder: Path) -> None:
-    """It must load the new model, if it loads the source."""
+    """`tf.saved_model.load` must load the new model, if it loads the source."""
     try:
         tf.saved_model.load(str(folder))
     except Exception:

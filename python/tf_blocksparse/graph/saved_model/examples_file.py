@@ -18,7 +18,7 @@ from tf_blocksparse.graph.saved_model.serving import Inputs, Specs
 
 
 class _Base64(str):
-    """It is decoded when its input is known, so that an error can name that."""
+    """Text that is still encoded. It is decoded once its input is known, for the error's sake."""
 
     def decoded(self, name: str) -> bytes:
         try:
@@ -38,14 +38,14 @@ _KINDS: dict[type, str] = {
 
 
 @dataclasses.dataclass
-class Examples:
-    """Each method raises `ValueError` with the cause."""
+class ExamplesFile:
+    """The contents of such a file. Each method raises `ValueError` with the cause of a fault."""
 
     columns: dict[str, Any]  # arrays or nested lists, by input name
     signature: str | None = None  # the one that they are for, if the file says so
 
     @classmethod
-    def read(cls, path: Path) -> Examples:
+    def read(cls, path: Path) -> ExamplesFile:
         if zipfile.is_zipfile(path) or path.suffix == ".npz":
             return cls(_read_npz(path))
         data = path.read_bytes()
@@ -62,7 +62,10 @@ class Examples:
         return cls(columns, body.get("signature_name") or None)
 
     def for_signatures(self, signatures: dict[str, Specs], must_fit: bool) -> dict[str, Inputs]:
-        """The inputs of each signature that they fit."""
+        """The inputs of each signature that the examples fit, the likeliest first.
+
+        With `must_fit`, it is an error if they fit none.
+        """
         names = [name for name in signatures if self.signature in (None, name)]
         found, errors = {}, []
         # If they fit none, the error is about the signature that they are most likely for.
@@ -115,28 +118,27 @@ def _read_npz(path: Path) -> dict[str, Any]:
 
 
 def _decoded(value: dict[str, Any]) -> Any:
-    """Bytes, for TensorFlow Serving's `{"b64": ...}`."""
+    """Marks the text of TensorFlow Serving's `{"b64": ...}`, and leaves any other object."""
     is_encoded = list(value) == ["b64"] and isinstance(value["b64"], str)
     return _Base64(value["b64"]) if is_encoded else value
 
 
 def _of_rows(instances: Any) -> Any:
+    """Turns a request's "instances" into columns, by input name if they have names."""
     if not isinstance(instances, list) or not instances:
         raise ValueError('it has no examples: "instances" must be a list of them')
     if not isinstance(instances[0], dict):
         return instances
     for index, instance in enumerate(instances):
         if not isinstance(instance, dict) or instance.keys() != instances[0].keys():
-            missing = (
-                instances[0].keys() ^ instance.keys()
-                if isinstance(instance, dict)
-                else instances[0]
-            )
+            names = instance.keys() if isinstance(instance, dict) else set()
+            missing = instances[0].keys() ^ names
             raise ValueError(f"instances 0 and {index} differ in their inputs: {_listed(missing)}")
     return {name: [instance[name] for instance in instances] for name in instances[0]}
 
 
 def _as_input(name: str, values: Any, spec: Any) -> Array:
+    """Checks a column against the input's spec, and converts it to the spec's dtype."""
     if spec is None:
         raise ValueError(f"the input {name!r} is sparse or ragged, which a file cannot give")
     dtype, shape = spec.dtype, spec.shape

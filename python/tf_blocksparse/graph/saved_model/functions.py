@@ -41,6 +41,11 @@ class _Function:
 
 
 class Functions:
+    """Reads a meta graph's functions and runs the passes on them. Only `apply` changes it.
+
+    A trace is one concrete function, and is known by its name. An object is known by its index.
+    """
+
     def __init__(
         self, meta_graph: Any, checkpoint: Checkpoint, context: Callable[[], Context]
     ) -> None:
@@ -77,6 +82,7 @@ class Functions:
         )
 
     def _check_calls(self) -> None:
+        """A `Session` must run the same functions as Python's loader, or it would miss the edit."""
         signatures = protos.signatures_of(self._meta_graph).values()
         outputs = protos.names_of(y for each in signatures for y in each.outputs.values())
         for node in protos.nodes_needed(self._meta_graph.graph_def, outputs):
@@ -84,6 +90,7 @@ class Functions:
                 raise Unsupported("its signatures call other functions than its objects do")
 
     def _read_method(self, name: str, index: int) -> None:
+        """Reads each trace of one of the root's functions, except those that train."""
         objects = self._objects
         for trace in objects.traces(index):
             if trace in self._functions:
@@ -96,7 +103,10 @@ class Functions:
                 self._training.setdefault(name, set()).add(trace)
 
     def _read_resources(self) -> set[int]:
-        """Gives their parts. An initialiser may write a variable, or only be bound to it."""
+        """Reads the resources' initialisers, and returns the objects that are part of a resource.
+
+        Those stay variables, since an initialiser may write one, or only be bound to it.
+        """
         objects = self._objects
         resources = [i for i in range(len(objects.nodes)) if objects.kind(i) == "resource"]
         parts = objects.reached_from(resources, through_traces=False)
@@ -114,7 +124,10 @@ class Functions:
         return bool(variable.trainable and len(variable.shape.dim) > 1 and is_updated)
 
     def _freeze(self, live: set[int]) -> set[int]:
-        """Each variable that no function writes, and each captured constant."""
+        """Makes a constant of each captured constant, and of each variable that no function writes.
+
+        The objects in `live` are spared. Returns the objects that were frozen.
+        """
         bound = [pair for function in self._functions.values() for pair in function.bound]
         live |= {i for x, i in bound if x.dtype == tf.resource and not variables.is_only_read(x)}
         constants = {i: self._constant(i) for i in {index for _, index in bound} - live}
@@ -136,14 +149,12 @@ class Functions:
         op = self._source.get_operation_by_name(self._objects.nodes[index].constant.operation)
         dtype = op.outputs[0].dtype
         is_number = op.type == "Const" and (dtype.is_numeric or dtype.is_bool)
-        return (
-            Constant.of(tf.make_ndarray(op.get_attr("value")), dtype, op.name)
-            if is_number
-            else None
-        )
+        if not is_number:
+            return None
+        return Constant.of(tf.make_ndarray(op.get_attr("value")), dtype, op.name)
 
     def apply(self) -> None:
-        """Changes the meta graph."""
+        """Puts the new functions into the meta graph, and removes all that nothing needs now."""
         meta_graph, objects = self._meta_graph, self._objects
         graph_def = meta_graph.graph_def
         for trace, function in self._functions.items():
@@ -160,7 +171,10 @@ class Functions:
         checkpoints.replace_saver(meta_graph, self._restores, self._checkpoint)
 
     def _children_to_keep(self) -> list[str]:
-        """An object that holds a frozen weight would keep its float copy in the file."""
+        """The names of the root's children that stay. A remark lists the others.
+
+        An object that holds a frozen weight must go, or it would keep the float copy in the file.
+        """
         objects, kept, dropped = self._objects, [], []
         for name, index in objects.children(0).items():
             is_training = name in self._training
@@ -169,20 +183,28 @@ class Functions:
                 is_training = not objects.traces(index)
             reached = objects.reached_from([index])
             holds_weights = any(objects.kind(i) == "variable" for i in reached & self._frozen)
-            is_unwanted = is_training or holds_weights or name in _KERAS_BOOKKEEPING or 0 in reached
+            holds_root = 0 in reached
+            is_unwanted = is_training or holds_weights or holds_root or name in _KERAS_BOOKKEEPING
             if is_unwanted and name != "signatures":
                 dropped.append(name)
             else:
                 kept.append(name)
-        dropped[:0] = [f"{name} in training" for name in self._training if name in kept]
+        dropped = [f"{name} in training" for name in self._training if name in kept] + dropped
         if dropped:
-            names = ", ".join(dropped[:_MOST_NAMES]) + (", ..." if dropped[_MOST_NAMES:] else "")
+            names = ", ".join(dropped[:_MOST_NAMES])
+            if len(dropped) > _MOST_NAMES:
+                names += ", ..."
             self.remarks.append(
                 f"Removed with the float weights, so gone from tf.saved_model.load: {names}"
             )
         return kept
 
     def _replace(self, trace: str, function: _Function) -> None:
+        """Gives a trace its new body.
+
+        Its inputs become its own arguments, then the bound objects that stay live, and then the new
+        variables.
+        """
         count = len(function.graph.arguments)
         live = [place for place, (_, i) in enumerate(function.bound) if i not in self._frozen]
         places = [*range(count), *(count + place for place in live)]
@@ -206,6 +228,7 @@ class Functions:
                 _rebind(node, places, names)
 
     def _add(self, constant: Constant) -> str:
+        """Adds a variable that holds the constant, and returns its name."""
         name = self._checkpoint.add(constant)
         if name not in self._added:
             self._added[name] = self._objects.add_variable(name, constant)
@@ -215,7 +238,10 @@ class Functions:
 
 
 def _swap_definition(library: Any, name: str, concrete: Any, places: list[int]) -> None:
-    """`places` has the old index of each argument that stays."""
+    """Makes `concrete` the library's function of this name, and adds the functions that it calls.
+
+    `places` has the old index of each argument that stays.
+    """
     graph = tf.Graph()
     concrete.add_to_graph(graph)
     functions = list(graph.as_graph_def(add_shapes=True).library.function)
@@ -235,23 +261,27 @@ def _swap_definition(library: Any, name: str, concrete: Any, places: list[int]) 
         if function.signature.name != name:
             library.function.append(function)
             continue
-        for key in old.attr.keys() - {"_input_shapes"}:
-            function.attr[key].CopyFrom(old.attr[key])
-        for new, place in enumerate(places):
-            function.signature.input_arg[new].handle_data.extend(
-                old.signature.input_arg[place].handle_data
-            )
-            if place in old.arg_attr:
-                function.arg_attr[new].CopyFrom(old.arg_attr[place])
+        _copy_attributes(old, function, places)
         old.CopyFrom(function)
 
 
+def _copy_attributes(old: Any, new: Any, places: list[int]) -> None:
+    """Carries over what the old definition says of itself, and of the arguments that stay."""
+    for key in old.attr.keys() - {"_input_shapes"}:
+        new.attr[key].CopyFrom(old.attr[key])
+    for index, place in enumerate(places):
+        handle_data = old.signature.input_arg[place].handle_data
+        new.signature.input_arg[index].handle_data.extend(handle_data)
+        if place in old.arg_attr:
+            new.arg_attr[index].CopyFrom(old.arg_attr[place])
+
+
 def _rebind(call: Any, places: list[int], variables: list[str]) -> None:
+    """Gives a call the inputs of its new function: the old ones at `places`, then the variables."""
     dtypes = call.attr["Tin"].list.type
     controls = call.input[len(dtypes) :]
     call.input[:] = [*(call.input[place] for place in places), *variables, *controls]
-    dtypes[:] = [dtypes[place] for place in places] + [tf.resource.as_datatype_enum] * len(
-        variables
-    )
+    of_variables = [tf.resource.as_datatype_enum] * len(variables)
+    dtypes[:] = [dtypes[place] for place in places] + of_variables
     call.op = "StatefulPartitionedCall"
     call.attr.pop("_read_only_resource_inputs", None)

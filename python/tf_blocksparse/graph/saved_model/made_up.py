@@ -19,7 +19,7 @@ _GUESSES = (2, 8, 1), (1, 1, 0), (1, 64, 2), (1, 224, 4)
 
 
 def made_up_inputs(specs: Specs, graph_def: Any) -> Iterator[Inputs]:
-    """Several guesses, since a signature does not tell all that a model needs."""
+    """Yields several guesses, since a signature does not tell all that a model needs."""
     if None in specs.values():
         return
     for text in _TEXT, _example(graph_def):
@@ -31,7 +31,8 @@ def made_up_inputs(specs: Specs, graph_def: Any) -> Iterator[Inputs]:
 def _array(name: str, spec: Any, guess: tuple[int, ...], text: bytes, rng: Any) -> Array:
     batch, other, rank = guess
     sizes = [None] * rank if spec.shape.rank is None else spec.shape.as_list()
-    shape = [(other if axis else batch) if n is None else n for axis, n in enumerate(sizes)]
+    guessed = [batch if axis == 0 else other for axis in range(len(sizes))]
+    shape = [guessed[axis] if size is None else size for axis, size in enumerate(sizes)]
     if spec.dtype == tf.string:
         return np.full(shape, text, object)
     if "mask" in name.lower():

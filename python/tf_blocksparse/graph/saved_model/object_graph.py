@@ -17,7 +17,7 @@ _VALUE = "VARIABLE_VALUE"
 
 
 class Objects:
-    """Each is known by its index in the `SavedObjectGraph`."""
+    """Reads and edits a `SavedObjectGraph`. An object is known by its index, and the root is 0."""
 
     def __init__(self, saved: Any, checkpoint: Checkpoint) -> None:
         self.saved, self.nodes, self._checkpoint = saved, saved.nodes, checkpoint
@@ -51,6 +51,7 @@ class Objects:
         return list(node.function.concrete_functions)
 
     def bound_inputs(self, trace: str) -> Any:
+        """The indices of the objects that a concrete function captures, as a field to edit."""
         return self.saved.concrete_functions[trace].bound_inputs
 
     def is_training(self, index: int, trace: str) -> bool:
@@ -60,9 +61,8 @@ class Objects:
         names = [x.string_value for each in lists for x in each if x.string_value != "self"]
         signature = self.saved.concrete_functions[trace].canonicalized_input_signature
         args, kwargs = signature.tuple_value.values
-        given = dict(zip(names, args.tuple_value.values, strict=False)) | dict(
-            kwargs.dict_value.fields
-        )
+        given = dict(zip(names, args.tuple_value.values, strict=False))
+        given |= dict(kwargs.dict_value.fields)
         return "training" in given and given["training"].bool_value
 
     def drop_traces(self, index: int, dropped: set[str]) -> None:
@@ -73,18 +73,18 @@ class Objects:
             protos.keep_only(references, kept)
 
     def weight(self, index: int) -> Constant | None:
-        """Of a variable."""
+        """A variable's saved value, unless the variable is distributed."""
         variable = self.nodes[index].variable
+        if variable.experimental_distributed_variable_components:
+            return None
         for attribute in self._attributes.get(index, ()):
-            if (
-                attribute.name == _VALUE
-                and not variable.experimental_distributed_variable_components
-            ):
+            if attribute.name == _VALUE:
                 entry = Entry(attribute.checkpoint_key, tf.as_dtype(variable.dtype))
                 return self._checkpoint.constant(entry, variable.name)
         return None
 
     def reached_from(self, roots: Iterable[int], through_traces: bool = True) -> set[int]:
+        """The objects that these refer to, at any depth, and by default also those they capture."""
         reached, stack = set(), list(roots)
         while stack:
             if (index := stack.pop()) not in reached:
@@ -106,7 +106,7 @@ class Objects:
         return len(self.nodes) - 1
 
     def keep_children(self, names: Iterable[str]) -> None:
-        """Of the root. Removes all objects that those do not need."""
+        """Keeps these children of the root and all that they need, and renumbers the objects."""
         root, kept = self.nodes[0], set(names)
         protos.keep_only(root.children, [each for each in root.children if each.local_name in kept])
         for field in "dependencies", "slot_variables", "saveable_objects":
@@ -126,7 +126,10 @@ class Objects:
         self._write_checkpoint([self._attributes.get(index, []) for index in order])
 
     def _adopt_orphans(self) -> None:
-        """The loader restores only what it can reach by the names of children."""
+        """Gives a parent to each variable, resource and asset that only a function still captures.
+
+        The loader restores only what it can reach by the names of children.
+        """
         named, stack = set(), [0]
         while stack:
             if (index := stack.pop()) not in named:
@@ -155,7 +158,7 @@ class Objects:
 
 
 def _index_fields(node: Any) -> Iterator[tuple[Any, str]]:
-    """Each message and field by which it refers to another object."""
+    """Yields each message and field by which an object refers to another."""
     for reference in (*node.children, *node.dependencies):
         yield reference, "node_id"
     for slot in node.slot_variables:

@@ -19,6 +19,8 @@ _FILE_WRITERS = {"MergeV2Checkpoints", "Save", "SaveSlices", "SaveV2", "WriteFil
 
 
 class Served:
+    """One meta graph of a SavedModel, loaded into a `Session`."""
+
     def __init__(self, folder: Path, tags: Any) -> None:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
@@ -31,7 +33,7 @@ class Served:
         }
 
     def _spec(self, info: Any) -> tf.TensorSpec | None:
-        """From the graph, since an old signature may leave out the shape, or misstate the dtype."""
+        """From the graph, since an old signature may lack the shape or misstate the dtype."""
         if info.WhichOneof("encoding") != "name":
             return None
         tensor = self._session.graph.get_tensor_by_name(info.name)
@@ -70,7 +72,7 @@ class Served:
 
 
 def in_batches(inputs: Inputs, specs: Specs) -> list[Inputs]:
-    """If the signature takes any number of examples, and each input has as many."""
+    """Splits the inputs into batches, if the signature takes any number and each has as many."""
     shapes = [spec.shape for spec in specs.values()]
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
     if len(counts) != 1 or not all(shape.rank and shape[0] is None for shape in shapes):

@@ -22,6 +22,8 @@ from tf_blocksparse.graph.saved_model.checkpoint import Checkpoint, Restore
 
 
 class TopLevel:
+    """Reads a meta graph and runs the passes on it. Only `apply` changes the meta graph."""
+
     def __init__(
         self, meta_graph: Any, checkpoint: Checkpoint, context: Callable[[], Context]
     ) -> None:
@@ -32,9 +34,8 @@ class TopLevel:
         fields = [field for y in outputs for field in protos.tensors_of(y)]
         # A name without an index is that of an op, which is run for its effect.
         self._fetches = [field for field in fields if ":" in getattr(*field)]
-        targets = protos.init_nodes(meta_graph) + [
-            n for n in protos.names_of(outputs) if ":" not in n
-        ]
+        effects = [name for name in protos.names_of(outputs) if ":" not in name]
+        targets = protos.init_nodes(meta_graph) + effects
         own = context()
         self.contexts = [(", ".join(map(repr, signatures)), own)]
         self._graph = read_top_level(
@@ -48,7 +49,7 @@ class TopLevel:
         self.remarks: list[str] = []
 
     def apply(self) -> None:
-        """Changes the meta graph."""
+        """Replaces the meta graph's nodes, and points its signatures at the new outputs."""
         meta_graph = self._meta_graph
         old_names = [node.name for node in meta_graph.graph_def.node]
         graph = tf.Graph()
@@ -70,6 +71,7 @@ class TopLevel:
         _update_collections(meta_graph, saved)
 
     def _reader(self, graph: tf.Graph) -> Callable[[Constant], tf.Tensor]:
+        """A function that writes a constant into the graph, as a new variable if it is large."""
         handles: dict[str, tf.Tensor] = {}
 
         def read(constant: Constant) -> tf.Tensor:
@@ -90,7 +92,7 @@ class TopLevel:
 
 
 def _freeze(graph: Graph, restores: dict[str, Restore], checkpoint: Checkpoint) -> None:
-    """Each variable that the saver restores, and that no signature or init op writes."""
+    """Makes a constant of each variable that the saver restores and that nothing else writes."""
     aliases = collections.defaultdict(list)
     for value, key in variables.declared_in(graph).items():
         aliases[key].append(value)
@@ -104,14 +106,14 @@ def _freeze(graph: Graph, restores: dict[str, Restore], checkpoint: Checkpoint) 
 
 
 def _under_name(tensor: tf.Tensor, name: str) -> tf.Tensor:
-    """Some clients ask for an output by its tensor's name, so that stays where it can."""
+    """Gives an output its old tensor's name where it can, since some clients ask for it by that."""
     node, index = name.split(":")
     is_taken = any(op.name == node for op in tensor.graph.get_operations())
     return tensor if is_taken or index != "0" else tf.identity(tensor, name=f"{node}/")
 
 
 def _update_collections(meta_graph: Any, saved: list[Any]) -> None:
-    """They may name only nodes that still exist."""
+    """Makes the collections name only nodes that still exist, and list the saved variables."""
     names = {node.name for node in meta_graph.graph_def.node}
     for key, collection in list(meta_graph.collection_def.items()):
         if collection.HasField("node_list"):
