@@ -17,7 +17,7 @@ _MOST_NAMES = 3  # for each reason to leave a layer
 
 
 def fidelity(model: Any, pruned: Any, examples: Examples, batches: list[Arrays]) -> list[str]:
-    """A line for each output."""
+    """The report's lines on how each output changed, on the held-out batches."""
     if not batches:
         return [
             "Nothing was held out to check the outputs on, as `data` has too few distinct examples."
@@ -34,14 +34,33 @@ def fidelity(model: Any, pruned: Any, examples: Examples, batches: list[Arrays])
     return [title, *(f"  output {index}: {total}" for index, total in enumerate(totals))]
 
 
+class _ColumnSums:
+    """Sums for the spread of each column. They are taken about the first row, for precision."""
+
+    def __init__(self, first_row: Any) -> None:
+        self._origin = first_row.astype(np.float64)
+        self._rows = 0
+        self._total: Any = 0
+        self._squares: Any = 0
+
+    def add(self, rows: Any) -> None:
+        offsets = rows - self._origin
+        self._rows += len(rows)
+        self._total += offsets.sum(0)
+        self._squares += np.square(offsets).sum(0)
+
+    def spread(self) -> float:
+        """The sum of all squared distances from the columns' means."""
+        return float((self._squares - self._total**2 / self._rows).sum())
+
+
 class _Totals:
-    """Of one output, a batch at a time, since a language model's would not fit in memory."""
+    """Compares one output a batch at a time, since a language model's would not fit in memory."""
 
     def __init__(self) -> None:
         self._rows = self._agreeing = 0
         self._error = 0.0
-        # By width: the rows, and the sums of each column's offsets from its first value.
-        self._columns: dict[int, list[Any]] = {}
+        self._columns: dict[int, _ColumnSums] = {}  # by width, which may differ between batches
 
     def add(self, old: Any, new: Any) -> None:
         self._rows += len(old)
@@ -51,25 +70,28 @@ class _Totals:
         self._agreeing += int((_decisions(old, old) == _decisions(new, old)).sum())
         self._error += float(np.square(new - old).sum(dtype=np.float64))
         if len(old):
-            sums = self._columns.setdefault(old.shape[1], [0, old[0].astype(np.float64), 0, 0])
-            offsets = old - sums[1]
-            sums[0] += len(old)
-            sums[2] += offsets.sum(0)
-            sums[3] += np.square(offsets).sum(0)
+            self._columns.setdefault(old.shape[1], _ColumnSums(old[0])).add(old)
 
     def __str__(self) -> str:
         agreement = f"agreement {self._agreeing / max(self._rows, 1):.1%}"
         if not self._columns:
             return agreement
-        spread = sum(
-            (squares - total**2 / n).sum() for n, _, total, squares in self._columns.values()
-        )
-        error = np.sqrt(self._error / spread) if spread > 0 else np.inf if self._error else 0
+        spread = sum(sums.spread() for sums in self._columns.values())
+        if spread > 0:
+            error = np.sqrt(self._error / spread)
+        elif self._error:  # The original never varies.
+            error = np.inf
+        else:
+            error = 0
         return f"relative error {error:.3f}, top-1 {agreement}"
 
 
 def _decisions(y: Any, original: Any) -> Any:
-    """One column is a probability, a logit or a measure. The last is split at its median."""
+    """The class that each row chooses.
+
+    A single column is a probability, a logit or a measurement, which the original's values tell
+    apart. These are split at a half, at zero and at the median.
+    """
     if y.shape[1] > 1:
         return y.argmax(1)
     if ((original >= 0) & (original <= 1)).all():
@@ -95,17 +117,21 @@ def summary(title: str, plans: list[Plan], left: dict[str, str]) -> list[str]:
     for name, reason in left.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         lines.append(f"  left, as {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
     return lines
 
 
 def _sizes(plans: list[Plan]) -> str:
-    """Of one layer its shape, and of several the outputs that each keeps."""
+    """For one layer its shape, and for several the number of outputs that each keeps."""
     if len(plans) == 1:
-        shape, live = plans[0].matrix.shape, tuple(int(each.sum()) for each in plans[0].live)
-        narrowed = f", narrowed to {live[0]}x{live[1]}" * (live != shape[-2:])
-        return "x".join(map(str, shape)) + (", removed" if plans[0].is_gone else narrowed)
+        (plan,) = plans
+        shape = "x".join(map(str, plan.matrix.shape))
+        inputs, outputs = (int(each.sum()) for each in plan.live)
+        if plan.is_gone:
+            return f"{shape}, removed"
+        is_narrowed = (inputs, outputs) != plan.matrix.shape[-2:]
+        return f"{shape}, narrowed to {inputs}x{outputs}" if is_narrowed else shape
     widths = [
         "removed" if plan.is_gone else f"{plan.live[1].sum()}/{plan.matrix.shape[-1]}"
         for plan in plans

@@ -24,7 +24,10 @@ def prune_folder(
     tags: list[str],
     examples: dict[str, dict[str, Array]],
 ) -> None:
-    """`examples` has the inputs of each signature that they fit, the likeliest first."""
+    """Writes a pruned copy of `source` to `folder`.
+
+    `examples` has the inputs of each signature that they fit, the likeliest first.
+    """
     check_amount(density, speedup)
     loaded = tf.saved_model.load(str(source), tags)
     first, data = next(iter(examples.items()))
@@ -39,12 +42,8 @@ def prune_folder(
     subject = FunctionSubject(all_signatures, data)
     subject.title = ", ".join(map(repr, names))
     changed = prune_subject(subject, density, speedup, _BLOCK_SIZE, None, print).new_weights.by_key
-    for name, signature in loaded.signatures.items():
-        if name not in names and not _reads_alike(signature, signatures, set(changed)):
-            raise ValueError(
-                f"the signature {name!r} uses pruned weights in another way, and the examples do "
-                "not fit it. Export it in a SavedModel of its own."
-            )
+    if others := {name: each for name, each in loaded.signatures.items() if name not in names}:
+        _check_other_signatures(others, signatures, set(changed))
     copy_with_weights(source, folder, changed)
 
 
@@ -55,22 +54,36 @@ def _have_same_shapes_and_dtypes(first: dict[str, Array], second: dict[str, Arra
     return kinds(first) == kinds(second)
 
 
-def _reads_alike(signature: Any, pruned: list[Any], changed: set[Hashable]) -> bool:
-    """Whether it reads no changed weight, or the same weights for outputs of the same widths."""
+def _check_other_signatures(
+    others: dict[str, Any], pruned: list[Any], changed: set[Hashable]
+) -> None:
+    """Refuses a signature that was not pruned, but that the new weights may break.
 
-    def weights(function: Any) -> set[Hashable]:
-        arrays = [each.numpy() for each in function.variables if each.dtype.is_floating]
-        arrays += [
-            tf.make_ndarray(op.get_attr("value"))
-            for op in function.graph.get_operations()
-            if op.type == "Const" and op.outputs[0].dtype.is_floating
-        ]
-        return {Constant.of(array).key for array in arrays if array.ndim > 1}
+    It is safe if it reads no changed weight, or if it has only weights and widths of outputs that
+    the pruned signatures have too.
+    """
+    pruned_weights = {key for each in pruned for key in _weight_keys(each)}
+    pruned_widths = {width for each in pruned for width in _output_widths(each)}
+    for name, signature in others.items():
+        weights = _weight_keys(signature)
+        is_alike = weights <= pruned_weights and _output_widths(signature) <= pruned_widths
+        if weights & changed and not is_alike:
+            raise ValueError(
+                f"the signature {name!r} uses pruned weights in another way, and the examples do "
+                "not fit it. Export it in a SavedModel of its own."
+            )
 
-    def widths(function: Any) -> set[Any]:
-        floats = (y for y in function.outputs if y.dtype.is_floating and y.shape.rank)
-        return {y.shape[-1] for y in floats}
 
-    own = weights(signature)
-    is_seen = own <= set().union(*map(weights, pruned))
-    return not own & changed or (is_seen and widths(signature) <= set().union(*map(widths, pruned)))
+def _weight_keys(signature: Any) -> set[Hashable]:
+    """The keys of the values of its float matrices and kernels."""
+    arrays = [each.numpy() for each in signature.variables if each.dtype.is_floating]
+    arrays += [
+        tf.make_ndarray(op.get_attr("value"))
+        for op in signature.graph.get_operations()
+        if op.type == "Const" and op.outputs[0].dtype.is_floating
+    ]
+    return {Constant.of(array).key for array in arrays if array.ndim > 1}
+
+
+def _output_widths(signature: Any) -> set[Any]:
+    return {y.shape[-1] for y in signature.outputs if y.dtype.is_floating and y.shape.rank}

@@ -26,7 +26,10 @@ class Progress:
             print(_CLEAR_LINE, end="", flush=True)
 
     def phase(self, name: str, share: float) -> Callable[[float], None]:
-        """A function that takes how much of the phase is done. `share` is of the whole time."""
+        """Starts a phase that takes this share of the whole time.
+
+        Returns a function to call with the fraction of the phase that is done.
+        """
         before, self._done = self._done, self._done + share
 
         def tell(fraction: float) -> None:
