@@ -59,10 +59,8 @@ class Costs:
     @classmethod
     def in_time(cls, matrices: Iterable[Matrix], trace: Trace, batch: list[tf.Tensor]) -> Costs:
         """Estimates the times on this batch. `trace` is the original model, optimised."""
-        costs, shapes = (
-            cls({matrix: Cost() for matrix in matrices}, _CALL),
-            _shapes_on(trace, batch),
-        )
+        costs = cls({matrix: Cost() for matrix in matrices}, fixed=_CALL)
+        shapes = _shapes_on(trace, batch)
         by_value = {_key_of_values(m.kernel.weight.original): m for m in costs.matrices}
         others: dict[Node, float] = {}
         for node in trace.graph.nodes[:-1]:

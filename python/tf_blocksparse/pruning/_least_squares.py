@@ -128,7 +128,7 @@ def non_increasing_rates(gains: Array, sizes: Array) -> Array:
 
     A step that pays less than the next one is pooled with it, as in isotonic regression.
     """
-    pools: list[Array] = []
+    pools: list[Array] = []  # each with its gain, its size and its number of steps
     for gain, size in zip(gains, sizes, strict=True):
         pool = np.array([gain, size, 1])
         while pools and pools[-1][0] * pool[1] < pool[0] * pools[-1][1]:
@@ -148,9 +148,8 @@ class Regression:
 
     def alone(self, groups: list[Array]) -> Array:
         """The error of removing each group of rows and no other, for each column."""
-        return np.concatenate(
-            [_costs(self._inverse, self._weights, group[None]) for group in groups]
-        )
+        costs = [_costs(self._inverse, self._weights, group[None]) for group in groups]
+        return np.concatenate(costs)
 
     def in_turn(self, groups: list[Array], columns: Array) -> Array:
         """The error of removing each group, when those later in the list are gone already."""

@@ -37,9 +37,8 @@ class Plan:
         """The matrix's rows for the live groups of inputs, and each group's indices among those."""
         groups = [self.matrix.rows(group) for group in self.groups(0)]
         rows = np.concatenate(groups)
-        return rows, np.split(
-            np.arange(len(rows)), np.cumsum([len(group) for group in groups])[:-1]
-        )
+        ends = np.cumsum([len(group) for group in groups])
+        return rows, np.split(np.arange(len(rows)), ends[:-1])
 
     def regression(self, gram: Array) -> Regression:
         """The regression onto the matrix's own results. `gram` is that of all its inputs."""

@@ -135,9 +135,8 @@ class _Rewriter:
         else:
             operands = operands._replace(query_rows=(rows.marks, rows.index))
         shape = rows.shape_of(result.axes, plan.result.tokens)
-        self._with_rows[result] = _WithRows(
-            build.reshape(graph, _attend(node, operands), shape), rows
-        )
+        y = build.reshape(graph, _attend(node, operands), shape)
+        self._with_rows[result] = _WithRows(y, rows)
 
     def _with_one_query(self, attention: Attention, operands: Operands, rows: Rows) -> Operands:
         """The operands for one query of each example, as a decoding step has them."""
