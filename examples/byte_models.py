@@ -54,7 +54,7 @@ def build(width: int, feed_forward: FeedForward) -> Any:
 
 class Recipe(NamedTuple):
     model: Callable[[int], Any]  # from a seed
-    learning_rate: float  # the best of several, a factor of 1.5 apart
+    learning_rate: float  # the best of those tried, a factor of 1.5 apart, on another seed
     callback: Callable[[int], Any] | None = None  # from the steps that the fixed layout takes
 
 
@@ -69,15 +69,15 @@ def regrowth(grow: Any) -> Callable[[int], Any]:
 
 RECIPES = {
     "sparse, fixed": Recipe(sparse_model, 9e-3),
-    "dense, same weights": Recipe(lambda seed: build(96, gated(96, 192)), 6e-3),
-    "dense, same step time": Recipe(lambda seed: build(112, gated(112, 224)), 6e-3),
+    "dense, same weights": Recipe(lambda seed: build(96, gated(96, 192)), 4e-3),
+    "dense, same step time": Recipe(lambda seed: build(104, gated(104, 208)), 6e-3),
     "dense, same shape": Recipe(lambda seed: build(192, gated(192, 384)), 4e-3),
     "sparse, regrown at random": Recipe(sparse_model, 9e-3, regrowth("random")),
     "sparse, regrown by gradient": Recipe(sparse_model, 9e-3, regrowth("gradient")),
     "sparse, pruned from dense": Recipe(
         lambda seed: sparse_model(seed, 1.0),
         9e-3,
-        lambda steps: bs.BlockPruning(DENSITY, end_step=steps // 8),
+        lambda steps: bs.BlockPruning(DENSITY, end_step=steps // 8, frequency=steps // 24 + 1),
     ),
     "mixture of experts": Recipe(lambda seed: build(96, experts), 6e-3),
 }
@@ -124,9 +124,8 @@ class Clock(keras.callbacks.Callback):  # type: ignore[misc]
         return Run(self.model.count_params(), steps, step_seconds, seconds, losses)
 
 
-def train(
-    recipe: Recipe, text: tuple[Any, Any], seconds: float, seed: int, fixed_steps: int
-) -> Run:
+def train(name: str, text: tuple[Any, Any], seconds: float, seed: int, fixed_steps: int) -> Run:
+    recipe = RECIPES[name]
     keras.utils.set_random_seed(seed)
     model = recipe.model(seed)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import os
 import statistics
 from pathlib import Path
@@ -69,13 +70,18 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from byte_models import RECIPES, train
 
+    # Each run gets a new process, since what earlier ones leave in memory slows tracing down.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tensorflow", "keras"])
     names = list(RECIPES) if options.all else list(RECIPES)[:FIRST_MODELS]
     runs: dict[str, list[Run]] = {name: [] for name in names}
     for seed in range(options.seeds):
         fixed_steps = 0  # of the first model, which the others' schedules are set by
         for name in names:
             print(f"{name}: {options.seconds:g} s on {text[0].size:,} bytes", flush=True)
-            runs[name].append(train(RECIPES[name], text, options.seconds, seed, fixed_steps))
+            with context.Pool(1) as pool:
+                run = pool.apply(train, (name, text, options.seconds, seed, fixed_steps))
+            runs[name].append(run)
             fixed_steps = runs[names[0]][-1].steps
     print_table(runs)
     plot(runs, options.plot)

@@ -44,7 +44,9 @@ def test_the_convolution_example_learns_with_each_layout(capsys):
 def test_the_demo_compares_models_of_one_size_on_a_text_in_any_encoding(tmp_path):
     (tmp_path / "text").write_bytes(("déjà\r\n".encode("utf-16") * 200)[:1300])
     options = ["--text", tmp_path / "text", "--seconds", 1, "--plot", tmp_path / "plot.png"]
-    lines = output_of_script(EXAMPLES / "char_lm.py", *options).replace(",", "").splitlines()
+    result = run(EXAMPLES / "char_lm.py", *options)
+    assert result.returncode == 0, result.stderr
+    lines = result.stdout.replace(",", "").splitlines()
     sparse, dense = (int(line.split()[-5]) for line in lines[-5:-3])
     assert sparse == pytest.approx(dense, rel=0.05)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -58,7 +60,7 @@ def test_the_demo_learns_while_its_layouts_change(name, monkeypatch):
     monkeypatch.setattr(models, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 30))
     monkeypatch.setattr(models, "DEPTH", 1)
     text = np.resize(np.frombuffer(b"sparse ", np.uint8), (2, 700))
-    run = models.train(models.RECIPES[name], (text, text), 1, 0, 12)
+    run = models.train(name, (text, text), 1, 0, 12)
     assert run.weights < 120_000 and run.losses[-1] < 0.1
 
 

@@ -21,15 +21,11 @@ class VariableUsers:
 
     def __init__(self, variables: Sequence[Any]) -> None:
         self._variables = variables
-        objects = gc.get_objects()
-        if id(variables[0]) not in map(id, objects):  # `gc.freeze` hides the model
-            gc.unfreeze()
-            objects = gc.get_objects()
+        if gc.get_freeze_count() and id(variables[0]) not in map(id, gc.get_objects()):
+            gc.unfreeze()  # `gc.freeze` has hidden the model.
         # By type, since `isinstance` would run the code of proxies and of lazy modules.
-        kinds = {
-            kind for kind in set(map(type, objects)) if issubclass(kind, keras.Optimizer | Function)
-        }
-        found = [each for each in objects if type(each) in kinds]
+        kinds = _with_subclasses(keras.Optimizer) | _with_subclasses(Function)
+        found = [each for each in gc.get_objects() if type(each) in kinds]
         self._functions = [each for each in found if hasattr(each, "_function_cache")]
         self._optimizers = [each for each in found if hasattr(each, "_trainable_variables")]
 
@@ -48,6 +44,10 @@ class VariableUsers:
             traces = function._function_cache.values()
             if any(id(x) in handles for trace in traces for x in trace.graph.external_captures):
                 function._function_cache.clear()
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 def _index_in(optimizer: Any, variable: Any) -> int | None:
