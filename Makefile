@@ -29,8 +29,9 @@ test: lint build $(HUB)/installed
 	  wait $$!; emulated=$$?; cat build/emulator.log; exit $$((rest | emulated))
 
 # The CUDA back end, on the stand-in driver. A process has one driver, so these two run apart.
-EMULATED = $(BIN)/pytest tests/kernels --backends emulator --every-kernel
-STAND_IN = LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
+# Their references are small, and a second BLAS thread would only spin.
+EMULATED = OPENBLAS_NUM_THREADS=1 $(BIN)/pytest tests/kernels --backends emulator --every-kernel
+STAND_IN = OPENBLAS_NUM_THREADS=1 LD_LIBRARY_PATH=$(CURDIR)/build/stand_in $(BIN)/pytest tests/gpu/stand_in
 test-emulator: build
 	$(EMULATED)
 	$(STAND_IN)
@@ -77,14 +78,15 @@ races:
 	TSAN_OPTIONS=halt_on_error=1 build/races
 
 # ARGS goes to pytest. Python leaks by design, and ASan must find the C++ runtime at the start.
+# The emulator checks its kernels' accesses itself, so the usual build of it serves.
 sanitize: fuzz races build
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_TESTS=ON -DTFBS_TENSORFLOW=OFF \
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_TESTS=OFF -DTFBS_TENSORFLOW=OFF \
 	  -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=$(SANITIZERS)" $(CUDA_ARCHS) \
 	  -DTFBS_CUDA_IMAGES=$(abspath $(BUILD))/cuda -DPython_EXECUTABLE=$(abspath $(BIN))/python \
-	  -DTFBS_OUTPUT_DIR=$(CURDIR)/build/sanitize -DTFBS_STAND_IN_DIR=$(CURDIR)/build/sanitize
+	  -DTFBS_OUTPUT_DIR=$(CURDIR)/build/sanitize
 	$(BIN)/cmake --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 TFBS_STAND_IN_DIR=build/sanitize \
+	  ASAN_OPTIONS=detect_leaks=0 \
 	  $(BIN)/pytest tests/kernels --capture=sys --native-dir=build/sanitize --backends=$(BACKENDS) $(ARGS)
 
 lint: $(VENV)/installed

@@ -1,7 +1,8 @@
 """Compiles one CUDA source to a cubin (sm_XX) or to PTX (compute_XX) with NVRTC.
 
-Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT [PTX]. Beside OUTPUT go a depfile (.d) and the compiler's
-report of registers and spills (.log). PTX takes what a cubin was assembled from.
+Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT [PTX]. Beside OUTPUT go a depfile (.d), the compiler's report
+of registers and spills (.log), and the PTX that a cubin was assembled from (.ptx), which the tests'
+emulator runs. PTX takes a copy of that, as an image of its own.
 """
 
 import ctypes
@@ -39,8 +40,8 @@ def includes(root: Path, source: Path, found: set[Path]) -> set[Path]:
     return found
 
 
-def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, bytes, str]:
-    """Returns the image, its PTX and the compiler's report."""
+def compile_image(source: Path, target: str, *folders: Path) -> tuple[bytes, bytes, str]:
+    """Returns the image, its PTX and the compiler's report. `folders` hold the headers."""
     nvrtc = load_nvrtc()
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(
@@ -56,7 +57,8 @@ def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, bytes, 
 
     # Hopper's warpgroup instructions need sm_90a, which runs wherever sm_90 does.
     arch = "sm_90a" if target == "sm_90" else target
-    options = [f"-arch={arch}", "-std=c++17", f"-I{root}", "-default-device", "-Xptxas=-v"]
+    options = [f"-arch={arch}", "-std=c++17", "-default-device", "-Xptxas=-v"]
+    options += [f"-I{folder}" for folder in folders]
     options.append("-diag-suppress=128")  # code for other chips is unreachable
     major, minor = ctypes.c_int(), ctypes.c_int()
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
@@ -72,11 +74,13 @@ def compile_image(root: Path, source: Path, target: str) -> tuple[bytes, bytes, 
 
 def main() -> None:
     root, source, target, output, *ptx_outputs = sys.argv[1:]
-    image, ptx, log = compile_image(Path(root), Path(source), target)
+    image, ptx, log = compile_image(Path(source), target, Path(root))
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     Path(output).write_bytes(image)
     for path in ptx_outputs:
         Path(path).write_bytes(ptx)
+    if target.startswith("sm_"):
+        Path(f"{output}.ptx").write_bytes(ptx)
     Path(f"{output}.log").write_text(log)
     paths = [output, *map(str, sorted(includes(Path(root), Path(source), set())))]
     first, *headers = (path.replace(" ", "\\ ") for path in paths)

@@ -23,7 +23,7 @@ from . import results
 ROOT = Path(__file__).resolve().parents[2]
 STEPS = "build", "check", "sanitize", "bench"
 FAMILIES = "matmul", "attention", "norms", "run_time", "conv", "sweeps"
-# Those with the most inline PTX first, which the emulator cannot vouch for.
+# Those with the most inline PTX first, since only a card shows how it is assembled and run.
 CHECKS = (
     "attention",
     "matmul",

@@ -20,11 +20,8 @@ Line = dict[str, Any]
 native = importlib.import_module("_native")
 IS_REHEARSAL = os.environ.get("TFBS_BACKEND") == "emulator"
 DEVICE = "cpu" if IS_REHEARSAL else "cuda"
-STREAM = (
-    importlib.import_module("kernels.backends").Emulator(native, 0).stream.value
-    if IS_REHEARSAL
-    else torch.cuda.current_stream().cuda_stream
-)
+STAND_IN = importlib.import_module("kernels.backends").Emulator(native, 0) if IS_REHEARSAL else None
+STREAM = STAND_IN.stream.value if STAND_IN else torch.cuda.current_stream().cuda_stream
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -57,6 +54,10 @@ class Op:
         self()
 
     def __call__(self) -> None:
+        if STAND_IN:  # its kernels may touch only the memory that it knows of
+            for tensor in *self.inputs.values(), *self.out.values(), self.workspace:
+                storage = tensor.untyped_storage()
+                STAND_IN.do("StandInAdopt", storage.data_ptr(), storage.nbytes())
         self.call.run_cuda(
             {n: t.data_ptr() for n, t in self.inputs.items()},
             {n: t.data_ptr() for n, t in self.out.items()},

@@ -1,5 +1,4 @@
-// All the inline PTX. The tests' emulator puts its own file in this one's place, so everything
-// else in this folder must be plain CUDA C++ that a host compiler can read too.
+// All the inline PTX, but for Hopper's warpgroup instructions.
 #ifndef TFBS_CUDA_KERNELS_PTX_CUH_
 #define TFBS_CUDA_KERNELS_PTX_CUH_
 

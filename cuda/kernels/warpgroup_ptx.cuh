@@ -1,5 +1,5 @@
-// Hopper's wgmma, in which four warps multiply 64 rows together. Like ptx.cuh, the tests' emulator
-// replaces this file. Sums and register operands have the layout of mma.sync, 16 rows a warp.
+// Hopper's wgmma, in which four warps multiply 64 rows together. Sums and register operands have
+// the layout of mma.sync, 16 rows a warp.
 #ifndef TFBS_CUDA_KERNELS_WARPGROUP_PTX_CUH_
 #define TFBS_CUDA_KERNELS_WARPGROUP_PTX_CUH_
 

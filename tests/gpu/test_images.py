@@ -112,7 +112,7 @@ def test_tuned_kernels_do_not_spill(tmp_path, module):
 
 @each_tuned_image
 def test_just_the_kernels_that_may_be_launched_have_a_body(tmp_path, module):
-    """The others trap, which the emulator cannot show."""
+    """The others trap."""
     report = dump(tmp_path, module, "cuobjdump", "-res-usage")
     has_body = {name: int(n) > 4 for name, n in re.findall(r"Function (\w+):\s+REG:(\d+)", report)}
     assert has_body and has_body == {

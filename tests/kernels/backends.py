@@ -2,12 +2,12 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import importlib.machinery
 import importlib.util
 import math
 import mmap
-import os
 import sys
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python" / "tf_blocksparse"
-STAND_IN = ROOT / os.environ.get("TFBS_STAND_IN_DIR", "build/stand_in")
+STAND_IN = ROOT / "build" / "stand_in"
 EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in's device numbers
 # GPU 0 as it is, and as small as an emulated one, so that small inputs reach every kernel.
 GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}}
@@ -223,6 +223,18 @@ class Gpu(Backend):
         self.do("cuStreamSynchronize", self.stream)
 
 
+@dataclasses.dataclass
+class Traffic:
+    """One instruction's accesses of one kind, as tests/emulator/ptx/traffic.h counts them."""
+
+    kernel: str
+    line: int
+    opcode: str
+    kind: str  # load, store or shared
+    needed: int
+    used: int
+
+
 class Emulator(Gpu):
     """The stand-in driver. Once it is loaded, it is the process's libcuda.so.1."""
 
@@ -232,6 +244,20 @@ class Emulator(Gpu):
     def launch(self, call, inputs, outputs, workspace, tf32, again):
         self.driver.StandInReverseOrder(again)
         super().launch(call, inputs, outputs, workspace, tf32, again)
+
+    @contextlib.contextmanager
+    def counting_traffic(self):
+        """Gives a list that, afterwards, holds the Traffic of all the kernels that ran."""
+        counts, report = [], ctypes.c_char_p()
+        self.do("StandInStartCountingTraffic")
+        try:
+            yield counts
+        finally:
+            self.do("StandInStopCountingTraffic", ctypes.byref(report))
+        for text in report.value.decode().splitlines():
+            counts.append(
+                Traffic(*(int(word) if word.isdigit() else word for word in text.split()))
+            )
 
 
 @contextlib.contextmanager

@@ -1,30 +1,41 @@
-// Every allocation is poisoned, and lies between unreadable pages.
-#include "tests/emulator/simt/memory.h"
-
+// Every allocation is poisoned. The interpreter checks a kernel's accesses against its exact
+// bounds. Unreadable pages keep allocations apart, and catch the copies and host code that overrun
+// one.
 #include <cstring>
 #include <map>
 #include <memory>
 
+#include "tests/emulator/driver/guarded_memory.h"
 #include "tests/emulator/driver/state.h"
 
 namespace stand_in {
 namespace {
 
-auto& allocations = *new std::map<void*, std::unique_ptr<simt::GuardedMemory>>;
+auto& allocations = *new std::map<void*, std::unique_ptr<GuardedMemory>>;
+auto& sizes = *new std::map<uintptr_t, size_t>;  // of what kernels may use, by address
+
+void OpenToKernels(void* address, size_t size) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(address);
+  sizes.erase(sizes.lower_bound(begin),
+              sizes.lower_bound(begin + size));  // adopted, and since freed
+  sizes[begin] = size;
+}
 
 int Allocate(void** address, size_t size) {
   if (!current_context) return kInvalidContext;
   if (size == 0) return kInvalidValue;
-  auto memory = std::make_unique<simt::GuardedMemory>(size, 256);
+  auto memory = std::make_unique<GuardedMemory>(size, 256);
   memory->Poison();
   *address = memory->data();
   allocations[*address] = std::move(memory);
+  OpenToKernels(*address, size);
   return kSuccess;
 }
 
 int Free(void* address) {
   const auto entry = allocations.extract(address);
   if (!entry) return kInvalidValue;
+  sizes.erase(reinterpret_cast<uintptr_t>(address));
   if (!entry.mapped()->MarginsHoldPoison()) {
     RecordFault(Devices().front(), "a write outside an allocation");
   }
@@ -32,6 +43,20 @@ int Free(void* address) {
 }
 
 }  // namespace
+
+ptx::Allocation FindAllocation(uintptr_t address) {
+  auto found = sizes.upper_bound(address);
+  if (found == sizes.begin()) return {};
+  --found;
+  return {found->first, found->second};
+}
+
+// Lets kernels use memory that the caller allocated on the host.
+STAND_IN_API int StandInAdopt(void* address, size_t size) {
+  STAND_IN_ENTER();
+  OpenToKernels(address, size);
+  return kSuccess;
+}
 
 #define STAND_IN_ALLOCATES(allocate, free)                 \
   STAND_IN_API int allocate(void** address, size_t size) { \

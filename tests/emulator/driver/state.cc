@@ -15,7 +15,7 @@ struct State {
   std::map<std::string, int64_t> counts;
   std::map<std::string, int> planted;
   std::map<const void*, bool> is_product;
-  std::string fault = "unspecified launch failure";
+  std::map<int, std::string> details;  // by result, in place of its usual text
 };
 
 State& Global() {
@@ -34,16 +34,17 @@ constexpr Error kErrors[] = {
     {kInvalidDevice, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
     {kInvalidContext, "CUDA_ERROR_INVALID_CONTEXT", "invalid device context"},
     {kNoBinaryForGpu, "CUDA_ERROR_NO_BINARY_FOR_GPU", "no kernel image for the device"},
+    {kInvalidPtx, "CUDA_ERROR_INVALID_PTX", "a PTX JIT compilation failed"},
     {kInvalidHandle, "CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"},
     {kNotFound, "CUDA_ERROR_NOT_FOUND", "named symbol not found"},
     {kLaunchOutOfResources, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "too many resources requested"},
-    {kLaunchFailed, "CUDA_ERROR_LAUNCH_FAILED", nullptr},
+    {kLaunchFailed, "CUDA_ERROR_LAUNCH_FAILED", "unspecified launch failure"},
 };
 
 int Describe(int result, const char* Error::* field, const char** answer) {
   for (const Error& error : kErrors) {
     if (error.result != result) continue;
-    *answer = error.*field ? error.*field : Global().fault.c_str();
+    *answer = error.*field;
     return kSuccess;
   }
   return kInvalidValue;
@@ -61,8 +62,13 @@ void Count(const std::string& name) { ++Global().counts[name]; }
 void RecordFault(Context& context, const std::string& text) {
   std::fprintf(stderr, "emulator: %s\n", text.c_str());
   Count("faults");
-  if (!context.faulted) Global().fault = text;
+  if (!context.faulted) Global().details[kLaunchFailed] = text;
   context.faulted = true;
+}
+
+int RefusePtx(const std::string& text) {
+  Global().details[kInvalidPtx] = text;
+  return kInvalidPtx;
 }
 
 Call::Call(const char* function, const void* caller) : lock_(Global().mutex) {
@@ -82,7 +88,9 @@ STAND_IN_API int cuGetErrorName(int result, const char** name) {
 }
 
 STAND_IN_API int cuGetErrorString(int result, const char** text) {
-  return Describe(result, &Error::text, text);
+  if (!Global().details.count(result)) return Describe(result, &Error::text, text);
+  *text = Global().details[result].c_str();
+  return kSuccess;
 }
 
 // `name` is a driver function without its version, "faults", "foreign launches", "default stream",

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "tests/emulator/ptx/machine.h"
+
 namespace stand_in {
 
 enum Result {
@@ -16,6 +18,7 @@ enum Result {
   kInvalidDevice = 101,
   kInvalidContext = 201,
   kNoBinaryForGpu = 209,
+  kInvalidPtx = 218,
   kInvalidHandle = 400,
   kNotFound = 500,
   kLaunchOutOfResources = 701,
@@ -42,6 +45,11 @@ inline thread_local Context* current_context = nullptr;
 void Count(const std::string& name);
 // Keeps the text for cuGetErrorString.
 void RecordFault(Context& context, const std::string& text);
+// Returns kInvalidPtx, and likewise keeps the text.
+int RefusePtx(const std::string& text);
+
+// As ptx::Launch asks for it.
+ptx::Allocation FindAllocation(uintptr_t address);
 
 // Holds the driver's one lock. Calls that come from the product are counted by function, and can be
 // made to fail; those of TensorFlow and of the tests are not.

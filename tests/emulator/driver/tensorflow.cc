@@ -9,7 +9,6 @@ namespace stand_in {
 namespace {
 
 constexpr size_t kDeviceBytes = size_t{8} << 30;
-int handle;
 
 }  // namespace
 
@@ -21,7 +20,6 @@ int handle;
   }
 STAND_IN_GIVES(cuDriverGetVersion, int, 12090)
 STAND_IN_GIVES(cuDeviceTotalMem_v2, size_t, kDeviceBytes)
-STAND_IN_GIVES(cuModuleLoadFatBinary, void*, &handle)
 STAND_IN_GIVES(cudaGetDevice, int, current_context ? current_context->ordinal : 0)
 STAND_IN_GIVES(cudaGetDeviceCount, int, Devices().size())
 STAND_IN_GIVES(cudaRuntimeGetVersion, int, 12090)

@@ -1,5 +1,5 @@
-#ifndef TFBS_TESTS_EMULATOR_SIMT_MEMORY_H_
-#define TFBS_TESTS_EMULATOR_SIMT_MEMORY_H_
+#ifndef TFBS_TESTS_EMULATOR_DRIVER_GUARDED_MEMORY_H_
+#define TFBS_TESTS_EMULATOR_DRIVER_GUARDED_MEMORY_H_
 
 #include <sys/mman.h>
 
@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <new>
 
-namespace simt {
+#include "tests/emulator/ptx/lanes.h"
 
-inline constexpr unsigned char kPoison = 0xFF;  // NaN in every float format
+namespace stand_in {
 
 // Memory between two unreadable ranges. It ends as near to the second as its alignment allows.
 class GuardedMemory {
@@ -27,12 +27,11 @@ class GuardedMemory {
   ~GuardedMemory() { munmap(begin_ - kGuard, usable_ + 2 * kGuard); }
 
   unsigned char* data() const { return data_; }
-  size_t size() const { return size_; }
 
   // The margins are what lies outside the memory and would not fault: a little on either side.
-  void Poison() const { std::fill(margin(), begin_ + usable_, kPoison); }
+  void Poison() const { std::fill(margin(), begin_ + usable_, ptx::kPoison); }
   bool MarginsHoldPoison() const {
-    const auto intact = [](unsigned char byte) { return byte == kPoison; };
+    const auto intact = [](unsigned char byte) { return byte == ptx::kPoison; };
     return std::all_of(margin(), data_, intact) &&
            std::all_of(data_ + size_, begin_ + usable_, intact);
   }
@@ -46,6 +45,6 @@ class GuardedMemory {
   unsigned char *begin_, *data_;
 };
 
-}  // namespace simt
+}  // namespace stand_in
 
-#endif  // TFBS_TESTS_EMULATOR_SIMT_MEMORY_H_
+#endif  // TFBS_TESTS_EMULATOR_DRIVER_GUARDED_MEMORY_H_
