@@ -48,7 +48,7 @@ class ChunkedEngine {
     for (int n = 0; n < 16; ++n) {
       const int j = n / 2, half = n % 2;
       Vector<T, 2>::Round({scores[j][2 * half], scores[j][2 * half + 1]})
-          .Store(a.At(Row(half), Column(j)));
+          .StoreShared(a.At(Row(half), Column(j)));
     }
     float before[8][4];
     ForEach(sums, [&](float sum, int j, int e) { before[j][e] = sum; });
@@ -69,6 +69,16 @@ class ChunkedEngine {
   }
 
   TFBS_DEVICE void Store(const Head<T>& head, float (&sums)[8][4]) const {
+    if (aligned_) {
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        const int j = n / 2, half = n % 2, column = column_ + Column(j);
+        if (Row(half) >= head.rows || column >= head.size) continue;
+        Vector<T, 2>::Round({sums[j][2 * half], sums[j][2 * half + 1]})
+            .Store(head.From(Row(half)).data + column);
+      }
+      return;
+    }
     ForEach(sums, [&](float sum, int j, int e) {
       const int row = Row(e / 2), column = column_ + Column(j) + e % 2;
       if (row < head.rows && column < head.size)

@@ -35,9 +35,9 @@ TFBS_DEVICE void Quantize(const QuantizeParameters& p) {
     const float x = read(run), share = quantization.Share(WarpPeak(Magnitude(x)));
     const float multiplier = fminf(fmaxf(ceilf(share), 1), Quantization::kMaxMultiplier);
     const int64_t at = row * to.runs + run;
-    to.values[32 * at + lane / 16 * 16 + lane % 4 * 4 + lane % 16 / 4] =
+    to.values[32 * at + lane % 4 * 8 + lane / 16 * 4 + lane % 16 / 4] =
         __float2int_rn(p.steps ? x : x * quantization.Factor(multiplier));
-    if (lane == 0) to.multipliers[at] = p.steps ? 1 : multiplier;
+    if (lane == 0) to.multipliers[run * to.rows + row] = p.steps ? 1 : multiplier;
   }
 }
 
@@ -50,58 +50,76 @@ TFBS_DEVICE void Int8Product(const Int8ProductParameters& p) {
   const int panel = blockIdx.x % spans * kInt8Warps + threadIdx.x / 32;
   const RowTile rows(p.groups, blockIdx.x / spans, kInt8Rows, p.x.rows);
   if (panel >= p.lines.count || rows.size <= 0) return;
-  // A lane has every eighth row and column from `major`, and one word of each tile's depth.
+  // A lane has every eighth row from `major`, and one word of each tile's depth. One mma takes the
+  // panel's even columns and the other its odd ones, so a lane reads two adjacent columns of the
+  // weights, and gets the sums of four.
   const int major = threadIdx.x % 32 / 4, minor = threadIdx.x % 4;
-  int64_t first_runs[kEights];
+  int64_t own_rows[kEights];
 #pragma unroll
-  for (int i = 0; i < kEights; ++i) {
-    first_runs[i] = (rows.first + min(major + 8 * i, rows.size - 1)) * p.x.runs;
-  }
-  const uint32_t* x = reinterpret_cast<const uint32_t*>(p.x.values) + minor;
-  const uint32_t* weights =
-      p.weights.as<const uint32_t>() + rows.group * p.lines.weights / 4 + minor * kTileSide + major;
+  for (int i = 0; i < kEights; ++i) own_rows[i] = rows.first + min(major + 8 * i, rows.size - 1);
+  const uint2* x = reinterpret_cast<const uint2*>(p.x.values) + minor;
+  const uint2* weights = p.weights.as<const uint2>() + rows.group * p.lines.weights / 8 +
+                         minor * (kTileSide / 2) + major;
 
-  float totals[kHalves][2][4] = {};
+  float totals[kEights][4] = {};
   const int end = p.lines.starts[panel + 1];
   for (int tile = p.lines.starts[panel]; tile < end;) {
-    int exact[kHalves][2][4] = {};
+    int exact[kEights][4] = {};
     for (const int stop = min(end, tile + Quantization::kExactTiles); tile < stop;) {
       const int run = p.lines.entries[tile].source / 2;
+      uint2 a[kEights];
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) a[i] = x[(own_rows[i] * p.x.runs + run) * 4];
       int sums[kHalves][2][4] = {};
       do {
-        const int half = p.lines.entries[tile].source % 2;
-        const uint32_t* b = weights + int64_t{tile} * (kTileSize / 4);
+        const bool is_second = p.lines.entries[tile].source % 2;
+        const uint2 b = weights[int64_t{tile} * (kTileSize / 8)];
 #pragma unroll
         for (int h = 0; h < kHalves; ++h) {
-          const uint32_t a0 = x[(first_runs[2 * h] + run) * 8 + half * 4];
-          const uint32_t a1 = x[(first_runs[2 * h + 1] + run) * 8 + half * 4];
-          MmaInt8(sums[h][0], a0, a1, b[0] ^ kToSigned);
-          MmaInt8(sums[h][1], a0, a1, b[8] ^ kToSigned);
+          const uint32_t a0 = is_second ? a[2 * h].y : a[2 * h].x;
+          const uint32_t a1 = is_second ? a[2 * h + 1].y : a[2 * h + 1].x;
+          MmaInt8(sums[h][0], a0, a1, b.x ^ kToSigned);
+          MmaInt8(sums[h][1], a0, a1, b.y ^ kToSigned);
         }
       } while (++tile < stop && p.lines.entries[tile].source / 2 == run);
 #pragma unroll
-      for (int i = 0; i < 8 * kHalves; ++i) {
-        const int multiplier = p.x.multipliers[first_runs[i / 8 * 2 + i % 4 / 2] + run];
-        exact[i / 8][i / 4 % 2][i % 4] += sums[i / 8][i / 4 % 2][i % 4] * multiplier;
+      for (int i = 0; i < kEights; ++i) {
+        const int multiplier = p.x.multipliers[run * p.x.rows + own_rows[i]];
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          exact[i][j] += sums[i / 2][j % 2][i % 2 * 2 + j / 2] * multiplier;
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8 * kHalves; ++i) {
-      totals[i / 8][i / 4 % 2][i % 4] += exact[i / 8][i / 4 % 2][i % 4];
-    }
+    for (int n = 0; n < 4 * kEights; ++n) totals[n / 4][n % 4] += exact[n / 4][n % 4];
   }
 
+  const int first = panel * kTileSide + 4 * minor, width = p.lines.outputs - first;
+  float scales[4] = {}, bias[4] = {};
 #pragma unroll
-  for (int i = 0; i < 8 * kHalves; ++i) {
-    const int row = i / 8 * 16 + i % 4 / 2 * 8 + major;
-    const int output = panel * kTileSide + i / 4 % 2 * 8 + 2 * minor + i % 2;
-    if (row >= rows.size || output >= p.lines.outputs) continue;
-    const int64_t own = rows.group * p.lines.outputs + output;
-    float bias[1] = {};
-    if (p.epilogue.bias) LoadEither<T>(p.epilogue.bias, own, bias);
-    float value[1] = {totals[i / 8][i / 4 % 2][i % 4] * p.scales.as<const float>()[own] *
-                      p.x.steps[rows.first + row]};
-    Finish<T>(p.epilogue, (rows.first + row) * p.lines.outputs + output, bias, value);
+  for (int j = 0; j < 4; ++j) {
+    if (j >= width) break;
+    const int64_t own = rows.group * p.lines.outputs + first + j;
+    scales[j] = p.scales.as<const float>()[own];
+    if (p.epilogue.bias) bias[j] = LoadOne<T>(p.epilogue.bias, own);
+  }
+#pragma unroll
+  for (int i = 0; i < kEights; ++i) {
+    if (major + 8 * i >= rows.size || width <= 0) break;
+    const float step = p.x.steps[own_rows[i]];
+    float values[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[j] = totals[i][j] * scales[j] * step + bias[j];
+    Activate(p.epilogue.activation, values);
+    T* const y = p.epilogue.y.as<T>() + own_rows[i] * p.lines.outputs + first;
+    if (p.wide_stores) {
+      Store(y, values);
+      continue;
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (j < width) Store(y + j, {values[j]});
+    }
   }
 }
 

@@ -10,10 +10,11 @@ namespace tfbs::cuda {
 inline constexpr int kInt8Warps = 4, kInt8Threads = 32 * kInt8Warps;
 inline constexpr int kInt8Rows = 32;  // of a warp: two mma's, which share the weights
 
-// x as Quantization has it. A tile's bytes are in the order of the weights'.
+// x as Quantization has it. A run is two tiles deep, and its words alternate between the two, so
+// that one load gives a lane its word of each. A word's bytes are in the order of the weights'.
 struct QuantizedRows {
   int8_t* values;        // [rows, runs, Quantization::kRun]
-  uint8_t* multipliers;  // [rows, runs]
+  uint8_t* multipliers;  // [runs, rows], since a warp reads one run of many rows
   float* steps;          // [rows]
   int64_t rows;
   int runs;
@@ -33,6 +34,7 @@ struct Int8ProductParameters {
   GroupIndex groups;
   Input weights, scales;
   Epilogue epilogue;
+  bool wide_stores;
 };
 
 }  // namespace tfbs::cuda

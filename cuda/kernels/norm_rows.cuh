@@ -26,6 +26,8 @@ struct Parameter {
 // A thread's share of resident rows: vectors rank, rank + team, ... of N elements each.
 template <int N>
 struct ResidentThread {
+  static constexpr int kRun = N < 4 ? N : 4;  // floats in one access to shared memory
+
   const NormSpec& spec;
   const ResidentGrid& grid;
   int width, rank, team_index, teams, group, block;
@@ -69,13 +71,12 @@ struct ResidentThread {
     return reinterpret_cast<float*>(SharedMemory() + kTeamScratchBytes) + slot * grid.capacity;
   }
 
-  // The halves of 8-element vectors are kept apart, so that 16-byte reads do not share banks.
+  // The halves of 8-element vectors are kept apart, so that 16-byte accesses do not share banks.
   TFBS_DEVICE int Position(int column, int i) const {
     return N == 8 ? column / 2 + i / 4 * (grid.capacity / 2) + i % 4 : column + i;
   }
 
   TFBS_DEVICE void Get(int slot, int column, float (&values)[N]) const {
-    constexpr int kRun = N < 4 ? N : 4;
 #pragma unroll
     for (int i = 0; i < N; i += kRun) {
       const auto run = Vector<float, kRun>::Load(Slot(slot) + Position(column, i));
@@ -86,7 +87,12 @@ struct ResidentThread {
 
   TFBS_DEVICE void Set(int slot, int column, const float (&values)[N]) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) Slot(slot)[Position(column, i)] = values[i];
+    for (int i = 0; i < N; i += kRun) {
+      Vector<float, kRun> run;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) run.words[j] = __float_as_uint(values[i + j]);
+      run.StoreShared(Slot(slot) + Position(column, i));
+    }
   }
 
   // The whole block copies its group's part of a parameter; a barrier must follow.

@@ -74,10 +74,14 @@ TFBS_DEVICE float Exp2(float x) {
   return y;
 }
 
-// In some loops the compiler would split a plain assignment into four stores.
+// In some loops the compiler would split a plain assignment into a store for each word.
 TFBS_DEVICE void StoreGlobal(uint4* address, uint4 value) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+TFBS_DEVICE void StoreGlobal(uint2* address, uint2 value) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(value.x), "r"(value.y));
 }
 
 // Asks for a line to be brought into L2; it needs no register to land in.

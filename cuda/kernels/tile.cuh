@@ -21,6 +21,8 @@ struct Operand {
     int key = kChunks >= 8 ? row % 8 : row / (8 / kChunks) % kChunks;
     // These are read word by word, 4 rows by 8 words at a time.
     if constexpr (!kDeep && sizeof(T) == 4) key = kChunks >= 8 ? row % 4 * 2 : row & 2;
+    // Attention stores its scores into these, two chunks of each of 4 rows at a time.
+    if constexpr (kDeep && sizeof(T) == 4 && kChunks > 8) key = row % 4 * 2 + row / 4 % 2;
     return base + (row * kChunks + (chunk ^ key)) * 16;
   }
 
@@ -148,15 +150,17 @@ struct Tile {
 #pragma unroll
     for (int n = 0; n < kI * kJ * 2; ++n) {
       const int i = n / (2 * kJ), j = n / 2 % kJ, half = n % 2;
-      const float pair[2] = {sums[i][j][2 * half], sums[i][j][2 * half + 1]};
-      Store(Result(row + 16 * i + 8 * half + lane / 4, column + 8 * j + lane % 4 * 2), pair);
+      Vector<float, 2>::Round({sums[i][j][2 * half], sums[i][j][2 * half + 1]})
+          .StoreShared(Result(row + 16 * i + 8 * half + lane / 4, column + 8 * j + lane % 4 * 2));
     }
     __syncthreads();
   }
 
+  // Half a warp writes 8 columns of 4 rows, which the swizzle spreads over the 32 banks. Rows of 16
+  // columns fill the banks in pairs.
   TFBS_DEVICE static float* Result(int row, int column) {
-    return reinterpret_cast<float*>(SharedMemory()) + row * Shape::kN +
-           (column ^ (row % 4 * 8 % Shape::kN));
+    const int key = Shape::kN == 16 ? row / 2 % 2 : row % 4;
+    return reinterpret_cast<float*>(SharedMemory()) + row * Shape::kN + (column ^ 8 * key);
   }
 
   // This thread's N columns in Results.

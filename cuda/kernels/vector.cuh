@@ -38,7 +38,7 @@ struct Vector {
     return v;
   }
 
-  // Shared memory takes only vectors of less than 16 bytes.
+  // To global memory.
   TFBS_DEVICE void Store(void* address) const {
     if constexpr (kBytes >= 16) {
 #pragma unroll
@@ -47,13 +47,24 @@ struct Vector {
                     {words[i], words[i + 1], words[i + 2], words[i + 3]});
       }
     } else if constexpr (kBytes == 8) {
-      *static_cast<uint2*>(address) = {words[0], words[1]};
+      StoreGlobal(static_cast<uint2*>(address), {words[0], words[1]});
     } else if constexpr (kBytes == 4) {
       *static_cast<uint32_t*>(address) = words[0];
     } else if constexpr (kBytes == 2) {
       *static_cast<uint16_t*>(address) = words[0];
     } else {
       *static_cast<uint8_t*>(address) = words[0];
+    }
+  }
+
+  TFBS_DEVICE void StoreShared(void* address) const {
+    static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+    if constexpr (kBytes == 16) {
+      *static_cast<uint4*>(address) = {words[0], words[1], words[2], words[3]};
+    } else if constexpr (kBytes == 8) {
+      *static_cast<uint2*>(address) = {words[0], words[1]};
+    } else {
+      *static_cast<uint32_t*>(address) = words[0];
     }
   }
 

@@ -27,8 +27,8 @@ struct Int8Workspace {
 void ReserveInt8(const MatmulArgs& args, Workspace& workspace) { Int8Workspace(args, workspace); }
 
 Status LaunchInt8(const MatmulArgs& args, Workspace workspace, const Queue& queue) {
-  if (reinterpret_cast<uintptr_t>(args.weights.values.data) % 4) {
-    return InvalidArgument("int8 weights must start at a multiple of 4 bytes on a GPU");
+  if (reinterpret_cast<uintptr_t>(args.weights.values.data) % 8) {
+    return InvalidArgument("int8 weights must start at a multiple of 8 bytes on a GPU");
   }
   const Int8Workspace scratch(args, workspace);
   const LineTables& tables = LineTables::Of(args.weights);
@@ -39,7 +39,8 @@ Status LaunchInt8(const MatmulArgs& args, Workspace workspace, const Queue& queu
                           {},
                           args.weights.values,
                           args.weights.scales,
-                          {args.activation, args.bias, args.y, {}}};
+                          {args.activation, args.bias, args.y, {}},
+                          args.weights.index->outputs() % 4 == 0 && Aligned(args.y)};
   TFBS_RETURN_IF_ERROR(scratch.groups.Build(kInt8Rows, queue, p.groups));
   const std::string suffix = Suffix(args.y.dtype);
   TFBS_RETURN_IF_ERROR(
