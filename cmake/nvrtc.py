@@ -1,8 +1,8 @@
 """Compiles one CUDA source to a cubin (sm_XX) or to PTX (compute_XX) with NVRTC.
 
-Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT [PTX]. Beside OUTPUT go a depfile (.d), the compiler's report
-of registers and spills (.log), and the PTX that a cubin was assembled from (.ptx), which the tests'
-emulator runs. PTX takes a copy of that, as an image of its own.
+Usage: nvrtc.py ROOT SOURCE TARGET OUTPUT [PTX]. Beside OUTPUT go a depfile (.d), the compiler's
+report of registers and spills (.log), and the PTX that a cubin was assembled from (.ptx), which the
+tests' emulator runs. PTX takes a copy of that, as an image of its own.
 """
 
 import ctypes

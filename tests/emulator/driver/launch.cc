@@ -110,7 +110,7 @@ STAND_IN_API int cuModuleGetFunction(Function** function, Module* module, const 
   }
 }
 
-// XLA's own code comes in this form. None of it is run.
+// Only TensorFlow loads these, and none of their code is run.
 STAND_IN_API int cuModuleLoadFatBinary(Module** module) {
   *module = new Module{current_context, ""};
   return kSuccess;

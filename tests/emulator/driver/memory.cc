@@ -1,6 +1,5 @@
 // Every allocation is poisoned. The interpreter checks a kernel's accesses against its exact
-// bounds. Unreadable pages keep allocations apart, and catch the copies and host code that overrun
-// one.
+// bounds. Unreadable pages keep allocations apart, and catch overruns by copies and host code.
 #include <cstring>
 #include <map>
 #include <memory>
@@ -16,8 +15,8 @@ auto& sizes = *new std::map<uintptr_t, size_t>;  // of what kernels may use, by 
 
 void OpenToKernels(void* address, size_t size) {
   const uintptr_t begin = reinterpret_cast<uintptr_t>(address);
-  sizes.erase(sizes.lower_bound(begin),
-              sizes.lower_bound(begin + size));  // adopted, and since freed
+  // Any range that starts in this one was adopted earlier, and its owner has freed it.
+  sizes.erase(sizes.lower_bound(begin), sizes.lower_bound(begin + size));
   sizes[begin] = size;
 }
 

@@ -88,17 +88,21 @@ uint32_t FunnelLeft(uint32_t low, uint32_t high, uint32_t count) {
   return (uint64_t{high} << 32 | low) << count % 32 >> 32;
 }
 
-uint32_t LowOnes(uint32_t count) { return ShiftLeft(1u, count) - 1; }
+template <class T>
+T LowOnes(uint32_t count) {
+  return ShiftLeft<T>(1, count) - 1;
+}
 
 template <class T>
 uint32_t ExtractField(T a, uint32_t position, uint32_t length) {
-  const uint32_t field = ShiftRight(a, position % 256), mask = LowOnes(length % 256);
+  const uint32_t field = ShiftRight(a, position % 256), mask = LowOnes<uint32_t>(length % 256);
   const bool is_negative = std::is_signed_v<T> && (field & (mask ^ mask >> 1));
   return is_negative ? field | ~mask : field & mask;
 }
 
-uint32_t InsertField(uint32_t field, uint32_t into, uint32_t position, uint32_t length) {
-  const uint32_t mask = ShiftLeft(LowOnes(length % 256), position % 256);
+template <class T>
+T InsertField(T field, T into, uint32_t position, uint32_t length) {
+  const T mask = ShiftLeft(LowOnes<T>(length % 256), position % 256);
   return (into & ~mask) | (ShiftLeft(field, position % 256) & mask);
 }
 
@@ -154,6 +158,7 @@ float WithoutDenormals(float a) {
 }
 
 float Magnitude(float a) { return std::fabs(a); }
+float CopySign(float sign, float magnitude) { return std::copysign(magnitude, sign); }
 float FusedMultiplyAdd(float a, float b, float c) { return std::fma(a, b, c); }
 float Divide(float a, float b) { return a / b; }
 float Reciprocal(float a) { return 1 / a; }
@@ -225,7 +230,8 @@ void DefineBitFields(InstructionSet& set) {
   DefineLanewise<FunnelLeft>(set, "shf.l.wrap.b32");
   DefineLanewise<ExtractField<int32_t>>(set, "bfe.s32");
   DefineLanewise<ExtractField<uint32_t>>(set, "bfe.u32");
-  DefineLanewise<InsertField>(set, "bfi.b32");
+  DefineLanewise<InsertField<uint32_t>>(set, "bfi.b32");
+  DefineLanewise<InsertField<uint64_t>>(set, "bfi.b64");
   DefineLanewise<Permute>(set, "prmt.b32");
   DefineLanewise<CountOnes>(set, "popc.b32");
   DefineLanewise<ShiftToTop>(set, "bfind.shiftamt.u32");
@@ -249,6 +255,7 @@ void DefineFloats(InstructionSet& set) {
   DefineLanewise<Select<uint32_t>>(set, "selp.f32");
   DefineLanewise<Negate<float>>(set, "neg.f32");
   DefineLanewise<Magnitude>(set, "abs.f32");
+  DefineLanewise<CopySign>(set, "copysign.f32");
   DefineLanewise<LeastFloat>(set, "min.f32");
   DefineLanewise<GreatestFloat>(set, "max.f32");
   DefineLanewise<Add<float>>(set, "add{,.rn}.f32");

@@ -1,4 +1,5 @@
-// cvt between integers, floats and the narrow floats, and cvta between address spaces.
+// cvt between integers, floats and the narrow floats, and cvta, which leaves a global address as it
+// is.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -54,11 +55,6 @@ uint32_t ToPair(float high, float low) {
   return kNarrow(high) << kWidth | kNarrow(low);
 }
 
-// Where shared memory lies among generic addresses. No allocation is there.
-constexpr uint64_t kSharedWindow = uint64_t{0xFFFF} << 48;
-uint64_t SharedToGeneric(uint64_t address) { return address + kSharedWindow; }
-uint64_t GenericToShared(uint64_t address) { return address - kSharedWindow; }
-
 template <class From>
 void DefineFromInteger(InstructionSet& set, const std::string& from) {
   DefineLanewise<Cast<int16_t, From>>(set, "cvt.s16." + from);
@@ -101,8 +97,6 @@ void DefineConversions(InstructionSet& set) {
   DefineLanewise<ToTf32TiesAway>(set, "cvt.rna.tf32.f32");
 
   DefineLanewise<Cast<uint64_t, uint64_t>>(set, "cvta{,.to}.global.u64");
-  DefineLanewise<SharedToGeneric>(set, "cvta.shared.u64");
-  DefineLanewise<GenericToShared>(set, "cvta.to.shared.u64");
 }
 
 }  // namespace ptx
