@@ -88,7 +88,7 @@ def _rewrite(
         return False
     contexts = [context for _, context in rewrite.contexts]
     edited.report += _tables(rewrite.contexts)
-    dtypes = {context.least_precise for context in contexts}
+    dtypes = {edited.least_precise, *(context.least_precise for context in contexts)}
     if tf.bfloat16 in dtypes:
         edited.least_precise = tf.bfloat16
     elif tf.float16 in dtypes:
