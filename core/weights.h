@@ -36,40 +36,45 @@ struct Weights {
   Input scales = {};  // with int8 values, float32 for each output
 };
 
+// The inputs in a group of a quantised row.
+inline constexpr int kGroupSize = 2 * kTileSide;
+
 // How one row of x is quantised for a product with int8 weights. (cpu/kernels/int8_quads.h has a
 // scheme of its own.)
 //
-// The quantisation is symmetric, with scales on two levels. The row has a float32 scale, step(),
-// and each group of kRun inputs has a small integer multiplier. An element is then scale *
+// The quantisation is symmetric, with scales on two levels. The row has a float32 scale, and each
+// group of inputs has an integer multiplier from 1 to kMost. An element is then scale *
 // multiplier * q, where q is an int8. So a few huge channels cost precision only in their own
 // groups, and the sums are still sums of integers.
+//
+// Peak is float, or a vector of floats for several rows.
+template <int kMost, class Peak = float>
 struct Quantization {
-  static constexpr int kRun = 32;  // the inputs in a group
-  static constexpr int kMaxMultiplier = 32;
+  static constexpr int kMaxMultiplier = kMost;
   static constexpr int kLevels = 127 * kMaxMultiplier;  // a row's largest magnitude / its scale
   // An int32 holds the sum over this many tiles, even of weights of -128.
   static constexpr int kExactTiles = 0x7FFFFFFF / (kLevels * 128 * kTileSide);
 
   // `peak` is the row's largest magnitude.
-  TFBS_INLINE explicit Quantization(float peak)
-      : peak_(peak < 1e-30f ? 1e-30f : peak) {}  // so that kLevels / peak is finite
+  TFBS_INLINE explicit Quantization(Peak peak)
+      : peak_(peak < 1e-30f ? Peak{} + 1e-30f : peak) {}  // so that kLevels / peak is finite
 
-  // The row's scale. The second term is zero for a finite row, and makes any other's scale NaN.
-  TFBS_INLINE float step() const { return peak_ / kLevels + (peak_ - peak_); }
+  // The second term is zero for a finite row, and makes any other's scale NaN.
+  TFBS_INLINE Peak scale() const { return peak_ / float{kLevels} + (peak_ - peak_); }
 
   // A group's multiplier before it is rounded up. T is float or a vector of floats.
   template <class T>
   TFBS_INLINE T Share(T group_peak) const {
-    return group_peak * (kMaxMultiplier / peak_);
+    return group_peak * (float{kMaxMultiplier} / peak_);
   }
   // What a group's elements are multiplied by to give q, before rounding.
   template <class T>
   TFBS_INLINE T Factor(T multiplier) const {
-    return kLevels / peak_ / multiplier;
+    return float{kLevels} / peak_ / multiplier;
   }
 
  private:
-  float peak_;
+  Peak peak_;
 };
 
 // Sorts the rows of a product into groups, each with a matrix of its own. Rows past the sum of the

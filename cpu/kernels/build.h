@@ -43,6 +43,8 @@ struct PanelKernel {
   Kernel<PanelJob>* run;
   Kernel<PanelJob>* pack_image;  // null if it takes no convolutions
   int mr;                        // the most rows of a microkernel
+  int row_unit;                  // row blocks are cut at, and padded to, multiples of this
+  int joined;                    // the most panels of a microkernel
   int x_words;                   // the 32-bit words that a row of packed x takes for one tile
   int x_tiles;                   // packed x is padded to a multiple of this many tiles
   int block_rows;                // the most rows in a row block

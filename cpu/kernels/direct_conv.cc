@@ -146,8 +146,8 @@ class DirectConvTask {
         asm("" : "+r"(x[row]));  // or each load would add two registers
         Prefetch(x[row], next_x);
       }
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + kCacheLineBytes), 0, 2);
+      PrefetchToL2(ahead);
+      PrefetchToL2(ahead + kCacheLineBytes);
       ahead += ahead_step_;
       const auto add = [&](int input) {
         Vec w[kVectors];

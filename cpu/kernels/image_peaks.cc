@@ -15,7 +15,7 @@ void ImagePeaks(const PanelJob& job, int64_t task, int) {
   Vec peaks[2] = {};
   WithType(job.args.x.dtype, [&](auto type) {
     const auto* x = job.args.x.as<const decltype(type)>() + image * positions * channels;
-    static_assert(Quantization::kRun % (2 * kLanes) == 0);
+    static_assert(kGroupSize % (2 * kLanes) == 0);
     for (int64_t i = begin * channels; i < end * channels; i += 2 * kLanes) {
       peaks[0] = LargerMagnitude(peaks[0], Abs(Load(x + i)));
       peaks[1] = LargerMagnitude(peaks[1], Abs(Load(x + i + kLanes)));

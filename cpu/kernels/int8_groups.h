@@ -1,6 +1,6 @@
 // The int8 weight format (see panel_product.h) in which x has a scale for each row and an integer
-// multiplier for each group of 32 inputs, as Quantization in core/weights.h defines. It also takes
-// an x that is int8 already, whose multipliers are all 1.
+// multiplier for each group of 32 inputs (quantized_row.h). It also takes an x that is int8
+// already, whose multipliers are all 1.
 //
 // The microkernel has two versions. One is for processors with a dot product of four bytes, such as
 // VNNI and NEON. The other widens both operands to int16.
@@ -8,108 +8,10 @@
 #define TFBS_CPU_KERNELS_INT8_GROUPS_H_
 
 #include "cpu/kernels/panel_product.h"
+#include "cpu/kernels/quantized_row.h"
 #include "cpu/simd/dot.h"
 
 namespace tfbs::cpu::TFBS_ISA {
-
-constexpr int kGroupSize = Quantization::kRun;
-static_assert(kInt8ChunkTiles < Quantization::kExactTiles && kGroupSize == 2 * kTileSide);
-
-// Adding this rounds to an integer, and leaves it in the low bits.
-constexpr float kRounder = 0x1.8p23f;
-
-// One row of x as float32, with each group's multiplier and the factor that quantises the group.
-class QuantizedRow {
- public:
-  TFBS_INLINE explicit QuantizedRow(const XRows& rows)
-      : rows_(rows),
-        groups_(CeilDiv(rows.inputs, kGroupSize)),
-        values_(rows.scratch),
-        multipliers_(values_ + groups_ * kGroupSize),
-        factors_(multipliers_ + RoundUp(groups_, kLanes)) {}
-
-  // Takes in a row of x, and gives its scale.
-  TFBS_INLINE float Read(int64_t row) const {
-    const int64_t start = rows_.start + row * rows_.stride, inputs = rows_.inputs;
-    const Input x = rows_.x;
-    if (x.dtype == DType::kInt8) {
-      const int8_t* from = x.as<const int8_t>() + start;
-      for (int64_t i = 0; i + kTileSide <= inputs; i += kTileSide) {
-        for (int j = 0; j < kTileSide; ++j) values_[i + j] = from[i + j];
-      }
-      for (int64_t i = inputs - inputs % kTileSide; i < groups_ * kGroupSize; ++i) {
-        values_[i] = i < inputs ? from[i] : 0;
-      }
-      for (int64_t group = 0; group < groups_; ++group) multipliers_[group] = factors_[group] = 1;
-      return rows_.given_scales[row];
-    }
-    const float peak = WithType(
-        x.dtype, [&](auto type) { return FindPeaks(x.as<const decltype(type)>() + start); });
-    const Quantization quantization(peak);
-    for (int64_t group = 0; group < groups_; group += kLanes) {
-      // The multiplier is the share rounded up, and kept from 1 to kMaxMultiplier.
-      const Vec share = quantization.Share(Load(multipliers_ + group));
-      Vec multiplier = share + kRounder - kRounder;
-      multiplier = multiplier < share ? multiplier + 1.0f : multiplier;
-      multiplier = multiplier > 1.0f ? multiplier : Splat(1);
-      constexpr float kMost = Quantization::kMaxMultiplier;
-      multiplier = multiplier < kMost ? multiplier : Splat(kMost);
-      Store(multipliers_ + group, multiplier);
-      Store(factors_ + group, quantization.Factor(multiplier));
-    }
-    return quantization.step();
-  }
-
-  TFBS_INLINE float multiplier(int64_t tile) const { return multipliers_[tile / 2]; }
-
-  // Quantises a tile's inputs from `first` on. Each result is kRounder plus the int8 value.
-  template <class Floats>
-  TFBS_INLINE void Round(int64_t tile, int first, Floats& rounded) const {
-    __builtin_memcpy(&rounded, values_ + tile * kTileSide + first, sizeof rounded);
-    rounded = rounded * factors_[tile / 2] + kRounder;
-  }
-
- private:
-  // Copies the row as float32, and gives its largest magnitude. That of each group is left in
-  // multipliers_, for Read to turn into the multiplier.
-  template <class T>
-  TFBS_INLINE float FindPeaks(const T* x) const {
-    const int64_t inputs = rows_.inputs, groups = groups_, next_row = rows_.stride * sizeof(T);
-    float* const values = values_;
-    Vec peak = Splat(rows_.least_peak);
-    for (int64_t first = 0; first < groups; first += kLanes) {
-      Vec peaks[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const int64_t start = (first + i) * kGroupSize;
-        Vec group_peak = {};
-        if (TFBS_MOSTLY(start + kGroupSize <= inputs)) {
-#pragma GCC unroll 8
-          for (int j = 0; j < kGroupSize; j += kLanes) {
-            if (j * sizeof(T) % kCacheLineBytes == 0) Prefetch(x + start + j, next_row);
-            const Vec v = Load(x + start + j);
-            Store(values + start + j, v);
-            group_peak = LargerMagnitude(group_peak, Abs(v));
-          }
-        } else {
-          for (int64_t at = start; start < inputs && at < start + kGroupSize; at += kLanes) {
-            const Vec v = at < inputs ? Load(x + at, Lanes(inputs - at)) : Vec{};
-            Store(values + at, v);
-            group_peak = LargerMagnitude(group_peak, Abs(v));
-          }
-        }
-        peaks[i] = group_peak;
-      }
-      const Vec each = FoldEach(peaks, LargerMagnitude);
-      Store(multipliers_ + first, each);
-      peak = LargerMagnitude(peak, each);
-    }
-    return Fold(peak, LargerMagnitude);
-  }
-
-  const XRows& rows_;
-  const int64_t groups_;
-  float *const values_, *const multipliers_, *const factors_;
-};
 
 #ifdef TFBS_HAS_DOT4
 
@@ -117,10 +19,16 @@ class QuantizedRow {
 //   0 to 3   the 16 int8 values, in the order of the weights
 //   4        the multiplier of the tile's group
 //   5        the correction for the weights' zero point, which the sums start from
-struct GroupMicrokernel {
-  static constexpr int kMr = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 3, kWords = 6;
+// With 16 lanes it takes only the rows that int8_row_lanes.h leaves, which needs two more words.
+struct GroupMicrokernel : FormatDefaults<kLanes == 16 ? 8 : kLanes == 8 ? 6 : 3> {
+  static constexpr int kWords = kLanes == 16 ? 8 : 6;
 
   TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
+#if TFBS_LANES == 16
+    const Vec rounded = row.RoundInWeightOrder(tile);
+    Write(to, Full{}, LowBytes(Bits(rounded)));
+    const int32_t sum = Sum(rounded - kRounder);
+#else
     using Floats = float __attribute__((vector_size(16)));
     using Words4 = uint32_t __attribute__((vector_size(16)));
     Words4 quads = {};
@@ -133,18 +41,15 @@ struct GroupMicrokernel {
       total += rounded - kRounder;
     }
     __builtin_memcpy(to, &quads, sizeof quads);
-    to[4] = row.multiplier(tile);
-    to[5] = (kDot4Offset - kWeightOffset) *
-            static_cast<int32_t>(total[0] + total[1] + total[2] + total[3]);
+    const int32_t sum = total[0] + total[1] + total[2] + total[3];
+#endif
+    to[4] = static_cast<int32_t>(row.multiplier(tile));
+    to[5] = (kDot4Offset - kWeightOffset) * sum;
   }
 
-  static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
-
-  static bool MayJoin(const PanelJob&) { return true; }
-
-  template <int kRows, int kPanels>
+  template <int kRows, int>
   TFBS_LOOP static void Multiply(const PanelJob&, const MicrokernelArgs& given) {
-    constexpr int kVectors = kPanels * kPanelVectors;
+    constexpr int kVectors = kPanelVectors;
     const MicrokernelArgs m = given;
     Bits totals[kRows][kVectors];
     uint32_t zero = 0;
@@ -152,8 +57,6 @@ struct GroupMicrokernel {
 #pragma GCC unroll 24
     for (int j = 0; j < kRows * kVectors; ++j) totals[j / kVectors][j % kVectors] = Bits{} + zero;
     for (int i = 0; i < m.count;) {
-      // The sums of a group take every register, so the totals over all groups lie in memory.
-      if constexpr (kPanels > 1) asm("" : "+m"(totals));
       // A group is an even tile of x and the odd one after it. A sparse panel may have only one.
       const bool is_whole = i + 1 < m.count && m.sources[i + 1] == (m.sources[i] | 1);
       is_whole ? AddGroup<2>(m, i, totals) : AddGroup<1>(m, i, totals);
@@ -175,8 +78,9 @@ struct GroupMicrokernel {
     for (int i = 0; i < kTiles; ++i) {
       x[i] = m.x + (m.sources[first] + i) * m.x_tile;
       asm("" : "+r"(x[i]));  // or each word's offset would be worked out ahead, and spilled
-      FetchAhead<kRows, kVectors / kPanelVectors, kWords, kTileSize>(m, first + i, x[i]);
+      FetchAhead<kRows, 1, kWords, kTileSize>(m, first + i, x[i]);
     }
+    const int8_t* const tiles = static_cast<const int8_t*>(m.weights[0]) + first * kTileSize;
     Bits sums[kRows][kVectors];
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
@@ -192,9 +96,7 @@ struct GroupMicrokernel {
       Bits w[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        const int8_t* tile =
-            static_cast<const int8_t*>(m.weights[v / kPanelVectors]) + first * kTileSize;
-        w[v] = LoadRaw<Bits>(tile + 4 * (word * kTileSide + v % kPanelVectors * kLanes), Full{});
+        w[v] = LoadRaw<Bits>(tiles + 4 * (word * kTileSide + v * kLanes), Full{});
       }
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
@@ -237,8 +139,8 @@ struct Int16Operands {
 };
 
 // The microkernel on int16.
-struct GroupMicrokernel {
-  static constexpr int kMr = kBroadcastRows, kWords = 8;
+struct GroupMicrokernel : FormatDefaults<kBroadcastRows> {
+  static constexpr int kWords = 8;
 
   TFBS_INLINE static void PackTile(const QuantizedRow& row, int64_t tile, uint32_t* to) {
     constexpr int kWidth = Min(kLanes, kWords);
@@ -269,8 +171,6 @@ struct GroupMicrokernel {
     return true;
   }
 
-  static bool MayJoin(const PanelJob&) { return false; }
-
   template <int kRows, int>
   static void Multiply(const PanelJob&, const MicrokernelArgs& m) {
     m.staged ? MultiplyWords<Int16Operands<true>, kRows, 1>(m)
@@ -280,20 +180,23 @@ struct GroupMicrokernel {
 
 #endif
 
-struct GroupedInt8 : GroupMicrokernel {
-  static constexpr int kChunkTiles = kInt8ChunkTiles;
-
-  TFBS_LOOP static void PackX(const XRows& rows, int height, uint32_t* to) {
-    const QuantizedRow quantized(rows);
-    const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
-    for (int row = 0; row < height; ++row) {
-      // Where the microkernel is higher than the rows that are left, the last row is repeated.
-      if (row < rows.count) rows.scales[row] = quantized.Read(row);
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        PackTile(quantized, tile, to + (tile * height + row) * kWords);
-      }
+// Quantises some rows of x, and has Format::PackTile write each tile of each.
+template <class Format>
+TFBS_LOOP void PackQuantized(const XRows& rows, int height, uint32_t* to) {
+  const QuantizedRow quantized(rows);
+  const int64_t tiles = CeilDiv(rows.inputs, kTileSide);
+  for (int row = 0; row < height; ++row) {
+    // Where the microkernel is higher than the rows that are left, the last row is repeated.
+    if (row < rows.count) rows.scales[row] = quantized.Read(row);
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      Format::PackTile(quantized, tile, to + (tile * height + row) * Format::kWords);
     }
   }
+}
+
+struct GroupedInt8 : GroupMicrokernel {
+  static constexpr int kChunkTiles = kInt8ChunkTiles;
+  static constexpr auto PackX = PackQuantized<GroupMicrokernel>;
 };
 
 }  // namespace tfbs::cpu::TFBS_ISA

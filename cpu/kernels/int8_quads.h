@@ -22,10 +22,11 @@ namespace tfbs::cpu::TFBS_ISA {
 //   4 and 5  the four quads' multipliers as int16; a word of them serves two words of values
 //   6        the sum of the values times their multipliers, to correct for the weights' zero point
 //   7        unused
-struct QuadInt8 {
-  // On AVX2, the sums of four rows take 8 of the 16 registers, the weights take 4, and x and the
-  // products take the other 4.
-  static constexpr int kMr = kLanes == 16 ? 12 : 4, kWords = 8;
+//
+// On AVX2, the sums of four rows take 8 of the 16 registers, the weights take 4, and x and the
+// products take the other 4.
+struct QuadInt8 : FormatDefaults<kLanes == 16 ? 12 : 4> {
+  static constexpr int kWords = 8;
   static constexpr int kChunkTiles = kInt8ChunkTiles;
   // A quad's sum is scaled to at most kLevels, and rounding adds at most 2 to that. 2, 3 and 4
   // divide both constants, so a row whose non-zero values differ only in sign is quantised exactly.
@@ -43,10 +44,6 @@ struct QuadInt8 {
       }
     });
   }
-
-  static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
-
-  static bool MayJoin(const PanelJob&) { return false; }
 
   template <int kRows, int>
   TFBS_LOOP static void Multiply(const PanelJob&, const MicrokernelArgs& given) {

@@ -42,6 +42,14 @@ TFBS_LOOP void CopyColumns(const T* from, Window shape, float* to, int64_t step)
 
 }  // namespace
 
+void PrefetchWindow(const Window& window) {
+  const int64_t size = SizeOf(window.array.dtype), bytes = window.columns * size;
+  uintptr_t start = reinterpret_cast<uintptr_t>(window.array.data) + window.offset * size;
+  for (int64_t row = 0; row < window.rows; ++row, start += window.stride * size) {
+    for (int64_t i = 0; i < bytes; i += 64) PrefetchToL2(start + i);
+  }
+}
+
 void PackRows(const Window& from, float scale, float* to, int64_t step) {
   WithType(from.array.dtype, [&](auto type) {
     CopyRows(from.array.as<const decltype(type)>() + from.offset, from, scale, to, step);

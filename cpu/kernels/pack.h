@@ -13,6 +13,9 @@ struct Window {
   int64_t rows, columns;
 };
 
+// Brings a window into L2. No prefetcher would follow its rows, which lie far apart.
+void PrefetchWindow(const Window& window);
+
 // to[row * step + column] = from[row, column] * scale.
 void PackRows(const Window& from, float scale, float* to, int64_t step);
 

@@ -24,6 +24,10 @@ class PanelEpilogue {
     x_scales_ = x_scales;
     residual_ = job.residual;
     is_direct_ = !args_->preactivation && y_.dtype == DType::kFloat32 && columns_ % kLanes == 0;
+    // In a model, these come from main memory in every call.
+    const int64_t later = block.bias + (panel + 4) * kTileSide;
+    if (args_->bias) Prefetch(args_->bias.data, later * SizeOf(args_->bias.dtype));
+    if (x_scales) Prefetch(args_->weights.scales.data, later * sizeof(float));
     for (int v = 0; v < kPanelVectors; ++v) {
       const int64_t at = block.bias + panel * kTileSide + v * kLanes;
       bias_[v] = args_->bias && Count(v) ? Load(args_->bias, at, Count(v)) : Vec{};
@@ -57,6 +61,46 @@ class PanelEpilogue {
     });
   }
 
+#if TFBS_LANES == 16
+  // The same for up to 16 rows whose sums lie as [output, row].
+  TFBS_LOOP void FinishTransposed(int64_t first, int rows, float* sums) const {
+    Vec square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = Load(sums + i * kLanes);
+    Transpose(square);
+    const ActivationAsClamp clamp(activation_);
+    if (!is_direct_ || !x_scales_ || rows < kLanes || clamp.rest != Activation::kNone) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) Store(sums + i * kLanes, square[i]);
+      return Finish(first, rows, sums);
+    }
+    // The usual case goes straight from the registers to the result.
+    const int64_t start = start_ + first * stride_, stride = stride_;
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) {
+      square[row] = square[row] * weight_scales_[0] * x_scales_[first + row] + bias_[0];
+    }
+    if (residual_) {
+      const float* residual = residual_.as<const float>() + start;
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row, residual += stride) {
+        Prefetch(residual, kCacheLineBytes);
+        square[row] += Load(residual);
+      }
+    }
+    if (activation_ != Activation::kNone) {
+#pragma GCC unroll 16
+      for (Vec& z : square) z = Clamp(z, Splat(clamp.least), Splat(clamp.most));
+    }
+    float* y = y_.as<float>() + start;
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row, y += stride) {
+      Prefetch(y, kCacheLineBytes);  // for the next panel
+      Store(y, square[row]);
+    }
+  }
+#endif
+
  private:
   int Count(int v) const { return Max(0, Lanes(columns_ - v * kLanes)); }
 
@@ -89,7 +133,7 @@ class PanelEpilogue {
   const MatmulArgs* args_;
   Output y_;
   Input residual_;
-  bool is_direct_;  // local_sums vectors of float32 go straight to y
+  bool is_direct_;  // whole vectors of float32 go straight to y
   Activation activation_;
   int64_t stride_, start_;
   int columns_;

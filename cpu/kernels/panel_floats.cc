@@ -19,8 +19,9 @@ struct FloatOperands {
   static Vec MultiplyAdd(Vec x, Vec w, Vec sum) { return Fma(x, w, sum); }
 };
 
-struct Floats {
-  static constexpr int kMr = kBroadcastRows, kWords = kTileSide;
+struct Floats : FormatDefaults<kBroadcastRows> {
+  static constexpr bool kJoins = kMostJoined > 1;
+  static constexpr int kWords = kTileSide;
   static constexpr int kChunkTiles = PanelJob::kChunkBytes / (4 * kTileSize);
 
   TFBS_LOOP static void PackX(const XRows& given, int height, uint32_t* words) {
@@ -63,12 +64,17 @@ struct Floats {
     }
   }
 
-  // Copies a chunk as float32 tiles. A plain matrix (no job.starts) always needs that. Packed
-  // 16-bit weights are converted only if several calls of the microkernel will read them.
+  // A plain matrix (no job.starts) is always staged. Packed 16-bit weights are converted only if
+  // several calls of the microkernel will read them.
+  static bool Stages(const PanelJob& job, const RowBlock& block) {
+    return !job.starts || (job.args.weights.values.dtype != DType::kFloat32 && block.rows > kMr);
+  }
+
+  // Copies a chunk as float32 tiles.
   TFBS_LOOP static bool Stage(const PanelJob& job, const RowBlock& block, const PanelChunk& chunk,
                               void* staged) {
+    if (!Stages(job, block)) return false;
     const Weights& weights = job.args.weights;
-    if (job.starts && (weights.values.dtype == DType::kFloat32 || block.rows <= kMr)) return false;
     const int64_t stride = job.starts ? kTileSide : job.weights_stride;
     const int64_t depth = chunk.count * kTileSide;
     const int64_t inputs = job.starts ? depth : block.inputs - chunk.first * kTileSide;
@@ -89,8 +95,8 @@ struct Floats {
     return true;
   }
 
-  static bool MayJoin(const PanelJob& job) {
-    return job.args.weights.values.dtype == DType::kFloat32;
+  static bool MayJoin(const PanelJob& job, const RowBlock& block) {
+    return job.args.weights.values.dtype == DType::kFloat32 || Stages(job, block);
   }
 
   template <int kRows, int kPanels>

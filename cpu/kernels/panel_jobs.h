@@ -46,7 +46,7 @@ struct Patches {
   float* scales;    // for int8, the scale of each image
 };
 
-// The product by panels. Each panel is one of the columns that RowTasks shares out.
+// The product by panels.
 struct PanelJob {
   // A chunk is some tiles of one panel, which stay in L1 while all of a block's rows meet them.
   static constexpr int kChunkBytes = 16 << 10;
@@ -64,6 +64,7 @@ struct PanelJob {
   Patches patches;
   const RowBlock* blocks;
   RowTasks tasks;
+  int64_t column_panels;  // how many panels make one of the columns that the tasks share out
   Scratch<uint32_t> x;
   Scratch<float> row;             // one or two rows of x, as float32 on their way to int8
   Scratch<float> x_scales;        // for int8, the scale of each row of the row block

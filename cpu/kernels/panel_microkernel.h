@@ -85,7 +85,7 @@ TFBS_INLINE void FetchAhead(const MicrokernelArgs& m, int tile, const uint32_t* 
   for (int64_t i = 0, at = tile * m.ahead_tile; i < m.ahead_lines; ++i, at += m.ahead_line) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
-      __builtin_prefetch(reinterpret_cast<const void*>(m.ahead[panel] + at), 0, 2);
+      PrefetchToL2(m.ahead[panel] + at);
     }
   }
   // A sparse panel skips through x, where no prefetcher would follow.

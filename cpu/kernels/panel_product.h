@@ -5,15 +5,13 @@
 // runs a microkernel over each chunk for a few rows at a time (panel_microkernel.h). After a
 // panel's last chunk, the epilogue writes its outputs (panel_epilogue.h).
 //
-// All that depends on the weights' dtype is in a weight format, a type that gives:
-//   kMr          the most rows of a microkernel
+// All that depends on the weights' dtype is in a weight format. That is a type which derives from
+// FormatDefaults, and adds:
 //   kWords       the 32-bit words that a packed row of x takes for one tile
 //   kChunkTiles  the most tiles of a chunk
 //   PackX        writes some rows of x as [tiles of inputs, rows, kWords]
-//   Stage        may copy a chunk into a form that is quicker to multiply by; true if it did
-//   MayJoin      whether its microkernel takes several panels at once
-//   Multiply<rows, panels>  the microkernel, on chunks in place or on one that was staged
-// The formats are in panel_floats.cc, int8_groups.h and int8_quads.h.
+//   Multiply<rows, panels>  the microkernel, on chunks in place or on ones that were staged
+// The formats are in panel_floats.cc, int8_groups.h, int8_quads.h and int8_row_lanes.h.
 #ifndef TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 #define TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 
@@ -24,6 +22,27 @@
 #include "cpu/kernels/patch_rows.h"
 
 namespace tfbs::cpu::TFBS_ISA {
+
+// What a weight format has unless it defines its own.
+template <int kMostRows>
+struct FormatDefaults {
+  // A microkernel is compiled for each of these numbers of rows, which are called heights.
+  static constexpr int kMr = kMostRows;
+  static constexpr int kHeights[] = {1, kMr / 3, 2 * kMr / 3, kMr};
+  // Row blocks are cut at multiples of this, and no height pads a block beyond the next multiple.
+  static constexpr int kRowUnit = kMr;
+  // Whether a microkernel can take several panels at once. If so, MayJoin says when.
+  static constexpr bool kJoins = false;
+
+  // May rewrite in place the rows of one microkernel, after GatherTiles has copied them.
+  static void ArrangeGathered(uint32_t* /*x*/, int64_t /*tiles*/, int /*height*/) {}
+  // May copy a chunk into a form that is quicker to multiply by, and gives true if it did.
+  static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
+  // Hands the sums of a microkernel's rows to the epilogue.
+  static void Finish(const PanelEpilogue& epilogue, int64_t first, int rows, float* sums) {
+    epilogue.Finish(first, rows, sums);
+  }
+};
 
 // Describes `count` rows of a row block, from its row `first` on, for a format to pack.
 TFBS_INLINE XRows RowsOf(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
@@ -45,8 +64,7 @@ TFBS_INLINE XRows RowsOf(const PanelJob& job, const RowBlock& block, int worker,
 template <class Format>
 class PanelProduct {
   static constexpr int kMr = Format::kMr;
-  // A microkernel is compiled for each of these numbers of rows.
-  static constexpr int kHeights[] = {1, kMr / 3, 2 * kMr / 3, kMr};
+  static constexpr int kJoined = Format::kJoins ? kMostJoined : 1;
 
  public:
   PanelProduct(const PanelJob& job, const RowBlock& block, int worker)
@@ -57,7 +75,7 @@ class PanelProduct {
 
   void Pack() const {
     if (job_.patches.gather != Patches::Gather::kNothing) return PackPatches();
-    for (int64_t row = 0; row < block_.rows; row += kMr) {
+    for (int64_t row = 0; row < block_.rows; row += Rows(row)) {
       Format::PackX(RowsOf(job_, block_, worker_, row, Rows(row)), Height(row), X(row));
     }
   }
@@ -68,18 +86,20 @@ class PanelProduct {
     // With one microkernel to a chunk, x is small and the weights are best read in their order.
     const int span = block_.rows <= kMr && job_.starts ? 1 : PanelJob::kSpan;
     PanelWalk walk(job_, block_, begin, end, span, Format::kChunkTiles);
-    PanelChunk chunks[2 * kMostJoined] = {};
+    const int64_t tile_bytes = kTileSize * SizeOf(job_.args.weights.values.dtype);
+    PanelChunk chunks[2 * kJoined] = {};
     for (int known = 0;;) {
-      while (known < 2 * kMostJoined && walk.Next(chunks[known])) ++known;
+      while (known < 2 * kJoined && walk.Next(chunks[known])) ++known;
       if (known == 0) return;
+      // After the last chunk, the weights that follow it are prefetched for the worker's next task.
+      for (int i = known; job_.starts && i < 2 * kJoined; ++i) {
+        chunks[i].weights = chunks[i - 1].weights + chunks[known - 1].count * tile_bytes;
+      }
       int panels = 1;
-      while (panels < Min(known, kMostJoined) && AreAlike(chunks[panels - 1], chunks[panels]))
-        ++panels;
-      if (panels == 3) panels = 2;
-      if constexpr (kMostJoined > 1) {
-        if (panels > 1) {
-          panels == 4 ? Multiply<4>(chunks) : Multiply<2>(chunks);
-        }
+      if constexpr (Format::kJoins) {
+        panels = CountJoined(chunks, known);
+        if (panels == 4) Multiply<4>(chunks);
+        if (panels == 2) Multiply<2>(chunks);
       }
       if (panels == 1) Multiply<1>(chunks);
       known -= panels;
@@ -88,107 +108,165 @@ class PanelProduct {
   }
 
  private:
-  int Rows(int64_t row) const { return Min<int64_t>(kMr, block_.rows - row); }
+  // How many rows the microkernel that starts at this row takes.
+  int Rows(int64_t row) const { return Min<int64_t>(Height(row), block_.rows - row); }
   uint32_t* X(int64_t row) const { return job_.x.of(worker_) + row * row_words_; }
 
   // Packs the rows of a convolution, which must be gathered from the image.
   void PackPatches() const {
     WindowWalk walk(job_.patches.window, block_.first_row);
-    for (int64_t row = 0; row < block_.rows; row += kMr) {
+    for (int64_t row = 0; row < block_.rows; row += Rows(row)) {
       XRows rows = RowsOf(job_, block_, worker_, row, Rows(row));
       if (job_.patches.gather == Patches::Gather::kTiles) {
         GatherTiles<Format::kWords>(job_, walk, rows.count, Height(row), rows.scales, X(row));
-        continue;
+        Format::ArrangeGathered(X(row), row_words_ / Format::kWords, Height(row));
+      } else {
+        float* const gathered = job_.patches.rows.of(worker_);
+        WithType(rows.x.dtype, [&](auto type) {
+          GatherElements<decltype(type)>(job_, walk, rows.count, gathered);
+        });
+        rows.x = {gathered, DType::kFloat32};
+        rows.start = 0;
+        Format::PackX(rows, Height(row), X(row));
       }
-      float* const gathered = job_.patches.rows.of(worker_);
-      WithType(rows.x.dtype, [&](auto type) {
-        GatherElements<decltype(type)>(job_, walk, rows.count, gathered);
-      });
-      rows.x = {gathered, DType::kFloat32};
-      rows.start = 0;
-      Format::PackX(rows, Height(row), X(row));
     }
   }
 
-  // The height of the smallest microkernel that takes the rows from this one on.
+  // The height of the microkernel that starts at this row: the smallest that takes all the rows
+  // that are left, or the one below it if too many of its rows would be idle.
   int Height(int64_t row) const {
+    constexpr int kMostIdle = 7;
+    const int64_t left = block_.rows - row;
+    if (left >= kMr) return kMr;
     // The float microkernel for one row sums in another order. A convolution avoids it, since an
     // image's result must not depend on its batch.
     const bool avoids_one_row = job_.is_convolution && !job_.args.weights.scales;
     int index = avoids_one_row ? 1 : 0;
-    while (kHeights[index] < Rows(row)) ++index;
-    return kHeights[index];
+    while (Format::kHeights[index] < left) ++index;
+    if (Format::kHeights[index] - left > kMostIdle) --index;
+    return Format::kHeights[index];
   }
 
   const int32_t* Sources(const PanelChunk& chunk) const {
     return job_.sources + job_.starts[chunk.panel] + chunk.first;
   }
 
-  // Whether two chunks read the same tiles of x, and so can share a microkernel. Each panel's sums
-  // keep their order, so joining changes no bit.
+  bool IsDense(int64_t panel) const {
+    return (job_.starts[panel + 1] - job_.starts[panel]) * Format::kWords == row_words_;
+  }
+
+  // How many of the first chunks share a microkernel: 1, 2 or 4.
+  int CountJoined(const PanelChunk* chunks, int known) const {
+    if (block_.rows == 1 || !Format::MayJoin(job_, block_)) return 1;
+    int count = 1;
+    while (count < Min(known, kJoined) && AreAlike(chunks[count - 1], chunks[count])) ++count;
+    return count == 3 ? 2 : count;
+  }
+
+  // Whether two chunks read the same tiles of x. Each panel's sums keep their order, so joining
+  // them changes no bit.
   bool AreAlike(const PanelChunk& a, const PanelChunk& b) const {
-    if (!job_.starts || block_.rows == 1 || !Format::MayJoin(job_)) return false;
-    bool alike =
-        a.panel != b.panel && a.count == b.count && a.begins == b.begins && a.ends == b.ends;
-    for (int i = 0; alike && i < a.count; ++i) alike = Sources(a)[i] == Sources(b)[i];
-    return alike;
+    if (a.panel == b.panel || a.count != b.count || a.begins != b.begins || a.ends != b.ends) {
+      return false;
+    }
+    const bool are_dense = !job_.starts || (IsDense(a.panel) && IsDense(b.panel));
+    if (are_dense) return a.first == b.first;
+    for (int i = 0; i < a.count; ++i) {
+      if (Sources(a)[i] != Sources(b)[i]) return false;
+    }
+    return true;
+  }
+
+  // The sums of four panels fit the registers only for half of the rows at a time.
+  static constexpr int Passes(int panels) { return panels == 4 ? 2 : 1; }
+
+  // Turns the height into a constant, and calls the microkernel.
+  template <int kPanels, int kIndex = 0>
+  TFBS_INLINE void CallMicrokernel(int height, const MicrokernelArgs& m) const {
+    constexpr int kHeight = Format::kHeights[kIndex];
+    if constexpr (kHeight < kMr) {
+      if (height > kHeight) return CallMicrokernel<kPanels, kIndex + 1>(height, m);
+    }
+    Format::template Multiply<Max(1, kHeight / Passes(kPanels)), kPanels>(job_, m);
+  }
+
+  // The next chunks' weights are prefetched during the first `calls` calls of the microkernel.
+  // Each of those fetches one part of every tile, and the parts lie `bytes` apart.
+  struct Prefetching {
+    int64_t calls, bytes;
+  };
+
+  Prefetching PlanPrefetching(int passes, MicrokernelArgs& m) const {
+    const int64_t size = SizeOf(job_.args.weights.values.dtype);
+    const int64_t tile_lines = kTileSize * size / kCacheLineBytes;
+    if (!job_.starts) {
+      // A tile of a plain matrix is 16 lines of memory that lie apart. Each call fetches four.
+      const int64_t stride = job_.weights_stride * size;
+      m.ahead_lines = 4;
+      m.ahead_line = stride;
+      m.ahead_tile = kTileSide * (job_.args.weights.transpose ? size : stride);
+      return {4, 4 * stride};
+    }
+    const int64_t all_calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * passes, 2);
+    // A microkernel with its lanes along the rows takes long enough to fetch all by itself.
+    const bool is_long = kMr > kTileSide && block_.rows > kTileSide / 2;
+    const int64_t calls = is_long ? 1 : Min(all_calls, 4 * Min<int64_t>(size, passes));
+    m.ahead_lines = CeilDiv(tile_lines, calls);
+    m.ahead_line = kCacheLineBytes;
+    m.ahead_tile = kTileSize * size;
+    return {calls, m.ahead_lines * kCacheLineBytes};
   }
 
   // Multiplies all the rows by the first kPanels chunks, and prefetches the kPanels after them.
   template <int kPanels>
   void Multiply(const PanelChunk* chunks) const {
     const PanelChunk& chunk = chunks[0];
-    alignas(kCacheLineBytes) char staged[PanelJob::kChunkBytes];
-    int32_t dense[Format::kChunkTiles];
     MicrokernelArgs m;
-    m.staged = Format::Stage(job_, block_, chunk, staged);
-    m.sources = job_.starts ? Sources(chunk) : dense;
+    int32_t dense[Format::kChunkTiles];
     for (int i = 0; !job_.starts && i < chunk.count; ++i) dense[i] = chunk.first + i;
+    m.sources = job_.starts ? Sources(chunk) : dense;
     m.count = chunk.count;
     m.accumulate = !chunk.begins;
-
-    // The prefetching is spread over the first `parts` calls of the microkernel, each of which
-    // fetches one part of every tile.
-    const int64_t size = SizeOf(job_.args.weights.values.dtype);
-    const int64_t stride = job_.starts ? kTileSide : job_.weights_stride;
-    // The sums of four panels fit the registers only for half of the rows at a time.
-    constexpr int kPasses = kPanels == 4 ? 2 : 1;
-    const int64_t calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * kPasses, 2);
-    const int64_t parts = job_.starts ? Min(calls, 4 * Min<int64_t>(size, kPasses)) : 4;
-    m.ahead_lines = CeilDiv(4 * size, parts);
-    m.ahead_line = job_.starts ? kCacheLineBytes : stride * size;
-    m.ahead_tile = job_.args.weights.transpose ? kTileSide * size : kTileSide * stride * size;
-    const int64_t part = job_.starts ? m.ahead_lines * kCacheLineBytes : 4 * stride * size;
+    const Prefetching prefetching = PlanPrefetching(Passes(kPanels), m);
 
     const float* x_scales = job_.args.weights.scales ? job_.x_scales.of(worker_) : nullptr;
+    alignas(kCacheLineBytes) char staged[kPanels][PanelJob::kChunkBytes];
     PanelEpilogue epilogues[kPanels];
-    for (int i = 0; i < kPanels; ++i) epilogues[i].Start(job_, block_, chunks[i].panel, x_scales);
+    for (int i = 0; i < kPanels; ++i) {
+      m.staged = Format::Stage(job_, block_, chunks[i], staged[i]);
+      m.weights[i] = m.staged ? staged[i] : chunks[i].weights;
+      if (chunk.ends) epilogues[i].Start(job_, block_, chunks[i].panel, x_scales);
+    }
     // A panel of one chunk is finished at once, so its sums need no place in the workspace.
+    const bool is_whole_panel = chunk.begins && chunk.ends;
     alignas(kCacheLineBytes) float local_sums[kPanels][kMr * kTileSide];
-    for (int64_t first = 0, call = 0; first < block_.rows; first += kMr) {
+    for (int64_t first = 0, call = 0; first < block_.rows;) {
       const int height = Height(first);
+      const int64_t end = Min(first + height, block_.rows);
       m.x_tile = height * Format::kWords;
-      m.next_x = 4 * (first + kMr < block_.rows ? kMr : -first) * row_words_;
-      const int rows = CeilDiv(height, kPasses);
-      for (int64_t row = first; row < first + Rows(first); row += rows, ++call) {
+      m.next_x = 4 * (end < block_.rows ? height : -first) * row_words_;
+      const int rows = CeilDiv(height, Passes(kPanels));
+      for (int64_t row = first; row < end; row += rows, ++call) {
         m.x = X(first) + (row - first) * Format::kWords;
-        if (call == parts) m.ahead_lines = 0;
+        if (call == prefetching.calls) m.ahead_lines = 0;
         for (int i = 0; i < kPanels; ++i) {
-          const int64_t kept = chunks[i].panel % PanelJob::kSpan * RoundUp(block_.rows, kMr) + row;
-          m.weights[i] = m.staged ? staged : chunks[i].weights;
-          m.sums[i] =
-              chunk.begins && chunk.ends ? local_sums[i] : job_.sums.of(worker_) + kept * kTileSide;
-          m.ahead[i] = reinterpret_cast<uintptr_t>(chunks[kPanels + i].weights) + call * part;
+          m.sums[i] = is_whole_panel ? local_sums[i] : KeptSums(chunks[i].panel, row);
+          m.ahead[i] =
+              reinterpret_cast<uintptr_t>(chunks[kPanels + i].weights) + call * prefetching.bytes;
         }
-        (height == kMr           ? Format::template Multiply<kMr / kPasses, kPanels>
-         : height == kHeights[2] ? Format::template Multiply<kHeights[2] / kPasses, kPanels>
-         : height == kHeights[1] ? Format::template Multiply<kHeights[1] / kPasses, kPanels>
-                                 : Format::template Multiply<1, kPanels>)(job_, m);
+        CallMicrokernel<kPanels>(height, m);
         for (int i = 0; chunk.ends && i < kPanels; ++i) {
-          epilogues[i].Finish(row, Min<int64_t>(rows, block_.rows - row), m.sums[i]);
+          Format::Finish(epilogues[i], row, Min<int64_t>(rows, end - row), m.sums[i]);
         }
       }
+      first = end;
     }
+  }
+
+  // Where a panel's sums for this row wait from one chunk to the next.
+  float* KeptSums(int64_t panel, int64_t row) const {
+    const int64_t rows = RoundUp(block_.rows, Format::kRowUnit);
+    return job_.sums.of(worker_) + (panel % PanelJob::kSpan * rows + row) * kTileSide;
   }
 
   const PanelJob& job_;
@@ -205,18 +283,15 @@ void RunRowBlock(const PanelJob& job, int64_t task, int worker) {
   int64_t& packed_block = *job.packed_block.of(worker);
   if (packed_block != block) product.Pack();
   packed_block = block;
-  product.Run(begin, end);
+  const int64_t panels = CeilDiv(job.outputs, kTileSide);
+  product.Run(begin * job.column_panels, Min(end * job.column_panels, panels));
 }
 
 template <class Format>
 constexpr PanelKernel KernelOf() {
   constexpr int kXTiles = 1, kMostBlockRows = 144;
-  return {RunRowBlock<PanelProduct<Format>>,
-          PackImage<Format>,
-          Format::kMr,
-          Format::kWords,
-          kXTiles,
-          kMostBlockRows};
+  return {RunRowBlock<PanelProduct<Format>>, PackImage<Format>, Format::kMr, Format::kRowUnit,
+          Format::kJoins ? kMostJoined : 1,  Format::kWords,    kXTiles,     kMostBlockRows};
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

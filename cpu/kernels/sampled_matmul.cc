@@ -35,6 +35,7 @@ class StripProduct {
   StripProduct(const Sampled& job, int64_t line, int64_t strip, int worker)
       : job_(job),
         column_(strip * job.strip),
+        start_(job.first_row * job.lines.outputs + line * job.lines.out_block + column_),
         width_(Min(job.strip, job.lines.out_block - column_)),
         valid_(
             Max<int64_t>(0, Min(width_, job.lines.outputs - line * job.lines.out_block - column_))),
@@ -46,13 +47,25 @@ class StripProduct {
     for (int64_t k = 1; step_ != valid_ && k <= depth; ++k) {
       Store(packed_ + k * step_ - kLanes, Vec{});
     }
-    const int64_t start = job.first_row * outputs + line * job.lines.out_block + column_;
-    PackOperand(job, {job.args.b, start, outputs, job.rows, valid_}, packed_, step_);
+    PackOperand(job, {job.args.b, start_, outputs, job.rows, valid_}, packed_, step_);
+  }
+
+  // Prefetches one of `parts` parts of the next strip, which this worker is likely to take next.
+  void PrefetchNextStrip(int64_t part, int64_t parts) const {
+    const int64_t begin = job_.rows * part / parts, end = job_.rows * (part + 1) / parts;
+    const int64_t outputs = job_.lines.outputs;
+    PrefetchWindow({job_.args.b, start_ + width_ + begin * outputs, outputs, end - begin, width_});
   }
 
   void Run(Lines::Entry entry, int64_t piece, const float* ahead) const {
     alignas(Vec) float sums[Sampled::kPiece * kTileLanes];
     const int64_t height = valid_ > 0 && job_.rows > 0 ? PieceHeight(job_, entry.source, piece) : 0;
+    const int64_t stride = job_.lines.out_block;
+    PrefetchWindow({{job_.carried, DType::kFloat32},
+                    (entry.block * job_.lines.in_block + piece * job_.piece) * stride + column_,
+                    stride,
+                    job_.piece,
+                    width_});
     if (height > 0) Multiply(PackedPiece(job_, entry.source, piece), height, ahead, sums);
     Finish(entry.block, piece, height, sums);
   }
@@ -89,8 +102,17 @@ class StripProduct {
     const float* const before = job_.first_row > 0 ? job_.carried : nullptr;
     const bool last = job_.first_row + job_.rows == job_.args.rows;
     const Output out = last ? job_.args.blocks : Output{job_.carried, DType::kFloat32};
+    const bool is_plain =
+        out.dtype == DType::kFloat32 && height == rows && step_ == width_ && valid == width_;
     int64_t start = (block * block_rows + piece * job_.piece) * stride + column_;
     for (int64_t row = 0; row < rows; ++row, start += stride, sums += kTileLanes) {
+      if (is_plain) {
+        float* const to = out.as<float>() + start;
+        for (int64_t i = 0; i < valid; i += kLanes) {
+          Store(to + i, before ? Load(sums + i) + Load(before + start + i) : Load(sums + i));
+        }
+        continue;
+      }
       ForVectors(width_, [=](int64_t i, auto n) {
         Vec sum = row < height && i < valid ? Keep(Load(sums + i), Lanes(valid - i)) : Vec{};
         if (before) sum += Load(before + start + i, n);
@@ -100,8 +122,10 @@ class StripProduct {
   }
 
   const Sampled& job_;
-  const int64_t column_, width_;  // within the block
-  const int64_t valid_;           // the width within the matrix
+  const int64_t column_;  // within the block
+  const int64_t start_;   // within b
+  const int64_t width_;   // within the block
+  const int64_t valid_;   // the width within the matrix
   const int64_t step_;
   float* const packed_;
 };
@@ -130,6 +154,7 @@ void SampledMatmul(const Sampled& job, int64_t task, int worker) {
   const StripProduct product(job, line, strip, worker);
   for (int64_t i = begin; i < end; ++i) {
     const int64_t next = Min(i + 1, end - 1);
+    product.PrefetchNextStrip(i - begin, end - begin);
     product.Run(entries[i / job.pieces], i % job.pieces,
                 PackedPiece(job, entries[next / job.pieces].source, next % job.pieces));
   }

@@ -55,11 +55,11 @@ class PanelLaunch {
   void Add(const RowBlock& group) {
     int64_t count = CeilDiv(group.rows, most_rows_);
     if (has_one_group_ && group.rows >= kFewRows * workers_) count = RoundUp(count, workers_);
-    const int64_t units = CeilDiv(group.rows, kernel_.mr);
+    const int64_t unit = kernel_.row_unit, units = CeilDiv(group.rows, unit);
     count = std::min(count, units);
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t first = CeilDiv(units * i, count) * kernel_.mr;
-      const int64_t end = std::min(CeilDiv(units * (i + 1), count) * kernel_.mr, group.rows);
+      const int64_t first = CeilDiv(units * i, count) * unit;
+      const int64_t end = std::min(CeilDiv(units * (i + 1), count) * unit, group.rows);
       RowBlock& block = blocks_[count_++] = group;
       block.first_row += first;
       block.rows = end - first;
@@ -72,8 +72,17 @@ class PanelLaunch {
     const int64_t parts = patches.window.geometry.batch * patches.parts;
     if (patches.peaks) context_.Run(context_.build.ImagePeaks, job_, parts, workers_);
     if (patches.words) context_.Run(kernel_.pack_image, job_, parts, workers_);
-    job_.tasks = CutRowBlocks(count_, CeilDiv(job_.outputs, kTileSide), workers_);
-    context_.Run(kernel_.run, job_, job_.tasks.size(), workers_);
+    // A cut between panels that could share a microkernel would slow both down. But every worker
+    // needs a few columns.
+    const int64_t panels = CeilDiv(job_.outputs, kTileSide);
+    job_.column_panels = count_ * panels >= 2 * workers_ * kernel_.joined ? kernel_.joined : 1;
+    job_.tasks = CutRowBlocks(count_, CeilDiv(panels, job_.column_panels), workers_);
+    if (count_ == 1) {
+      // Each worker then reads a part of the weights from start to end.
+      context_.RunInShares(kernel_.run, job_, job_.tasks.size(), workers_);
+    } else {
+      context_.Run(kernel_.run, job_, job_.tasks.size(), workers_);
+    }
   }
 
  private:
@@ -89,7 +98,7 @@ class PanelLaunch {
     // Without the second bound, the scratch for very long rows would be several times x's size.
     const int64_t fitting = std::min(kCachedBytes / (reach_bytes + 1), (1 << 20) / (words + 1));
     const int64_t most = std::min<int64_t>(rows, kernel_.block_rows);
-    return RoundUp(std::clamp<int64_t>(fitting, 1, most), kernel_.mr);
+    return RoundUp(std::clamp<int64_t>(fitting, 1, most), kernel_.row_unit);
   }
 
   void TakeScratch(int64_t tiles, int64_t words) {
@@ -138,7 +147,7 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   // either. With one tap each position is read once, so quantising the image first would save
   // nothing.
   const bool quantizes = static_cast<bool>(args.product.weights.scales);
-  const bool by_tiles = args.channels % (quantizes ? Quantization::kRun : kTileSide) == 0 &&
+  const bool by_tiles = args.channels % (quantizes ? kGroupSize : kTileSide) == 0 &&
                         args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
                         (args.geometry.taps() > 1 || !quantizes) && !args.gains;
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;

@@ -84,9 +84,7 @@ TFBS_INLINE Bits Dot4(Bits x, Bits w, Bits sum) {
   for (int first = 0; first < 32; first += 8) sum += Field(x, first, 8) * (w >> first & 0xFF);
   return sum;
 #elif defined(__AVX512VNNI__)
-  // GCC copies the sum to another register and back round the intrinsic.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
+  return Bits(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 #else
   return Bits(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
 #endif

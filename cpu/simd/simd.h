@@ -104,6 +104,10 @@ TFBS_INLINE void Prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
+TFBS_INLINE void PrefetchToL2(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 using LaneIndices = std::make_integer_sequence<int, kLanes>;
 
 template <int... kLane>

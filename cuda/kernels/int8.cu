@@ -17,7 +17,7 @@ TFBS_DEVICE uint32_t Magnitude(float x) { return __float_as_uint(x) & 0x7FFFFFFF
 
 template <class T>
 TFBS_DEVICE void Quantize(const QuantizeParameters& p) {
-  static_assert(Quantization::kRun == 32);
+  static_assert(kGroupSize == 32);
   const QuantizedRows& to = p.result;
   const int64_t row = int64_t{blockIdx.x} * kInt8Warps + threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
@@ -29,11 +29,11 @@ TFBS_DEVICE void Quantize(const QuantizeParameters& p) {
   };
   uint32_t peak = 0;
   for (int run = 0; run < to.runs; ++run) peak = max(peak, Magnitude(read(run)));
-  const Quantization quantization(WarpPeak(peak));
-  if (lane == 0) to.steps[row] = p.steps ? p.steps.as<const float>()[row] : quantization.step();
+  const GpuQuantization quantization(WarpPeak(peak));
+  if (lane == 0) to.steps[row] = p.steps ? p.steps.as<const float>()[row] : quantization.scale();
   for (int run = 0; run < to.runs; ++run) {
     const float x = read(run), share = quantization.Share(WarpPeak(Magnitude(x)));
-    const float multiplier = fminf(fmaxf(ceilf(share), 1), Quantization::kMaxMultiplier);
+    const float multiplier = fminf(fmaxf(ceilf(share), 1), GpuQuantization::kMaxMultiplier);
     const int64_t at = row * to.runs + run;
     to.values[32 * at + lane % 4 * 8 + lane / 16 * 4 + lane % 16 / 4] =
         __float2int_rn(p.steps ? x : x * quantization.Factor(multiplier));
@@ -65,7 +65,7 @@ TFBS_DEVICE void Int8Product(const Int8ProductParameters& p) {
   const int end = p.lines.starts[panel + 1];
   for (int tile = p.lines.starts[panel]; tile < end;) {
     int exact[kEights][4] = {};
-    for (const int stop = min(end, tile + Quantization::kExactTiles); tile < stop;) {
+    for (const int stop = min(end, tile + GpuQuantization::kExactTiles); tile < stop;) {
       const int run = p.lines.entries[tile].source / 2;
       uint2 a[kEights];
 #pragma unroll

@@ -10,10 +10,13 @@ namespace tfbs::cuda {
 inline constexpr int kInt8Warps = 4, kInt8Threads = 32 * kInt8Warps;
 inline constexpr int kInt8Rows = 32;  // of a warp: two mma's, which share the weights
 
-// x as Quantization has it. A run is two tiles deep, and its words alternate between the two, so
-// that one load gives a lane its word of each. A word's bytes are in the order of the weights'.
+using GpuQuantization = Quantization<32>;
+
+// x after quantisation. A run is one group of inputs, which is two tiles deep. Its words alternate
+// between the two, so that one load gives a lane its word of each. A word's bytes are in the order
+// of the weights'.
 struct QuantizedRows {
-  int8_t* values;        // [rows, runs, Quantization::kRun]
+  int8_t* values;        // [rows, runs, kGroupSize]
   uint8_t* multipliers;  // [runs, rows], since a warp reads one run of many rows
   float* steps;          // [rows]
   int64_t rows;

@@ -15,8 +15,8 @@ struct Int8Workspace {
   Int8Workspace(const MatmulArgs& args, Workspace& workspace)
       : groups(args.groups, args.rows, workspace) {
     x.rows = args.rows;
-    x.runs = CeilDiv(args.weights.index->inputs(), Quantization::kRun);
-    x.values = workspace.Take<int8_t>(x.rows * x.runs * Quantization::kRun);
+    x.runs = CeilDiv(args.weights.index->inputs(), kGroupSize);
+    x.values = workspace.Take<int8_t>(x.rows * x.runs * kGroupSize);
     x.multipliers = workspace.Take<uint8_t>(x.rows * x.runs);
     x.steps = workspace.Take<float>(x.rows);
   }

@@ -111,13 +111,15 @@ def test_options(backend, rng, case):
 
 
 @pytest.mark.every_dot
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "int8"), [("float32", False), ("float16", False), ("float32", True)]
+)
 @pytest.mark.parametrize("rows", [2, 7, 13, 22])
-def test_neighbours_with_the_same_tiles(backend, rng, rows, int8):
+def test_neighbours_with_the_same_tiles(backend, rng, rows, dtype, int8):
     """Runs of one to seven equal panels, some of several chunks, which AVX-512 joins."""
     mask = np.repeat(rng.random((40, 5)) < [0.9, 0.5, 1, 0.2, 1], [4, 1, 7, 2, 3], 1)
     layout = Layout.of(mask, 16, (3, 5))
-    x = normal(rng, (rows, layout.shape[0]), "float32")
+    x = normal(rng, (rows, layout.shape[0]), dtype)
     check_packed(backend, rng, layout, x, int8, "same", "relu")
 
 
@@ -187,6 +189,30 @@ def test_bad_parts_are_refused(native, attributes, message):
 def test_many_rows_are_shared_out(backend, rng, int8):
     layout = Layout.random(rng, (6, 20), 16, 0.5)
     check_packed(backend, rng, layout, normal(rng, (411, 96), "float32"), int8)
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_int8_row_does_not_depend_on_the_rows_beside_it(backend, rng, dtype):
+    """The number of rows decides which microkernel a row meets, and VNNI has two kinds.
+
+    The groups of inputs differ a thousandfold, so that all multipliers are met.
+    """
+    mask = rng.random((71, 4)) < [1, 0.9, 0.3, 0]
+    layout = Layout.of(mask, 16, (3, 5))
+    sizes = np.repeat(10 ** rng.uniform(-3, 0, (107, 36)), 32, 1)[:, : layout.shape[0]]
+    x = (normal(rng, sizes.shape, "float32") * sizes).astype(dtype)
+    x[50] = 0
+    tiles, matrix = tiles_of(layout, rng.integers(-128, 128, layout.shape, np.int8))
+    weights = {"tiles": tiles, "scales": np.full(layout.shape[1], 2**-10, np.float32)}
+    attributes = {"layout": layout.encode(), "result": dtype}
+    y = backend.run("PackedMatmul", {"x": x, **weights}, attributes)["y"]
+    assert_close(y, dense.wide(x) @ dense.wide(matrix) / 2**10, tolerance=QUANTIZED)
+    # AMX starts at 8 rows, and rounds its sums in other places than the kernel for fewer.
+    few = [] if "amx" in getattr(backend, "isa", "") else [1, 3]
+    for rows in *few, 8, 9, 20, 25, 41:
+        part = backend.run("PackedMatmul", {"x": x[-rows:], **weights}, attributes)["y"]
+        assert np.array_equal(part, y[-rows:]), rows
 
 
 @pytest.mark.every_dot
@@ -288,7 +314,7 @@ SIZES = {
     "case",
     pairwise(
         sizes=list(SIZES),
-        shape=[(64, 48), (37, 21), (280, 16), (1, 70)],
+        shape=[(64, 48), (37, 21), (280, 16), (1, 70), (270, 100)],
         dtype=DTYPES,
         transpose=[False, True],
         bias=[None, "same", "float32"],

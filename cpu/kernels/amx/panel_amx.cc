@@ -16,7 +16,8 @@
 //   Weights    one word of a tile's depth, for each of its outputs
 //   Dot        the multiplying instruction
 //   Finish     turns two planes of sums into [kRows, 16] floats
-#include "cpu/kernels/int8_groups.h"
+#include "cpu/kernels/panel_product.h"
+#include "cpu/kernels/quantized_row.h"
 #include "cpu/simd/amx.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -40,16 +41,11 @@ TFBS_INLINE void StoreTransposed(float* to, GetRow row) {
   for (int i = 0; i < 16; ++i) Store(to + 16 * i, rows[i]);
 }
 
-// x is quantised as on VNNI, and an element times its group's multiplier has 13 bits. The low and
-// the high byte of that are the two planes, so the sums need no multiplier and stay in the
-// registers.
+// x is quantised as on VNNI, and an element times its group's multiplier has 15 bits and a sign.
+// The low and the high byte of that are the two planes, so the sums need no multiplier and stay in
+// the registers.
 struct AmxInt8 {
   static constexpr int kRows = 16, kWords = 4, kTileBytes = kTileSize;
-
-  // Byte b of word j is input j + 4 b, as in the weights.
-  struct ByteOrder {
-    static constexpr int From(int i) { return i / 4 + i % 4 * 4; }
-  };
 
   TFBS_LOOP static void PackRows(const XRows& rows, int64_t steps, Square* to) {
     const QuantizedRow quantized(rows);
@@ -59,11 +55,9 @@ struct AmxInt8 {
       for (int64_t tile = 0; tile < 4 * steps; ++tile) {
         Ints values = {};
         if (row < rows.count && tile < tiles) {
-          Vec rounded;
-          quantized.Round(tile, 0, rounded);
+          const Vec rounded = quantized.RoundInWeightOrder(tile);
           const Vec whole = (rounded - kRounder) * quantized.multiplier(tile) + kRounder;
-          values =
-              Ints(Bits(Shuffle<ByteOrder>(whole, whole, LaneIndices{})) - Bits(Splat(kRounder)));
+          values = Ints(Bits(whole) - Bits(Splat(kRounder)));
         }
         // The low byte is signed too, so it borrows from the high one.
         Write(&to[tile / 4].words[row][tile % 4 * 4], Full{}, LowBytes(Bits(values)));
@@ -282,8 +276,9 @@ class AmxProduct {
 
 // Each row block stages all the weights, which takes as long as multiplying 32 rows by them.
 template <class Format>
-constexpr PanelKernel kAmxKernel = {RunRowBlock<AmxProduct<Format>>, nullptr, Format::kRows, 8,
-                                    AmxProduct<Format>::kStepTiles,  512};
+constexpr PanelKernel kAmxKernel = {
+    RunRowBlock<AmxProduct<Format>>, nullptr, Format::kRows, Format::kRows, 2, 8,
+    AmxProduct<Format>::kStepTiles,  512};
 
 }  // namespace
 
