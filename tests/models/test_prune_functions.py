@@ -135,3 +135,18 @@ def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
         with pytest.raises(SystemExit, match=words):
             main(command + options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["examples.npz", "source"]
+
+
+def test_the_command_refuses_to_change_a_bias_that_another_signature_reads(tmp_path):
+    module = tf.Module()
+    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    spec = tf.TensorSpec([None, 64])
+    signatures = {
+        "serving_default": tf.function(lambda x: forward(x, *module.held), [spec]),
+        "shifted": tf.function(lambda other: other + module.held[3], [spec]),
+    }
+    tf.saved_model.save(module, tmp_path / "source", signatures)
+    np.savez(tmp_path / "examples.npz", x=X)
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    with pytest.raises(SystemExit, match="'shifted' uses pruned weights in another way"):
+        main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options])

@@ -59,30 +59,30 @@ def _check_other_signatures(
 ) -> None:
     """Refuses a signature that was not pruned, but that the new weights may break.
 
-    It is safe if it reads no changed weight, or if it has only weights and widths of outputs that
+    It is safe if it reads no changed weight, or if it has only matrices and widths of outputs that
     the pruned signatures have too.
     """
-    pruned_weights = {key for each in pruned for key in _weight_keys(each)}
+    pruned_matrices = {key for each in pruned for key in _weight_keys(each, least_rank=2)}
     pruned_widths = {width for each in pruned for width in _output_widths(each)}
     for name, signature in others.items():
-        weights = _weight_keys(signature)
-        is_alike = weights <= pruned_weights and _output_widths(signature) <= pruned_widths
-        if weights & changed and not is_alike:
+        has_other_matrices = not _weight_keys(signature, least_rank=2) <= pruned_matrices
+        is_alike = not has_other_matrices and _output_widths(signature) <= pruned_widths
+        if not is_alike and _weight_keys(signature, least_rank=1) & changed:
             raise ValueError(
                 f"the signature {name!r} uses pruned weights in another way, and the examples do "
                 "not fit it. Export it in a SavedModel of its own."
             )
 
 
-def _weight_keys(signature: Any) -> set[Hashable]:
-    """The keys of the values of its float matrices and kernels."""
+def _weight_keys(signature: Any, least_rank: int) -> set[Hashable]:
+    """The keys of the values of its float variables and constants that have so many axes."""
     arrays = [each.numpy() for each in signature.variables if each.dtype.is_floating]
     arrays += [
         tf.make_ndarray(op.get_attr("value"))
         for op in signature.graph.get_operations()
         if op.type == "Const" and op.outputs[0].dtype.is_floating
     ]
-    return {Constant.of(array).key for array in arrays if array.ndim > 1}
+    return {Constant.of(array).key for array in arrays if array.ndim >= least_rank}
 
 
 def _output_widths(signature: Any) -> set[Any]:
