@@ -55,7 +55,8 @@ test-hub: build $(HUB)/installed
 
 # The tests of `make test` that depend on Keras's version, again on the oldest.
 test-oldest-keras: build $(HUB)/installed
-	$(HUB)/bin/pytest $(PARALLEL) tests/layers tests/models tests/saved tests/package/test_internals.py
+	$(HUB)/bin/pytest $(PARALLEL) tests/layers tests/models tests/saved tests/training \
+	  tests/package/test_internals.py
 
 # The NEON kernels under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(VENV)/installed

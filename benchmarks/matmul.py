@@ -95,6 +95,8 @@ def _read(words: tf.Tensor, times: int) -> list[tf.Tensor]:
 PRODUCTS = (
     Product(8, with_peers=True),
     Product(7, gradients=True),
+    Product(8, batch=384),
+    Product(9, batch=24),
     Product(10, batch=1),
     Product(10, batch=16, with_peers=True),
     Product(batch=1, chain=8),
@@ -105,6 +107,8 @@ PRODUCTS = (
     Product(0.85, density=1.0),
     Product(skewed=True),
     Product(batch=16, skewed=True),
+    Product(3.2, (1024, 2560), block=16, density=0.25, batch=640, gradients=True),
+    Product(3.5, (1024, 2560), block=32, density=0.25, batch=640, gradients=True),
     Product(shape=(768, 3000), density=0.25, batch=1000, gradients=True),
 )
 

@@ -39,10 +39,10 @@ def _product(shape: tuple[int, int], rows: int, kind: str, rounds: int) -> list[
         return y
 
     if is_int8:
-        target = 1.0 if layout.density == 1 else 3.0
+        target = 1.05 if layout.density == 1 else 3.0
         baselines = peers.onnx_runtime_int8(x, matrix, target)
     else:
-        baselines = peers.onnx_runtime("MatMul", x, matrix, faster=1.0)
+        baselines = peers.onnx_runtime("MatMul", x, matrix, faster=1.05)
     baselines = baselines or [Baseline("`tf.matmul`", traced(tf.matmul, x, matrix))]
     exact, run = harness.in_float64(tf.matmul, x, matrix), traced(ours)
     lines = harness.compare(
@@ -88,7 +88,8 @@ def _chain(dtype: str, rounds: int) -> list[Line]:
 
 def rows() -> Iterator[Row]:
     kinds = "float32 dense", "int8 dense", "int8 25%"
-    for kind, shape, count in itertools.product(kinds, SHAPES, (32, 128, 1024)):
+    sizes = [*itertools.product(SHAPES, (32, 128, 1024)), ((1024, 2560), 640)]
+    for kind, (shape, count) in itertools.product(kinds, sizes):
         name = f"packed {kind} {shape[0]}x{shape[1]} rows={count}"
         yield Row(name, functools.partial(_product, shape, count, kind))
     for dtype in "int8", "float16", "bfloat16":

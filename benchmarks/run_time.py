@@ -94,7 +94,7 @@ def _grouped(gradients: bool, rounds: int) -> list[Line]:
 
     packed, products = bs.prepack(weights[0]), 3 if gradients else 1
     dense = traced(lambda: bs.matmul(x, packed))
-    target = 0.7 if gradients else 0.8
+    target = 0.7 if gradients else 0.9
     return harness.compare(
         traced(
             wrap(lambda x, weights: bs.grouped_matmul(x, weights, sizes)), x, weights, *upstream

@@ -48,6 +48,7 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
     }
   }
 
+  // Only the microkernel of int8_groups.h leaves its sums by row.
   static void Finish(const PanelEpilogue& epilogue, int64_t first, int rows, float* sums) {
     if (rows <= GroupMicrokernel::kMr) return epilogue.Finish(first, rows, sums);
     for (int row = 0; row < rows; row += kLanes) {
@@ -61,7 +62,7 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
     return LoadRaw<Bits>(tile + (v * kWords + word) * kLanes, Full{});
   }
 
-  // The sums of each 16 rows lie transposed, as [output, row].
+  // The microkernel on kVectors sets of 16 rows. It leaves each set's sums as [output, row].
   template <int kVectors>
   TFBS_LOOP static void MultiplyLanes(const MicrokernelArgs& m) {
     // A panel with no tile has one empty chunk.
@@ -69,10 +70,12 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
       for (int i = 0; i < kVectors * kLanes; ++i) KeepSums(m, i, 0, Vec{});
       return;
     }
+    // The sums start from the correction, divided by the first group's multiplier.
     Bits start[kVectors];
     FindCorrections(m, start);
 #pragma GCC unroll 3
     for (int v = 0; v < kVectors; ++v) start[v] *= Word(X<kVectors>(m, 0), v, LaneWords::kInverse);
+    // The registers hold at most 24 vectors of sums, beside the operands.
     constexpr int kOutputs = kVectors == 1 ? kTileSide : kTileSide / 2;
     for (int first = 0; first < kTileSide; first += kOutputs) {
       MultiplyOutputs<kOutputs>(m, first, start);
@@ -93,8 +96,9 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
     }
     for (int i = 1; has_gaps && i <= last; ++i) {
 #pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v)
+      for (int v = 0; v < kVectors; ++v) {
         totals[v] += Word(X<kVectors>(m, i), v, LaneWords::kCorrection);
+      }
     }
   }
 
@@ -110,10 +114,11 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
                                         const Bits (&start)[kVectors]) {
     Bits sums[kVectors][kOutputs];
 #pragma GCC unroll 24
-    for (int j = 0; j < kVectors * kOutputs; ++j)
+    for (int j = 0; j < kVectors * kOutputs; ++j) {
       sums[j / kOutputs][j % kOutputs] = start[j / kOutputs];
+    }
     const uint32_t* weights = static_cast<const uint32_t*>(m.weights[0]) + first;
-    // The calls for a chunk prefetch the next one between them, in the order of memory.
+    // Each call prefetches the share of the next chunk that it has of the outputs.
     constexpr int kAheadBytes = kOutputs * kTileSide;
     uintptr_t ahead = m.ahead[0] + first * kTileSide * m.count;
     for (int i = 0;; weights += kTileSize / 4, ahead += kAheadBytes) {

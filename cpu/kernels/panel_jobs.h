@@ -41,7 +41,7 @@ struct Patches {
   Scratch<float> rows;  // for kElements
   // For kTiles, unless x and the weights are float32. Each image is packed by `parts` tasks.
   int64_t parts;
-  uint32_t* words;  // [images, pairs of positions, tiles, 2, words]
+  uint32_t* words;  // [images, positions of a half, tiles, halves, words]
   float* peaks;     // for int8, the largest magnitudes: [images, parts]
   float* scales;    // for int8, the scale of each image
 };

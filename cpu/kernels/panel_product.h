@@ -208,8 +208,8 @@ class PanelProduct {
       return {4, 4 * stride};
     }
     const int64_t all_calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * passes, 2);
-    // A microkernel with its lanes along the rows takes long enough to fetch all by itself.
-    const bool is_long = kMr > kTileSide && block_.rows > kTileSide / 2;
+    // One call on 16 rows or more takes long enough to prefetch everything.
+    const bool is_long = Height(0) >= 16;
     const int64_t calls = is_long ? 1 : Min(all_calls, 4 * Min<int64_t>(size, passes));
     m.ahead_lines = CeilDiv(tile_lines, calls);
     m.ahead_line = kCacheLineBytes;

@@ -10,7 +10,10 @@ namespace tfbs::cpu::TFBS_ISA {
 // The larger of two magnitudes. As integers, NaN is the largest.
 TFBS_INLINE Vec LargerMagnitude(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
 
-// Packs some positions of one image, two at a time. In int8 the whole image has one scale.
+// Packs some positions of one image. In int8 the whole image has one scale.
+//
+// A format packs long rows fastest, and two at a time. So each half of the image is taken as one
+// row, and the packed image is [positions of a half, tiles, halves, words].
 template <class Format>
 void PackImage(const PanelJob& job, int64_t task, int worker) {
   const Patches& patches = job.patches;
@@ -21,17 +24,24 @@ void PackImage(const PanelJob& job, int64_t task, int worker) {
   for (int64_t i = 0; patches.peaks && i < patches.parts; ++i) {
     peak = LargerMagnitude(peak, Splat(patches.peaks[image * patches.parts + i]));
   }
+  const int64_t half = CeilDiv(positions, 2), second_half = positions - half;
+  const int64_t position_words = 2 * channels / kTileSide * Format::kWords;
   float scales[2] = {};
-  XRows rows{job.args.x, 0,       channels, channels, 0,
-             false,      nullptr, peak[0],  scales,   job.row.of(worker)};
-  const int64_t pairs = CeilDiv(positions, 2),
-                pair_words = 2 * channels / kTileSide * Format::kWords;
-  for (int64_t pair = pairs * part / patches.parts; pair < pairs * (part + 1) / patches.parts;
-       ++pair) {
-    rows.start = (image * positions + 2 * pair) * channels;
-    rows.count = Min<int64_t>(2, positions - 2 * pair);
-    Format::PackX(rows, 2, patches.words + (image * pairs + pair) * pair_words);
-    if (pair == 0 && patches.scales) patches.scales[image] = scales[0];
+  XRows rows{job.args.x, 0,       half * channels, 0,      0,
+             false,      nullptr, peak[0],         scales, job.row.of(worker)};
+  const int64_t end = half * (part + 1) / patches.parts;
+  for (int64_t first = half * part / patches.parts; first < end;) {
+    // The scratch has room for as many positions as there are taps. The second half may lack the
+    // last position.
+    const bool has_both = first < second_half;
+    const int64_t left = (has_both ? Min(end, second_half) : end) - first;
+    const int64_t count = Min(left, patches.window.geometry.taps());
+    rows.start = (image * positions + first) * channels;
+    rows.inputs = count * channels;
+    rows.count = has_both ? 2 : 1;
+    Format::PackX(rows, 2, patches.words + (image * half + first) * position_words);
+    if (first == 0 && patches.scales) patches.scales[image] = scales[0];
+    first += count;
   }
 }
 
@@ -56,22 +66,21 @@ TFBS_LOOP void GatherTiles(const PanelJob& job, WindowWalk& given, int count, in
                            float* scales, uint32_t* to) {
   const Patches& patches = job.patches;
   const int64_t tiles = patches.window.channels / kTileSide;
-  // PackImage interleaves the positions in pairs. float32 needs no packing, and is read from x a
-  // position at a time. So `position >> pairing` is the pair, and `position & pairing` the place in
-  // it.
-  const int pairing = patches.words ? 1 : 0, together = 1 << pairing;
+  // PackImage interleaves the two halves of an image. float32 needs no packing and is read from x,
+  // as if its first half were all of it.
+  const int halves = patches.words ? 2 : 1;
+  const int64_t half = CeilDiv(patches.window.geometry.Volume(&ConvAxis::input), halves);
   const uint32_t* const words = patches.words ? patches.words : job.args.x.as<const uint32_t>();
-  const int64_t image_words =
-      RoundUp(patches.window.geometry.Volume(&ConvAxis::input), together) * tiles * kWords;
-  const int64_t from_tile = together * kWords, to_tile = height * kWords;
+  const int64_t from_tile = halves * kWords, to_tile = height * kWords;
+  const int64_t position_words = tiles * from_tile, image_words = half * position_words;
   WindowWalk walk = given;
   for (int row = 0; row < height; ++row) {
     const uint32_t* const image = words + walk.image() * image_words;
     if (row < count && patches.scales) scales[row] = patches.scales[walk.image()];
     uint32_t* at = to + row * kWords;
     walk.ForTaps([&](int64_t, int64_t position) {
-      const uint32_t* from =
-          image + (position >> pairing) * tiles * from_tile + (position & pairing) * kWords;
+      const uint32_t* from = position < half ? image + position * position_words
+                                             : image + (position - half) * position_words + kWords;
       const bool is_inside = position != WindowWalk::kOutside;
       for (int64_t i = 0; !is_inside && i < tiles; ++i, at += to_tile)
         CopyWords<kWords>(nullptr, at);
@@ -87,39 +96,45 @@ TFBS_LOOP void GatherTiles(const PanelJob& job, WindowWalk& given, int count, in
 
 // Writes the next `count` rows as float32, with their gains. It may write a vector past the end.
 template <class T>
-TFBS_LOOP void GatherElements(const PanelJob& job, WindowWalk& given, int count, float* to) {
+TFBS_LOOP void GatherElements(const PanelJob& job, WindowWalk& walk, int count, float* to) {
   const Patches& patches = job.patches;
   const ConvGeometry& geometry = patches.window.geometry;
   const int64_t channels = patches.window.channels, taps = geometry.taps();
   const int64_t image_size = geometry.Volume(&ConvAxis::input) * channels;
+  const T* const x = job.args.x.as<const T>();
+  const T* const all_gains = patches.gains.as<const T>();
+  const int64_t* const shifts = patches.window.shifts;
   // The taps of the last axis read neighbours, which with few channels are best copied together.
   const int64_t together = geometry.axes[2].dilation == 1 ? geometry.axes[2].taps : 1;
-  WindowWalk walk = given;
+  const int64_t run = together * channels;
+  // A part of a vector is slow to load. So windows that start before this element of x load whole
+  // vectors, and the next run overwrites what was too much.
+  const int64_t whole_until =
+      geometry.batch * image_size - (shifts[taps - 1] + 1) * channels - kLanes;
   for (int row = 0; row < count; ++row, walk.Next()) {
-    const T* const image = job.args.x.as<const T>() + walk.image() * image_size;
-    const auto copy = [&](int64_t position, int64_t size) {
-      const T* const from = image + position * channels;
+    const int64_t image = walk.image() * image_size, corner = image + walk.Position(0) * channels;
+    if (walk.IsInside() && !all_gains && corner < whole_until) {
+      for (int64_t tap = 0; tap < taps; tap += together, to += run) {
+        const T* const from = x + corner + shifts[tap] * channels;
+        for (int64_t i = 0; i < run; i += kLanes) Store(to + i, Load(from + i));
+      }
+      continue;
+    }
+    walk.ForTaps([&](int64_t, int64_t position) {
+      const T* const from = x + image + position * channels;
       if (position == WindowWalk::kOutside) {
-        for (int64_t i = 0; i < size; i += kLanes) Store(to + i, Vec{});
-      } else if (patches.gains) {
-        const T* const gains = patches.gains.as<const T>() + walk.image() * channels;
-        ForVectors(size, [&](int64_t i, auto n) {
+        for (int64_t i = 0; i < channels; i += kLanes) Store(to + i, Vec{});
+      } else if (all_gains) {
+        const T* const gains = all_gains + walk.image() * channels;
+        ForVectors(channels, [&](int64_t i, auto n) {
           Store(to + i, Load(from + i, n) * Load(gains + i, n));
         });
       } else {
-        ForVectors(size, [&](int64_t i, auto n) { Store(to + i, Load(from + i, n)); });
+        ForVectors(channels, [&](int64_t i, auto n) { Store(to + i, Load(from + i, n)); });
       }
-      to += size;
-    };
-    if (walk.IsInside() && !patches.gains) {
-      for (int64_t tap = 0; tap < taps; tap += together) {
-        copy(walk.Position(tap), together * channels);
-      }
-    } else {
-      walk.ForTaps([&](int64_t, int64_t position) { copy(position, channels); });
-    }
+      to += channels;
+    });
   }
-  given = walk;
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -35,11 +35,11 @@ class StripProduct {
   StripProduct(const Sampled& job, int64_t line, int64_t strip, int worker)
       : job_(job),
         column_(strip * job.strip),
-        start_(job.first_row * job.lines.outputs + line * job.lines.out_block + column_),
         width_(Min(job.strip, job.lines.out_block - column_)),
         valid_(
             Max<int64_t>(0, Min(width_, job.lines.outputs - line * job.lines.out_block - column_))),
         step_(RoundUp(valid_, kLanes)),
+        start_(job.first_row * job.lines.outputs + line * job.lines.out_block + column_),
         packed_(job.packed_b.of(worker)) {
     const int64_t outputs = job.lines.outputs, depth = PackedDepth(job);
     if (valid_ == 0) return;
@@ -60,17 +60,18 @@ class StripProduct {
   void Run(Lines::Entry entry, int64_t piece, const float* ahead) const {
     alignas(Vec) float sums[Sampled::kPiece * kTileLanes];
     const int64_t height = valid_ > 0 && job_.rows > 0 ? PieceHeight(job_, entry.source, piece) : 0;
-    const int64_t stride = job_.lines.out_block;
-    PrefetchWindow({{job_.carried, DType::kFloat32},
-                    (entry.block * job_.lines.in_block + piece * job_.piece) * stride + column_,
-                    stride,
-                    job_.piece,
-                    width_});
+    const Input carried{job_.carried, DType::kFloat32};
+    PrefetchWindow({carried, Place(entry.block, piece), job_.lines.out_block, job_.piece, width_});
     if (height > 0) Multiply(PackedPiece(job_, entry.source, piece), height, ahead, sums);
     Finish(entry.block, piece, height, sums);
   }
 
  private:
+  // Where this strip of a piece starts, in the blocks and in their carried sums.
+  int64_t Place(int64_t block, int64_t piece) const {
+    return (block * job_.lines.in_block + piece * job_.piece) * job_.lines.out_block + column_;
+  }
+
   void Multiply(const float* a, int64_t height, const float* ahead, float* sums) const {
     constexpr int64_t kDepth = 128;  // keeps the operands of a call near L1
     const int64_t depth = PackedDepth(job_);
@@ -102,9 +103,10 @@ class StripProduct {
     const float* const before = job_.first_row > 0 ? job_.carried : nullptr;
     const bool last = job_.first_row + job_.rows == job_.args.rows;
     const Output out = last ? job_.args.blocks : Output{job_.carried, DType::kFloat32};
+    // The usual piece is whole vectors of float32, and needs no masks.
     const bool is_plain =
         out.dtype == DType::kFloat32 && height == rows && step_ == width_ && valid == width_;
-    int64_t start = (block * block_rows + piece * job_.piece) * stride + column_;
+    int64_t start = Place(block, piece);
     for (int64_t row = 0; row < rows; ++row, start += stride, sums += kTileLanes) {
       if (is_plain) {
         float* const to = out.as<float>() + start;
@@ -122,11 +124,10 @@ class StripProduct {
   }
 
   const Sampled& job_;
-  const int64_t column_;  // within the block
-  const int64_t start_;   // within b
-  const int64_t width_;   // within the block
-  const int64_t valid_;   // the width within the matrix
+  const int64_t column_, width_;  // within the block
+  const int64_t valid_;           // the width within the matrix
   const int64_t step_;
+  const int64_t start_;  // of the strip in b
   float* const packed_;
 };
 

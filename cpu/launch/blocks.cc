@@ -133,6 +133,7 @@ void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   do {
     job.rows = std::min(pass_rows, args.rows - job.first_row);
     context.Run(build.PackSampled, job, CeilDiv(job.rows, SampledMatmulJob::kPackRows), workers);
+    // A worker prefetches the next strip, so it should get that one too.
     context.RunInShares(build.SampledMatmul, job, strips * job.shares, workers);
     job.first_row += job.rows;
   } while (job.first_row < args.rows);

@@ -118,11 +118,11 @@ class PanelLaunch {
     if (patches.gather != Patches::Gather::kTiles) return;
     if (!quantizes() && job_.args.x.dtype == DType::kFloat32) return;
     const ConvGeometry& geometry = patches.window.geometry;
-    const int64_t pairs = CeilDiv(geometry.Volume(&ConvAxis::input), 2);
+    const int64_t half = CeilDiv(geometry.Volume(&ConvAxis::input), 2);
     const int64_t tiles = patches.window.channels / kTileSide;
-    patches.parts = std::min(pairs, CeilDiv(2 * workers_, geometry.batch));
+    patches.parts = std::min(half, CeilDiv(2 * workers_, geometry.batch));
     Workspace& workspace = context_.workspace;
-    patches.words = workspace.Take<uint32_t>(geometry.batch * pairs * tiles * 2 * kernel_.x_words);
+    patches.words = workspace.Take<uint32_t>(geometry.batch * half * tiles * 2 * kernel_.x_words);
     if (!quantizes()) return;
     patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
     patches.scales = workspace.Take<float>(geometry.batch);
