@@ -19,7 +19,7 @@ namespace tfbs::cpu::TFBS_ISA {
 //   0 to 3   the 16 int8 values, in the order of the weights
 //   4        the multiplier of the tile's group
 //   5        the correction for the weights' zero point, which the sums start from
-// With 16 lanes it takes only the rows that int8_row_lanes.h leaves, which needs two more words.
+// With 16 lanes it is padded to eight words, to match int8_row_lanes.h.
 struct GroupMicrokernel : FormatDefaults<kLanes == 16 ? 8 : kLanes == 8 ? 6 : 3> {
   static constexpr int kWords = kLanes == 16 ? 8 : 6;
 

@@ -13,10 +13,10 @@ namespace tfbs::cpu::TFBS_ISA {
 // The words of a tile. The first four are the 16 int8 values, in the order of the weights.
 struct LaneWords {
   static constexpr int kValues = 4;
-  static constexpr int kMultiplier = 4;   // of the tile's group
-  static constexpr int kInverse = 5;      // the multiplier times this is 1 in 32 bits
-  static constexpr int kCorrection = 6;   // cancels what the weights' zero point adds to the sum
-  static constexpr int kCorrections = 7;  // the sum of that over this tile and all before it
+  static constexpr int kMultiplier = 4;  // of the tile's group
+  static constexpr int kInverse = 5;     // the multiplier times this is 1 in 32 bits
+  static constexpr int kCorrection = 6;  // cancels what the weights' zero point adds to the sum
+  static constexpr int kRunningCorrection = 7;  // the sum of that over this tile and all before it
   static constexpr int kCount = 8;
 };
 
@@ -43,11 +43,11 @@ class LaneWriter {
       Put(word, values[word]);
     }
     const Bits correction = -excess * multiplier_;
-    corrections_ += correction;
+    running_correction_ += correction;
     Put(LaneWords::kMultiplier, multiplier_);
     Put(LaneWords::kInverse, inverse_);
     Put(LaneWords::kCorrection, correction);
-    Put(LaneWords::kCorrections, corrections_);
+    Put(LaneWords::kRunningCorrection, running_correction_);
     to_ += step_;
   }
 
@@ -56,7 +56,7 @@ class LaneWriter {
 
   uint32_t* to_;
   const int step_;
-  Bits multiplier_ = {}, inverse_ = {}, corrections_ = {};
+  Bits multiplier_ = {}, inverse_ = {}, running_correction_ = {};
 };
 
 // Quantises up to 16 rows of floats together. Each gets the same values as from QuantizedRow.
@@ -162,7 +162,7 @@ TFBS_LOOP inline void TurnToLanes(uint32_t* x, int64_t tiles, int height) {
       Bits words[kCount];
 #pragma GCC unroll 8
       for (int i = 0; i < kCount; ++i) words[i] = LoadRaw<Bits>(from + i * kLanes, Full{});
-      // Each round moves the lowest bit of every word's index to the top.
+      // Three rounds of these shuffles transpose [16 rows, 8 words] to [8 words, 16 rows].
 #pragma GCC unroll 3
       for (int round = 0; round < 3; ++round) {
         Vec next[kCount];

@@ -29,13 +29,15 @@ struct FormatDefaults {
   // A microkernel is compiled for each of these numbers of rows, which are called heights.
   static constexpr int kMr = kMostRows;
   static constexpr int kHeights[] = {1, kMr / 3, 2 * kMr / 3, kMr};
-  // Row blocks are cut at multiples of this, and no height pads a block beyond the next multiple.
+  // Row blocks are cut at multiples of this, and a block's padded rows never pass the next one.
   static constexpr int kRowUnit = kMr;
-  // Whether a microkernel can take several panels at once. If so, MayJoin says when.
+  // Whether a microkernel can take several panels at once. If so, the format must define
+  // MayJoin(job, block).
   static constexpr bool kJoins = false;
 
-  // May rewrite in place the rows of one microkernel, after GatherTiles has copied them.
-  static void ArrangeGathered(uint32_t* /*x*/, int64_t /*tiles*/, int /*height*/) {}
+  // May rewrite in place the rows of one microkernel that were packed one by one, as by
+  // GatherTiles.
+  static void ArrangeRows(uint32_t* /*x*/, int64_t /*tiles*/, int /*height*/) {}
   // May copy a chunk into a form that is quicker to multiply by, and gives true if it did.
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
   // Hands the sums of a microkernel's rows to the epilogue.
@@ -88,22 +90,22 @@ class PanelProduct {
     PanelWalk walk(job_, block_, begin, end, span, Format::kChunkTiles);
     const int64_t tile_bytes = kTileSize * SizeOf(job_.args.weights.values.dtype);
     PanelChunk chunks[2 * kJoined] = {};
-    for (int known = 0;;) {
-      while (known < 2 * kJoined && walk.Next(chunks[known])) ++known;
-      if (known == 0) return;
+    for (int queued = 0;;) {
+      while (queued < 2 * kJoined && walk.Next(chunks[queued])) ++queued;
+      if (queued == 0) return;
       // After the last chunk, the weights that follow it are prefetched for the worker's next task.
-      for (int i = known; job_.starts && i < 2 * kJoined; ++i) {
-        chunks[i].weights = chunks[i - 1].weights + chunks[known - 1].count * tile_bytes;
+      for (int i = queued; job_.starts && i < 2 * kJoined; ++i) {
+        chunks[i].weights = chunks[i - 1].weights + chunks[queued - 1].count * tile_bytes;
       }
       int panels = 1;
       if constexpr (Format::kJoins) {
-        panels = CountJoined(chunks, known);
+        panels = CountJoined(chunks, queued);
         if (panels == 4) Multiply<4>(chunks);
         if (panels == 2) Multiply<2>(chunks);
       }
       if (panels == 1) Multiply<1>(chunks);
-      known -= panels;
-      for (int i = 0; i < known; ++i) chunks[i] = chunks[i + panels];
+      queued -= panels;
+      for (int i = 0; i < queued; ++i) chunks[i] = chunks[i + panels];
     }
   }
 
@@ -119,7 +121,7 @@ class PanelProduct {
       XRows rows = RowsOf(job_, block_, worker_, row, Rows(row));
       if (job_.patches.gather == Patches::Gather::kTiles) {
         GatherTiles<Format::kWords>(job_, walk, rows.count, Height(row), rows.scales, X(row));
-        Format::ArrangeGathered(X(row), row_words_ / Format::kWords, Height(row));
+        Format::ArrangeRows(X(row), row_words_ / Format::kWords, Height(row));
       } else {
         float* const gathered = job_.patches.rows.of(worker_);
         WithType(rows.x.dtype, [&](auto type) {
@@ -156,10 +158,10 @@ class PanelProduct {
   }
 
   // How many of the first chunks share a microkernel: 1, 2 or 4.
-  int CountJoined(const PanelChunk* chunks, int known) const {
+  int CountJoined(const PanelChunk* chunks, int queued) const {
     if (block_.rows == 1 || !Format::MayJoin(job_, block_)) return 1;
     int count = 1;
-    while (count < Min(known, kJoined) && AreAlike(chunks[count - 1], chunks[count])) ++count;
+    while (count < Min(queued, kJoined) && AreAlike(chunks[count - 1], chunks[count])) ++count;
     return count == 3 ? 2 : count;
   }
 

@@ -24,17 +24,17 @@ void PackImage(const PanelJob& job, int64_t task, int worker) {
   for (int64_t i = 0; patches.peaks && i < patches.parts; ++i) {
     peak = LargerMagnitude(peak, Splat(patches.peaks[image * patches.parts + i]));
   }
-  const int64_t half = CeilDiv(positions, 2), second_half = positions - half;
+  const int64_t half = CeilDiv(positions, 2), second_half_size = positions - half;
   const int64_t position_words = 2 * channels / kTileSide * Format::kWords;
   float scales[2] = {};
   XRows rows{job.args.x, 0,       half * channels, 0,      0,
              false,      nullptr, peak[0],         scales, job.row.of(worker)};
   const int64_t end = half * (part + 1) / patches.parts;
   for (int64_t first = half * part / patches.parts; first < end;) {
-    // The scratch has room for as many positions as there are taps. The second half may lack the
-    // last position.
-    const bool has_both = first < second_half;
-    const int64_t left = (has_both ? Min(end, second_half) : end) - first;
+    // The scratch holds two rows of the product, each of as many positions as there are taps. The
+    // second half may lack the last position.
+    const bool has_both = first < second_half_size;
+    const int64_t left = (has_both ? Min(end, second_half_size) : end) - first;
     const int64_t count = Min(left, patches.window.geometry.taps());
     rows.start = (image * positions + first) * channels;
     rows.inputs = count * channels;
@@ -107,8 +107,8 @@ TFBS_LOOP void GatherElements(const PanelJob& job, WindowWalk& walk, int count, 
   // The taps of the last axis read neighbours, which with few channels are best copied together.
   const int64_t together = geometry.axes[2].dilation == 1 ? geometry.axes[2].taps : 1;
   const int64_t run = together * channels;
-  // A part of a vector is slow to load. So windows that start before this element of x load whole
-  // vectors, and the next run overwrites what was too much.
+  // Partial loads are slow, so each run is copied in whole vectors, and the next run overwrites the
+  // excess. A window that starts at this element of x or later would then read past the end of x.
   const int64_t whole_until =
       geometry.batch * image_size - (shifts[taps - 1] + 1) * channels - kLanes;
   for (int row = 0; row < count; ++row, walk.Next()) {

@@ -17,9 +17,9 @@ static_assert(kInt8ChunkTiles <= RowQuantization<>::kExactTiles);
 // Adding this rounds to an integer, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// The smallest odd number above a group's share. int8_row_lanes.h says why it must be odd.
+// An odd number from a group's share to 2 above it. int8_row_lanes.h says why it must be odd.
 TFBS_INLINE Vec OddMultiplier(Vec share) {
-  // This gives the largest multiplier, also to a NaN and to a share that rounding put past it.
+  // A NaN, or a share above 254, gets 255.
   constexpr float kMost = RowQuantization<>::kMaxMultiplier - 1;
   share = share < kMost ? share : Splat(kMost);
   const Vec nearest_even = (share * 0.5f + kRounder - kRounder) * 2.0f;
@@ -72,7 +72,7 @@ class QuantizedRow {
   }
 
 #if TFBS_LANES == 16
-  // Quantises a tile, and gives each input the lane of its byte in a tile of weights.
+  // Quantises a tile, and reorders it to match the weights' bytes.
   TFBS_INLINE Vec RoundInWeightOrder(int64_t tile) const {
     const Vec rounded =
         Fma(Load(values_ + tile * kTileSide), Splat(factors_[tile / 2]), Splat(kRounder));

@@ -60,13 +60,23 @@ class StripProduct {
   void Run(Lines::Entry entry, int64_t piece, const float* ahead) const {
     alignas(Vec) float sums[Sampled::kPiece * kTileLanes];
     const int64_t height = valid_ > 0 && job_.rows > 0 ? PieceHeight(job_, entry.source, piece) : 0;
-    const Input carried{job_.carried, DType::kFloat32};
-    PrefetchWindow({carried, Place(entry.block, piece), job_.lines.out_block, job_.piece, width_});
+    const Output out = Destination();
+    PrefetchWindow({{out.data, out.dtype},
+                    Place(entry.block, piece),
+                    job_.lines.out_block,
+                    job_.piece,
+                    width_});
     if (height > 0) Multiply(PackedPiece(job_, entry.source, piece), height, ahead, sums);
     Finish(entry.block, piece, height, sums);
   }
 
  private:
+  // The last pass writes the blocks, and the others the sums that they carry on.
+  Output Destination() const {
+    const bool is_last = job_.first_row + job_.rows == job_.args.rows;
+    return is_last ? job_.args.blocks : Output{job_.carried, DType::kFloat32};
+  }
+
   // Where this strip of a piece starts, in the blocks and in their carried sums.
   int64_t Place(int64_t block, int64_t piece) const {
     return (block * job_.lines.in_block + piece * job_.piece) * job_.lines.out_block + column_;
@@ -101,8 +111,7 @@ class StripProduct {
     const int64_t block_rows = job_.lines.in_block, stride = job_.lines.out_block;
     const int64_t rows = Min(job_.piece, block_rows - piece * job_.piece), valid = valid_;
     const float* const before = job_.first_row > 0 ? job_.carried : nullptr;
-    const bool last = job_.first_row + job_.rows == job_.args.rows;
-    const Output out = last ? job_.args.blocks : Output{job_.carried, DType::kFloat32};
+    const Output out = Destination();
     // The usual piece is whole vectors of float32, and needs no masks.
     const bool is_plain =
         out.dtype == DType::kFloat32 && height == rows && step_ == width_ && valid == width_;

@@ -69,9 +69,9 @@ TFBS_LOOP void MultiplyColumns(const TileProduct& p, int64_t first) {
 #ifdef TFBS_HAS_DUPLICATING_LOADS
 // One vector by 16 adjacent columns. Broadcasting a scalar for each product would be bound by the
 // loads. So two neighbouring scalars are broadcast together, and meet the vector's even lanes and
-// then its odd ones: ten loads for 16 products. The sums are sorted out at the end.
+// then its odd ones: ten loads for 16 products. A last shuffle gives each column its own vector.
 template <bool kPairs>
-TFBS_LOOP void MultiplyByTwos(const TileProduct& p, int64_t first) {
+TFBS_LOOP void MultiplyTwoColumnsPerLoad(const TileProduct& p, int64_t first) {
   constexpr int kColumns = 16;
   const int64_t vector_step = p.vector_step, scalar_step = p.scalar_step;
   const int64_t ahead_step = kColumns * p.ahead_bytes;
@@ -136,7 +136,8 @@ void MultiplyLanes(const TileProduct& p) {
   if (p.column_step != 1) return MultiplyFrom<kPairs, Spacing::kStrided, kVectors, kColumns>(p, 0);
   int64_t first = 0;
 #ifdef TFBS_HAS_DUPLICATING_LOADS
-  for (; kVectors == 1 && first + 16 <= p.columns; first += 16) MultiplyByTwos<kPairs>(p, first);
+  for (; kVectors == 1 && first + 16 <= p.columns; first += 16)
+    MultiplyTwoColumnsPerLoad<kPairs>(p, first);
 #endif
   MultiplyFrom<kPairs, Spacing::kAdjacent, kVectors, kColumns>(p, first);
 }

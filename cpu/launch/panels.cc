@@ -72,8 +72,8 @@ class PanelLaunch {
     const int64_t parts = patches.window.geometry.batch * patches.parts;
     if (patches.peaks) context_.Run(context_.build.ImagePeaks, job_, parts, workers_);
     if (patches.words) context_.Run(kernel_.pack_image, job_, parts, workers_);
-    // A cut between panels that could share a microkernel would slow both down. But every worker
-    // needs a few columns.
+    // Tasks take panels in sets that can share a microkernel, unless a worker would get fewer than
+    // two sets.
     const int64_t panels = CeilDiv(job_.outputs, kTileSide);
     job_.column_panels = count_ * panels >= 2 * workers_ * kernel_.joined ? kernel_.joined : 1;
     job_.tasks = CutRowBlocks(count_, CeilDiv(panels, job_.column_panels), workers_);
@@ -96,7 +96,9 @@ class PanelLaunch {
     const int64_t reach_bytes =
         std::min<double>(tiles, chunk_tiles / density) * 4 * kernel_.x_words;
     // Without the second bound, the scratch for very long rows would be several times x's size.
-    const int64_t fitting = std::min(kCachedBytes / (reach_bytes + 1), (1 << 20) / (words + 1));
+    const bool gathers = job_.patches.gather == Patches::Gather::kElements;
+    const int64_t spare_words = (1 << 20) - (gathers ? kernel_.mr * job_.x_stride : 0);
+    const int64_t fitting = std::min(kCachedBytes / (reach_bytes + 1), spare_words / (words + 1));
     const int64_t most = std::min<int64_t>(rows, kernel_.block_rows);
     return RoundUp(std::clamp<int64_t>(fitting, 1, most), kernel_.row_unit);
   }
@@ -113,7 +115,8 @@ class PanelLaunch {
   void TakeRoomForPatches() {
     Patches& patches = job_.patches;
     if (patches.gather == Patches::Gather::kElements) {
-      patches.rows = context_.TakeScratch<float>(workers_, kernel_.mr * job_.x_stride + kMostLanes);
+      const int64_t rows = std::min<int64_t>(kernel_.mr, most_rows_);
+      patches.rows = context_.TakeScratch<float>(workers_, rows * job_.x_stride + kMostLanes);
     }
     if (patches.gather != Patches::Gather::kTiles) return;
     if (!quantizes() && job_.args.x.dtype == DType::kFloat32) return;

@@ -204,10 +204,12 @@ def test_an_int8_row_does_not_depend_on_the_rows_beside_it(backend, rng, dtype):
     x = (normal(rng, sizes.shape, "float32") * sizes).astype(dtype)
     x[50] = 0
     tiles, matrix = tiles_of(layout, rng.integers(-128, 128, layout.shape, np.int8))
-    weights = {"tiles": tiles, "scales": np.full(layout.shape[1], 2**-10, np.float32)}
+    scales, bias = rng.uniform(1e-3, 2e-3, (2, layout.shape[1])).astype(np.float32)
+    weights = {"tiles": tiles, "scales": scales, "bias": bias}
     attributes = {"layout": layout.encode(), "result": dtype}
     y = backend.run("PackedMatmul", {"x": x, **weights}, attributes)["y"]
-    assert_close(y, dense.wide(x) @ dense.wide(matrix) / 2**10, tolerance=QUANTIZED)
+    exact = dense.wide(x) @ dense.wide(matrix) * weights["scales"] + weights["bias"]
+    assert_close(y, exact, tolerance=QUANTIZED)
     # AMX starts at 8 rows, and rounds its sums in other places than the kernel for fewer.
     few = [] if "amx" in getattr(backend, "isa", "") else [1, 3]
     for rows in *few, 8, 9, 20, 25, 41:

@@ -290,3 +290,16 @@ def test_bad_arguments(backend, rng, inputs, attributes, message):
     given = {name: np.zeros(s, np.float32) for name, s in ({"x": (1, 5, 7, 16)} | inputs).items()}
     with pytest.raises(ValueError, match=message):
         backend.call("PackedConv", good | given, own | attributes)
+
+
+def test_gathering_long_rows_keeps_the_workspace_small(native):
+    inputs, outputs = 9 * 2048, 512
+    specs = {
+        "x": ("float32", (1, 16, 16, 2048)),
+        "gains": ("float32", (1, 2048)),
+        "tiles": ("int8", (inputs * outputs // 256, 16, 16)),
+        "scales": ("float32", (outputs,)),
+    }
+    layout = Layout.of([[1]], (inputs, outputs)).encode()
+    attributes = attributes_of(GEOMETRIES["3x3"], layout=layout, taps=[3, 3])
+    assert native.Call("PackedConv", attributes, specs).cpu_workspace(1) < 6e6
