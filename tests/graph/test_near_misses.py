@@ -299,3 +299,9 @@ def test_what_would_fail_in_a_branch_that_is_not_taken(guarded, batch):
 def test_a_weight_with_an_empty_axis(shape):
     w, b = tf.Variable(tf.zeros(shape)), tf.Variable(normal(shape[1]))
     assert_unchanged(lambda x: tf.nn.relu(x @ w + b), normal(3, shape[0]))
+
+
+def test_a_sum_over_no_inputs_with_both_operands_transposed():
+    """Where TensorFlow uses oneDNN, it aborts on this product unless it is rewritten."""
+    w, b = tf.Variable(tf.zeros((16, 0))), tf.Variable(normal(16))
+    assert_unchanged(lambda x: tf.matmul(x, w, True, True) + b, normal(0, 3), unknown=(0, 1))

@@ -15,6 +15,7 @@ from tf_blocksparse.graph.rules import (
     branches,
     caches,
     embeddings,
+    empty_sums,
     epilogues,
     experts,
     heads,
@@ -48,6 +49,7 @@ RECOGNISE: dict[str, Pass] = {
     "norms": norms.RULE,
     "attention": attention.RULE,
     "experts": experts.RULE,  # before `products`, which would take their first for a plain one
+    "empty_sums": empty_sums.RULE,
     "products": products.RULE,
     "convolutions": convolutions.RULE,
     "sparse_layers": sparse_layers.RULE,
