@@ -156,13 +156,19 @@ def test_weights_of_two_layouts_are_not_averaged():
         _ = (first[0] + last[0]) / 2
 
 
-def test_an_export_that_was_begun_under_the_old_layout_is_refused(tmp_path):
+def test_an_export_that_was_begun_under_the_old_layout_is_refused_or_right(tmp_path):
     model, archive = sparse_model(0.5, None), keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", model.call, [tf.TensorSpec(X.shape)])
     model.set_weights(trained("random", 2).get_weights())
-    with pytest.raises(ValueError, match="has changed since"):
+    if keras.__version__.startswith("3.15"):
+        # Its archive holds the Keras variables, and so follows the change.
         archive.write_out(str(tmp_path), verbose=False)
+        served = tf.saved_model.load(str(tmp_path)).serve(X)
+        np.testing.assert_allclose(served, model(X), rtol=1e-5, atol=1e-6)
+    else:
+        with pytest.raises(ValueError, match="has changed since"):
+            archive.write_out(str(tmp_path), verbose=False)
 
 
 def test_a_concrete_function_of_the_old_layout_fails():
