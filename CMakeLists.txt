@@ -3,6 +3,7 @@ project(tf_blocksparse LANGUAGES CXX)
 
 option(TFBS_TENSORFLOW "Build the TensorFlow ops" ON)
 option(TFBS_TESTS "Build the helpers of the test suite" OFF)
+option(TFBS_PLAIN_BUILDS "Build other processors' int8 kernels in plain code, for tests" ${TFBS_TESTS})
 set(TFBS_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/python/tf_blocksparse"
     CACHE PATH "Where the libraries of the package go")
 

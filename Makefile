@@ -93,7 +93,7 @@ races:
 # ARGS goes to pytest. Python leaks by design, and ASan must find the C++ runtime at the start.
 # The emulator checks its kernels' accesses itself, so the usual build of it serves.
 sanitize: fuzz races build
-	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_TESTS=OFF -DTFBS_TENSORFLOW=OFF \
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DTFBS_PLAIN_BUILDS=ON -DTFBS_TENSORFLOW=OFF \
 	  -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=$(SANITIZERS)" $(CUDA_ARCHS) \
 	  -DTFBS_CUDA_IMAGES=$(abspath $(BUILD))/cuda -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	  -DTFBS_OUTPUT_DIR=$(CURDIR)/build/sanitize

@@ -46,7 +46,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_int8_build(neon_dot neon 4 -march=armv8.2-a+dotprod)
 endif()
 
-if(TFBS_TESTS AND avx2_flags)
+if(TFBS_PLAIN_BUILDS AND avx2_flags)
   # The int8 and AMX kernels of other processors with plain code for their intrinsics, so that tests run them.
   set(plain -DTFBS_PLAIN_DOT -O1 -Wno-psabi)
   add_int8_build(plain_avx2_vnni generic 8 ${plain} -DTFBS_PLAIN_VNNI)

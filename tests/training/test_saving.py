@@ -164,8 +164,8 @@ def test_an_export_that_was_begun_under_the_old_layout_is_refused_or_right(tmp_p
     if keras.__version__.startswith("3.15"):
         # Its archive holds the Keras variables, and so follows the change.
         archive.write_out(str(tmp_path), verbose=False)
-        served = tf.saved_model.load(str(tmp_path)).serve(X)
-        np.testing.assert_allclose(served, model(X), rtol=1e-5, atol=1e-6)
+        loaded = tf.saved_model.load(str(tmp_path))
+        np.testing.assert_allclose(loaded.serve(X), model(X), rtol=1e-5, atol=1e-6)
     else:
         with pytest.raises(ValueError, match="has changed since"):
             archive.write_out(str(tmp_path), verbose=False)
