@@ -24,7 +24,8 @@ class PanelEpilogue {
     x_scales_ = x_scales;
     residual_ = job.residual;
     is_direct_ = !args_->preactivation && y_.dtype == DType::kFloat32 && columns_ % kLanes == 0;
-    // In a model, these come from main memory in every call.
+    // In a model, the bias and the scales come from main memory in every call, so those of a later
+    // panel are prefetched.
     const int64_t later = block.bias + (panel + 4) * kTileSide;
     if (args_->bias) Prefetch(args_->bias.data, later * SizeOf(args_->bias.dtype));
     if (x_scales) Prefetch(args_->weights.scales.data, later * sizeof(float));
@@ -62,14 +63,14 @@ class PanelEpilogue {
   }
 
 #if TFBS_LANES == 16
-  // The same for up to 16 rows whose sums lie as [output, row].
+  // The same for up to 16 rows of int8 sums that lie as [output, row].
   TFBS_LOOP void FinishTransposed(int64_t first, int rows, float* sums) const {
     Vec square[kLanes];
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) square[i] = Load(sums + i * kLanes);
     Transpose(square);
     const ActivationAsClamp clamp(activation_);
-    if (!is_direct_ || !x_scales_ || rows < kLanes || clamp.rest != Activation::kNone) {
+    if (!is_direct_ || rows < kLanes || clamp.rest != Activation::kNone) {
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) Store(sums + i * kLanes, square[i]);
       return Finish(first, rows, sums);

@@ -114,16 +114,21 @@ def test_the_command_prunes(tmp_path, capsys, is_frozen):
     assert_close(y, quiet(model, X, 0.4)(UNSEEN))
 
 
-def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
+def save_with_second_signature(folder, name, function):
+    """Writes `source` and examples that fit only its first signature."""
     module = tf.Module()
     module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
     spec = tf.TensorSpec([None, 64])
     signatures = {
         "serving_default": tf.function(lambda x: forward(x, *module.held), [spec]),
-        "units": tf.function(lambda other: other @ module.held[0], [spec]),
+        name: tf.function(lambda other: function(other, module.held), [spec]),
     }
-    tf.saved_model.save(module, tmp_path / "source", signatures)
-    np.savez(tmp_path / "examples.npz", x=X)
+    tf.saved_model.save(module, folder / "source", signatures)
+    np.savez(folder / "examples.npz", x=X)
+
+
+def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
+    save_with_second_signature(tmp_path, "units", lambda x, held: x @ held[0])
     command = ["optimize", str(tmp_path / "source"), str(tmp_path / "new")]
     examples = ["--examples", str(tmp_path / "examples.npz")]
     for options, words in [
@@ -138,15 +143,7 @@ def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
 
 
 def test_the_command_refuses_to_change_a_bias_that_another_signature_reads(tmp_path):
-    module = tf.Module()
-    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
-    spec = tf.TensorSpec([None, 64])
-    signatures = {
-        "serving_default": tf.function(lambda x: forward(x, *module.held), [spec]),
-        "shifted": tf.function(lambda other: other + module.held[3], [spec]),
-    }
-    tf.saved_model.save(module, tmp_path / "source", signatures)
-    np.savez(tmp_path / "examples.npz", x=X)
+    save_with_second_signature(tmp_path, "shifted", lambda x, held: x + held[3])
     options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
     with pytest.raises(SystemExit, match="'shifted' uses pruned weights in another way"):
         main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options])
