@@ -65,6 +65,7 @@ struct OpSchema {
   // An output that may be written over an input of the same dtype and shape.
   struct Alias {
     int input, output;
+    bool only_on_cpu = false;
   };
 
   const char* name;   // such as "Matmul"

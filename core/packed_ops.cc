@@ -148,8 +148,10 @@ class PackedMatmul : public Op {
 
 // The weights are those of the matrix [taps * channels, outputs].
 class PackedConv : public WindowOp {
+ public:
   enum { kX, kTiles, kScales, kBias, kResidual, kGains };
 
+ private:
   Status Configure(const Attributes& attributes) override {
     TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
     TFBS_RETURN_IF_ERROR(ConfigureWindow(attributes));
@@ -313,7 +315,9 @@ OpSchema PackedConvSchema() {
           {{"y"}},
           WindowOp::WithDefaults(
               {{"layout", kPlan}, {"taps", Shape{}}, {"activation", std::string("none")}}),
-          MakeOp<PackedConv>};
+          MakeOp<PackedConv>,
+          // The GPU writes y before it reads the residual.
+          {{PackedConv::kResidual, 0, /*only_on_cpu=*/true}}};
 }
 
 OpSchema GroupedMatmulSchema() {

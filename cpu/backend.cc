@@ -16,6 +16,12 @@ void Dispatch(const Problem& problem, Context& context) {
   std::visit([&](const auto& args) { Launch(args, context); }, problem);
 }
 
+int64_t WorkspaceBytes(const Problem& problem, const Build& build, int threads) {
+  Context context{build, Workspace(), threads, nullptr};
+  Dispatch(problem, context);
+  return context.workspace.bytes();
+}
+
 // malloc maps a buffer of this size afresh each time, and filling it through 4 KiB page faults
 // takes longer than any of our sweeps. The advice changes no data, and the system may ignore it.
 void PreferHugePages(const Tensor& tensor) {
@@ -29,17 +35,20 @@ void PreferHugePages(const Tensor& tensor) {
 
 }  // namespace
 
-// Gives the most that any build needs, because a compiled function keeps the size of its workspace
-// even if SetIsa later chooses another build.
 int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads) {
   const Problem problem = op.Bind(inputs, outputs);
   int64_t bytes = 0;
   for (const Build* build : SupportedBuilds()) {
-    Context context{*build, Workspace(), threads, nullptr};
-    Dispatch(problem, context);
-    bytes = std::max(bytes, context.workspace.bytes());
+    bytes = std::max(bytes, WorkspaceBytes(problem, *build, threads));
   }
   return bytes;
+}
+
+int64_t WorkspaceBytesNow(const Op& op, const Tensors& inputs, const Tensors& outputs,
+                          int threads) {
+  const Build* build;
+  // Without a build, Run gives the error.
+  return ActiveBuild(build).ok() ? WorkspaceBytes(op.Bind(inputs, outputs), *build, threads) : 0;
 }
 
 Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,

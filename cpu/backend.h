@@ -17,8 +17,11 @@ struct Threads {
   std::function<void(std::function<void()>)> schedule;
 };
 
-// Enough for a run on up to `threads` threads. The tensors need no data.
+// Enough for a run on up to `threads` threads, with any build. The tensors need no data. A compiled
+// function keeps this size even if SetIsa later chooses another build.
 int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads);
+// The same for the build in use alone, which takes a fraction of the time.
+int64_t WorkspaceBytesNow(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads);
 
 Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
            const Threads& threads);

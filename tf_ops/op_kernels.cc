@@ -36,6 +36,7 @@ class Kernel : public tf::OpKernel {
   }
 
  protected:
+  virtual bool is_on_cpu() const = 0;
   virtual int64_t WorkspaceBytes(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
                                  const Tensors& outputs) const = 0;
   virtual Status Run(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
@@ -64,11 +65,12 @@ class Kernel : public tf::OpKernel {
   }
 
   // Takes over an input's buffer if the schema allows it and nothing else holds that buffer.
-  static absl::Status Allocate(const Node& node, tf::OpKernelContext* context, int index,
-                               Tensor& output) {
+  absl::Status Allocate(const Node& node, tf::OpKernelContext* context, int index,
+                        Tensor& output) const {
     absl::InlinedVector<int, 2> donors;
     for (const OpSchema::Alias& alias : node.op().schema().aliases) {
-      if (alias.output != node.output_slots()[index]) continue;
+      if (alias.output != node.output_slots()[index] || (alias.only_on_cpu && !is_on_cpu()))
+        continue;
       for (size_t i = 0; i < node.input_slots().size(); ++i) {
         if (alias.input == node.input_slots()[i]) donors.push_back(i);
       }
@@ -108,13 +110,15 @@ class CpuKernel final : public Kernel {
   using Kernel::Kernel;
 
  private:
+  bool is_on_cpu() const override { return true; }
+
   static const auto& Pool(tf::OpKernelContext* context) {
     return *context->device()->tensorflow_cpu_worker_threads();
   }
 
   int64_t WorkspaceBytes(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
                          const Tensors& outputs) const override {
-    return cpu::WorkspaceBytes(op, inputs, outputs, Pool(context).num_threads);
+    return cpu::WorkspaceBytesNow(op, inputs, outputs, Pool(context).num_threads);
   }
 
   Status Run(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
@@ -131,6 +135,8 @@ class GpuKernel final : public Kernel {
   using Kernel::Kernel;
 
  private:
+  bool is_on_cpu() const override { return false; }
+
   int64_t WorkspaceBytes(tf::OpKernelContext*, const Op& op, const Tensors& inputs,
                          const Tensors& outputs) const override {
     return cuda::WorkspaceBytes(op, inputs, outputs);

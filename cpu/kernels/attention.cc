@@ -21,12 +21,11 @@ struct Greater {
 // What is taken from a row's scores before they are exponentiated.
 TFBS_INLINE Vec ShiftOf(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
 
-// Writes one query's output and log-sum-exp. `index` is its place in [batch, heads, queries].
-void FinishAttentionRow(const AttentionJob& job, int64_t index, float peak, float total,
-                        const float* sums) {
+// Writes one query's output and log-sum-exp. `position` is its place in [batch, queries], and
+// `index` in [batch, heads, queries].
+TFBS_INLINE void FinishAttentionRow(const AttentionJob& job, int64_t position, int head,
+                                    int64_t index, float peak, float total, const float* sums) {
   const AttentionInputs& in = job.in;
-  const int64_t query = index % in.query_length, head = index / in.query_length % in.heads;
-  const int64_t position = index / in.query_length / in.heads * in.query_length + query;
   const bool blind = total == 0;
   job.logsumexp[2 * index] = blind ? 0 : peak;
   job.logsumexp[2 * index + 1] = blind ? kBlind : __builtin_logf(total);
@@ -188,7 +187,10 @@ class QueryBlock {
     rows_.ForEach([&](int row, int head, int query) {
       const int64_t index = scorer_.RowIndex(head, query);
       const float* sums = sums_ + row * job_.value_step;
-      if (job_.splits == 1) return FinishAttentionRow(job_, index, peaks_[row], totals_[row], sums);
+      if (job_.splits == 1) {
+        return FinishAttentionRow(job_, scorer_.Position(query), head, index, peaks_[row],
+                                  totals_[row], sums);
+      }
       float* partial = job_.partials + (index * job_.splits + split) * (2 + in_.value_size);
       partial[0] = peaks_[row], partial[1] = totals_[row];
       __builtin_memcpy(partial + 2, sums, sizeof(float) * in_.value_size);
@@ -239,7 +241,9 @@ void MergeAttention(const AttentionJob& job, int64_t row, int) {
       Store(sums + i, Fma(weight, Load(partial + 2 + i, n), Load(sums + i)));
     });
   }
-  FinishAttentionRow(job, row, peak, total, sums);
+  const int64_t queries = job.in.query_length, heads = job.in.heads;
+  const int64_t position = row / queries / heads * queries + row % queries;
+  FinishAttentionRow(job, position, row / queries % heads, row, peak, total, sums);
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

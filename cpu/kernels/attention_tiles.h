@@ -58,6 +58,8 @@ class Scorer {
   void Score(const QueryRows& rows, const float* queries, FloatRows keys, ScoreTile& tile,
              float (*slopes)[kSide] = nullptr) const;
 
+  // Where a query lies in [batch, queries].
+  int64_t Position(int query) const { return visibility_.example * job_.in.query_length + query; }
   // Where a row lies in [batch, heads, queries], and in the bias.
   int64_t RowIndex(int head, int query) const {
     return (visibility_.example * job_.in.heads + head) * job_.in.query_length + query;

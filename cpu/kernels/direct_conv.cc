@@ -18,14 +18,15 @@ class DirectConvTask {
       : direct_(direct),
         job_(direct.panels),
         is_gathered_(job_.patches.gather == Patches::Gather::kElements),
-        channels_(is_gathered_ ? job_.x_stride : job_.patches.window.channels),
+        channels_(ChannelsOfTap()),
         tap_tiles_(CeilDiv(channels_, kTileSide)),
         rows_(direct.rows.of(worker)),
         gathered_(job_.patches.rows.of(worker)),
         clamp_(job_.args.activation) {
     // What the next rows read lies about this far on.
     const int64_t stride = job_.patches.window.geometry.axes[2].stride;
-    next_x_ = is_gathered_ ? 0 : kDirectRows * stride * channels_ * sizeof(float);
+    const bool reads_image = !is_gathered_ || direct.run_taps > 0;
+    next_x_ = reads_image ? kDirectRows * stride * job_.patches.window.channels * sizeof(float) : 0;
   }
 
   // Multiplies some rows by the panels from `begin` to `end`. Meanwhile it prefetches the weights
@@ -46,12 +47,18 @@ class DirectConvTask {
   }
 
  private:
+  int64_t ChannelsOfTap() const {
+    if (direct_.run_taps > 0) return direct_.run_taps * job_.patches.window.channels;
+    return is_gathered_ ? job_.x_stride : job_.patches.window.channels;
+  }
+
   const float* Tiles(int64_t panel) const {
     return job_.args.weights.values.as<const float>() + int64_t{job_.starts[panel]} * kTileSize;
   }
 
   // Points the table at what each tap of the next `count` rows reads.
   TFBS_LOOP void FindRows(WindowWalk& walk, int64_t first, int count) const {
+    if (direct_.run_taps > 0) return FindRuns(walk, count);
     if (is_gathered_) {
       GatherElements<float>(job_, walk, count, gathered_);
       for (int row = 0; row < count; ++row) rows_[row] = gathered_ + row * channels_;
@@ -72,6 +79,31 @@ class DirectConvTask {
     }
   }
 
+  // The same for runs of taps. Only rows at the image's border are gathered.
+  TFBS_INLINE void FindRuns(WindowWalk& walk, int count) const {
+    const ImageWindow& window = job_.patches.window;
+    const int64_t image_size = window.geometry.Volume(&ConvAxis::input) * window.channels;
+    const int64_t taps = window.geometry.taps(), run_taps = direct_.run_taps;
+    if (TFBS_MOSTLY(walk.AreInside(count))) {
+      const float* const image = job_.args.x.as<const float>() + walk.image() * image_size;
+      const int64_t step = window.geometry.axes[2].stride * window.channels;
+      const float** entry = rows_;
+      for (int64_t tap = 0; tap < taps; tap += run_taps, entry += kDirectRows) {
+        const float* const first = image + walk.Position(tap) * window.channels;
+        for (int row = 0; row < count; ++row) entry[row] = first + row * step;
+      }
+      for (int row = 0; row < count; ++row) walk.Next();
+      return;
+    }
+    GatherElements<float>(job_, walk, count, gathered_);
+    for (int row = 0; row < count; ++row) {
+      const float** entry = rows_ + row;
+      for (int64_t tap = 0; tap < taps; tap += run_taps, entry += kDirectRows) {
+        *entry = gathered_ + row * job_.x_stride + tap * window.channels;
+      }
+    }
+  }
+
   // Turns the number of rows into a constant, and runs the microkernel over the panels.
   template <int kRows>
   void WithRows(int rows, int64_t first_row, int64_t begin, int64_t end) {
@@ -81,16 +113,22 @@ class DirectConvTask {
     const int64_t outputs = job_.outputs;
     for (int64_t panel = begin; panel < end;) {
       const int64_t first = panel * kTileSide;
-      const int joined = CountAlike(panel, Min(end, outputs / kTileSide));
-      if constexpr (kMostJoined > 1) {
-        if (joined == 4) Multiply<kRows, 4>(first_row, first, Full{});
-        if (joined == 2) Multiply<kRows, 2>(first_row, first, Full{});
+      if constexpr (kPanelVectors == 1) {
+        const int joined = CountJoined(panel, end);
+        const int last = Lanes(outputs - first - (joined - 1) * kLanes);
+        if (joined == 4) Multiply<kRows, 4>(first_row, first, last);
+        if (joined == 3) Multiply<kRows, 3>(first_row, first, last);
+        if (joined == 2) Multiply<kRows, 2>(first_row, first, last);
+        if (joined == 1) Multiply<kRows, 1>(first_row, first, last);
+        panel += joined;
+      } else {
+        const bool is_whole = first + kTileSide <= outputs;
+        if (is_whole) Multiply<kRows, kPanelVectors>(first_row, first, Full{});
+        for (int64_t column = first; !is_whole && column < outputs; column += kLanes) {
+          Multiply<kRows, 1>(first_row, column, Lanes(outputs - column));
+        }
+        ++panel;
       }
-      if (joined == 1) Multiply<kRows, kPanelVectors>(first_row, first, Full{});
-      for (int64_t column = first; joined == 0 && column < outputs; column += kLanes) {
-        Multiply<kRows, 1>(first_row, column, Lanes(outputs - column));
-      }
-      panel += Max(joined, 1);
     }
     float* y = job_.args.y.as<float>() + first_row * outputs + begin * kTileSide;
     for (int row = 0; row < kRows && clamp_.rest != Activation::kNone; ++row, y += outputs) {
@@ -98,45 +136,50 @@ class DirectConvTask {
     }
   }
 
-  // How many whole panels from this one on share a microkernel: 0, 1, 2 or 4.
-  int CountAlike(int64_t panel, int64_t end) const {
+  // How many panels from this one on share a microkernel. Five that are alike go as three and two,
+  // since a lone panel is bound by its loads.
+  int CountJoined(int64_t panel, int64_t end) const {
     const int32_t* const starts = job_.starts + panel;
     const int64_t tiles = starts[1] - starts[0];
     const bool is_dense = tiles == CeilDiv(job_.x_stride, kTileSide);
-    int count = panel < end ? 1 : 0;
-    for (; count > 0 && count < kMostJoined && panel + count < end; ++count) {
+    int count = 1;
+    for (; count < kMostJoined + 2 && panel + count < end; ++count) {
       bool is_alike = starts[count + 1] - starts[count] == tiles;
       for (int64_t i = 0; is_alike && !is_dense && i < tiles; ++i) {
         is_alike = job_.sources[starts[0] + i] == job_.sources[starts[count] + i];
       }
       if (!is_alike) break;
     }
-    return count == 3 ? 2 : count;
+    return count == kMostJoined + 1 ? kMostJoined - 1 : Min(count, kMostJoined);
   }
 
-  // The microkernel: kRows rows of kVectors vectors of outputs, from `column` on.
+  // The microkernel: kRows rows of kVectors vectors of outputs, from `column` on. The last vector
+  // has `last` lanes.
   template <int kRows, int kVectors, class Count>
-  TFBS_LOOP void Multiply(int64_t first_row, int64_t column, Count lanes) {
+  TFBS_LOOP void Multiply(int64_t first_row, int64_t column, Count last) {
+    const auto load = [last](const float* from, int v) {
+      return v + 1 < kVectors ? Load(from + v * kLanes) : Load(from + v * kLanes, last);
+    };
     const int64_t panel = column / kTileSide, outputs = job_.outputs;
-    const int32_t* source = job_.sources + job_.starts[panel];
-    const int32_t* const end = job_.sources + job_.starts[panel + 1];
+    const int64_t tiles = job_.starts[panel + 1] - job_.starts[panel];
+    const bool has_pieces = direct_.run_taps > 0;
+    const int32_t* source = has_pieces ? direct_.piece_sources : job_.sources + job_.starts[panel];
+    const int32_t* const end = source + (has_pieces ? direct_.pieces : tiles);
     const float* tile = Tiles(panel) + column % kTileSide;
     // Only the last panel fetches the next rows, which would crowd these out of L1.
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // The distance between two vectors of weights. Joined panels have equally many tiles.
-    const int64_t step = kPanelVectors == 1 ? (end - source) * kTileSize : kLanes;
+    const int64_t step = kPanelVectors == 1 ? tiles * kTileSize : kLanes;
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Vec bias = job_.args.bias
-                           ? Load(job_.args.bias.as<const float>() + column + v * kLanes, lanes)
-                           : Vec{};
+      const Vec bias = job_.args.bias ? load(job_.args.bias.as<const float>() + column, v) : Vec{};
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) sums[row][v] = bias;
     }
     const float* const* rows = rows_;
     uintptr_t ahead = reinterpret_cast<uintptr_t>(ahead_);
-    for (int64_t tap_start = 0; source != end; ++source, tile += kTileSize) {
+    for (int64_t tap_start = 0; source != end; ++source) {
       for (; *source >= tap_start + tap_tiles_; tap_start += tap_tiles_) rows += kDirectRows;
       const int64_t channel = (*source - tap_start) * kTileSide;
       const float* x[kRows];
@@ -163,8 +206,10 @@ class DirectConvTask {
       if (TFBS_MOSTLY(channel + kTileSide <= channels_)) {
 #pragma GCC unroll 16
         for (int input = 0; input < kTileSide; ++input) add(input);
+        tile += kTileSize;
       } else {
         for (int input = 0; input < channels_ - channel; ++input) add(input);
+        tile += (channels_ - channel) * kTileSide;
       }
     }
     ahead_ = reinterpret_cast<const float*>(ahead);
@@ -175,7 +220,7 @@ class DirectConvTask {
       for (int row = 0; row < kRows; ++row, residual += outputs) {
         Prefetch(residual, kRows * outputs * sizeof(float));
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) sums[row][v] += Load(residual + v * kLanes, lanes);
+        for (int v = 0; v < kVectors; ++v) sums[row][v] += load(residual, v);
       }
     }
     const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
@@ -184,14 +229,16 @@ class DirectConvTask {
     for (int row = 0; row < kRows; ++row, y += outputs) {
       Prefetch(y, kRows * outputs * sizeof(float));
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
-        Store(y + v * kLanes, Clamp(sums[row][v], least, most), lanes);
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec result = Clamp(sums[row][v], least, most);
+        v + 1 < kVectors ? Store(y + v * kLanes, result) : Store(y + v * kLanes, result, last);
+      }
     }
   }
 
   const DirectConvJob& direct_;
   const PanelJob& job_;
-  const bool is_gathered_;  // Then a row has one tap, with all the inputs.
+  const bool is_gathered_;  // Then a row has one tap with all the inputs, or one for each run.
   const int64_t channels_, tap_tiles_;
   const float** const rows_;
   float* const gathered_;

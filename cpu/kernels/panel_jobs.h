@@ -80,6 +80,10 @@ struct DirectConvJob {
   int64_t task_rows, slice_panels;
   const float* zeros;          // one for each channel
   Scratch<const float*> rows;  // [taps, kMostRows]: what each tap of each row reads
+  // If `run_taps` is not zero, each run of that many taps counts as one tap with all their
+  // channels. The kernel cuts each run into pieces of up to 16 inputs, which replace the tiles.
+  int64_t run_taps, pieces;
+  const int32_t* piece_sources;  // 0 to pieces - 1
 };
 
 }  // namespace tfbs::cpu

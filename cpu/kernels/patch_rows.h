@@ -104,8 +104,8 @@ TFBS_LOOP void GatherElements(const PanelJob& job, WindowWalk& walk, int count, 
   const T* const x = job.args.x.as<const T>();
   const T* const all_gains = patches.gains.as<const T>();
   const int64_t* const shifts = patches.window.shifts;
-  // The taps of the last axis read neighbours, which with few channels are best copied together.
-  const int64_t together = geometry.axes[2].dilation == 1 ? geometry.axes[2].taps : 1;
+  // With few channels, the taps of a run are best copied together.
+  const int64_t together = patches.window.RunTaps();
   const int64_t run = together * channels;
   // Partial loads are slow, so each run is copied in whole vectors, and the next run overwrites the
   // excess. A window that starts at this element of x or later would then read past the end of x.

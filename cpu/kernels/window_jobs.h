@@ -10,6 +10,12 @@ struct ImageWindow {
   ConvGeometry geometry;
   int64_t channels;
   const int64_t* shifts;  // for each tap, how many input positions it lies after the first
+
+  // A run is the taps that read neighbouring positions: those of the last axis, unless it is
+  // dilated.
+  TFBS_INLINE int64_t RunTaps() const {
+    return geometry.axes[2].dilation == 1 ? geometry.axes[2].taps : 1;
+  }
 };
 
 // A task is some neighbouring output positions, or for the mean of an image some of its channels.

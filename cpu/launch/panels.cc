@@ -2,6 +2,8 @@
 // and the grouped products.
 #include "core/panels.h"
 
+#include <numeric>
+
 #include "cpu/launch/launchers.h"
 #include "cpu/launch/window.h"
 
@@ -55,14 +57,17 @@ class PanelLaunch {
   void Add(const RowBlock& group) {
     int64_t count = CeilDiv(group.rows, most_rows_);
     if (has_one_group_ && group.rows >= kFewRows * workers_) count = RoundUp(count, workers_);
-    const int64_t unit = kernel_.row_unit, units = CeilDiv(group.rows, unit);
-    count = std::min(count, units);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t first = CeilDiv(units * i, count) * unit;
-      const int64_t end = std::min(CeilDiv(units * (i + 1), count) * unit, group.rows);
+    const int64_t unit = kernel_.row_unit;
+    for (int64_t first = 0, rows; first < group.rows; first += rows, --count) {
+      // A block gets the whole units that come nearest to an even share, and the last gets the
+      // rest. It must take enough that the blocks after it can hold what is left.
+      const int64_t left = group.rows - first;
+      const int64_t nearest = (left / count + unit / 2) / unit * unit;
+      const int64_t least = RoundUp(std::max(left - (count - 1) * most_rows_, unit), unit);
+      rows = std::min(left, std::max(nearest, least));
       RowBlock& block = blocks_[count_++] = group;
       block.first_row += first;
-      block.rows = end - first;
+      block.rows = rows;
       block.x += job_.x_transposed ? first : first * job_.x_stride;
     }
   }
@@ -77,12 +82,7 @@ class PanelLaunch {
     const int64_t panels = CeilDiv(job_.outputs, kTileSide);
     job_.column_panels = count_ * panels >= 2 * workers_ * kernel_.joined ? kernel_.joined : 1;
     job_.tasks = CutRowBlocks(count_, CeilDiv(panels, job_.column_panels), workers_);
-    if (count_ == 1) {
-      // Each worker then reads a part of the weights from start to end.
-      context_.RunInShares(kernel_.run, job_, job_.tasks.size(), workers_);
-    } else {
-      context_.Run(kernel_.run, job_, job_.tasks.size(), workers_);
-    }
+    context_.RunRowBlocks(kernel_.run, job_, workers_);
   }
 
  private:
@@ -178,6 +178,23 @@ int64_t CountWeights(const PanelJob& job) {
   return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
 }
 
+// With few channels a tile spans several taps. A dense panel is simply [inputs, outputs], however,
+// so the kernel may cut it anywhere, and can then read each run of neighbouring taps in the image.
+void ReadRunsInPlace(const PanelJob& job, DirectConvJob& direct, Context& context) {
+  const int64_t all_tiles = CeilDiv(job.x_stride, kTileSide) * CeilDiv(job.outputs, kTileSide);
+  const ImageWindow& window = job.patches.window;
+  // A shorter run would take longer to find than to multiply by.
+  constexpr int64_t kShortestRun = 8;
+  const bool is_dense = CountWeights(job) == all_tiles * kTileSize;
+  if (!is_dense || window.RunTaps() * window.channels < kShortestRun) return;
+  direct.run_taps = window.RunTaps();
+  const int64_t runs = window.geometry.taps() / direct.run_taps;
+  direct.pieces = runs * CeilDiv(direct.run_taps * window.channels, kTileSide);
+  int32_t* const sources = context.workspace.Take<int32_t>(direct.pieces);
+  if (!context.sizing()) std::iota(sources, sources + direct.pieces, 0);
+  direct.piece_sources = sources;
+}
+
 // Runs the kernel of direct_conv.cc, or gives false if the convolution is faster as a product on
 // packed rows. The batch plays no part in that choice, since the two differ in the last bits.
 bool TryDirectConv(PanelJob job, Context& context) {
@@ -215,6 +232,7 @@ bool TryDirectConv(PanelJob job, Context& context) {
   direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
   const int64_t gathered_floats = is_gathered ? kRows * job.x_stride + kMostLanes : 0;
   job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
+  if (is_gathered && !job.patches.gains) ReadRunsInPlace(job, direct, context);
   direct.panels = job;
   context.RunInShares(context.build.DirectConv, direct,
                       CeilDiv(rows, direct.task_rows) * CeilDiv(panels, direct.slice_panels),

@@ -61,7 +61,7 @@ class Sweep {
 
   template <class Job>
   void Run(Kernel<Job>* kernel, const Job& job) {
-    context_.Run(kernel, job, tasks(), workers_);
+    context_.RunInShares(kernel, job, tasks(), workers_);
   }
 
   void Sum(const Partials& partials) {

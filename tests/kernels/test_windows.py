@@ -75,7 +75,11 @@ def check_packed(backend, rng, geometry, x, outputs, int8, activation="none", **
     if options.get("residual"):
         inputs["residual"] = normal(rng, z.shape, dtype)
         z = z + dense.wide(inputs["residual"])
-    y = backend.run("PackedConv", inputs, attributes | {"activation": activation})["y"]
+    attributes["activation"] = activation
+    y = backend.run("PackedConv", inputs, attributes)["y"]
+    if options.get("residual") and isinstance(backend, Cpu):
+        in_place = backend.run("PackedConv", inputs, attributes, aliases={"y": "residual"})["y"]
+        np.testing.assert_array_equal(in_place, y)
     assert_close(y, dense.activate(z, activation)[0], tolerance=QUANTIZED if int8 else None)
 
 
@@ -119,6 +123,16 @@ def test_many_row_blocks(backend, rng, channels, int8):
     check_packed(backend, rng, geometry, x, 16, int8, residual=True)
 
 
+@pytest.mark.parametrize(
+    ("channels", "taps", "outputs"), [(3, 3, 24), (3, 7, 40), (1, 9, 75), (20, 2, 81), (40, 3, 144)]
+)
+def test_few_channels_on_long_lines(backend, rng, channels, taps, outputs):
+    """Most rows are read in place, a run of taps at a time, and the last panel is seldom whole."""
+    geometry = Geometry((6, 45), (3, taps), (1, 2), (2, 1), "same")
+    x = normal(rng, (2, *geometry.sizes, channels), "float32")
+    check_packed(backend, rng, geometry, x, outputs, False, "silu", bias="same", residual=True)
+
+
 @pytest.mark.parametrize(("channels", "outputs"), [(128, 136), (544, 20), (120, 88)])
 def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
     """They go in slices, or else through packed rows. Either way an image has its own bits."""
@@ -135,7 +149,7 @@ def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
 def test_neighbours_with_the_same_tiles(backend, rng):
     """Runs of one to seven equal panels, which wide vectors join."""
     geometry = GEOMETRIES["3x3"]
-    layout = Layout.of(np.repeat(rng.random((18, 4)) < 0.6, [4, 1, 7, 3], 1), 16, (0, 5))
+    layout = Layout.of(np.repeat(rng.random((18, 4)) < 0.6, [5, 1, 7, 3], 1), 16, (0, 5))
     tiles, matrix = tiles_of(layout, normal(rng, layout.shape, "float32"))
     x = normal(rng, (1, *geometry.sizes, 32), "float32")
     attributes = attributes_of(geometry, layout=layout.encode(), taps=[3, 3])

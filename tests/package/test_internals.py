@@ -27,9 +27,12 @@ def test_a_flat_call_gives_the_structure_and_the_gradient():
     gain = tf.Variable(3.0)
     specs = [tf.TensorSpec([None, 3]), tf.TensorSpec([], tf.int64)]
     function = tf.function(lambda x, n: {"y": x * gain, "n": [n]}).get_concrete_function(*specs)
+    flat, arrays = _internals.FlatFunction(function), [tf.constant(X), np.array(7, np.int32)]
     with tf.GradientTape() as tape:
-        result = _internals.call_flat(function, [tf.constant(X), np.array(7, np.int32)])
-    assert result["n"][0] == 7
+        result = flat(arrays)
+    for each in result, flat(arrays), flat(arrays, "SINGLE_THREADED_EXECUTOR"):
+        assert each["n"][0] == 7
+        np.testing.assert_array_equal(each["y"], 3 * X)
     assert tape.gradient(result["y"], gain) == X.sum()
 
 

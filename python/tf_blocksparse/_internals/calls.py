@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -42,6 +42,39 @@ def read_unrecorded(variable: Any) -> tf.Tensor | None:
 # No public call says whether a tape is recording, or registers a converter.
 tape_may_record: Callable[[], bool] = record.could_possibly_record
 register_vectorizer, stacked = pfor.RegisterPFor, pfor.wrap
+
+
+class FlatFunction:
+    """Calls a concrete function eagerly, on arrays that fit it. The public call checks that again.
+
+    The function must have captured only tensors, and no closures.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._name = function, function.name.decode()
+        self._captured = function.captured_inputs
+        self._dtypes = [x.dtype for x in function.inputs]
+        self._outputs = len(function.outputs)
+        self._gives_one_tensor = isinstance(function.structured_outputs, tf.Tensor)
+
+    def __call__(self, arrays: Sequence[Any], executor: str = "") -> Any:
+        """An executor that the user has chosen comes before `executor`."""
+        tensors = [
+            array if type(array) is EagerTensor else tf.convert_to_tensor(array, dtype)
+            for array, dtype in zip(arrays, self._dtypes, strict=False)
+        ]
+        if tape_may_record():
+            return self._function._call_flat(tensors, self._captured)
+        options = context.context().function_call_options
+        attributes = (
+            *("executor_type", options.executor_type or executor),
+            *("config_proto", options.config_proto_serialized),
+        )
+        inputs = tensors + self._captured
+        results = execute_unrecorded(self._name, self._outputs, inputs, attributes)
+        if self._gives_one_tensor:
+            return results[0]
+        return self._function.function_type.pack_output(results)
 
 
 def is_watched(tensor: tf.Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.saved_model import save
 
-from tf_blocksparse._internals.calls import EagerTensor, execute_unrecorded, op_definition
+from tf_blocksparse._internals.calls import execute_unrecorded, op_definition
 
 eagerly = context.eager_mode  # `tf.init_scope` is not eager under a TensorFlow 1 graph
 _GRAPHS_OF_FUNCTIONS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -45,15 +45,6 @@ def _callees(op: tf.Operation) -> dict[str, list[str]]:
     """For each of an op's attributes that holds functions, their names."""
     named = (attribute.name for attribute in op.op_def.attr if "func" in attribute.type)
     return {name: [each.name for each in tf.nest.flatten(op.get_attr(name))] for name in named}
-
-
-def call_flat(function: Any, arrays: Sequence[Any]) -> Any:
-    """Calls a concrete function on arrays that fit it. The public call checks that again."""
-    tensors = [
-        array if type(array) is EagerTensor else tf.convert_to_tensor(array, given.dtype)
-        for array, given in zip(arrays, function.inputs, strict=False)
-    ]
-    return function._call_flat(tensors, function.captured_inputs)
 
 
 def functions_of(op: tf.Operation) -> dict[str, list[Any]]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse import _internals
 from tf_blocksparse.graph import _export, _trial
 from tf_blocksparse.graph._calls import Call, Declared, StandIn, as_plain_arrays, original_of
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
@@ -129,7 +128,7 @@ class Optimized:
         shortcut_key, arrays = plain or (None, [])
         if known := self._traces.shortcuts.get(shortcut_key):
             self._last, trace = known
-            return _internals.call_flat(trace.function, arrays)
+            return trace.call_eagerly(arrays)
         call = self._as_call(args, kwargs)
         trace = self._traces.get(call, is_handed_out=not tf.executing_eagerly())
         values = [each.value for each in call.inputs]

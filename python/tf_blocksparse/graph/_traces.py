@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from tf_blocksparse import _internals
 from tf_blocksparse.graph import _pipeline
 from tf_blocksparse.graph._calls import Call
 from tf_blocksparse.graph._context import Context, Int8Choices, Store
+from tf_blocksparse.graph._eager import EagerCall
 from tf_blocksparse.graph._snapshots import Captured, Snapshots
 from tf_blocksparse.graph.ir.graph import Graph, Value
 from tf_blocksparse.graph.ir.write import write_function
@@ -66,6 +68,11 @@ class Trace:
             function = tf.function(lambda *inputs: self.write(inputs), autograph=False)
             self._function = function.get_concrete_function(*specs)
         return self._function
+
+    @functools.cached_property
+    def call_eagerly(self) -> EagerCall:
+        """Calls `function` quickly, on a flat list of arrays."""
+        return EagerCall(self.function)
 
 
 class Traces:

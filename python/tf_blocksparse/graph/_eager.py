@@ -1,0 +1,57 @@
+"""Calls a rewritten function eagerly, with as little of TensorFlow's overhead as it can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.ops._payoff import has_gpu
+
+# This executor runs the ops one after another. Each op still uses all the intra-op threads.
+_IN_ORDER = "SINGLE_THREADED_EXECUTOR"
+
+
+class EagerCall:
+    """Calls one concrete function on arrays that are known to fit it.
+
+    After a model has flushed the caches, the usual call of a concrete function takes a fifth of a
+    MobileNet's time. Most of that goes on checks in Python, and on scheduling the ops.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._flat = _internals.FlatFunction(function)
+        self._runs_in_order = not has_gpu() and is_chain(function.graph)
+
+    def __call__(self, arrays: Sequence[Any]) -> Any:
+        if not self._runs_in_order:
+            return self._flat(arrays)
+        try:
+            return self._flat(arrays, _IN_ORDER)
+        except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
+            # XLA's auto-clustering adds branches, which that executor refuses. A chain has no side
+            # effects, so it may run again.
+            self._runs_in_order = False
+            return self._flat(arrays)
+
+
+def is_chain(graph: tf.Graph) -> bool:
+    """Whether running the ops one after another is safe, and gives up little parallelism.
+
+    That is so if the graph has no side effects and calls no function, and if at least half of its
+    work lies on one path. Arithmetic on sizes and masks, and reading weights, are not counted.
+    """
+    depths: dict[tf.Operation, int] = {}
+    work = 0
+    for op in graph.get_operations():
+        reads_weight = op.type == "ReadVariableOp"
+        calls_function = any("func" in attribute.type for attribute in op.op_def.attr)
+        if calls_function or (op.op_def.is_stateful and not reads_weight):
+            return False
+        has_data = any(not (y.dtype.is_integer or y.dtype.is_bool) for y in op.outputs)
+        is_work = has_data and len(op.inputs) > 0 and not reads_weight
+        work += is_work
+        depths[op] = is_work + max((depths[x.op] for x in op.inputs), default=0)
+    return 2 * max(depths.values(), default=0) >= work
