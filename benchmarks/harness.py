@@ -100,7 +100,18 @@ def check(name: str, results: Any, exact: Sequence[Any], tolerance: float) -> No
             raise AssertionError(f"{name}: result {index} is off by {error:.2g}, over {tolerance}")
 
 
+def _wait_until_idle() -> None:
+    """Some peers' threads spin for tens of milliseconds after a call, and would slow the next."""
+    nap = 0.002
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 4:
+            return
+
+
 def _turn(run: Run) -> float:
+    _wait_until_idle()
     run()  # untimed: it finds the caches and threads as the previous contender left them
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _TURN_SECONDS or not calls:

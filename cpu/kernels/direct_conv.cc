@@ -170,6 +170,18 @@ class DirectConvTask {
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // The distance between two vectors of weights. Joined panels have equally many tiles.
     const int64_t step = kPanelVectors == 1 ? tiles * kTileSize : kLanes;
+    const int64_t start = first_row * outputs + column;
+    // No prefetcher follows a slice down the rows. These lines arrive while the sums are made.
+    const auto fetch = [outputs](const float* tile) {
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row, tile += outputs) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kVectors * kLanes; i += kTileSide) Prefetch(tile + i, 0);
+      }
+    };
+    const float* const added = job_.residual.as<const float>();
+    fetch(job_.args.y.as<float>() + start);
+    if (added && added != job_.args.y.data) fetch(added + start);
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -213,12 +225,10 @@ class DirectConvTask {
       }
     }
     ahead_ = reinterpret_cast<const float*>(ahead);
-    const int64_t start = first_row * outputs + column;
     if (job_.residual) {
       const float* residual = job_.residual.as<const float>() + start;
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row, residual += outputs) {
-        Prefetch(residual, kRows * outputs * sizeof(float));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[row][v] += load(residual, v);
       }
@@ -227,7 +237,6 @@ class DirectConvTask {
     float* y = job_.args.y.as<float>() + start;
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row, y += outputs) {
-      Prefetch(y, kRows * outputs * sizeof(float));
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         const Vec result = Clamp(sums[row][v], least, most);
