@@ -171,7 +171,9 @@ class DirectConvTask {
     // The distance between two vectors of weights. Joined panels have equally many tiles.
     const int64_t step = kPanelVectors == 1 ? tiles * kTileSize : kLanes;
     const int64_t start = first_row * outputs + column;
-    // No prefetcher follows a slice down the rows. These lines arrive while the sums are made.
+    // No prefetcher follows a slice down the rows. These lines arrive while the sums are made. With
+    // few inputs that takes less time than memory does, so those of the next rows are fetched.
+    const int64_t later = tiles <= 2 ? kRows * outputs : 0;
     const auto fetch = [outputs](const float* tile) {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row, tile += outputs) {
@@ -180,8 +182,8 @@ class DirectConvTask {
       }
     };
     const float* const added = job_.residual.as<const float>();
-    fetch(job_.args.y.as<float>() + start);
-    if (added && added != job_.args.y.data) fetch(added + start);
+    fetch(job_.args.y.as<float>() + start + later);
+    if (added && added != job_.args.y.data) fetch(added + start + later);
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
