@@ -68,11 +68,12 @@ class LaneQuantizer {
       : x_(rows.x.as<const T>() + rows.start + first * rows.stride),
         stride_(rows.stride),
         inputs_(rows.inputs),
-        count_(Lanes(rows.count - first)) {}
+        count_(Lanes(rows.count - first)),
+        least_peak_(rows.least_peak) {}
 
   // Gives the rows' scales. `group_peaks` is scratch, with a vector for each group.
   TFBS_INLINE Vec Pack(float* group_peaks, LaneWriter writer) const {
-    Vec peaks = {};
+    Vec peaks = Splat(least_peak_);
     for (int64_t input = 0; input < inputs_; input += kGroupSize) {
       const Vec group = GroupPeaks(input);
       Store(group_peaks + input / kGroupSize * kLanes, group);
@@ -143,6 +144,7 @@ class LaneQuantizer {
   const T* const x_;
   const int64_t stride_, inputs_;
   const int count_;
+  const float least_peak_;
 };
 
 // The even (kOdd = 0) or odd lanes of two vectors laid end to end.
@@ -175,8 +177,7 @@ TFBS_LOOP inline void TurnToLanes(uint32_t* x, int64_t tiles, int height) {
 #pragma GCC unroll 8
         for (int i = 0; i < kCount; ++i) words[i] = Bits(next[i]);
       }
-      // A convolution's padding has zeros for all its words, and so an even multiplier.
-      if (tile % 2 == 0) writer.StartGroup(words[LaneWords::kMultiplier] | 1);
+      if (tile % 2 == 0) writer.StartGroup(words[LaneWords::kMultiplier]);
       writer.AddTile(words);
     }
   }

@@ -14,20 +14,21 @@
 #define TFBS_CPU_KERNELS_INT8_ROW_LANES_H_
 
 #include "cpu/kernels/int8_groups.h"
-#include "cpu/kernels/int8_lane_packing.h"
+#include "cpu/kernels/int8_lane_patches.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
 struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
   static constexpr int kHeights[] = {1, 4, GroupMicrokernel::kMr, kLanes, 2 * kLanes, 3 * kLanes};
-  static constexpr int kRowUnit = kLanes;
+  static constexpr int kRowUnit = kLanes, kLongHeight = kLanes;
   static constexpr int kWords = LaneWords::kCount, kChunkTiles = kInt8ChunkTiles;
   static_assert(kWords == GroupMicrokernel::kWords);
 
   TFBS_LOOP static void PackX(const XRows& rows, int height, uint32_t* to) {
     if (height < kLanes || rows.x.dtype == DType::kInt8) {
       PackQuantized<GroupMicrokernel>(rows, height, to);
-      return ArrangeRows(to, CeilDiv(rows.inputs, kTileSide), height);
+      if (height >= kLanes) TurnToLanes(to, CeilDiv(rows.inputs, kTileSide), height);
+      return;
     }
     WithType(rows.x.dtype, [&](auto type) {
       for (int first = 0; first < height; first += kLanes) {
@@ -37,8 +38,17 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
     });
   }
 
-  static void ArrangeRows(uint32_t* x, int64_t tiles, int height) {
-    if (height >= kLanes) TurnToLanes(x, tiles, height);
+  static void PackLaneImage(const PanelJob& job, int64_t task, int worker) {
+    LaneImages(job).Pack(task, worker);
+  }
+  template <class>
+  static constexpr Kernel<PanelJob>* kPackImage = PackLaneImage;
+
+  template <int>
+  static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,
+                     uint32_t* to) {
+    if (height < kLanes) return LaneImages(job).GatherRows(walk, rows, height, to);
+    LaneImages(job).GatherSets(walk, rows, height, to);
   }
 
   template <int kRows, int>

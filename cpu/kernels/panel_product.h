@@ -34,10 +34,18 @@ struct FormatDefaults {
   // Whether a microkernel can take several panels at once. If so, the format must define
   // MayJoin(job, block).
   static constexpr bool kJoins = false;
+  // From this height on, one call of the microkernel lasts long enough to prefetch a whole chunk.
+  static constexpr int kLongHeight = kMr + 1;
 
-  // May rewrite in place the rows of one microkernel that were packed one by one, as by
-  // GatherTiles.
-  static void ArrangeRows(uint32_t* /*x*/, int64_t /*tiles*/, int /*height*/) {}
+  // For a convolution that copies whole tiles: how each image is packed beforehand, and how the
+  // rows of one microkernel are then put together from it.
+  template <class Format>
+  static constexpr Kernel<PanelJob>* kPackImage = PackImage<Format>;
+  template <int kWords>
+  static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,
+                     uint32_t* to) {
+    GatherTiles<kWords>(job, walk, rows.count, height, rows.scales, to);
+  }
   // May copy a chunk into a form that is quicker to multiply by, and gives true if it did.
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
   // Hands the sums of a microkernel's rows to the epilogue.
@@ -120,8 +128,7 @@ class PanelProduct {
     for (int64_t row = 0; row < block_.rows; row += Rows(row)) {
       XRows rows = RowsOf(job_, block_, worker_, row, Rows(row));
       if (job_.patches.gather == Patches::Gather::kTiles) {
-        GatherTiles<Format::kWords>(job_, walk, rows.count, Height(row), rows.scales, X(row));
-        Format::ArrangeRows(X(row), row_words_ / Format::kWords, Height(row));
+        Format::template Gather<Format::kWords>(job_, walk, rows, Height(row), X(row));
       } else {
         float* const gathered = job_.patches.rows.of(worker_);
         WithType(rows.x.dtype, [&](auto type) {
@@ -210,8 +217,7 @@ class PanelProduct {
       return {4, 4 * stride};
     }
     const int64_t all_calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * passes, 2);
-    // One call on 16 rows or more takes long enough to prefetch everything.
-    const bool is_long = Height(0) >= 16;
+    const bool is_long = Height(0) >= Format::kLongHeight;
     const int64_t calls = is_long ? 1 : Min(all_calls, 4 * Min<int64_t>(size, passes));
     m.ahead_lines = CeilDiv(tile_lines, calls);
     m.ahead_line = kCacheLineBytes;
@@ -292,8 +298,14 @@ void RunRowBlock(const PanelJob& job, int64_t task, int worker) {
 template <class Format>
 constexpr PanelKernel KernelOf() {
   constexpr int kXTiles = 1, kMostBlockRows = 144;
-  return {RunRowBlock<PanelProduct<Format>>, PackImage<Format>, Format::kMr, Format::kRowUnit,
-          Format::kJoins ? kMostJoined : 1,  Format::kWords,    kXTiles,     kMostBlockRows};
+  return {RunRowBlock<PanelProduct<Format>>,
+          Format::template kPackImage<Format>,
+          Format::kMr,
+          Format::kRowUnit,
+          Format::kJoins ? kMostJoined : 1,
+          Format::kWords,
+          kXTiles,
+          kMostBlockRows};
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

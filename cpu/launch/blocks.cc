@@ -89,7 +89,7 @@ void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   if (context.sizing()) return;
   job.tasks =
       CutRowBlocks(CeilDiv(args.rows, job.block_rows), CeilDiv(lines.outputs, job.span), workers);
-  context.RunRowBlocks(build.Matmul, job, workers);
+  context.RunInShares(build.Matmul, job, job.tasks.size(), workers);
 }
 
 void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {

@@ -14,13 +14,11 @@ namespace tfbs::cpu {
 // With this many tasks each, workers end close together whatever the tasks' lengths.
 inline constexpr int64_t kTasksPerWorker = 8;
 
-// Each row block is one task, except the last few. Those are cut into parts, so that no worker is
-// left with a long task while the others are idle. With at most one block for each worker, all are
-// cut.
+// With fewer row blocks than workers, several workers start on the parts of each.
 inline RowTasks CutRowBlocks(int64_t blocks, int64_t columns, int workers) {
-  const int64_t cut = workers > 1 && blocks <= workers ? blocks : workers - 1;
-  const int64_t parts = CeilDiv(kTasksPerWorker * workers, std::max<int64_t>(cut, 1));
-  return {blocks, columns, blocks - cut, std::min(columns, parts)};
+  const int64_t shares = std::min<int64_t>(blocks, workers);
+  const int64_t parts = workers == 1 ? 1 : CeilDiv(kTasksPerWorker * workers, shares);
+  return {blocks, columns, shares, std::min(columns, parts)};
 }
 
 // What a launcher works with. It is called once without a team, to size the workspace, so the
@@ -62,14 +60,6 @@ struct Context {
   void RunInShares(Kernel<Job>* kernel, const Job& job, int64_t tasks, int workers) const {
     if (!team) return;
     team->ForInShares(tasks, workers, [kernel, &job](int64_t i, int w) { kernel(job, i, w); });
-  }
-
-  // For a job whose `tasks` come from CutRowBlocks. If all blocks are cut, a worker keeps to its
-  // own parts as long as they last. It then packs one block, and reads the weights in their order.
-  template <class Job>
-  void RunRowBlocks(Kernel<Job>* kernel, const Job& job, int workers) const {
-    if (job.tasks.whole == 0) return RunInShares(kernel, job, job.tasks.size(), workers);
-    Run(kernel, job, job.tasks.size(), workers);
   }
 
   const Build& build;

@@ -31,6 +31,11 @@ const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
   return args.steps ? build.int8->int8_rows : build.int8->float_rows;
 }
 
+// The positions of all images, each of which a kernel may round up to whole vectors.
+int64_t CountPackedPositions(const ConvGeometry& geometry) {
+  return geometry.batch * RoundUp(geometry.Volume(&ConvAxis::input), kMostLanes);
+}
+
 // Sizes the scratch, collects the row blocks and runs them.
 class PanelLaunch {
  public:
@@ -73,16 +78,17 @@ class PanelLaunch {
   }
 
   void Run() {
+    if (count_ == 0) return;
     const Patches& patches = job_.patches;
     const int64_t parts = patches.window.geometry.batch * patches.parts;
-    if (patches.peaks) context_.Run(context_.build.ImagePeaks, job_, parts, workers_);
-    if (patches.words) context_.Run(kernel_.pack_image, job_, parts, workers_);
+    if (patches.peaks) context_.RunInShares(context_.build.ImagePeaks, job_, parts, workers_);
+    if (patches.words) context_.RunInShares(kernel_.pack_image, job_, parts, workers_);
     // Tasks take panels in sets that can share a microkernel, unless a worker would get fewer than
     // two sets.
     const int64_t panels = CeilDiv(job_.outputs, kTileSide);
     job_.column_panels = count_ * panels >= 2 * workers_ * kernel_.joined ? kernel_.joined : 1;
     job_.tasks = CutRowBlocks(count_, CeilDiv(panels, job_.column_panels), workers_);
-    context_.RunRowBlocks(kernel_.run, job_, workers_);
+    context_.RunInShares(kernel_.run, job_, job_.tasks.size(), workers_);
   }
 
  private:
@@ -125,7 +131,8 @@ class PanelLaunch {
     const int64_t tiles = patches.window.channels / kTileSide;
     patches.parts = std::min(half, CeilDiv(2 * workers_, geometry.batch));
     Workspace& workspace = context_.workspace;
-    patches.words = workspace.Take<uint32_t>(geometry.batch * half * tiles * 2 * kernel_.x_words);
+    patches.words =
+        workspace.Take<uint32_t>(CountPackedPositions(geometry) * tiles * kernel_.x_words);
     if (!quantizes()) return;
     patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
     patches.scales = workspace.Take<float>(geometry.batch);
@@ -148,11 +155,12 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   if (args.IsProduct()) return Patches::Gather::kNothing;
   // Whole tiles can be copied only if none spans two taps, and in int8 no group of inputs may
   // either. With one tap each position is read once, so quantising the image first would save
-  // nothing.
+  // nothing. A kernel numbers the packed positions in 32 bits.
   const bool quantizes = static_cast<bool>(args.product.weights.scales);
   const bool by_tiles = args.channels % (quantizes ? kGroupSize : kTileSide) == 0 &&
                         args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
-                        (args.geometry.taps() > 1 || !quantizes) && !args.gains;
+                        (args.geometry.taps() > 1 || !quantizes) && !args.gains &&
+                        CountPackedPositions(args.geometry) < UINT32_MAX;
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 
