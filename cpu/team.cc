@@ -39,6 +39,15 @@ struct Team::State : std::enable_shared_from_this<State> {
     threads->schedule([state = shared_from_this()] { state->Help(); });
   }
 
+  // The system often wakes a thread on the waker's own core, and leaves it waiting there for
+  // milliseconds beside an idle one. A second wake-up finds the idle core.
+  void SummonAgainIfLate() {
+    if (spare && working < workers && next < end && Clock::now() - start > kLate &&
+        spare.exchange(false)) {
+      Summon();
+    }
+  }
+
   // Takes a free worker's slot, preferably number `worker`, and runs tasks until none is left.
   // False if no slot is free.
   bool Work(bool is_helper, int& worker) {
@@ -57,12 +66,7 @@ struct Team::State : std::enable_shared_from_this<State> {
         std::fesetenv(&environment);
       }
       (*task)(number - begin, worker);
-      // The system often wakes a thread on the waker's own core, and leaves it waiting there for
-      // milliseconds beside an idle one. A second wake-up finds the idle core.
-      if (spare && working < workers && next < end && Clock::now() - start > kLate &&
-          spare.exchange(false)) {
-        Summon();
-      }
+      SummonAgainIfLate();
       if (++done == end) {
         std::lock_guard<std::mutex> lock(mutex);
         finished.notify_one();
@@ -162,12 +166,17 @@ void Team::ForInShares(int64_t count, int workers, const Task& task) {
     shares[i].end = count * (i + 1) / workers;
     shares[i].left = shares[i].end - shares[i].begin;
   }
-  // There are as many turns as tasks, so each turn finds one. A worker takes its own share from the
-  // front, and once that is used up takes from the back of another's.
-  For(count, workers, [&](int64_t, int worker) {
-    int owner = worker;
-    while (shares[owner].left-- <= 0) owner = (owner + 1) % workers;
-    task(owner == worker ? shares[owner].begin++ : --shares[owner].end, worker);
+  // A worker takes its own share from the front, and then the others' from the back. It does all
+  // that in one turn, so until the end it writes no cache line that another worker reads. Such a
+  // write can take half a microsecond.
+  For(workers, workers, [&](int64_t, int worker) {
+    for (int i = 0; i < workers; ++i) {
+      Share& share = shares[(worker + i) % workers];
+      while (share.left > 0 && share.left-- > 0) {
+        task(i == 0 ? share.begin++ : --share.end, worker);
+        state_->SummonAgainIfLate();
+      }
+    }
   });
 }
 

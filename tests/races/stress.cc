@@ -32,7 +32,8 @@ void RunTeams() {
       std::vector<int> values(1 + call % 37);
       for (int loop = 1; loop <= 5; ++loop) {
         std::vector<size_t> sums(1 + (call + loop) % 4);
-        team.For(values.size(), sums.size(), [&](int64_t task, int worker) {
+        const auto run = loop % 2 ? &cpu::Team::For : &cpu::Team::ForInShares;
+        (team.*run)(values.size(), sums.size(), [&](int64_t task, int worker) {
           sums.at(worker) += ++values[(task + loop) % values.size()];
           std::this_thread::yield();
         });
