@@ -127,10 +127,20 @@ class BlockProduct {
     product.column_step = args_.weights.transpose ? step : 1;
     product.ahead_bytes = size << job_.pairs;
     for (int64_t row = 0; row < rows_; row += job_.tile_rows) {
+      if (chunk.first && !job_.by_feature) PrefetchResults(chunk, row);
       product.lanes = TileRows(row);
       product.vector_offset = row * words_;
       product.sums = sums_ + row * job_.span + (chunk.column - chunk.span_begin) * job_.tile_rows;
       MultiplyTile(product);
+    }
+  }
+
+  // Fetches the lines that one tile of this chunk will be written to, when its span ends.
+  void PrefetchResults(const Chunk& chunk, int64_t row) const {
+    const int64_t outputs = job_.lines.outputs, start = (first_row_ + row) * outputs + chunk.column;
+    for (const Output& result : {args_.y, args_.preactivation}) {
+      if (!result) continue;
+      PrefetchWindow({{result.data, result.dtype}, start, outputs, TileRows(row), chunk.columns});
     }
   }
 

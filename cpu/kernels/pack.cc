@@ -10,31 +10,52 @@ TFBS_LOOP void CopyRows(const T* from, Window shape, float scale, float* to, int
     shape.columns *= shape.rows;
     shape.rows = 1;
   }
+  // Rows of one vector, as of a small block, would spend most of their time on the loops below.
+  if (shape.columns == kLanes) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < shape.rows; ++row, from += shape.stride, to += step) {
+      Store(to, Load(from) * scale);
+    }
+    return;
+  }
   for (int64_t row = 0; row < shape.rows; ++row, from += shape.stride, to += step) {
     ForVectors(shape.columns,
                [=](int64_t i, auto n) { Store(to + i, Load(from + i, n) * scale, n); });
   }
 }
 
+// Transposes up to kLanes rows by as many columns.
+template <class T>
+TFBS_INLINE void CopySquare(const T* in, int64_t stride, int rows, int columns, float* out,
+                            int64_t step) {
+  constexpr int kAheadBytes = 256;
+  Vec square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i, in += stride) {
+    asm("" : "+r"(in));  // or each row's offset would be worked out ahead, and spilled
+    square[i] = i >= rows ? Vec{} : columns == kLanes ? Load(in) : Load(in, columns);
+    Prefetch(in, kAheadBytes);
+  }
+  Transpose(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i, out += step) {
+    asm("" : "+r"(out));
+    if (i < columns) Store(out, square[i]);
+  }
+}
+
 template <class T>
 TFBS_LOOP void CopyColumns(const T* from, Window shape, float* to, int64_t step) {
-  constexpr int kAheadBytes = 256;
   for (int64_t first = 0; first < shape.rows; first += kLanes) {
     const int rows = Lanes(shape.rows - first);
     for (int64_t column = 0; column < shape.columns; column += kLanes) {
       const int columns = Lanes(shape.columns - column);
-      const T* in = from + first * shape.stride + column;
-      Vec square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i, in += shape.stride) {
-        square[i] = i < rows ? Load(in, columns) : Vec{};
-        Prefetch(in, kAheadBytes);
-      }
-      Transpose(square);
-      float* out = to + column * step + first;
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i, out += step) {
-        if (i < columns) Store(out, square[i]);
+      const T* const in = from + first * shape.stride + column;
+      float* const out = to + column * step + first;
+      if (TFBS_MOSTLY(rows == kLanes && columns == kLanes)) {
+        CopySquare(in, shape.stride, kLanes, kLanes, out, step);  // without any condition
+      } else {
+        CopySquare(in, shape.stride, rows, columns, out, step);
       }
     }
   }

@@ -1,8 +1,8 @@
 """What a model's layers cost: in weights, or in time.
 
-Time is counted in multiply-adds of a packed product, from the graph that `optimize` makes and the
-sizes of its tensors on one batch. Nothing is timed, so the same arguments give the same model. The
-rates are those of the AVX2 kernels.
+Time is counted in multiply-adds of a packed product on AVX2. It is worked out from the graph that
+`optimize` makes, and from the sizes of its tensors on one batch. Nothing is timed, so on one kind
+of processor the same arguments give the same model.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_blocksparse import _native
 from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.constants import Constant
@@ -28,7 +29,7 @@ _CALL, _NATIVE_OP, _STOCK_OP = 3e7, 6e5, 1e5
 _READ_ROWS = 6  # Reading a weight from memory takes as long as multiplying so many rows by it.
 # The time for each element that an op reads or writes.
 _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
-_GATHERED, _ELEMENTWISE, _NORM = 25, 15, 20
+_SHORT_RUNS, _ELEMENTWISE, _NORM = 8, 15, 20
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
 # The time for each of attention's scores, and for each feature that goes into one.
@@ -128,6 +129,11 @@ class Costs:
         return self.fixed + self.whole(self.matrices)
 
 
+def _multiply_add() -> float:
+    """Its time on this processor. AVX-512 does twice as many, but moves data no faster."""
+    return 0.5 if _native.cpu_isa().startswith(("avx512", "amx")) else 1.0
+
+
 def _key_of_values(constant: Constant) -> Hashable:
     return Constant.of(constant.array()).key
 
@@ -159,15 +165,16 @@ def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, f
     plain_outputs = sum(linear.parts[len(linear.parts) - linear.plain_parts :])
     activated_share = 1 - plain_outputs / outputs
     per_output = rows * activated_share * _ACTIVATIONS.get(linear.activation or "", 0)
+    per_output *= _multiply_add()
     if linear.window:
         reading = _CONVOLUTION_ELEMENT * input_elements
-        if inputs < TILE:  # Its rows are put together element by element.
-            reading += _GATHERED * rows * math.prod(linear.window.taps) * inputs
+        if inputs < TILE:  # Its rows come in short runs.
+            reading += _SHORT_RUNS * rows * math.prod(linear.window.taps) * inputs
         per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
     else:
         reading = _PRODUCT_INPUT * input_elements
         per_output += rows * _PRODUCT_OUTPUT
-    return rows + _READ_ROWS, reading, per_output
+    return rows * _multiply_add() + _READ_ROWS, reading, per_output
 
 
 def _time_of_other(node: Node, shapes: Shapes) -> float:
@@ -179,7 +186,8 @@ def _time_of_other(node: Node, shapes: Shapes) -> float:
     )
     if isinstance(operation, Linear | Pool) and operation.window:
         per_output = _DEPTHWISE_TAP * math.prod(operation.window.taps)
-        per_output += _ACTIVATIONS.get(getattr(operation, "activation", None) or "", 0)
+        activation = getattr(operation, "activation", None) or ""
+        per_output += _ACTIVATIONS.get(activation, 0) * _multiply_add()
         per_input = _DEPTHWISE_INPUT * (2 if given > _MOST_CACHED else 1)
         return float(made * per_output + per_input * given)
     if isinstance(operation, Attention):
@@ -187,7 +195,7 @@ def _time_of_other(node: Node, shapes: Shapes) -> float:
     if isinstance(operation, Norm):
         return _NORM * made * math.sqrt(len(node.inputs))
     if node.op in stock_ops.CONTRACTIONS and node.inputs[0] in shapes:
-        return made * shapes[node.inputs[0]][-1]
+        return made * shapes[node.inputs[0]][-1] * _multiply_add()
     if stock_ops.is_reshape(node):
         return 0
     return _ELEMENTWISE * (given if node.op in stock_ops.REDUCTIONS else made)
@@ -200,7 +208,8 @@ def _time_of_attention(node: Node, attention: Attention, shapes: Shapes) -> floa
         keys /= max(shapes[attention.operands(node.inputs).key_rows[0]][0], 1)
     scores = math.prod(query[:3]) * keys
     moved = math.prod(query) + math.prod(key)
-    return scores * (_SCORE + _SCORE_FEATURE * query[3]) + _ELEMENTWISE * moved
+    per_score = (_SCORE + _SCORE_FEATURE * query[3]) * _multiply_add()
+    return scores * per_score + _ELEMENTWISE * moved
 
 
 def _take_between(x: Value, shapes: Shapes, others: dict[Node, float]) -> float:
