@@ -1,6 +1,7 @@
 """Weights with a learned layout load into the model that the same program builds."""
 
 import functools
+import gc
 import pickle
 
 import keras
@@ -169,6 +170,16 @@ def test_an_export_that_was_begun_under_the_old_layout_is_refused_or_right(tmp_p
     else:
         with pytest.raises(ValueError, match="has changed since"):
             archive.write_out(str(tmp_path), verbose=False)
+
+
+def test_the_optimizer_and_the_traces_of_a_model_that_gc_has_frozen_follow_its_layout():
+    model, source = with_state("pruning"), trained("pruning", 2)
+    predict = tf.function(model)
+    predict(X)
+    gc.freeze()
+    model.set_weights(source.get_weights())
+    assert model.optimizer.variables[-4].shape == model.layers[1].blocks.shape
+    assert_close(predict(X), in_float64(source))
 
 
 def test_a_concrete_function_of_the_old_layout_fails():

@@ -21,11 +21,12 @@ class VariableUsers:
 
     def __init__(self, variables: Sequence[Any]) -> None:
         self._variables = variables
-        if gc.get_freeze_count() and id(variables[0]) not in map(id, gc.get_objects()):
-            gc.unfreeze()  # `gc.freeze` has hidden the model.
-        # By type, since `isinstance` would run the code of proxies and of lazy modules.
         kinds = _with_subclasses(keras.Optimizer) | _with_subclasses(Function)
-        found = [each for each in gc.get_objects() if type(each) in kinds]
+        kinds.add(type(variables[0]))
+        found = _objects_of(kinds)
+        if not any(each is variables[0] for each in found):
+            gc.unfreeze()  # `gc.freeze` has hidden the model.
+            found = _objects_of(kinds)
         self._functions = [each for each in found if hasattr(each, "_function_cache")]
         self._optimizers = [each for each in found if hasattr(each, "_trainable_variables")]
 
@@ -44,6 +45,11 @@ class VariableUsers:
             traces = function._function_cache.values()
             if any(id(x) in handles for trace in traces for x in trace.graph.external_captures):
                 function._function_cache.clear()
+
+
+def _objects_of(kinds: set[type]) -> list[Any]:
+    # By type, since `isinstance` would run the code of proxies and of lazy modules.
+    return [each for each in gc.get_objects() if type(each) in kinds]
 
 
 def _with_subclasses(kind: type) -> set[type]:
