@@ -131,11 +131,12 @@ def train(name: str, text: tuple[Any, Any], seconds: float, seed: int, fixed_ste
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(0.0, beta_2=0.99), loss, jit_compile=True)
 
-    held_out = byte_text.windows(text[1], HELD_OUT, CONTEXT + 1, np.random.default_rng(0))
+    held_out_count = min(HELD_OUT, text[1].size)
+    held_out = byte_text.windows(text[1], held_out_count, CONTEXT + 1, np.random.default_rng(0))
     predict = tf.function(model)
 
     def held_out_loss() -> float:
-        parts = np.split(held_out, 16)
+        parts = np.array_split(held_out, 16)
         return float(np.mean([loss(part[:, -1], predict(part[:, :-1])) for part in parts]))
 
     # Enough for 300 steps a second; a faster machine sees some of them twice.

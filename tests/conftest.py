@@ -8,6 +8,8 @@ gc.set_threshold(200_000)  # so that few tests collect before they end; see belo
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on the workers' cores
 os.environ.setdefault("TF_BLOCKSPARSE_PASSES", "verify")  # checks the graph after each pass
+# Tests compile far more than they run. XLA's own passes stay, and only LLVM's are left out.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Tests that start a process share the GPU with it.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 # Those processes also import the package from this tree.

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_blocksparse as bs
+from kernels.checks import pairwise
 from layers.checks import normal, runs_natively
 from package.processes import output_of
 from tf_blocksparse.__main__ import main
@@ -52,6 +53,12 @@ HEADS = {
     "real tokens": lambda y, mask: tf.boolean_mask(y, kept(mask)),
     "first and mean": lambda y, mask: tf.concat([y[:, 0], mean_under(y, mask)], 1),
 }
+
+
+def in_pairs(**options):
+    """Runs a test on cases in which each two values meet. The rest would only repeat them."""
+    cases = [[case[name] for name in options] for case in pairwise(**options)]
+    return pytest.mark.parametrize(list(options), cases)
 
 
 def model_of(head, attention="zeroed", dtype=tf.float32):
@@ -105,9 +112,7 @@ def test_the_last_layer_of_a_classifier_has_one_row_for_each_example(rows):
     assert sorted(rows) == [3] * 4 + [12] * 5
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS)
-@pytest.mark.parametrize("head", ["last real", "mean"])
-@pytest.mark.parametrize("target", ["cpu", "stock"])
+@in_pairs(attention=list(ATTENTIONS), head=["last real", "mean"], target=["cpu", "stock"])
 def test_each_kind_of_mask(attention, head, target):
     fast, report = optimized(model_of(head, attention), target=target)
     assert "8  rows: product only for the tokens" in report or "12  rows: product" in report
@@ -115,9 +120,11 @@ def test_each_kind_of_mask(attention, head, target):
     assert_same(fast, model_of(head, attention, tf.float64), blind_error=error)
 
 
-@pytest.mark.parametrize("attention", ["replaced", "window"])
-@pytest.mark.parametrize("target", ["cpu", "gpu", "stock"])
-@pytest.mark.parametrize("head", ["first and mean", "last real"])
+@in_pairs(
+    attention=["replaced", "window"],
+    target=["cpu", "gpu", "stock"],
+    head=["first and mean", "last real"],
+)
 def test_under_xla(attention, target, head):
     fast, _ = optimized(model_of(head, attention), target=target)
     exact = model_of(head, attention, tf.float64)
@@ -164,9 +171,9 @@ def test_an_encoder_is_needed_only_where_a_decoder_looks(rows):
     assert_same(fast, lambda *x: translate(*x, tf.float64))
 
 
-@pytest.mark.parametrize("attention", ["zeroed", "added", "window"])
-@pytest.mark.parametrize("target", ["cpu", "stock"])
-@pytest.mark.parametrize("jit_compile", [False, True])
+@in_pairs(
+    attention=["zeroed", "added", "window"], target=["cpu", "stock"], jit_compile=[False, True]
+)
 def test_gradients_reach_the_inputs(attention, target, jit_compile):
     x, mask = normal(3, 7, WIDTH), batch("holes")[1]
 

@@ -114,7 +114,8 @@ def test_a_resnet_loses_its_dead_channels_and_skips_its_zero_blocks():
     assert "16  hidden units whose weights are all zeros: removed" in lines[0]
 
 
-@pytest.mark.parametrize("name", [*tiny.BACKBONES, "vit"])
+# One family for each way in which weights are rewritten.
+@pytest.mark.parametrize("name", ["bert", "gemma", "whisper", "mixtral", "vit"])
 def test_a_concrete_function_holds_nothing_of_the_original(name):
     model, x = make(name, "float32")
     expected = model(x)

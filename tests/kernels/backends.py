@@ -22,6 +22,8 @@ EMULATORS = {"emulator": 0, "emulator-86": 2, "emulator-75": 3}  # the stand-in'
 GPUS = {"gpu": {}, "gpu-small": {"multiprocessors": 3}}
 # The int8 and AMX kernels of other processors, with plain code for their intrinsics.
 PLAIN_BUILDS = ["plain_amx", "plain_avx2_vnni", "plain_avx512", "plain_avx512_vnni"]
+# Each of these shares all but its kernels for packed weights with another build.
+PACKED_ONLY_BUILDS = ["amx", "avx512_vnni", "avx2_vnni", "neon_dot"]
 POISON = 0xFF  # NaN in every float format
 GUARD = 256
 

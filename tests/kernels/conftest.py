@@ -29,6 +29,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_chip: with the emulator, run on its older chips too")
     config.addinivalue_line("markers", "every_dot: with the CPU, run on the plain int8 builds too")
+    config.addinivalue_line("markers", "packed: with the CPU, run on the VNNI and AMX builds too")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,6 +59,8 @@ def pytest_generate_tests(metafunc):
     names = [name for word in asked for name in (isas if word == "cpu" else [word])]
     if not any(set(names) <= {*isas, *gpus} for gpus in (backends.GPUS, backends.EMULATORS)):
         raise pytest.UsageError(f"--backends cannot be {','.join(asked)} here; see --help")
+    if "cpu" in asked and not metafunc.definition.get_closest_marker("packed"):
+        names = [name for name in names if name not in backends.PACKED_ONLY_BUILDS]
     if "cpu" in asked and "avx2" in isas and metafunc.definition.get_closest_marker("every_dot"):
         names += backends.PLAIN_BUILDS
     if "emulator" in names and metafunc.definition.get_closest_marker("every_chip"):

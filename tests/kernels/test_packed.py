@@ -17,6 +17,8 @@ from .checks import (
 )
 from .layouts import Layout
 
+pytestmark = pytest.mark.packed
+
 # Of a product with x quantised. A run of 32 with one value 50 times the rest has half of this.
 QUANTIZED = 2.5e-2
 
@@ -27,11 +29,10 @@ def tiles_of(layout, matrix):
     padded = np.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, -n % 16) for n in layout.shape])
     tiles = np.zeros((*matrix.shape[:-2], cells[::16, ::16].sum(), 16, 16), matrix.dtype)
     for index, (column, row) in enumerate(16 * np.argwhere(cells[::16, ::16].T)):
-        tile = padded[..., row : row + 16, column : column + 16]
-        if matrix.dtype == np.int8:
-            quads = [np.stack([tile[..., j + 4 * b, :] for b in range(4)], -1) for j in range(4)]
-            tile = np.stack(quads, -3).reshape(tile.shape) ^ np.int8(-128)
-        tiles[..., index, :, :] = tile
+        tiles[..., index, :, :] = padded[..., row : row + 16, column : column + 16]
+    if matrix.dtype == np.int8:
+        quads = [np.stack([tiles[..., j + 4 * b, :] for b in range(4)], -1) for j in range(4)]
+        tiles = np.stack(quads, -3).reshape(tiles.shape) ^ np.int8(-128)
     return tiles, matrix * cells
 
 

@@ -14,6 +14,8 @@ from .dense_conv import Geometry, geometries
 from .layouts import Layout
 from .test_packed import QUANTIZED, tiles_of
 
+pytestmark = pytest.mark.packed
+
 seeded = settings(
     max_examples=25,
     derandomize=True,

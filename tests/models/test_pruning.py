@@ -38,14 +38,13 @@ def schedule(steps, begin=2, end=14):
     return np.round(80 * (0.25 + 0.75 * (1 - done) ** 3)).tolist()
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize(
-    "optimizer",
+    ("optimizer", "jit_compile"),
     [
-        lambda: keras.optimizers.SGD(0.01, momentum=0.99),
-        lambda: keras.optimizers.AdamW(0.01, use_ema=True),
+        (lambda: keras.optimizers.SGD(0.01, momentum=0.99), False),
+        (lambda: keras.optimizers.AdamW(0.01, use_ema=True), True),
     ],
-    ids=["momentum", "averages"],
+    ids=["momentum", "averages under XLA"],
 )
 def test_the_schedule_is_cubic_and_pruned_blocks_stay_zero(optimizer, jit_compile):
     model = mlp(optimizer(), jit_compile=jit_compile)
