@@ -11,7 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-MOST_OF_ENDLESS = 4096  # examples that are read of data that does not tell its length
+# How many examples are read from data that does not tell its length, and so may never end.
+MOST_OF_ENDLESS = 4096
 
 
 class _StopReading(Exception):
@@ -61,12 +62,14 @@ def batches_of(model: Any, data: Any) -> list[Any]:
         return []
     is_wrapped = isinstance(data, list | tuple) and len(data) == 1 and hasattr(data[0], "shape")
     if is_wrapped and _takes_one_array(model):
-        data = data[0]  # `predict` takes it so, but a trace would go on demanding the list
+        # `predict` accepts one array in a list, but a trace made with the list would demand a list
+        # in every later call.
+        data = data[0]
     has_preprocessor = getattr(model, "preprocessor", None) is not None
     if has_preprocessor and not is_stream(data):  # Keras's own reader takes no text.
         is_text = isinstance(data, list) and all(isinstance(x, str | bytes) for x in data)
         data = tf.data.Dataset.from_tensor_slices(tf.constant(data) if is_text else data).batch(32)
-    if isinstance(data, Iterator):  # Keras takes only tuples from one.
+    if isinstance(data, Iterator):  # Keras accepts only tuples from an iterator.
         data = (batch if isinstance(batch, tuple) else (batch,) for batch in data)
     most = MOST_OF_ENDLESS if _may_be_endless(data) else math.inf
     batches = _read(as_arrays(data), None if is_stream(data) else _batch_size(model), most)
@@ -110,7 +113,7 @@ def _may_be_endless(data: Any) -> bool:
 
 
 def _batch_size(model: Any) -> int:
-    """The one that a functional model declares, or else Keras's default."""
+    """The batch size that a functional model declares, or else Keras's default."""
     inputs = getattr(model, "inputs", None)
     is_sequential = hasattr(model, "add")
     declared = inputs[0].shape[0] if inputs and not is_sequential else None

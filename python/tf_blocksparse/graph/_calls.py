@@ -18,8 +18,8 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 
-# These layers give other results if they are traced with unknown sizes. The first then takes as
-# many steps as there are examples, and the second never resizes.
+# These layers give other results if they are traced with unknown sizes: `TimeDistributed` then
+# takes as many steps as there are examples, and `CenterCrop` never resizes.
 _NEED_SIZES = keras.layers.TimeDistributed, keras.layers.CenterCrop
 
 
@@ -37,7 +37,8 @@ class Declared:
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_signature: bool = False  # then a call's values are converted to its dtypes
     names: Sequence[str] = ()  # of a signature's positional arguments
-    # False for a method of a model. It may take the model's inputs, but need not.
+    # Whether the callable declares these specs itself. It is False for a method of a model, which
+    # may take the model's inputs but need not.
     is_own: bool = True
 
     @classmethod
@@ -59,7 +60,7 @@ class Declared:
     def _of_keras_model(cls, owner: Any, is_own: bool) -> Declared:
         if any(None in x.shape[1:] for x in owner.inputs) and _needs_sizes(owner):
             return cls()
-        is_sequential = hasattr(owner, "add")  # It takes its batch size from its first call.
+        is_sequential = hasattr(owner, "add")  # Its batch size is just that of its first call.
 
         def spec(x: Any) -> tf.TensorSpec | None:
             if x is None or getattr(x, "sparse", False) or getattr(x, "ragged", False):
@@ -248,5 +249,9 @@ def _outline(structure: Any) -> Hashable:
 
 
 def _python_key(value: Any) -> Hashable:
-    """A key for an argument that is no tensor. An id stays unique, as a trace holds its call."""
+    """A key for an argument that is not a tensor.
+
+    An unhashable value is known by its id. No other object can get that id, because the trace keeps
+    its call, and so the value, alive.
+    """
     return value if isinstance(value, Hashable) else id(value)

@@ -1,7 +1,7 @@
 """How far a result is from the original's, and how much faster it comes.
 
-`optimize(examples=...)` and the command both compare so. An output has an error, which the report
-gives, and it has a fault if rounding cannot explain the difference.
+Both `optimize(examples=...)` and the command use this comparison. Each output has an error, which
+is a number for the report. It also has a fault if rounding cannot explain the difference.
 """
 
 from __future__ import annotations
@@ -21,12 +21,17 @@ from tf_blocksparse.graph.ir.constants import Array
 Outputs = Mapping[str, Array]  # of one batch, by name
 # How far rounding may move an element of a deep model's output, relative to the output's size.
 _ROUNDING = {tf.float32: 2e-3, tf.float16: 0.05, tf.bfloat16: 0.25}
-_TIES = {tf.float32: 0.01, tf.float16: 0.05, tf.bfloat16: 0.2}  # the share of choices that may flip
+# The share of an integer or text output that may differ, because rounding can flip a close choice.
+_TIES = {tf.float32: 0.01, tf.float16: 0.05, tf.bfloat16: 0.2}
 _NEARLY_ZERO = 5e-7  # what is left when numbers of about one cancel
 NOT_FINITE = "has NaN or infinity where the original has a number"
-_MASKED = 1e4  # the size from which an element that did not change is taken for a mask's fill
-RUNS_BEFORE_REFUSING = 12  # of the original, since a random choice may repeat by chance
-_FEWEST_ROWS = 8  # for each column to have a mean of its own
+# An element that is at least this large, and did not change, is taken to be a mask's fill value.
+_MASKED = 1e4
+# Before a result is refused, the original runs this many more times, to see whether the output is
+# random. Two runs may make the same random choice by chance.
+RUNS_BEFORE_REFUSING = 12
+# With fewer rows than this, the spread is taken about one mean, and not about each column's own.
+_FEWEST_ROWS = 8
 _TIMING_SECONDS, _MOST_ROUNDS = 2.0, 25
 
 
@@ -111,7 +116,7 @@ def report_line(name: str, difference: Difference | None) -> str:
 def _may_encode_floats(elements: Array) -> bool:
     """Whether these are strings that rounding can change.
 
-    Printed numbers, images and serialised tensors are such, and labels are not.
+    Rounding can change printed numbers, images and serialised tensors, but not labels.
     """
     return elements.dtype == object and all(re.search(rb"\d\.\d|[^ -~]", x) for x in elements)
 

@@ -1,4 +1,4 @@
-"""What a pass may ask, and where it says what it did."""
+"""What the passes share: the target, the packed weights, the int8 choices and the report."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ class Store:
 
 
 def is_held_in_variable(constant: Constant) -> bool:
+    """Whether the constant is written as a variable, and not as a `Const` op."""
     # Grappler folds a constant into the bias or the kernel before it, and fails if that constant
     # is a column. It leaves a variable alone.
     is_column = constant.size > 1 and constant.shape[-1] == 1

@@ -155,7 +155,8 @@ def _copy_of_table(handle: tf.Tensor, uses: list[Node]) -> Any:
     # Each lookup brings its own default.
     default = tf.zeros(values.shape[1:], value_dtype)
     only_reads = all(node.type.startswith(("LookupTableFind", "LookupTableSize")) for node in uses)
-    if only_reads and values.shape.rank == 1 and len(keys):  # This kind takes more dtypes.
+    # A static table is preferred, because it supports more dtypes than a mutable one.
+    if only_reads and values.shape.rank == 1 and len(keys):
         return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
     table = tf.lookup.experimental.MutableHashTable(key_dtype, value_dtype, default)
     table.insert(keys, values)

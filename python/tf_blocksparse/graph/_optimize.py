@@ -34,8 +34,8 @@ def optimize(
     """A faster function for inference, made by rewriting what `model` traces.
 
     It is called as `model` is. A model that declares its inputs is rewritten once for all their
-    shapes, and any other function once for each shape. The weights are those of the first call,
-    but for variables that `model` itself writes.
+    shapes, and any other function once for each shape. It keeps the weights as they were at the
+    first call. Only the variables that `model` itself writes stay variables.
 
     Args:
         model: a Keras or tf-keras model, a function, a `tf.function`, a concrete function or a
@@ -44,16 +44,19 @@ def optimize(
         examples: inputs on which to run the result beside `model`, in any form that `prune` takes.
             For a function of several arguments give a tuple, and for a signature a dict by name.
         tolerance: with `quantize` and `examples`, the most error that any output may have, relative
-            to its spread about its mean. The products that harm most stay float until that holds.
+            to its spread about its mean. To meet it, the products whose int8 form adds the most
+            error stay float.
         target: "cpu" or "gpu", by default what this machine has; or "stock" for TensorFlow's own
             ops alone, which TensorFlow Serving, LiteRT and tf2onnx take.
-        report: takes a table of what was fused, packed or left, and why. With `examples` it ends
-            with each output's error and the measured speed-up. None is silent.
+        report: a function that is called with a table of what was fused, packed or left, and why.
+            With `examples`, the table ends with each output's error and the measured speed-up.
+            Give None for no report.
 
     Returns:
         A callable that also has `get_concrete_function` and `export`.
 
     Raises:
+        TypeError: if `model` is a class or is not callable, or if `report` is not a function.
         ValueError: if `target="stock"` comes with `quantize`, or if without `quantize` the result
             differs from `model` on the examples.
 
@@ -113,8 +116,9 @@ class Optimized:
         self._declared = Declared.of(model)
         self._reporter = _Reporter(title_of(model), report)
         self._traces = Traces(model, target, int8, self._reporter.tell, stages)
-        # See `_as_call`. A signature is traced for its declared shapes anyway, and keras-hub
-        # exports its generation for them, so neither needs the comparison.
+        # `_as_call` compares the trace for the declared shapes with the model, unless those shapes
+        # are trusted. They are for a signature, which is traced for them anyway, and for
+        # keras-hub's generation, which keras-hub itself exports for them.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation
         self._last: Call | None = None
@@ -193,7 +197,10 @@ class Optimized:
 
 
 class Reweighted(Optimized, StandIn):
-    """What `prune` gives for a function: the original's graph with other weights, and no more."""
+    """What `prune` returns for a function.
+
+    It runs the original's graph with the new weights, and applies none of the other rewrites.
+    """
 
     def __init__(self, original: Any, new_weights: NewWeights) -> None:
         super().__init__(original, "cpu", None, None, [{"weights": new_weights}])

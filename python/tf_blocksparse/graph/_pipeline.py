@@ -48,13 +48,13 @@ RECOGNISE: dict[str, Pass] = {
     "caches": caches.split_loop_state,
     "norms": norms.RULE,
     "attention": attention.RULE,
-    "experts": experts.RULE,  # before `products`, which would take their first for a plain one
+    "experts": experts.RULE,  # before `products`, which would take the experts' first product
     "empty_sums": empty_sums.RULE,
     "products": products.RULE,
     "convolutions": convolutions.RULE,
     "sparse_layers": sparse_layers.RULE,
     "embeddings": embeddings.RULE,
-    "tidy": simplify.tidy,  # so that products of one input are seen to be such
+    "tidy": simplify.tidy,  # merges equal nodes, so products of one input read the same value
 }
 TRANSFORM: dict[str, Pass] = {
     "compiled": convolutions.unwrap_compiled,
@@ -75,6 +75,7 @@ TRANSFORM: dict[str, Pass] = {
     "rows": skip_rows,  # after all that follows features, since its gathers hide where they lead
     "merging": merging.merge_products,  # last, since only products of one precision and rows merge
 }
+# The passes that skipping rows needs. `prune` runs them so that padding counts for nothing.
 ROWS = {name: TRANSFORM[name] for name in ("masks", "bounds", "rows")}
 LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.lower}
 

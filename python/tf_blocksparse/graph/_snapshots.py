@@ -69,7 +69,8 @@ class Captured:
     def _classify(self, value: Value, key: Hashable, name: str) -> None:
         """Adds a variable or a captured tensor to `readable` or to `written`, if either fits."""
         tensor, node = self.outer.get(value), value.node
-        if tensor is not None and tf.is_symbolic_tensor(tensor):  # of the caller's own trace
+        # A tensor of the function that the caller is tracing has no value yet to freeze.
+        if tensor is not None and tf.is_symbolic_tensor(tensor):
             return
         read: Callable[[], tf.Tensor]
         if not is_variable(value):
@@ -94,7 +95,8 @@ def is_variable(value: Value) -> bool:
 def read_handle(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Reads a variable. The result shares the variable's memory until that is written."""
     with tf.init_scope():
-        # Once gathered from, a variable is copied by every read.
+        # Once an op has gathered from a variable, TensorFlow copies it on every read. This op turns
+        # that off.
         tf.raw_ops.DisableCopyOnRead(resource=handle)
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 

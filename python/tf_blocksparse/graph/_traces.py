@@ -90,10 +90,12 @@ class Traces:
         self._stages = stages
         self._model, self._target, self._tell = model, target, tell
         self._lock = threading.RLock()
-        self._originals: dict[Hashable, Any] = {}  # None where the model cannot be traced so
+        # The traces before any rewrite. An entry is None if tracing for the declared shapes failed.
+        self._originals: dict[Hashable, Any] = {}
         self._snapshots = Snapshots()
         self._written: set[Hashable] = set()
-        self._handed_out: set[Hashable] = set()  # frozen in functions that the user holds
+        # The keys of the variables that are constants in a function which the user holds.
+        self._handed_out: set[Hashable] = set()
         self.start_again(int8)
 
     def start_again(self, int8: Int8Choices | None) -> None:

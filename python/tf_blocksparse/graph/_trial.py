@@ -52,7 +52,7 @@ def _for_function(function: Any, batch: Any, what: str) -> tuple[Any, Any]:
             raise ValueError(f"{what} lacks the input {missing[0]!r}")
         if declared.is_signature or batch.keys() <= set(names):
             return (), {name: batch[name] for name in names if name in batch}
-    if isinstance(batch, tuple):  # What the function has no place for is a label.
+    if isinstance(batch, tuple):  # Items beyond the function's parameters are labels.
         return batch[:most], {}
     if isinstance(batch, list) and most > 1 and all(hasattr(x, "shape") for x in batch):
         return batch, {}

@@ -87,10 +87,11 @@ class _Totals:
 
 
 def _decisions(y: Any, original: Any) -> Any:
-    """The class that each row chooses.
+    """The class that each row of `y` chooses.
 
-    A single column is a probability, a logit or a measurement, which the original's values tell
-    apart. These are split at a half, at zero and at the median.
+    With several columns, that is the largest. A single column is split in two, and the original's
+    values show where: a probability at a half, a logit at zero, and a measurement, which has only
+    one sign, at its median.
     """
     if y.shape[1] > 1:
         return y.argmax(1)

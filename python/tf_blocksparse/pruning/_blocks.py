@@ -88,9 +88,10 @@ def choose_blocks(
 def _dearest_blocks(
     prices: list[_Prices], surplus: float, progress: Callable[[float], None]
 ) -> Array:
-    """Booleans for the blocks that stay, where keeping all would leave a negative `surplus`.
+    """Booleans for the blocks that stay, which are those with the highest prices.
 
-    It chooses again for as long as a block that goes has only a bound for its price.
+    `surplus` is the budget less the cost of keeping all blocks, and so is negative. The choice is
+    repeated for as long as a block that goes has only a lower bound for its price.
     """
     size = np.concatenate([each.sizes.ravel() for each in prices])
     budget = surplus + size.sum()

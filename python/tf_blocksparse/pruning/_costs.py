@@ -30,7 +30,10 @@ _READ_ROWS = 6  # Reading a weight from memory takes as long as multiplying so m
 # The time for each element that an op reads or writes.
 _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
 _SHORT_RUNS, _ELEMENTWISE, _NORM = 8, 15, 20
+# The time for each element that an activation is applied to.
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
+# For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
+# element.
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
 # The time for each of attention's scores, and for each feature that goes into one.
 _SCORE, _SCORE_FEATURE = 30, 3
@@ -130,7 +133,11 @@ class Costs:
 
 
 def _multiply_add() -> float:
-    """Its time on this processor. AVX-512 does twice as many, but moves data no faster."""
+    """The time of a multiply-add on this processor.
+
+    AVX-512 does twice as many as AVX2. It moves data no faster, so only arithmetic is scaled by
+    this.
+    """
     return 0.5 if _native.cpu_isa().startswith(("avx512", "amx")) else 1.0
 
 
@@ -158,7 +165,7 @@ def _shapes_on(trace: Trace, batch: list[tf.Tensor]) -> Shapes:
 
 
 def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, float, float]:
-    """Its time for each weight, for reading its whole input, and for each of its outputs."""
+    """Three times of a layer: for each weight, for reading all its input, and for each output."""
     *_, inputs, outputs = linear.weight.shape
     rows = math.prod(shapes[node.outputs[0]][:-1])
     input_elements = math.prod(shapes[node.inputs[0]])
@@ -168,7 +175,8 @@ def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, f
     per_output *= _multiply_add()
     if linear.window:
         reading = _CONVOLUTION_ELEMENT * input_elements
-        if inputs < TILE:  # Its rows come in short runs.
+        # With so few channels, its rows are gathered in short pieces, which takes longer.
+        if inputs < TILE:
             reading += _SHORT_RUNS * rows * math.prod(linear.window.taps) * inputs
         per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
     else:

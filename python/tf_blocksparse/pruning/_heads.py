@@ -22,7 +22,8 @@ from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network
 from tf_blocksparse.pruning._statistics import Statistics
 
-# Compared with an error in the values, one in the scores costs about so many times its estimate.
+# An estimated error in the scores does about this many times as much harm as an equal one in the
+# values.
 _SCORE_COST = 3
 
 
@@ -40,7 +41,11 @@ class HeadOption(NamedTuple):
 
 
 class Importance(NamedTuple):
-    """What each head's features are worth. Column `n` is for keeping the first `n + 1` groups."""
+    """What each head's features are worth.
+
+    A group is `block_size` neighbouring features of a head. Column `n` of the gains and of the
+    losses is for keeping the first `n + 1` groups.
+    """
 
     heads: Array  # those still in use, which have a row each in the other two
     value_gains: Array
@@ -120,7 +125,7 @@ class Heads:
         query_heads = len(weighed)
 
         def summed_by_head(blocks: Array) -> Array:
-            """Over the query heads that share their values."""
+            """Sums the blocks of the query heads that share their values."""
             return np.asarray(blocks.reshape(self.count, -1, *blocks.shape[1:]).sum(1))
 
         moments = summed_by_head(_diagonal_blocks(own.gram, query_heads))
@@ -210,9 +215,10 @@ def _times_blocks(matrix: Array, blocks: Array) -> Array:
 
 
 def _bases(moments: Array, gradients: Array) -> tuple[Array, Array, Array]:
-    """For each head: a basis that makes both diagonal, its dual, and each feature's cost.
+    """For each head: a basis, its dual, and the cost of removing each feature in that basis.
 
-    The features are in the order of their costs, the highest first.
+    The basis makes the head's `moments` diagonal, and the dual does so for its `gradients`. The
+    features are in the order of their costs, the highest first.
     """
     floors = np.array([ridge(each).mean() for each in moments])
     root = np.linalg.cholesky(moments + floors[:, None, None] * np.eye(moments.shape[1]))
@@ -220,7 +226,8 @@ def _bases(moments: Array, gradients: Array) -> tuple[Array, Array, Array]:
         each[..., ::-1] for each in np.linalg.eigh(_transposed(root) @ gradients @ root)
     )
     basis, dual = np.linalg.solve(_transposed(root), vectors), root @ vectors
-    # Both sides get weights of like size, as training and 16 bits need.
+    # Each feature is rescaled so that the basis and its dual have a like size. Otherwise the
+    # weights would be uneven, which harms further training and 16-bit floats.
     balance = np.sqrt(np.linalg.norm(dual, axis=1) / np.linalg.norm(basis, axis=1))[:, None]
     return basis * balance, dual / balance, np.maximum(costs, 0)
 

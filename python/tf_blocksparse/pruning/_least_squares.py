@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 _RIDGE = 0.01
-_BUFFERED = 2048  # rows, so that a Gram matrix is not read and written for every few
+# Rows are collected up to this number, so that the Gram matrix is not updated for every few.
+_BUFFERED = 2048
 _ONE_IN = 24  # Each round of `eliminate` removes one in so many of the groups that are left.
 
 
@@ -27,7 +28,8 @@ class Moments:
     def __init__(self, is_centred: bool) -> None:
         self._is_centred = is_centred
         self._rows: list[tuple[Array, ...]] = []
-        self._offsets: list[Any] = []  # near the means, or float32 would lose the spread
+        # These are near the means, and are subtracted first, or float32 would lose the spread.
+        self._offsets: list[Any] = []
         self._sums: list[Any] = []
         self._products: list[Any] = []
         self.total = 0.0
@@ -54,7 +56,11 @@ class Moments:
             self._products[index] += sides[0].T @ side
 
     def finish(self) -> tuple[list[Array], list[Array]]:
-        """Each side's means, which are zero unless they are centred, and `xᵀ` times each side."""
+        """Returns two lists with an entry for each side: its means, and the mean of `xᵀ` times it.
+
+        If the moments are centred, the products are taken about the means. Otherwise the means are
+        zeros.
+        """
         if self._rows:
             self._flush()
         shifts = [each / self.total for each in self._sums]

@@ -35,8 +35,10 @@ class Matrix:
     bias_scale: Any = 1  # what its result is multiplied by before the bias is added
     residual: Value | None = None  # what its result is added to
     residual_scale: Any = 1  # what its result is multiplied by before that
-    is_branch: bool = False  # whether it ends a branch that the residual goes round
-    offset: Any = 0  # what a new basis of its outputs adds to the bias, which the graph lacks
+    is_branch: bool = False  # whether it is the last layer of a residual branch
+    # What must be added to the bias after its outputs have changed their basis. The graph still has
+    # the old bias.
+    offset: Any = 0
 
     def weights(self) -> Array:
         """The current weights, as `[rows, outputs]`."""
@@ -82,8 +84,8 @@ def find_matrices(
 ) -> tuple[list[Matrix], dict[str, str]]:
     """The matrices that can be pruned, and by name the reason to leave each other one.
 
-    With `narrows_any`, the first also include those that can only be narrowed, because they have no
-    blocks to lose or would gain no time by that.
+    Some matrices have no blocks to lose, or would gain no time by losing any. With `narrows_any`
+    those are returned too, as matrices that can only be narrowed.
     """
     uses: dict[Any, list[Node]] = {}
     for node in graph.walk():
@@ -180,9 +182,10 @@ def _offset_of_batch_norm(nodes: list[Node], outputs: int, weights: Weights) -> 
 
 
 def _goes_round(residual: Value, node: Node) -> bool:
-    """Whether the layers just before the node play no part in the residual.
+    """Whether the node ends a branch that the residual bypasses.
 
-    They do if the node is the projection on a block's shortcut, and so ends no branch.
+    It does if the layers just before it play no part in the residual. They do play one if the node
+    is the projection on a block's shortcut.
     """
     inner = upstream(node.inputs[:1])
     return bool(inner) and inner.isdisjoint(_all_layers_before(residual))

@@ -64,7 +64,7 @@ def _fewer_units(
     statistics: dict[Matrix, Statistics],
     block_size: int,
 ) -> _Options:
-    """The options that keep so many of the best units."""
+    """The options for a structure of plain units. Each keeps some number of the best ones."""
     ranking, worth = _rank_groups(structure, statistics)
     group_size = structure.groups.shape[1]
     live_features = len(worth) * group_size
@@ -249,8 +249,8 @@ def _follow_dead_heads(
     before = network.gradients(batch, kernels, 0)[1]
     for (consumer,) in (each.consumers for each in structures):
         live = plans[consumer].live[0]
-        # An attention that goes entirely is left on here. Without it, the gradient might not
-        # reach what another layer makes.
+        # An attention that is removed entirely keeps its weights here. Without it, the gradient
+        # might not reach what another layer makes.
         if live.any():
             kernels[network.matrices.index(consumer)] *= tf.cast(live[:, None], tf.float32)
     after = network.gradients(batch, kernels, 0)[1]

@@ -187,7 +187,8 @@ class Network:
         examples = {node: self._row_examples[node] for node in nodes if node in self._row_examples}
         wanted = [value for node in nodes for value in (node.inputs[0], node.outputs[0])]
         wanted += [*results, *examples.values()]
-        # The examples may be a column of the rows' index that nothing else reads.
+        # The node that gives each row's example may be missing from the graph, if nothing else
+        # reads that column of the rows' index. So it is added here.
         written = dict.fromkeys([*graph.nodes[:-1], *(x.node for x in examples.values() if x.node)])
         run = self._part(list(written), graph.arguments, wanted)
         tensors = dict(zip(wanted, run(*batch), strict=True))

@@ -30,7 +30,8 @@ from tf_blocksparse.pruning._refit import refit
 from tf_blocksparse.pruning._structures import Structure, find_structures
 from tf_blocksparse.pruning._subjects import FunctionSubject, KerasSubject, Subject
 
-_BATCH_ELEMENTS = 1 << 27  # of all the activations and gradients that one batch leaves
+# The most elements that the activations and the gradients of one batch may have together.
+_BATCH_ELEMENTS = 1 << 27
 # For the time that it saves, removing blocks harms more than narrowing does. So the structures
 # give up more than their share, which spares the layers that can only lose blocks. They keep at
 # least this much of what an even cut would leave them.
@@ -49,27 +50,31 @@ def prune(
 ) -> Any:
     """A copy of a trained model with fewer units and blocks, refitted to give the same outputs.
 
-    What is removed is zeros in the copy, and `optimize` makes that fast.
+    The removed weights are zeros in the copy. Pass it to `optimize`, which skips them.
 
     Args:
         model: anything that `optimize` takes.
         data: a few hundred unlabelled inputs, in any form that Keras's `predict` takes. For a
             function of several arguments give a tuple, and for a signature a dict by name.
         density: the share to keep of all the weights that may be pruned, in (0, 1].
-        speedup: in the place of `density`, how many times faster `optimize` of the result is to be
-            than `optimize` of `model`, on a batch of `data`.
-        block_size: the block_size of a block.
+        speedup: give this instead of `density`. It is how many times faster the result is to run
+            than `model` on a batch of `data`, once both have gone through `optimize`.
+        block_size: the side of a block, which is square.
         layer_filter: says whether a kernel may be pruned. It takes a Keras 3 model's layer, or else
-            an object with the weight's `name`. By default all may but the last.
-        report: takes lines of progress, and then a summary with the measured speed-up and with how
-            the outputs changed on a random eighth of `data`, which is held out. None is silent.
+            an object with the weight's `name`. By default, all but the last layers may be pruned.
+        report: a function that is called with lines of progress, and then with a summary. That has
+            the measured speed-up, and how the outputs changed on a random eighth of `data`, which
+            is held out. Give None for no report.
 
     Returns:
         For a Keras 3 model, an uncompiled one with the same classes and shapes. Otherwise a
         function that is called as `model` is.
 
     Raises:
-        ValueError: if nothing can be pruned, or if what cannot be rules out `speedup`.
+        TypeError: if an argument has the wrong type, or unless exactly one of `density` and
+            `speedup` is given.
+        ValueError: if an argument is out of range, if nothing can be pruned, or if the work that
+            pruning cannot remove puts `speedup` out of reach.
 
     Examples:
         >>> model = keras.Sequential([keras.Input([32]), *map(keras.layers.Dense, (128, 32, 4))])
@@ -171,7 +176,10 @@ class _Job:
 def _budgets(
     costs: Costs, share: float, matrices: list[Matrix], structures: list[Structure]
 ) -> tuple[float, float]:
-    """Two budgets: for the structures after narrowing, and for all these matrices in the end."""
+    """Two budgets: for the structures after narrowing, and for all these matrices in the end.
+
+    In time, `even` is what the structures would keep if all matrices gave up the same share.
+    """
     whole = costs.whole(matrices)
     structured = costs.whole({matrix: None for each in structures for matrix in each.matrices})
     if not costs.fixed:  # The costs are weights, and `density` is a share of these matrices alone.
@@ -260,7 +268,7 @@ def _batch_size(network: Network, singles: list[Arrays]) -> int:
     """As many examples as `_BATCH_ELEMENTS` allows, judging by the largest, and at most 64."""
 
     def size(example: Arrays) -> tuple[int, int]:
-        """Of equal shapes, the one with the least padding computes the most rows."""
+        """Ranks by elements, and then by those that are not zero, since padding is skipped."""
         return sum(x.size for x in example), sum(map(np.count_nonzero, example))
 
     largest = max(singles, key=size)

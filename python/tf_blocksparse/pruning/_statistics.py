@@ -26,10 +26,14 @@ _SHRINKAGE = 0.2  # of the gradients' correlations, which a few hundred examples
 
 @dataclasses.dataclass
 class Statistics:
+    """What was measured for one matrix. `gram` has the second moments of its inputs."""
+
     gram: Array
     mean: Array  # of the inputs; zeros for a matrix with no bias, whose `gram` is not centred
     importance: Array  # the summed squared gradient of each output
-    correlation: Array | None  # of those gradients, where it is small or heads need it
+    # The correlations between those gradients. They are kept only if they are no larger than the
+    # matrix, or if it makes queries, keys or values.
+    correlation: Array | None
     samples: list[tuple[Array, Array]]  # for each batch, the rows that count and their weights
 
     def covariance(self) -> Array:
@@ -112,7 +116,7 @@ def _evened(gradients: list[Array], row_examples: list[Any], count: int) -> Iter
 
 
 def _owners(rows: int, examples: Any, count: int) -> Array | None:
-    """The example of each row, unless the examples share the rows."""
+    """The example that each row belongs to, or None if the examples share the rows."""
     examples = np.arange(count) if examples is None else np.asarray(examples)
     if rows % max(len(examples), 1) or examples.max(initial=0) >= count:
         return None

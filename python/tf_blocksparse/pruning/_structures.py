@@ -33,7 +33,7 @@ class Structure:
 
     @property
     def may_vanish(self) -> bool:
-        """Whether it ends a branch that a residual sum goes round."""
+        """Whether all its units may be removed, which holds where it ends a residual branch."""
         return len(self.consumers) == 1 and self.consumers[0].is_branch
 
 

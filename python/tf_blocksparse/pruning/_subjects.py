@@ -135,7 +135,7 @@ class FunctionSubject:
         return [y for _, y in leaves_by_path(model(*args, **kwargs)) if tf.is_tensor(y)]
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
-        """The graph's weights, which this makes known by their values."""
+        """The graph's weights. This also changes the graph, so that each is known by its values."""
         constants, self._new = weights_in(graph)
         return {
             constant.variable: Weight(constant.name.removesuffix("/kernel"), constant)
@@ -143,7 +143,7 @@ class FunctionSubject:
         }
 
     def unseen_widths(self, seen: set[Hashable]) -> set[int]:
-        """None are needed: the result refuses a call that reads other weights."""
+        """No widths need protecting, since the result refuses a call that reads other weights."""
         return set()
 
     def pruned(self, weights: dict[Hashable, Weight]) -> Reweighted:

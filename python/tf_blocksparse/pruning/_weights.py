@@ -74,7 +74,10 @@ class Weights:
                 self.readers[part.variable].add(node)
 
     def stored(self, constant: Constant, readers: Iterable[Node]) -> StoredWeight | str:
-        """The weight that the constant is a view of, if only those nodes read it, or why not."""
+        """The weight that the constant is a view of, or else the reason why it cannot be changed.
+
+        It can be changed only if no node but these `readers` reads it.
+        """
         views: list[Rearrangement] = []
         while constant.view:
             views.insert(0, constant.view)
@@ -102,7 +105,7 @@ class Weights:
             if not part.operands:
                 if not isinstance(stored := self.stored(part, readers), str):
                     found.append(stored)
-                elif np.ptp(tf.cast(part.tensor(), tf.float32)):  # or else any order will do
+                elif np.ptp(tf.cast(part.tensor(), tf.float32)):  # Equal values suit any order.
                     return None
             elif not part.view and part.op not in stock_ops.ELEMENTWISE:
                 return None

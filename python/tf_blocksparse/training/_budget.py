@@ -31,7 +31,8 @@ class Budget:
     def prune(self, remaining: float) -> None:
         """Chooses the blocks that each mask keeps at this point of the schedule."""
         kernels = [mask.scored() for mask in self.masks]
-        # Nothing tells the blocks of a kernel apart while it is still all zero, so it waits.
+        # Nothing tells the blocks of a kernel apart while it is still all zeros. So until the
+        # schedule ends such a kernel waits, and the others are pruned first.
         waiting = [bool(remaining) and not each.scores.any() for each in kernels]
         if all(waiting):
             return
@@ -58,8 +59,9 @@ class Budget:
     def _ranked(self, kernels: list[Scored]) -> list[Scored]:
         """The kernels, with scores under which the final budget can be met if that is possible.
 
-        Every row and column keeps a block. At very low densities, dropping the weakest first can
-        end with more blocks than that needs, so the smallest set that does it is then ranked first.
+        Every row and column keeps a block. At very low densities, dropping the weakest blocks first
+        can leave more blocks than that rule needs. In that case, the smallest set of blocks that
+        covers all rows and columns gets the highest scores.
         """
         if self._cost(without_weakest(kernels, self._allowed(0))) <= self._allowed(0):
             return kernels

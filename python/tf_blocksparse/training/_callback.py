@@ -27,7 +27,7 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._calls_batch_begin = False  # whether the training loop calls `on_train_batch_begin`
         self._optimizers: list[Any] = []  # those that the model holds
         self._step = 0  # where the schedule stands
-        self._iterations: int | None = None  # the optimiser's count when it stood there
+        self._iterations: int | None = None  # the optimiser's count when `_step` was last set
         self._first_iterations = 0  # the optimiser's count before the first step of this run
         self._calls: int | None = None  # how often Keras's step had run when this batch began
 

@@ -85,7 +85,8 @@ class TrainStep:
         model = self._model
         plain, before = model.train_step, dict(vars(model))
 
-        # They are looked for only after the step, which may be what builds them.
+        # The optimisers are looked for only after the step, because the step may be what builds
+        # them.
         optimizers = functools.cache(lambda: optimizers_that_train(masks))
 
         def train_step(data: Any) -> Any:
@@ -104,7 +105,11 @@ class TrainStep:
 
 
 class BestEpochs:
-    """The callbacks that keep the best weights, which are of no use if they are still too dense."""
+    """The other callbacks that keep the best epoch's weights.
+
+    Weights that are still denser than was asked are of no use, so `BlockPruning` makes those
+    callbacks forget each epoch before the final density.
+    """
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         kinds = (keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint)

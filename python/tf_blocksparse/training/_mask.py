@@ -36,7 +36,8 @@ class KernelMask:
         taps = math.prod(layer.kernel.shape) // math.prod(self.grid.shape)
         self.block_cost = taps * math.prod(block_size)
         self._stored = self._stored_layout()
-        # Pruned in the blocks that it stores, a sparse layer never has to build its dense kernel.
+        # If a sparse layer is pruned in the same blocks that it stores, its dense kernel is never
+        # built.
         self._is_by_block = self._stored is not None and self._stored._grid == self.grid
         self.kept = self._all_blocks()
         with _internals.placed_like(self.variable):

@@ -56,7 +56,8 @@ class BlockPruning(BlockCallback):
         frequency: the steps between two prunings; by default a fiftieth of the schedule.
         layer_filter: takes a layer, and says whether it may be pruned.
         budget: with `"layer"`, each layer reaches its own density. With `"model"`, the blocks of
-            all layers are ranked together, and as many weights are left in all.
+            all layers are ranked together, so the layers' densities may differ, and the same total
+            of weights is left.
 
     Raises:
         ValueError: if an argument is out of range, or, when training starts, if the model has no
@@ -199,7 +200,7 @@ class BlockPruning(BlockCallback):
             mask.apply(self._trainers)
 
     def _shrink_layouts(self, limit: float) -> None:
-        """Removes the pruned blocks of the sparse layers, if at most `limit` of them stay."""
+        """Removes the sparse layers' pruned blocks, if at most the share `limit` of all stays."""
         changes, stored, staying = [], 0, 0
         for mask in self._masks():
             if (layout := mask.smallest_layout()) is not None:

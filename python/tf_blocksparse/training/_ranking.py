@@ -23,8 +23,8 @@ class Scored(NamedTuple):
     def unpruned(self) -> NDArray[np.bool_]:
         """Whether each block still counts as present.
 
-        A block of zeros was pruned before. But a row or a column with nothing else keeps its first
-        one.
+        A block of zeros counts as pruned already. But where a row or a column has only such blocks,
+        its first one counts as present, so that the row or column keeps a block.
         """
         if not self.scores.any():  # The kernel starts at zero.
             return np.ones(len(self.scores), bool)

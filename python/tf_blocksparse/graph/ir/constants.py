@@ -20,7 +20,9 @@ from tf_blocksparse import _internals
 
 Array = NDArray[Any]
 Rearrangement = Callable[[Array], Array]  # moves elements without changing them
-SMALL = 1 << 12  # elements of a constant that is kept once computed, and may lie in a graph
+# A constant of at most this many elements is kept once it is computed, and may be written into a
+# graph instead of a variable.
+SMALL = 1 << 12
 
 
 @dataclasses.dataclass(eq=False)

@@ -105,7 +105,11 @@ class Value:
         return np.ravel(self.constant.array()).tolist() if self.constant else None
 
     def replace(self, new: Value) -> None:
-        """Makes all its readers read `new` instead. A value without readers is never written."""
+        """Makes all its readers read `new` instead.
+
+        The old node needs no deleting: once nothing needs it, it is left out when the graph is
+        written.
+        """
         if new is self:
             return
         for node in self.readers:

@@ -40,6 +40,9 @@ def kept_at(positions: Positions, queries: Any, keys: Any, offset: Any = None) -
 
 
 def row_numbers(marks: tf.Tensor) -> tf.Tensor:
-    """For each marked token, the number of its row. Any other token gets that of some row."""
+    """For each marked token, the number of its row among the marked ones.
+
+    An unmarked token gets the number of a marked one's row, so that it can be used as an index too.
+    """
     counts = tf.cumsum(tf.reshape(tf.cast(marks, tf.int32), [-1]))
     return tf.reshape(tf.maximum(counts - 1, 0), tf.shape(marks))

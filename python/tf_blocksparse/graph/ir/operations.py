@@ -43,11 +43,12 @@ class Linear:
     window: Window | None = None
     precision: Precision = "float"
     parts: tuple[int, ...] = ()  # their widths
-    plain_parts: int = 0
+    plain_parts: int = 0  # how many of the last parts have no activation
     groups: int = 1
     has_gains: bool = False
     has_residual: bool = False
-    # The part of the bias that came with a folded scale, as a batch norm's does.
+    # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8.py`
+    # reads from it how large each output's mean is, compared with its spread.
     standardising_offset: Constant | None = None
 
     @property

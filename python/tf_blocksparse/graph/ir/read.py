@@ -183,7 +183,8 @@ class _Reader:
         # Keras 2 marks its RNNs so. On a GPU, Grappler replaces the call with cuDNN's form.
         if self.on_gpu:
             return self._plain(op, inputs, attributes)
-        # If they were inlined, the two directions of an RNN would share one thread.
+        # On the CPU the call stays too. If it were inlined, the two directions of an RNN would
+        # share one thread.
         return self._with_bodies("Call", op, [], [self._body(function, inputs)])
 
     def _plain(self, op: tf.Operation, inputs: list[Value], attributes: dict[str, Any]) -> Node:
@@ -196,7 +197,9 @@ class _Reader:
             node.source = op
         node.is_stateful = calls_function or definition.is_stateful
         node.keeps_name = self.keeps_names
-        if op.type == "Placeholder":  # Before version 22 of graphs, a scalar's shape meant any.
+        # In graphs from before version 22, a placeholder with a scalar's shape took any shape. So
+        # the attribute is set from the shape that TensorFlow gave the tensor.
+        if op.type == "Placeholder":
             node.attributes["shape"] = tf.compat.v1.AttrValue(shape=op.outputs[0].shape.as_proto())
         if any(map(variables.is_reference, op.outputs)):
             node.is_stateful = True
@@ -268,7 +271,9 @@ class _Reader:
             traced = _internals.traced_gradient(op)
             self.read([x.op for x in traced.captured_inputs if getattr(x, "graph", 0) is op.graph])
             captures = [self.values[x.ref()] for x in traced.captured_inputs]
-        except Exception:  # It is the user's code, which inference never runs, or was not saved.
+        except Exception:
+            # The gradient is the user's code, which may fail, or it was not saved. Inference never
+            # runs it, so the model is still read.
             return self._with_bodies("NoGradient", op, inputs, [])
         body = Graph(self.graph)
         seeds = [body.add_argument(y.dtype, _shape(y)) for y in op.outputs]

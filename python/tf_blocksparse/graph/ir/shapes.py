@@ -103,7 +103,7 @@ def _elements(node: Node, index: int) -> Any:
 
 
 def _from_input_elements(node: Node, index: int) -> Any:
-    """The same for an op that moves or combines the elements of integer scalars and vectors."""
+    """As `_elements`, for an op that moves or combines the elements of short integer tensors."""
     op, inputs = node.op, node.inputs
     parts: list[Any] = [elements_of(x) for x in inputs]
     if not parts or any(part is None or part.ndim > 1 for part in parts):

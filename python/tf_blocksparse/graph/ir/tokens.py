@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
     length_axis: int
     batch: Size
     length: Size
-    experts: int = 0  # if each token has a row for so many experts, in the order of a `Route`
+    experts: int = 0  # after a `Route`, the number of rows of each token; otherwise 0
 
     @classmethod
     def of(cls, value: Value, batch_axis: int = 0, length_axis: int = 1) -> Tokens:
@@ -80,7 +80,8 @@ def tokens_in_inputs(node: Node, tokens: Tokens) -> InputTokens:
     """
     if node.obstacle or node.is_stateful or any(x.rank < 0 for x in node.inputs + node.outputs):
         return None
-    if stock_ops.is_elementwise(node) or node.type == "Identity":  # which may wait for a check
+    # An `Identity` that waits for a check has no `op`, so it is known by its `type`.
+    if stock_ops.is_elementwise(node) or node.type == "Identity":
         return _broadcast(node, tokens, node.inputs)
     if stock_ops.is_reshape(node):
         return _in_one_input(node, 0, _across_reshape(node.outputs[0], node.inputs[0], tokens))
@@ -126,7 +127,7 @@ def _across_reshape(y: Value, x: Value, tokens: Tokens) -> Tokens | None:
     """Where `x` has the tokens of its reshape `y`."""
 
     def starts(first: int, last: int, count: int) -> list[int]:
-        """Where `count` neighbouring axes of `x` start that are `y`'s from `first` to `last`."""
+        """Each axis of `x` at which `count` axes start that match `y`'s `first` to `last`."""
         spans = (range(axis, axis + count) for axis in range(x.rank - count + 1))
         return [span.start for span in spans if _is_same_span(x, span, y, range(first, last + 1))]
 

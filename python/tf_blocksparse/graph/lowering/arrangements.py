@@ -18,6 +18,8 @@ from tf_blocksparse.graph.ir.operations import CAUSAL, EVERYWHERE, Attention, Op
 
 
 class Arranged(NamedTuple):
+    """The operands after they are arranged, and the way back to the queries' rows."""
+
     operands: Operands  # as plain attention takes them
     key_mask: Any = None
     segment_ids: Any = None
@@ -111,7 +113,8 @@ def padded(operands: Operands, zeroes_gaps: bool = False) -> Arranged:
             key, value = (tf.pad(x, [[1, 0], [0, 0], [0, 0]]) for x in (key, value))
             places = tf.where(key_mask, places + 1, 0)
         key, value = tf.gather(key, places), tf.gather(value, places)
-    elif operands.query_rows:  # Under XLA, the op takes a length from the data only with this.
+    elif operands.query_rows:
+        # Under XLA, the op accepts a length that depends on the data only if it has a key mask.
         key_mask = tf.ones(tf.shape(key)[:2], tf.bool)
     return Arranged(Operands(query, key, value, terms, operands.offset), key_mask, None, index)
 

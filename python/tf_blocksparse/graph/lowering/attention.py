@@ -72,8 +72,8 @@ class _Folded:
         """The most that a score can be before this penalty is added.
 
         The kernel never computes the scores of hidden keys, so it cannot tell. If the bound from
-        the weights is too loose, the lengths of the queries and the keys give one as the graph
-        runs.
+        the weights is too loose, a bound is computed as the graph runs, from the Euclidean lengths
+        of the queries and the keys.
         """
         largest: Any = self.largest_score(attention)
         if 2 * (largest + LARGE) >= -penalty.number:
@@ -100,7 +100,7 @@ def _run_kernel(arranged: arrangements.Arranged, folded: _Folded) -> Any:
     others = [x for x in folded.tensors if not is_by_query(x)]
     key_mask = arranged.key_mask
     if arranged.segment_ids is not None and [x.shape[1] for x in others] == [1]:
-        key_mask = tf.reshape(others.pop(), [1, -1])  # which takes no pass of its own
+        key_mask = tf.reshape(others.pop(), [1, -1])  # A key mask takes no pass of its own.
     parts = folded.patterns + ([masks.Dynamic(all_of(others))] if others else [])
     return attention_outputs(
         tf.cast(query, dtype),
@@ -159,12 +159,13 @@ def _is_exact(folded: _Folded, attention: Attention, statistics: tf.Tensor) -> t
         floors.append(-LARGE)
     if any(map(tf.is_tensor, floors)):
         floors = [tf.reduce_max([tf.cast(floor, tf.float32) for floor in floors])]
-    if attention.gives_zeros_without_keys:  # So does the kernel.
+    if attention.gives_zeros_without_keys:
+        # The kernel also gives zeros for a query that sees no key, so such a query is no fault.
         is_exact = tf.reduce_min(statistics) > max(floors)
     else:
         best, logarithm = tf.unstack(tf.reduce_min(statistics, [0, 1, 2]), 2)
         is_exact = (best > max(floors)) & (logarithm > -0.5)
-    if len(folded.biases) > 1:  # A large one may cancel another.
+    if len(folded.biases) > 1:  # The best score would not show two large biases that cancel.
         for bias in folded.biases:
             is_exact &= tf.reduce_max(bias) < LARGE
     return is_exact

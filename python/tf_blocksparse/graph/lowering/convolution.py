@@ -112,6 +112,7 @@ def lower_pool(pool: Pool, context: Context) -> Emit:
     if context.target == "cpu":
         context.notes.gained("pooling: threaded")
         return lambda read, x: ops.pool(x, pool.kind, pool.window)
-    # For other targets, only the rule for strides makes a `Pool`, which just skips positions.
+    # For other targets, only `strides.py` makes a `Pool`. That one has a single tap and only skips
+    # positions, so a strided slice does its work.
     every = [slice(None, None, stride) for stride in pool.window.strides]
     return lambda read, x: x[:, *every]

@@ -97,6 +97,8 @@ def _pack_matrix(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks:
     if not is_int8 and values.ndim == 2 and np.count_nonzero(tiles) < density * values.size / 2:
         for side in 8, 4:
             layout = BlockLayout.from_dense(values, side)
+            # The blocks must beat the tiles, which skip zeros too. So they are judged as a layout
+            # whose density is theirs relative to that of the tiles.
             relative = BlockLayout.random(values.shape, side, min(1.0, layout.density / density))
             if why_dense_is_faster(relative, on_gpu=False) is None:
                 return _blocks(key, layout, values, f"packed in blocks of {side}")

@@ -31,7 +31,8 @@ class ScaleAndOffset:
     nodes: list[Node]  # that compute it
     scale: Array | None = None
     offset: Array | None = None
-    # The largest offset that came before a scale, as a batch norm's mean does, in `y`'s units.
+    # The largest offset that a later scale multiplied, as it does a batch norm's mean. It is in the
+    # units of `y`.
     largest_mean: float = 0.0
     # `offset` without a plain bias that was added to `y` first.
     last_offset: Array | None = None

@@ -140,6 +140,7 @@ class Polynomial:
 
 
 def _times(left: Term, right: Term) -> Term:
+    """The product of two terms, which adds the exponents of their atoms."""
     powers = dict(left)
     for atom, power in right:
         if powers.get(atom, 0) * power < 0 or powers.get(atom, 0) % 1:  # `x / x` is not 1 at zero

@@ -130,7 +130,7 @@ def _second_product(node: Node, weights: Value, scores: Scores) -> tuple[_Operan
         elif letter in letters.result:
             labels.grow([named[letter]], (size,))
         elif len(summed := labels.flat([named[letter]])) == 1 and size != 1:
-            labels.sizes[summed[0]] = size  # or the product would fail
+            labels.sizes[summed[0]] = size  # A summed axis has one size in both operands.
     value_axes, result_axes = ([named[a] for a in each] for each in (value_letters, letters.result))
     return _Operand(value, value_axes), _Operand(node.outputs[0], result_axes)
 

@@ -52,6 +52,8 @@ def bound_scores(graph: Graph, context: Context) -> None:
 
 @dataclasses.dataclass
 class _Bounds:
+    """Bounds values by walking back from them. `known` has the bounds that were found so far."""
+
     context: Context
     loops: dict[Value, tuple[Value, Value]]  # each state's first value, and its next one
     known: dict[Value, float]
@@ -97,7 +99,7 @@ class _Bounds:
         return self._of_groups(x, size, part) if keeps_groups and is_as_wide else math.inf
 
     def _of_projection(self, node: Node, linear: Linear, size: int, part: tuple[int, int]) -> float:
-        """The same bound for a product that reads a norm's result.
+        """As `_of_groups`, for a product that reads a norm's result.
 
         A normalised row is at most `sqrt(width)` long. A group's columns of the weight magnify that
         by at most their spectral norm, and the offsets add their own length.

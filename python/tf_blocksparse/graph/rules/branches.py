@@ -28,7 +28,11 @@ class _Found(NamedTuple):
 
 
 def sum_after(y: Value) -> tuple[Value, Node] | None:
-    """If only a residual sum reads `y`: `y` as that reads it, and the addition or the norm."""
+    """Finds the residual sum that is the only reader of `y`, if there is one.
+
+    Returns the value that the sum reads, which is `y` after any reshapes and a broadcast, and the
+    sum's node. That node is an addition, or a norm of two inputs.
+    """
     branch = through_reshapes(y)
     if (reader := branch.sole_reader) and reader.op == "BroadcastTo":  # as a norm's inputs may be
         branch = reader.outputs[0]

@@ -27,7 +27,8 @@ from tf_blocksparse.graph.rules import affine, algebra
 from tf_blocksparse.graph.rules.algebra import X
 from tf_blocksparse.graph.rules.rule import Rule
 
-_MOST_COPIED = 1 << 20  # elements of a shared weight, up to which each use may get a scaled copy
+# A shared weight of at most this many elements may be copied, so that each use can scale its own.
+_MOST_COPIED = 1 << 20
 _SMALLEST_HALF_SCALE = 2.0**-6  # under that, float16 weights would lose digits
 
 _GELU_TANH_ARGUMENT = (X + X**3 * 0.044715) * math.sqrt(2 / math.pi)

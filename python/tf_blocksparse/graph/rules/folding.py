@@ -45,7 +45,8 @@ def fold(node: Node) -> list[Value] | None:
     if node.op in ("StopGradient", "PreventGradient", "EnsureShape") and x.shape == y.shape:
         return [x]
     counts = [each.size for each in node.outputs]
-    # A broadcast would take more memory than what it is made of.
+    # A result that is larger than its operands, as a broadcast's is, is not folded, because the
+    # constant would take more memory than they do.
     most = max(SMALL, sum(operand.size for operand in operands))
     if any(count is not None and count > most for count in counts):
         return None

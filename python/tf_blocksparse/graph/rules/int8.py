@@ -27,14 +27,21 @@ from tf_blocksparse.graph.rules.epilogues import through_reshapes
 from tf_blocksparse.layouts._tiling import TILE
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
-_FEWEST_WEIGHTS_A_CHANNEL = 50  # of a convolution; measured on AVX2, where int8 gains least
-_FEWEST_RAW_INPUTS = 128  # fewer are likely a table's columns, each in units of its own
-_SMALL_SHARE = 0.1  # of all products' weights; leaving so few in float costs little
-_UNEVEN = 3  # times the median, for the rows or the bias of a product of raw inputs
+# A convolution gains only with this many weights for each of its input and output channels. It was
+# measured on AVX2, where int8 gains least.
+_FEWEST_WEIGHTS_A_CHANNEL = 50
+# Fewer raw inputs than this are likely to be a table's columns, each in units of its own.
+_FEWEST_RAW_INPUTS = 128
+# Leaving a product in float costs little if it has at most this share of all products' weights.
+_SMALL_SHARE = 0.1
+# A ratio above this shows uneven scales. It is applied to the rows and the bias of a product of raw
+# inputs, and to the mean that a batch norm removes.
+_UNEVEN = 3
 _HUGE_GAIN = 4  # times the median of a norm's gains
 _OUTLYING_ROW = 32  # times the median size of a weight's rows
-# The most outputs of a product that stays float because a choice, or a softmax, is made from it.
-# A vocabulary has more, and takes most of the time.
+# A product stays float if it has at most `_MOST_CHOICES` outputs and a choice is made from it, or
+# at most `_MOST_CLASSES` and a softmax or a sigmoid follows. A product onto a vocabulary has more,
+# and is worth quantising because it takes most of the time.
 _MOST_CHOICES, _MOST_CLASSES = 1024, 256
 _FEWEST_ROWS = 2048  # of an embedding that is worth quantising
 _MOST_TABLE_ERROR = 0.05  # relative, in any column of an embedding
@@ -187,7 +194,8 @@ def _why_raw_input_needs_float(
         return "a batch norm after it hides the scales of the model's own inputs"
     rows = _row_sizes(linear.weight, context)
     ratios = rows[rows > 0] / np.median(rows[rows > 0]) if rows.any() else np.ones(1)
-    # A bias far larger than a unit input could make cancels inputs that are far from zero.
+    # `reach` is how large an output gets from inputs of size one. A bias far above that is there to
+    # cancel inputs that are far from zero.
     reach = np.sqrt(np.sum(rows**2))
     is_offset = linear.bias and np.sqrt(np.mean(linear.bias.array() ** 2)) > _UNEVEN * reach
     if max(ratios.max(), 1 / ratios.min()) > _UNEVEN or is_offset:

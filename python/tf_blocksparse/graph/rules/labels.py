@@ -41,6 +41,8 @@ class Arrangement(NamedTuple):
 
 
 class Labels:
+    """The labels of one attention, with their sizes and the halves of those that were split."""
+
     def __init__(self) -> None:
         self.sizes: dict[int, Size] = {}  # after every broadcast so far
         self._first_sizes: dict[int, Size] = {}

@@ -94,7 +94,7 @@ class Scores:
                 sign = -1.0 if node.op == "Sub" else 1.0
                 self._add(Step("bias", sign), Term.of(node.other_input(before), self.axes))
             self.labels.grow(self.axes, value.axes)
-        _reader_of(path[-1])
+        _reader_of(path[-1])  # This raises unless the softmax is the only reader.
         self.steps.append(Step("softmax"))
 
     def read_to_product(self, weights: Value) -> tuple[Node, Value]:

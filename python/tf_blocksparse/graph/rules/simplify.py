@@ -23,7 +23,7 @@ def simplify(graph: Graph, context: Context) -> None:
 
 
 def tidy(graph: Graph, context: Context) -> None:
-    """The same after other rewrites, when the shapes in loops are known already."""
+    """Simplifies again after other rewrites, when the shapes in loops are known already."""
     _simplify(graph, {}, follows_loops=False)
 
 
@@ -144,7 +144,10 @@ def _as_sizes(value: Value) -> Value:
 
 
 def is_own_size(value: Value, size: sizes.Size) -> bool:
-    """Whether only the value itself can tell that size."""
+    """Whether that size is known only from the value's own shape, and not from an earlier one.
+
+    A rewrite that needs such a size would keep the value's node alive.
+    """
     return any(origin.value.current() is value for origin in sizes.origins(size))
 
 

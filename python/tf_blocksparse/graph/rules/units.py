@@ -246,7 +246,11 @@ def live_features(weight: Constant, axis: int, context: Context) -> Array:
 
 
 def _find_live(weight: Constant, axis: int) -> Array:
-    """If the rest is sparse, whole tiles count as live, so that its blocks stay aligned."""
+    """Marks the features along `axis` that have a weight other than zero.
+
+    If the weights of those features are sparse themselves, each tile with such a feature counts as
+    live whole, so that the zero blocks stay aligned after narrowing.
+    """
     values = np.moveaxis(weight.array() != 0, axis, 0)
     live: Array = values.any(tuple(range(1, values.ndim)))
     if live.all() or not live.any() or values[live].mean() > 0.9:
@@ -298,7 +302,10 @@ def _narrow_to_live(units: Units, context: Context) -> int:
 
 
 def _last_with_dead_inputs(graph: Graph, done: set[Node], context: Context) -> Node | None:
-    """The last goes first, as removing a layer's outputs may leave some of its inputs dead."""
+    """The last layer that is not `done`, and that gives some of its inputs no weight.
+
+    Later layers go first, because removing a layer's outputs may leave some of its inputs dead.
+    """
     for node in reversed([node for node in graph.walk() if node not in done]):
         if (linear := linear_of(node)) and not live_features(linear.weight, -2, context).all():
             return node

@@ -40,7 +40,11 @@ class Reference:
     """What one meta graph of the source gives, from a fresh start and in a fixed order of calls."""
 
     def __init__(self, source: Path, served: Served, examples: dict[str, Inputs]) -> None:
-        """`served` only serves to find inputs that work, since that may change its variables."""
+        """Chooses the inputs of each signature, and runs the source on them.
+
+        `served` is used only to find inputs that work. Trying them may change its variables, so the
+        expected outputs come from a fresh load.
+        """
         self.tags, self.examples = list(served.meta_graph.meta_info_def.tags), examples
         self.batches: dict[str, list[Inputs]] = {}  # by signature
         self.untried: dict[str, str] = {}  # why each other signature cannot be run
@@ -167,7 +171,10 @@ class Check:
 
 
 def _faults(found: _Differences, has_int8: bool) -> list[str]:
-    """With int8 only a NaN or an infinity counts. Even a shape may differ, as a detector's does."""
+    """The messages for the outputs that differ by more than rounding explains.
+
+    With int8 only a NaN or an infinity counts. Even a shape may then differ, as a detector's does.
+    """
     return [
         f"in {name!r}, the output {each.name!r} {each.fault}"
         for name, outputs in found.items()

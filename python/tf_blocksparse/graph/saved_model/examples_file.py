@@ -18,7 +18,7 @@ from tf_blocksparse.graph.saved_model.serving import Inputs, Specs
 
 
 class _Base64(str):
-    """Text that is still encoded. It is decoded once its input is known, for the error's sake."""
+    """Text that is still encoded. It is decoded later, so that an error can name its input."""
 
     def decoded(self, name: str) -> bytes:
         try:

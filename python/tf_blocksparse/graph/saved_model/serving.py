@@ -33,7 +33,10 @@ class Served:
         }
 
     def _spec(self, info: Any) -> tf.TensorSpec | None:
-        """From the graph, since an old signature may lack the shape or misstate the dtype."""
+        """An input's spec, or None if the input is sparse or ragged.
+
+        It is read from the graph, since an old signature may lack the shape or misstate the dtype.
+        """
         if info.WhichOneof("encoding") != "name":
             return None
         tensor = self._session.graph.get_tensor_by_name(info.name)
@@ -72,7 +75,10 @@ class Served:
 
 
 def in_batches(inputs: Inputs, specs: Specs) -> list[Inputs]:
-    """Splits the inputs into batches, if the signature takes any number and each has as many."""
+    """Splits the inputs into batches, where that is possible.
+
+    It is if the signature takes any batch size, and all inputs have the same number of examples.
+    """
     shapes = [spec.shape for spec in specs.values()]
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
     if len(counts) != 1 or not all(shape.rank and shape[0] is None for shape in shapes):

@@ -80,7 +80,8 @@ def apply(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str
 def have_one_shape(first: Value, second: Value) -> bool:
     """Whether the two are proved to have the same shape.
 
-    That includes sizes that two like windows make of one size, as on the two ways round a block.
+    Two unknown sizes count as equal if windows compute both from the same size by the same formula,
+    as on a residual block's branch and its shortcut.
     """
     if first.rank != second.rank:
         return False

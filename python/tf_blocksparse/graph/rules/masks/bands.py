@@ -53,6 +53,7 @@ Condition = Limit | Chunks
 
 
 def of_comparison(view: View, is_negated: bool, lengths: Lengths) -> list[Condition] | None:
+    """The conditions that a comparison of positions sets, or with `is_negated` its opposite."""
     op, operands = view.value.op, view.operands()
     if not operands:
         return None
@@ -140,8 +141,9 @@ def of_matrix(kept: Array) -> list[Condition] | None:
         return None
     i = np.arange(rows)
     low, high = int((firsts - i).min()), int((lasts - i).max())
-    # Try without chunks, and then with a second chunk from the first query that lacks key 0.
     no_chunks = columns + rows
+    # First try without chunks. Then try with chunks, of which the second starts at the first query
+    # that does not keep key 0.
     for chunk in no_chunks, int(firsts.astype(bool).argmax()) or rows:
         start = i // chunk * chunk
         end = np.minimum(start + chunk, columns) - 1

@@ -43,7 +43,8 @@ class Analysis:
     _demands: dict[Value, Demand | None] = dataclasses.field(default_factory=dict)
     # The nodes that decide which rows are needed, and all before them. These must keep all rows.
     _whole: set[Node] = dataclasses.field(default_factory=set)
-    # Needs that are replaced by a little more, so that all layers can have the same rows.
+    # For some needs, a slightly larger one that is used instead, so that all layers can have the
+    # same rows.
     _widened: dict[Need, Need] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -151,7 +152,8 @@ class Analysis:
         if is_self and not queries:  # Its queries need all rows of the same layer anyway.
             return None
         masking = Masking.of(node)
-        # Its keys can be described as the queries' own tokens, and all that those attend to.
+        # In self-attention, the needed keys can be described as the queries' own tokens, and all
+        # that those attend to.
         is_aligned = query.axes[1] == key.axes[1] and not attention.has_offset
         if queries and is_self and (is_aligned or not masking.has_positions):
             is_inside = sizes.covers(query.axes[1], key.axes[1])
@@ -166,9 +168,9 @@ class Analysis:
         return Need(batch, key.axes[1], marks=frozenset({marks}))
 
     def _keep_whole(self, node: Node, plan: Plan) -> bool:
-        """Marks all the nodes that decide the plan's rows as needing all of their own.
+        """Marks each node that decides the plan's rows as one that must compute all its rows.
 
-        Returns False if one of them has a plan already, or is this node.
+        Returns False, and marks none, if one of them has a plan already or is this node.
         """
         demands = [*plan.inputs.values(), *filter(None, [plan.result])]
         stack = [x.node for need in {each.need for each in demands} for x in need.sources()]

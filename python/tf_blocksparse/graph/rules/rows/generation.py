@@ -75,6 +75,7 @@ def _in_first_step(loop: Node, position: Affine) -> Affine | None:
     (counter,) = inner
     index = step.arguments.index(counter)
     counts = of_scalar(step.results.inputs[index]) == Affine.of_atom(counter) + Affine(1)
-    is_outer = all(isinstance(x, Value) for x, _ in position.multiples)  # A size may be a step's.
+    # The position may not depend on an unknown size, since that could be one of the step's own.
+    is_outer = all(isinstance(x, Value) for x, _ in position.multiples)
     start = of_scalar(loop.inputs[index])
     return position.without(counter) + start if counts and is_outer and start else None

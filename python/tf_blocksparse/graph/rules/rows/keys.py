@@ -1,8 +1,13 @@
 """Which keys an attention gives any weight, as far as its masks and biases tell.
 
-A key has no weight if it is shut for a query that has an open key. A pair is shut if a mask hides
-it or its bias is very low, and open if no mask hides it and its bias is small. A query with no open
-key is blind: most models then weigh all its keys, padding too.
+A pair is one query with one key. These words describe pairs and queries here:
+
+- A pair is shut if a mask hides it, or if its bias is very low.
+- A pair is open if no mask hides it, and its bias is small. Some pairs are neither.
+- A query is blind if none of its pairs is open.
+
+A query that is not blind gives no weight to the keys that are shut for it. In most models a blind
+query weighs all its keys, padding too.
 """
 
 from __future__ import annotations
@@ -22,7 +27,9 @@ from tf_blocksparse.graph.ir.operations import EVERYWHERE, Attention, Step
 from tf_blocksparse.graph.rules.masks.terms import HIDING
 from tf_blocksparse.graph.rules.rule import NoMatch
 
-_DEEPEST = 1e9  # of a fill that counts, since a larger constant may be there for another reason
+# A fill is the large constant with which a bias hides keys. None is taken to be larger than this,
+# since a larger constant may be there for another reason.
+_DEEPEST = 1e9
 _MOST_STEPS = 12  # back from a bias, in search of its fill
 
 
@@ -32,7 +39,9 @@ class Masking(NamedTuple):
     steps: tuple[Step, ...]
     terms: tuple[tuple[Value, ...], ...]
     depth: float  # a bias that is at least this far below zero shuts its pair
-    has_no_blind: bool  # A query without an open key gets zeros, and so weighs no key.
+    # Whether blind queries can be ignored, because the model gives them zeros and so they weigh no
+    # key.
+    has_no_blind: bool
 
     @classmethod
     def of(cls, node: Node) -> Masking:
@@ -162,8 +171,11 @@ class MaskFunctions:
         return _any(~all_of(sighted), [1, 3]) if sighted else tf.constant([[False]])
 
     def _has_open_key(self, is_open: tf.Tensor) -> tf.Tensor:
+        """For each query, whether a key is open among those that the steps' positions keep."""
         positions = [step.positions for step in self.steps if step.positions != EVERYWHERE]
-        if positions and is_open.shape[2] == 1:  # Without a tensor for all pairs.
+        if positions and is_open.shape[2] == 1:
+            # This avoids a tensor for all pairs. Every query keeps the key at its own position, and
+            # with no left limit and no chunks it keeps all earlier ones too.
             if all(each.left is None and each.chunk is None for each in positions):
                 is_open = tf.cumsum(tf.cast(is_open, tf.int32), 3) > 0
             return tf.transpose(is_open, [0, 1, 3, 2])
@@ -172,7 +184,7 @@ class MaskFunctions:
         return tf.reduce_any(all_of([is_open, *kept]), 3, keepdims=True)
 
     def with_blind(self, rows: tf.Tensor, *terms: tf.Tensor) -> tf.Tensor:
-        """Adds to `rows` all tokens of each example in which one of them may be blind."""
+        """Adds all tokens of each example in which one of the `rows` may be a blind query."""
         return rows | tf.reduce_any(rows & self.blind(*terms), 1, keepdims=True)
 
     def weighed(self, has_no_blind: bool, *terms: tf.Tensor) -> tf.Tensor:

@@ -36,7 +36,8 @@ class Rows:
             return build.indexing(self._graph, function, inputs, tf.bool, self._sizes)
 
         rows = computed(_union, build.of_sizes(self._sizes), *need.positions, *need.marks)
-        # In this order no step adds a row for which an earlier one would add more.
+        # Causal maskings come last, since the keys that they add depend on the rows so far. In this
+        # order no step adds a row for which an earlier one would add more.
         for masking in sorted(need.maskings, key=lambda masking: masking.is_causal):
             with_seen = functools.partial(masking.functions().with_seen, masking.is_causal)
             rows = computed(with_seen, rows, *masking.flat_terms())

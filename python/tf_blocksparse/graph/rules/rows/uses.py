@@ -103,8 +103,8 @@ class Uses:
     def _is_mask_of(self, x: Value, view: View, length_axis: int) -> bool:
         """Whether to treat this factor of `x` as a padding mask.
 
-        That would be correct for any factor, but only one from the model's inputs is likely to have
-        zeros.
+        Skipping the rows where a factor is zero is correct for any factor. But only one that comes
+        from the model's inputs is likely to have zeros.
         """
         origin = self.origins[view.value]
         if Origin.LAYERS not in self.origins[x] or Origin.LAYERS in origin or not origin:
