@@ -117,7 +117,7 @@ class Optimized:
         self._reporter = _Reporter(title_of(model), report)
         self._traces = Traces(model, target, int8, self._reporter.tell, stages)
         # `_as_call` compares the trace for the declared shapes with the model, unless those shapes
-        # are trusted. They are for a signature, which is traced for them anyway, and for
+        # are trusted. We trust them for a signature, which is traced for them anyway, and for
         # keras-hub's generation, which keras-hub itself exports for them.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation

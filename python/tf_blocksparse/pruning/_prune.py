@@ -178,7 +178,7 @@ def _budgets(
 ) -> tuple[float, float]:
     """Two budgets: for the structures after narrowing, and for all these matrices in the end.
 
-    In time, `even` is what the structures would keep if all matrices gave up the same share.
+    `even` is what the structures would keep if all matrices gave up the same share of their time.
     """
     whole = costs.whole(matrices)
     structured = costs.whole({matrix: None for each in structures for matrix in each.matrices})

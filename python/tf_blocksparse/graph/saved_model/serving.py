@@ -77,7 +77,7 @@ class Served:
 def in_batches(inputs: Inputs, specs: Specs) -> list[Inputs]:
     """Splits the inputs into batches, where that is possible.
 
-    It is if the signature takes any batch size, and all inputs have the same number of examples.
+    The signature must take any batch size, and all inputs must have the same number of examples.
     """
     shapes = [spec.shape for spec in specs.values()]
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
