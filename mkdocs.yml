@@ -68,6 +68,7 @@ nav:
       - Layouts: api/layouts.md
       - Masks: api/masks.md
       - Layers: api/layers.md
+      - Compatibility calls: api/compat.md
       - Rules for every op: ops.md
       - openai/blocksparse names: migrating.md
       - Performance: performance.md

@@ -52,13 +52,40 @@ def _number_edges(axes: Sequence[NDArray[np.bool_]]) -> NDArray[np.intp]:
 
 
 class ConvEdgeBias:
-    """A gain and a bias for each way in which a dense convolution's filter meets the padding.
+    """Applies a gain and a bias where the filter of a dense convolution meets the padding.
 
-    The arguments are those of `y = tf.nn.convolution(x, w, ...)`. It applies to `y`, or with
-    `deconv` to the result of the transposed convolution, which is shaped as `x`.
+    The positions at the edges are grouped by which of their taps fall into the padding, and each
+    group has its own gain and bias for each channel. Groups are numbered in the order of their
+    first positions. The arguments describe `y = tf.nn.convolution(x, w, ...)`.
+
+    Args:
+        y_shape: the shape of the convolution's result. The batch size is ignored.
+        x_shape: the shape of its input. The batch size is ignored.
+        w_shape: the shape of its filter, `[*taps, inputs, outputs]`.
+        strides: one stride for each axis of `x`, including the batch and the channels; by default
+            1.
+        padding: "SAME" or "VALID", by TensorFlow's rule, which counts the filter's dilated span.
+        data_format: "NWC", "NHWC", "NDHWC", "NCW", "NCHW" or "NCDHW".
+        dilations: one dilation for each axis, as for `strides`.
+        deconv: if False, the object applies to `y`. If True, it applies to the result of the
+            transposed convolution, which is shaped as `x`.
 
     Attributes:
-        shape: of the gain and the bias; `(groups, K)` channels-last, and else `(K, groups)`.
+        shape: the shape of the gain and of the bias. It is `(groups, channels)` if the channels are
+            last, and otherwise `(channels, groups)`.
+
+    Raises:
+        TypeError: if a size is not an integer.
+        ValueError: if `padding` or `data_format` is unknown, a size is below 1, or the shapes,
+            strides and dilations do not all have the same length, from 3 to 5.
+
+    Examples:
+        >>> edges = bs.compat.ConvEdgeBias([1, 4, 1], [1, 4, 1], [3, 1, 1], data_format="NWC")
+        >>> edges.shape
+        (2, 1)
+        >>> y = edges(tf.ones([1, 4, 1]), g=[[2.0], [3.0]], b=tf.zeros(edges.shape))
+        >>> y[0, :, 0].numpy().tolist()
+        [2.0, 1.0, 1.0, 3.0]
     """
 
     def __init__(
@@ -107,7 +134,23 @@ class ConvEdgeBias:
         bench: int = 0,
         name: str | None = None,
     ) -> tf.Tensor:
-        """`x * g + b` at the edges, and `x` elsewhere."""
+        """Computes `x * g + b` at the edges, and leaves the other positions as they are.
+
+        Args:
+            x: the result of the convolution, with any batch size.
+            g: the gain, whose shape is the attribute `shape`.
+            b: the bias, shaped as `g`.
+            inference: is accepted and ignored.
+            bench: is accepted and ignored.
+            name: the name scope of this call.
+
+        Returns:
+            A tensor with the shape and the dtype of `x`.
+
+        Raises:
+            TypeError: if `x`, `g` or `b` is not floating-point.
+            ValueError: if `x`, `g` or `b` has the wrong shape.
+        """
         x = shaped(_OP, "x", x, [None, *self._example])
         dtype = wide_dtype(x)
 
@@ -123,10 +166,51 @@ class ConvEdgeBias:
 
 
 def conv_edge_bias_init(y: Any, x: Any, w: Any, *args: Any, **kwargs: Any) -> ConvEdgeBias:
-    """`ConvEdgeBias`, from the tensors of a convolution in place of their shapes."""
+    """Makes a `ConvEdgeBias` from the tensors of a convolution, in place of their shapes.
+
+    Args:
+        y: the result of the convolution.
+        x: its input.
+        w: its filter.
+        *args: the further arguments of `ConvEdgeBias`, from `strides` on.
+        **kwargs: the same arguments, by name.
+
+    Returns:
+        A `ConvEdgeBias` that applies to `y`.
+
+    Raises:
+        TypeError: if a size that is needed is unknown, or is not an integer.
+        ValueError: if `ConvEdgeBias` refuses the shapes or the options.
+
+    Examples:
+        >>> x, w = tf.zeros([1, 4, 4, 2]), tf.zeros([3, 3, 2, 5])
+        >>> y = tf.nn.conv2d(x, w, 1, "SAME")
+        >>> bs.compat.conv_edge_bias_init(y, x, w).shape  # four sides and four corners
+        (8, 5)
+    """
     return ConvEdgeBias(y.shape, x.shape, w.shape, *args, **kwargs)
 
 
 def deconv_edge_bias_init(y: Any, x: Any, w: Any, *args: Any, **kwargs: Any) -> ConvEdgeBias:
-    """The same for a transposed convolution from `x` to `y`."""
+    """Makes a `ConvEdgeBias` from the tensors of a transposed convolution from `x` to `y`.
+
+    Args:
+        y: the result of the transposed convolution.
+        x: its input.
+        w: its filter.
+        *args: the further arguments of `ConvEdgeBias`, from `strides` to `dilations`.
+        **kwargs: the same arguments, by name.
+
+    Returns:
+        A `ConvEdgeBias` that applies to `y`.
+
+    Raises:
+        TypeError: if a size that is needed is unknown, or is not an integer.
+        ValueError: if `ConvEdgeBias` refuses the shapes or the options.
+
+    Examples:
+        >>> y, x, w = tf.zeros([1, 8, 3]), tf.zeros([1, 4, 5]), tf.zeros([3, 3, 5])
+        >>> bs.compat.deconv_edge_bias_init(y, x, w, [1, 2, 1], data_format="NWC").shape
+        (1, 3)
+    """
     return conv_edge_bias_init(x, y, w, *args, **kwargs, deconv=True)

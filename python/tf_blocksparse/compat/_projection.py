@@ -15,9 +15,36 @@ _OP = "SparseProj"
 
 
 class SparseProj:
-    """Moves `nproj` of `nhidden` features, on axis 0, out of a tensor and back into one.
+    """Moves some of the features on axis 0 out of a tensor, and back into one.
 
-    They are `gather_lut`; or `nproj` drawn ones; or every `proj_stride`-th, in whole blocks.
+    The first of `gather_lut`, `nproj` and `proj_stride` that is given chooses the features. The
+    methods raise `TypeError` for data that is not floating-point, and `ValueError` for the wrong
+    number of features.
+
+    Args:
+        nhidden: the number of features to choose from.
+        nproj: how many features to draw from NumPy's global generator. They are then sorted.
+        proj_stride: chooses every feature whose index is a multiple of this.
+        block_size: with `proj_stride`, the number of chosen features is rounded down to a multiple
+            of this.
+        gather_lut: the indices of the chosen features, which must be distinct.
+        name: is kept as an attribute, and has no other effect.
+
+    Attributes:
+        gather_lut: the indices of the chosen features.
+        nproj: the number of chosen features.
+
+    Raises:
+        TypeError: if a size or an index is not an integer.
+        ValueError: if nothing chooses the features, a size or an index is out of range, or an index
+            is repeated.
+
+    Examples:
+        >>> projection = bs.compat.SparseProj(3, gather_lut=[2, 0])
+        >>> projection.gather([1.0, 2.0, 3.0]).numpy().tolist()
+        [3.0, 1.0]
+        >>> projection.scatter([3.0, 1.0]).numpy().tolist()
+        [1.0, 0.0, 3.0]
     """
 
     def __init__(
@@ -45,21 +72,21 @@ class SparseProj:
         self.name = name or _OP
 
     def gather(self, x: Any) -> tf.Tensor:
-        """`[nhidden, ...]` to `[nproj, ...]`."""
+        """Takes the chosen features of `x`, from `[nhidden, ...]` to `[nproj, ...]`."""
         x = with_features(_OP, "x", x, 0, self.nhidden)
         return tf.gather(x[None], self.gather_lut, axis=1)[0]  # on axis 0 the gradient is sparse
 
     def scatter(self, x: Any) -> tf.Tensor:
-        """`[nproj, ...]` to `[nhidden, ...]`, with zeros in the other features."""
+        """Spreads `x` from `[nproj, ...]` to `[nhidden, ...]`, with zeros in the other features."""
         x = with_features(_OP, "x", x, 0, self.nproj)
         return tf.math.unsorted_segment_sum(x, self.gather_lut, self.nhidden)
 
     def scatter_add(self, x: Any, y: Any) -> tf.Tensor:
-        """`x`, with `y` added to the chosen features."""
+        """Returns `x` with `y`, of shape `[nproj, ...]`, added to the chosen features."""
         return with_features(_OP, "x", x, 0, self.nhidden) + self.scatter(y)
 
     def scatter_mul(self, x: Any, y: Any) -> tf.Tensor:
-        """`x`, with the chosen features multiplied by `y`."""
+        """Returns `x` with the chosen features multiplied by `y`, of shape `[nproj, ...]`."""
         x, factors = with_features(_OP, "x", x, 0, self.nhidden), self.scatter(y)
         chosen = np.isin(np.arange(self.nhidden), self.gather_lut)
         return tf.where(chosen.reshape(-1, *[1] * (x.shape.rank - 1)), x * factors, x)

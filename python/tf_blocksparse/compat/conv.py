@@ -32,17 +32,35 @@ Sizes = Sequence[int]
 
 
 class BlocksparseConv:
-    """A channels-first convolution between groups of channels. Call it as `(F, I)`.
+    """Convolves channels-first images, connecting only the given groups of channels.
+
+    Call the object with the filters first and the images second. A block's filter has the shape
+    `[outputs, inputs, *TRS]`. Each tuple of sizes has one to three entries, and a shorter one
+    describes the last axes.
 
     Args:
-        BCK: `(input ids, output ids)` for each block. Outputs that overlap add.
-        TRS: one to three sizes of the filter. Short tuples are filled on the left.
+        BCK: a pair `(input ids, output ids)` for each block. Where blocks share an output, their
+            results are added.
+        TRS: the sizes of the filter.
         DHW: the sizes of the input.
-        MPQ: the sizes of the output, by default all that fit.
-        strides: for each axis.
-        dilates: for each axis.
-        padding: "VALID", a pad for both sides of each axis, or "SAME": half the filter's span.
-        debug: has no effect.
+        MPQ: the sizes of the output, by default as many positions as fit.
+        strides: the stride along each axis.
+        dilates: the dilation along each axis.
+        padding: "SAME" pads both sides of each axis by half the filter's span, rounded down, and
+            "VALID" pads nothing. A tuple gives the pad for both sides of each axis.
+        debug: is accepted and ignored.
+
+    Raises:
+        TypeError: if a channel id or a size is not an integer.
+        ValueError: if a channel id or a size is out of range, a block repeats an id, a tuple does
+            not have one to three entries, `padding` is unknown, or the filter leaves no output.
+
+    Examples:
+        >>> conv = bs.compat.BlocksparseConv([([0], [0]), ([1], [1])], TRS=(3,), DHW=(4,))
+        >>> conv.f_shape()
+        [2, 1, 1, 3]
+        >>> conv(tf.ones(conv.f_shape()), tf.ones([1, 2, 4])).numpy().tolist()
+        [[[2.0, 3.0, 3.0, 2.0], [2.0, 3.0, 3.0, 2.0]]]
     """
 
     # If so, BCK, C, K, DHW and MPQ describe the convolution that this is the adjoint of.
@@ -105,19 +123,35 @@ class BlocksparseConv:
         return [(size + 2 * pad - span) // stride + 1 for size, span, pad, stride in axes]
 
     def i_shape(self, N: Any) -> list[Any]:
+        """Returns the shape of a batch of `N` inputs, with three spatial axes."""
         return [N, self.K, *self.MPQ] if self._ADJOINT else [N, self.C, *self.DHW]
 
     def o_shape(self, N: Any) -> list[Any]:
+        """Returns the shape of a batch of `N` outputs, with three spatial axes."""
         return [N, self.C, *self.DHW] if self._ADJOINT else [N, self.K, *self.MPQ]
 
     def f_shape(self, block: int | None = None) -> list[int]:
-        """Of one block's filter, or of all: stacked if they have one size, and else flat."""
+        """Returns the shape of the filter of `block`, or by default that of all the filters.
+
+        The filters are stacked if the blocks all have one size, and otherwise form one flat vector.
+        """
         if block is not None:
             return [*self._sizes[block], *self._taps]
         return [self.blocks, *self.f_shape(0)] if len(set(self._sizes)) == 1 else [self.sizeF]
 
     def collapse_filter(self, F: Sequence[Any], dtype: Any = None) -> NDArray[Any]:
-        """The blocks' filters as one flat array."""
+        """Joins the filters of the blocks into one flat NumPy array.
+
+        Args:
+            F: one array for each block, of shape `f_shape(block)`.
+            dtype: the dtype of the result, by default that of the arrays.
+
+        Returns:
+            A vector that the object takes as its filters.
+
+        Raises:
+            ValueError: if the number of arrays, or the size of one, is wrong.
+        """
         sizes = [math.prod(self.f_shape(block)) for block in range(self.blocks)]
         if (got := [np.size(f) for f in F]) != sizes:
             raise ValueError(f"{self._op}: the filters must have sizes {sizes}, got {got}")
@@ -168,6 +202,20 @@ class BlocksparseConv:
 
     @public_op
     def __call__(self, F: Any, I: Any) -> tf.Tensor:
+        """Applies the filters `F` to the images `I`.
+
+        Args:
+            F: the filters, of shape `f_shape()` or flat. They are cast to the dtype of `I`.
+            I: the images, of shape `i_shape(N)`. Leading spatial axes may be left out if they have
+                size 1 in both the input and the output.
+
+        Returns:
+            A tensor of shape `o_shape(N)` and the dtype of `I`, without the axes that `I` left out.
+
+        Raises:
+            TypeError: if `F` or `I` is not floating-point.
+            ValueError: if `F` or `I` has the wrong shape.
+        """
         x = Arguments(self._op).data("I", I)
         rank = 5 if x.shape.rank is None else x.shape.rank
         given, made = self.i_shape(None), self.o_shape(-1)
@@ -195,7 +243,23 @@ class BlocksparseConv:
     def l2_normalize(
         self, F: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = np.float32
     ) -> tf.Tensor:
-        """Normalises each output of each block. `gain` follows the joined lists of outputs."""
+        """Scales the weights of each output of each block to a norm of `gain`.
+
+        Args:
+            F: the filters, of shape `f_shape()` or flat.
+            gain: one value for each output, in the order in which the blocks list them; by default
+                1.
+            epsilon: the least value of an output's sum of squares.
+            dtype: the dtype of the result.
+
+        Returns:
+            The scaled filters, with the shape of `F`.
+
+        Raises:
+            TypeError: if `F` or `gain` is not floating-point.
+            ValueError: if `F` or `gain` has the wrong size, or there is a gain and blocks share an
+                output.
+        """
         F = self._filter(F)
         runs = list(self._runs(widen(F)))
         axes = (1, 3) if self._ADJOINT else (2, 3)
@@ -213,9 +277,22 @@ class BlocksparseConv:
         return tf.cast(tf.reshape(tf.concat(parts, 0), F.shape), dtype)
 
     def to_native(self, F: Any) -> tuple[ChannelGroups, tf.Tensor, dict[str, Any]]:
-        """`(layout, filters, keywords)` for `bs.conv`, or for `bs.conv_transpose` if an adjoint.
+        """Converts the filters for `bs.conv`, or those of a deconvolution for `bs.conv_transpose`.
 
-        Images then have as many spatial axes as `TRS` was given.
+        Call the native op with `(x, filters, layout, **keywords)`. The images `x` are
+        channels-first, and have one spatial axis for each size that was given in `TRS`.
+
+        Args:
+            F: the filters, of shape `f_shape()` or flat.
+
+        Returns:
+            The tuple `(layout, filters, keywords)`.
+
+        Raises:
+            TypeError: if `F` is not floating-point.
+            ValueError: if `F` has the wrong shape, the images have more axes than `TRS`, or `MPQ`
+                leaves positions of the image which no tap reaches. The native ops neither crop nor
+                add positions, but calling this object still works with such an `MPQ`.
         """
         rank = len(self._taps)
         keywords, unread = self._keywords(rank)
@@ -228,7 +305,35 @@ class BlocksparseConv:
 
 
 class BlocksparseDeconv(BlocksparseConv):
-    """The adjoint of `BlocksparseConv`. A block's filter is `[inputs, outputs, *TRS]`."""
+    """Applies the transpose of a `BlocksparseConv`, and has the same methods.
+
+    A block's filter has the shape `[inputs, outputs, *TRS]`. Each tuple of sizes has one to three
+    entries, and a shorter one describes the last axes.
+
+    Args:
+        BCK: a pair `(input ids, output ids)` for each block. Where blocks share an output, their
+            results are added.
+        TRS: the sizes of the filter.
+        DHW: the sizes of the input.
+        MPQ: the sizes of the output. By default each is
+            `size * stride + taps - 2 * pad - taps % 2`.
+        strides: the stride along each axis, by which the image grows.
+        dilates: the dilation along each axis.
+        padding: the padding of the convolution that this transposes, as for `BlocksparseConv`.
+        debug: is accepted and ignored.
+
+    Raises:
+        TypeError: if a channel id or a size is not an integer.
+        ValueError: if a channel id or a size is out of range, a block repeats an id, a tuple does
+            not have one to three entries, `padding` is unknown, or the padding leaves no output.
+
+    Examples:
+        >>> deconv = bs.compat.BlocksparseDeconv(
+        ...     [([0], [0])], TRS=(2,), DHW=(2,), MPQ=(4,), strides=(2,), padding="VALID"
+        ... )
+        >>> deconv([1.0, 10.0], [[[1.0, 2.0]]]).numpy().tolist()
+        [[[1.0, 10.0, 2.0, 20.0]]]
+    """
 
     _ADJOINT = True
 
@@ -245,7 +350,28 @@ def cwise_linear(
     bias_first: bool = False,
     use_tf: bool = False,
 ) -> tf.Tensor:
-    """`x * gain + bias`, or `(x + bias) * gain`, for each channel on axis 1."""
+    """Computes `x * gain + bias`, with one gain and one bias for each channel.
+
+    Args:
+        x: the data, with its channels on axis 1.
+        gain: one value for each channel, in any shape; by default 1.
+        bias: one value for each channel, in any shape; by default 0.
+        relu: if True, a ReLU is applied last.
+        bias_first: if True, it computes `(x + bias) * gain`.
+        use_tf: is accepted and ignored.
+
+    Returns:
+        A tensor with the shape and the dtype of `x`.
+
+    Raises:
+        TypeError: if `x`, `gain` or `bias` is not floating-point.
+        ValueError: if `x` has no axis 1, or `gain` or `bias` has the wrong number of values.
+
+    Examples:
+        >>> y = bs.compat.cwise_linear([[1.0, 2.0]], gain=[2.0, 3.0], bias=[-5.0, 1.0])
+        >>> y.numpy().tolist()
+        [[-3.0, 7.0]]
+    """
     x = with_features("cwise_linear", "x", x, 1, None)
     y = widen(x)
     steps = [("gain", gain, tf.multiply), ("bias", bias, tf.add)]

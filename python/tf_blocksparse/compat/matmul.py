@@ -52,14 +52,42 @@ def _initializer(expected: tuple[int, ...], make: Callable[[], Any]) -> Initiali
 
 
 class BlocksparseMatMul:
-    """The product with a block-sparse `[C, K]` matrix, whose weights are `w_shape`.
+    """Multiplies data by a block-sparse matrix of `C` input and `K` output features.
+
+    The object holds only the layout. Call it, or its `matmul` method, with the data and the
+    weights.
 
     Args:
-        layout: `[input blocks, output blocks]`; any non-zero entry is a block.
+        layout: an array of `[input blocks, output blocks]`, in which any non-zero entry is a block.
         block_size: the side of a block.
         feature_axis: 0 maps `[C, ...]` to `[K, ...]`, and 1 maps `[..., C]` to `[..., K]`.
-        z_order: blocks are stored in Morton order; if False, by output and then input block.
+        z_order: if True, blocks are stored in Morton order. If False, they are sorted by output
+            block and then by input block.
         name: the name scope of its ops.
+
+    Attributes:
+        w_shape: the shape of the weights, `(blocks, block_size, block_size)`.
+        g_shape: the shape of a gate, `(blocks,)`.
+        blocks: the number of blocks.
+        layout: the layout as an array of booleans.
+        C: the number of input features.
+        K: the number of output features.
+        CB: the number of input blocks.
+        KB: the number of output blocks.
+        sparsity: the share of the blocks that are present, rounded to three decimals.
+
+    Raises:
+        TypeError: if `layout` does not hold numbers, or `block_size` or `feature_axis` is not an
+            integer.
+        ValueError: if `layout` does not have two axes, `block_size` is below 1, or `feature_axis`
+            is neither 0 nor 1.
+
+    Examples:
+        >>> bsmm = bs.compat.BlocksparseMatMul([[1, 0], [1, 1]], block_size=2, feature_axis=1)
+        >>> [bsmm.block_coord(block) for block in range(bsmm.blocks)]
+        [(0, 0), (1, 0), (1, 1)]
+        >>> bsmm(tf.ones(bsmm.i_shape(1)), tf.ones(bsmm.w_shape)).numpy().tolist()
+        [[4.0, 4.0, 2.0, 2.0]]
     """
 
     def __init__(
@@ -94,13 +122,15 @@ class BlocksparseMatMul:
         BlocksparseMatMul.__init__(self, *state)
 
     def i_shape(self, N: Any) -> tuple[Any, Any]:
+        """Returns the shape of an input with a batch of `N`."""
         return (N, self.C) if self.axis else (self.C, N)
 
     def o_shape(self, N: Any) -> tuple[Any, Any]:
+        """Returns the shape of the result for a batch of `N`."""
         return (N, self.K) if self.axis else (self.K, N)
 
     def block_coord(self, block: int) -> tuple[int, int]:
-        """The input block and the output block of `W[block]`."""
+        """Returns the input block and the output block of `W[block]`."""
         return int(self._coords[block, 0]), int(self._coords[block, 1])
 
     @public_op
@@ -114,7 +144,27 @@ class BlocksparseMatMul:
         name: str | None = None,
         bench: int = 0,
     ) -> tf.Tensor:
-        """`gate` scales each block, and its gradient too only with `dw_gated` or `gate_grad`."""
+        """Multiplies `I` by the matrix whose blocks are `W`.
+
+        By default the gradient of `W` ignores the gate, so a block that is gated off goes on
+        learning.
+
+        Args:
+            I: the data, with `C` features on the first or the last axis, as `feature_axis` says.
+            W: the weights, of shape `w_shape`. They are cast to the dtype of `I`.
+            gate: one factor for each block.
+            gate_grad: if True, the gate gets a gradient, and it also scales the gradient of `W`.
+            dw_gated: if True, the gate scales the gradient of `W`.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            A tensor like `I`, with `K` features in place of `C`.
+
+        Raises:
+            TypeError: if `I`, `W` or `gate` is not floating-point.
+            ValueError: if a shape does not fit the layout.
+        """
         with tf.name_scope(name or self.name):
             x = self._input(I)
             blocks = tf.cast(shaped(_OP, "W", W, self.w_shape), x.dtype)
@@ -184,19 +234,40 @@ class BlocksparseMatMul:
     def l2_normalize(
         self, W: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = tf.float32
     ) -> tf.Tensor:
-        """`gain * W / sqrt(max(sum(W**2), epsilon))` for each output feature, in `dtype`."""
+        """Scales the weights of each output feature to a norm of `gain`.
+
+        Args:
+            W: the weights, of shape `w_shape`.
+            gain: one value for each of the `K` output features; by default 1.
+            epsilon: the least value of a feature's sum of squares.
+            dtype: the dtype of the result.
+
+        Returns:
+            `gain * W / sqrt(max(sum(W**2), epsilon))`, of shape `w_shape`.
+
+        Raises:
+            TypeError: if `W` or `gain` is not floating-point.
+            ValueError: if `W` or `gain` has the wrong size.
+        """
         blocks = widen(shaped(_OP, "W", W, self.w_shape))
         gain = None if gain is None else flat(_OP, "gain", gain, self.K, blocks.dtype)
         return tf.cast(l2_normalize(blocks, self._stored, gain, epsilon=epsilon), dtype)
 
     def identity_init(self, scale: float = 1.0) -> Initializer:
-        """`scale` times the identity in the blocks `(c, k)` with `c % KB == k % CB`."""
+        """Returns an initialiser of the weights that puts the identity on the diagonal.
+
+        A block `(c, k)` is `scale` times the identity if `c % KB == k % CB`, and otherwise zero.
+        """
         c, k = self._coords.T
-        scales = scale * (c % self.KB == k % self.CB)
+        scales = np.where(c % self.KB == k % self.CB, scale, 0.0)
         return _initializer(self.w_shape, lambda: scales[:, None, None] * np.eye(self.bsize))
 
     def ortho_init(self) -> Initializer:
-        """Orthonormal columns in each stacked block column, or in the whole of a dense matrix."""
+        """Returns an initialiser of orthonormal weights, drawn from NumPy's global generator.
+
+        The stacked blocks of each output block have orthonormal columns. If every block is present,
+        the matrix is orthonormal as a whole.
+        """
 
         def make() -> NDArray[np.float64]:
             size, (c, k) = self.bsize, self._coords.T
@@ -211,14 +282,27 @@ class BlocksparseMatMul:
         return _initializer(self.w_shape, make)
 
     def checker_init(self) -> Initializer:
-        """For a gate: 1 where the input block and the output block have equal parity."""
+        """Returns an initialiser of a gate in the pattern of a chessboard.
+
+        The gate is 1 where the input block and the output block have equal parity, and 0 elsewhere.
+        """
         return _initializer(self.g_shape, lambda: self._coords.sum(1) % 2 == 0)
 
     def prune(self, param: Any, gate: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Returns the blocks whose gate is not zero, and a gate of ones for them.
+        """Drops the blocks whose gate is zero, and clears them in `layout`.
 
-        The others are cleared in `layout`. This object goes on taking the old weights; one that is
-        made from `layout`, or unpickled, takes the new.
+        This object goes on taking the old weights. One that is made from `layout`, or that is
+        pickled now and loaded again, takes the new ones.
+
+        Args:
+            param: the values of the weights, of shape `w_shape`.
+            gate: the values of the gate, of shape `g_shape`.
+
+        Returns:
+            The blocks that remain and a gate of ones for them, as NumPy arrays.
+
+        Raises:
+            ValueError: if `param` or `gate` has the wrong shape.
         """
         param, gate = np.asarray(param), np.asarray(gate)
         if (param.shape, gate.shape) != (self.w_shape, self.g_shape):
@@ -231,12 +315,38 @@ class BlocksparseMatMul:
         return param[kept], np.ones(kept.sum(), gate.dtype)
 
     def to_native(self, W: Any) -> tuple[BlockLayout, tf.Tensor]:
-        """`(layout, blocks)` for `bs.matmul`. Given a gate in place of `W`, it reorders that."""
+        """Converts the weights for `bs.matmul`, which takes features on the last axis.
+
+        Args:
+            W: the weights. A gate may be given in their place, and is reordered in the same way.
+
+        Returns:
+            `(layout, blocks)` for `bs.matmul(x, blocks, layout)`, in the native order of blocks.
+
+        Raises:
+            TypeError: if `W` is not floating-point.
+            ValueError: if the first axis of `W` does not have one entry for each block.
+        """
         values = with_features(_OP, "W", W, 0, self.blocks)
         # On axis 0 the gradient of a gather would be sparse.
         return self._native, tf.gather(values[None], self._places, axis=1)[0]
 
 
 def group_param_grads(grad: Any, group_size: int = 8) -> Any:
-    """Returns `grad`. This was a rewrite of the graph, which changed no value."""
+    """Returns its argument unchanged.
+
+    In the old library this call rewrote the graph, and changed no value.
+
+    Args:
+        grad: the gradient of some weights.
+        group_size: is accepted and ignored.
+
+    Returns:
+        `grad` itself.
+
+    Examples:
+        >>> grad = tf.ones([2])
+        >>> bs.compat.group_param_grads(grad) is grad
+        True
+    """
     return grad

@@ -27,7 +27,23 @@ def _check_variable(op: str, name: str, value: Any) -> None:
 
 
 def blocksparse_norm(param: Any, norm: str = "max") -> tf.Tensor:
-    """Each block's largest magnitude, or its "l2" norm."""
+    """Measures the size of each block of some weights.
+
+    Args:
+        param: the weights, of shape `[blocks, rows, columns]`.
+        norm: "max" for a block's largest magnitude, or "l2" for its Euclidean norm.
+
+    Returns:
+        A vector with one norm for each block, in float32 at least.
+
+    Raises:
+        TypeError: if `param` is not floating-point.
+        ValueError: if `param` does not have three axes, or `norm` is unknown.
+
+    Examples:
+        >>> bs.compat.blocksparse_norm([[[3.0, -4.0]], [[1.0, 0.0]]]).numpy().tolist()
+        [4.0, 1.0]
+    """
     blocks = _blocks("blocksparse_norm", param)
     if Arguments("blocksparse_norm").choice("norm", str(norm).lower(), ("max", "l2")) == "max":
         return tf.reduce_max(tf.abs(blocks), [1, 2])
@@ -43,9 +59,35 @@ def blocksparse_prune(
     norm: str = "max",
     frequency: int = 1,
 ) -> tf.Tensor:
-    """Rewrites the variable `gate` with zeros and ones when `step % frequency == 0`.
+    """Sets a gate to 1 for the largest blocks, and to 0 for the others.
 
-    It keeps the largest `1 - sparsity` of the blocks, or those whose norm is at least `threshold`.
+    Give either `sparsity` or `threshold`. The choice depends only on the weights, so a block that
+    was gated off can come back.
+
+    Args:
+        param: the weights, of shape `[blocks, rows, columns]`.
+        gate: the variable to rewrite, of shape `[blocks]`.
+        step: the number of the training step, as an integer or a tensor.
+        sparsity: the share of the blocks to gate off, from 0 to 1. The number of blocks to keep is
+            rounded to the nearest integer.
+        threshold: the least norm of a block that is kept.
+        norm: "max" or "l2", as for `blocksparse_norm`.
+        frequency: the gate changes only when `step` is a multiple of this.
+
+    Returns:
+        The result of the assignment to `gate`. In a session, run it to update the gate.
+
+    Raises:
+        TypeError: if `gate` is not a variable, `param` or `gate` is not floating-point, or
+            `frequency` is not an integer.
+        ValueError: if both or neither of `sparsity` and `threshold` are given, a shape is wrong,
+            `norm` is unknown, or `sparsity` or `frequency` is out of range.
+
+    Examples:
+        >>> gate = tf.Variable([1.0, 1.0])
+        >>> update = bs.compat.blocksparse_prune([[[1.0]], [[-2.0]]], gate, step=0, sparsity=0.5)
+        >>> gate.numpy().tolist()
+        [0.0, 1.0]
     """
     op = "blocksparse_prune"
     if (sparsity is None) == (threshold is None):
@@ -71,7 +113,27 @@ def blocksparse_prune(
 def blocksparse_l2_decay(
     param: Any, gate: Any = None, rate: Any = 0.05, epsilon: float = 1e-12
 ) -> tf.Tensor:
-    """Shortens each block of the variable `param` by `rate`, unless its gate is zero."""
+    """Shrinks each block of a variable, so that its L2 norm falls by `rate` or reaches zero.
+
+    Args:
+        param: the variable to rewrite, of shape `[blocks, rows, columns]`.
+        gate: one value for each block. A block whose gate is zero is left as it is.
+        rate: the amount to take from each norm, as a number or a scalar tensor.
+        epsilon: is added to each block's sum of squares.
+
+    Returns:
+        The result of the assignment to `param`. In a session, run it to update the weights.
+
+    Raises:
+        TypeError: if `param` is not a variable, or `param` or `gate` is not floating-point.
+        ValueError: if `param` does not have three axes, or `gate` has the wrong number of values.
+
+    Examples:
+        >>> param = tf.Variable([[[3.0, 4.0]]])
+        >>> update = bs.compat.blocksparse_l2_decay(param, rate=2.5)
+        >>> param.numpy().round(3).tolist()
+        [[[1.5, 2.0]]]
+    """
     op = "blocksparse_l2_decay"
     _check_variable(op, "param", param)
     blocks = _blocks(op, param)
@@ -90,7 +152,26 @@ def global_norm(
     zero_infs: bool = False,
     zero_nans: bool = False,
 ) -> tf.Tensor:
-    """The L2 norm of all the tensors, which are filtered first and scaled afterwards."""
+    """Computes the L2 norm of several tensors together, after filtering and then scaling them.
+
+    Args:
+        grads: the tensors, which may have any shapes.
+        grad_scale: a number or a scalar tensor that multiplies each element after the filtering.
+        saturate: if it is not zero, each element is clipped to at most this magnitude.
+        zero_infs: if True, infinities count as zero.
+        zero_nans: if True, NaNs count as zero.
+
+    Returns:
+        A scalar tensor, in float32 at least.
+
+    Raises:
+        TypeError: if one of `grads` is not floating-point.
+
+    Examples:
+        >>> norm = bs.compat.global_norm([[3.0, np.nan], [4.0]], zero_nans=True)
+        >>> round(float(norm), 3)
+        5.0
+    """
     wide = [widen(Arguments("global_norm").data("grads", grad)) for grad in grads]
     filtered = [filter_tensor(x, 1.0, saturate, zero_infs, zero_nans) for x in wide]
     return tf.linalg.global_norm([x * scalar(grad_scale, x.dtype) for x in filtered])

@@ -42,18 +42,42 @@ MaskCallback = Callable[[tuple[int, int], int, int, int, int], Any]
 
 
 class BlocksparseTransformer:
-    """Attention in three steps, with scores of `[batch, heads, blocks, block_size, block_size]`.
+    """Computes block-sparse attention in three steps: scores, a softmax and a weighted sum.
 
-    Queries, keys and values are `[batch, length, heads * size]`. The scores of all examples and
-    heads are the blocks of one block-diagonal matrix, so each product is one native op.
+    Queries, keys and values have the shape `[batch, length, heads * size]`. Scores and weights have
+    the shape `[batch, heads, blocks, block_size, block_size]`, with the blocks in row-major order.
+    The methods that take them raise `TypeError` if one is not floating-point, and `ValueError` if a
+    shape does not fit the layout.
+
+    The scores of all examples and heads are the blocks of one block-diagonal matrix, so each
+    product is one native op. If the batch size is unknown when tracing, the products loop over the
+    examples.
 
     Args:
-        layout: `[query blocks, key blocks]`, with or without a leading axis of 1 or `heads`.
+        layout: an array of `[query blocks, key blocks]`, with or without a leading axis of 1 or
+            `heads`. Any non-zero entry is a block.
         block_size: the side of a block.
-        heads: by default, the layout's leading axis.
-        mask_callback: takes `(block shape, head, query block, key block, block index)`, and gives
-            a boolean block that is true where `masked_softmax` keeps a score.
-        name: the name scope of its ops.
+        heads: the number of heads, by default the size of the layout's leading axis.
+        mask_callback: takes `(block shape, head, query block, key block, block index)`, and gives a
+            boolean block that is true where `masked_softmax` keeps a score. If the heads share a
+            layout, it is called only for head 0.
+        name: the name scope of its products.
+
+    Raises:
+        TypeError: if `layout` does not hold numbers, or `block_size` or `heads` is not an integer.
+        ValueError: if a size is below 1, `layout` has the wrong shape, it has two axes and `heads`
+            is missing, the heads differ in their number of blocks, or `mask_callback` gives the
+            wrong shape.
+
+    Examples:
+        >>> bst = bs.compat.BlocksparseTransformer([[1, 0], [1, 1]], block_size=2, heads=1)
+        >>> q = k = tf.zeros([1, 4, 8])
+        >>> weights = bst.softmax(bst.query_key_op(q, k))
+        >>> weights.shape.as_list()
+        [1, 1, 3, 2, 2]
+        >>> y = bst.weight_value_op(weights, [[[1.0], [3.0], [5.0], [7.0]]])
+        >>> y[0, :, 0].numpy().round(3).tolist()
+        [2.0, 2.0, 4.0, 4.0]
     """
 
     def __init__(
@@ -101,7 +125,7 @@ class BlocksparseTransformer:
         return np.frombuffer(b"".join(distinct), bool).reshape(-1, *self.blk_shape), codes
 
     def block_coord(self, block: int, head: int = 0) -> tuple[int, int]:
-        """The query block and the key block."""
+        """Returns the query block and the key block of the block with that index in `head`."""
         query, key = self._coords[head if len(self._coords) > 1 else 0, block].tolist()
         return query, key
 
@@ -153,7 +177,17 @@ class BlocksparseTransformer:
 
     @public_op
     def nt_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
-        """The layout's blocks of `a·bᵀ`, for each head."""
+        """Computes the layout's blocks of `a·bᵀ`, for each head.
+
+        Args:
+            a: a tensor of `[batch, query length, heads * size]`.
+            b: a tensor of `[batch, key length, heads * size]`.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            The scores, in the dtype of `a`.
+        """
 
         def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
             scores = sampled_matmul(self._columns(a), self._columns(b), self._diagonal(sizes(a)[0]))
@@ -183,32 +217,89 @@ class BlocksparseTransformer:
 
     @public_op
     def nn_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
-        """`a·b`, with `a` sparse."""
+        """Computes `a·b` for each head, where `a` is block-sparse.
+
+        Args:
+            a: the blocks, shaped as the scores. They are cast to the dtype of `b`.
+            b: a tensor of `[batch, key length, heads * size]`.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            A tensor of `[batch, query length, heads * size]`, in the dtype of `b`.
+        """
         return self._weigh(a, b, True, name)
 
     @public_op
     def tn_op(self, a: Any, b: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
-        """`aᵀ·b`, with `a` sparse."""
+        """Computes `aᵀ·b` for each head, where `a` is block-sparse.
+
+        Args:
+            a: the blocks, shaped as the scores. They are cast to the dtype of `b`.
+            b: a tensor of `[batch, query length, heads * size]`.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            A tensor of `[batch, key length, heads * size]`, in the dtype of `b`.
+        """
         return self._weigh(a, b, False, name)
 
     def query_key_op(self, q: Any, k: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
-        """The unscaled scores, in the dtype of `q`."""
+        """Scores each query against the keys of its blocks, as `nt_op` does.
+
+        Args:
+            q: the queries.
+            k: the keys.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            The unscaled scores, in the dtype of `q`.
+        """
         return self.nt_op(q, k, name)
 
     def weight_value_op(self, w: Any, v: Any, name: str | None = None, bench: int = 0) -> tf.Tensor:
-        """`[batch, query length, heads * size]`, in the dtype of `v`."""
+        """Sums the values for each query with the given weights, as `nn_op` does.
+
+        Args:
+            w: the weights, from `softmax` or `masked_softmax`.
+            v: the values.
+            name: the name scope of this call, by default the object's.
+            bench: is accepted and ignored.
+
+        Returns:
+            A tensor of `[batch, query length, heads * size]`, in the dtype of `v`.
+        """
         return self.nn_op(w, v, name)
 
     def softmax(self, x: Any, scale: Any = 1.0, dtype: Any = None) -> tf.Tensor:
-        """Normalises `scale * x` over each query's blocks."""
+        """Takes the softmax of `scale * x` over all the keys of each query's blocks.
+
+        Args:
+            x: the scores.
+            scale: a number or a scalar tensor that multiplies the scores.
+            dtype: the dtype of the result, by default that of `x`.
+
+        Returns:
+            The weights, with the shape of `x`.
+        """
         return self._softmax(x, scale, [], dtype)
 
     def masked_softmax(
         self, x: Any, scale: Any = 1.0, autoregress_at_key: Any = None, dtype: Any = None
     ) -> tf.Tensor:
-        """`softmax` over what the callback keeps. A query that keeps no key gives zeros.
+        """Takes the softmax of `scale * x` over the keys that `mask_callback` keeps.
 
-        From the key `autoregress_at_key` on, a query also sees no key after itself.
+        Args:
+            x: the scores.
+            scale: a number or a scalar tensor that multiplies the scores.
+            autoregress_at_key: the position of a key. From that key on, a query also sees no key
+                that comes after itself.
+            dtype: the dtype of the result, by default that of `x`.
+
+        Returns:
+            The weights, with the shape of `x`. A query that keeps no key has weights of zero.
         """
         kept = [] if self._masks is None else [tf.gather(*self._masks)]
         if autoregress_at_key is not None:
@@ -242,7 +333,11 @@ class BlocksparseTransformer:
         return tf.cast(weights * (1 / tf.maximum(total, 0.5)), dtype or x.dtype)
 
     def to_native(self) -> masks.Mask:
-        """The mask with which `bs.attention` equals the three steps with `masked_softmax`."""
+        """Returns the mask with which `bs.attention` equals the three steps with `masked_softmax`.
+
+        Call `bs.attention` on tensors of shape `[batch, length, heads, size]`, with the same
+        `scale`. That does all of attention in one pass, and stores no scores.
+        """
         per_head = [self._head_mask(head) for head in range(len(self._layout))]
         return per_head[0] if len(per_head) == 1 else masks.PerHead(per_head)
 
