@@ -128,6 +128,16 @@ def test_a_model_that_needs_to_know_its_sizes_is_traced_for_each(layer):
         assert_close(fast(x), model(x))
 
 
+def test_a_first_call_that_raises_does_not_vouch_for_the_declared_shapes():
+    by_length = layers.Lambda(lambda x: x / (x.shape[1] or 1), output_shape=lambda shape: shape)
+    ids = keras.Input([None], dtype="int32")
+    model = keras.Sequential([ids, layers.Embedding(9, 32), by_length, layers.Dense(48)])
+    fast, good = bs.optimize(model, report=None), np.int32([[1, 2, 3]])
+    with tf.device("CPU"), pytest.raises(tf.errors.InvalidArgumentError):
+        fast(good + 100)
+    assert_close(fast(good), model(good))
+
+
 def test_a_living_original_serves_every_kind_of_call():
     layer = TwoWays(256)
     expected, fast = layer(X, halved=True), bs.optimize(layer, report=None)

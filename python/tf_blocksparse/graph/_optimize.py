@@ -180,8 +180,9 @@ class Optimized:
         if self._trusts_declared or all(x.general == x.given for x in call.inputs):
             return call
         if tf.executing_eagerly() and all(x.value is not None for x in call.inputs):
-            self._trusts_declared = True
-            if not _trial.agrees_with_model(self._traces.get(call), call, self._model):
+            agrees = _trial.agrees_with_model(self._traces.get(call), call, self._model)
+            self._trusts_declared = True  # Only now, since a call that raises has proved nothing.
+            if not agrees:
                 self._declared = Declared()
                 return Call.of(self._declared, args, kwargs)
         return call
