@@ -1,7 +1,5 @@
 """Repeated eager calls, which take a shorter way into TensorFlow than the first."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_blocksparse as bs
+from package.processes import run
 from tf_blocksparse.graph._eager import is_chain
 
 RNG = np.random.default_rng(0)
@@ -79,8 +78,7 @@ def test_an_error_leaves_it_usable():
         np.testing.assert_allclose(fast(good), exact_chain(W[good]), atol=1e-5)
 
 
-def test_under_auto_clustering(monkeypatch):
-    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit")
+def test_under_auto_clustering():
     program = """
 import numpy as np, tensorflow as tf, tf_blocksparse as bs
 w = np.eye(64, dtype=np.float32)[::-1]
@@ -90,4 +88,5 @@ for _ in range(4):
     exact = np.sin(np.cos(np.exp(np.sin(np.cos(np.float64(x[:, ::-1]))))))
     np.testing.assert_allclose(fast(x), exact, atol=1e-5)
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    result = run("-c", program, TF_XLA_FLAGS="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit")
+    assert result.returncode == 0, result.stderr

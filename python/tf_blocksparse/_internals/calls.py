@@ -54,7 +54,7 @@ class FlatFunction:
         self._function, self._name = function, function.name.decode()
         self._captured = function.captured_inputs
         self._dtypes = [x.dtype for x in function.inputs]
-        self._outputs = len(function.outputs)
+        self._outputs = len(function.function_type.flat_outputs)
         self._gives_one_tensor = isinstance(function.structured_outputs, tf.Tensor)
 
     def __call__(self, arrays: Sequence[Any], executor: str = "") -> Any:

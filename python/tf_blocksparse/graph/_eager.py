@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.ops._payoff import has_gpu
 
 # This executor runs the ops one after another. Each op still uses all the intra-op threads.
 _IN_ORDER = "SINGLE_THREADED_EXECUTOR"
@@ -23,7 +22,9 @@ class EagerCall:
 
     def __init__(self, function: Any) -> None:
         self._flat = _internals.FlatFunction(function)
-        self._runs_in_order = not has_gpu() and is_chain(function.graph)
+        # Ops on several devices wait for each other, and in order they could wait for ever.
+        has_one_device = len(tf.config.list_logical_devices()) == 1
+        self._runs_in_order = has_one_device and is_chain(function.graph)
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if not self._runs_in_order:
@@ -33,8 +34,9 @@ class EagerCall:
         except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
             # XLA's auto-clustering adds branches, which that executor refuses. A chain has no side
             # effects, so it may run again.
+            results = self._flat(arrays)
             self._runs_in_order = False
-            return self._flat(arrays)
+            return results
 
 
 def is_chain(graph: tf.Graph) -> bool:
@@ -52,6 +54,7 @@ def is_chain(graph: tf.Graph) -> bool:
             return False
         has_data = any(not (y.dtype.is_integer or y.dtype.is_bool) for y in op.outputs)
         is_work = has_data and len(op.inputs) > 0 and not reads_weight
-        work += is_work
-        depths[op] = is_work + max((depths[x.op] for x in op.inputs), default=0)
+        cost = 1 if is_work else 0
+        work += cost
+        depths[op] = cost + max((depths[x.op] for x in op.inputs), default=0)
     return 2 * max(depths.values(), default=0) >= work
