@@ -32,7 +32,7 @@ struct MatmulArgs {
   Input bias;  // optional
   Output y;
   Output preactivation;  // optional
-  Input steps = {};      // if x is int8 already, the scale of each of its rows
+  Input x_scales = {};   // if x is int8 already, the scale of each of its rows
   RowGroups groups = {};
   ResultParts parts = {};
 

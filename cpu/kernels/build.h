@@ -44,6 +44,7 @@ struct PanelKernel {
   Kernel<PanelJob>* pack_image;  // null if it takes no convolutions
   int mr;                        // the most rows of a microkernel
   int row_unit;                  // row blocks are cut at, and padded to, multiples of this
+  int position_unit;             // a packed image is padded to a multiple of this many positions
   int joined;                    // the most panels of a microkernel
   int x_words;                   // the 32-bit words that a row of packed x takes for one tile
   int x_tiles;                   // packed x is padded to a multiple of this many tiles

@@ -55,9 +55,12 @@ class ChannelwiseTask {
       const T* real = zeros;  // what the last tap inside the image reads
       int64_t inside = 0;
       walk.ForTaps([&](int64_t tap, int64_t position) {
-        const bool is_inside = position != WindowWalk::kOutside;
-        own[tap * kPositions] = is_inside ? real = image + position * channels : zeros;
-        inside += is_inside;
+        if (position == WindowWalk::kOutside) {
+          own[tap * kPositions] = zeros;
+        } else {
+          own[tap * kPositions] = real = image + position * channels;
+          ++inside;
+        }
       });
       divisors_[i] = kReduction == Reduction::kMean ? (args_.skips_padding ? inside : taps_) : 1;
       // A maximum leaves the padding out by reading a real position again in its place.

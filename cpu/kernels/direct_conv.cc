@@ -171,14 +171,15 @@ class DirectConvTask {
     // The distance between two vectors of weights. Joined panels have equally many tiles.
     const int64_t step = kPanelVectors == 1 ? tiles * kTileSize : kLanes;
     const int64_t start = first_row * outputs + column;
-    // No prefetcher follows a slice down the rows. These lines arrive while the sums are made. With
-    // few inputs that takes less time than memory does, so those of the next rows are fetched.
+    // The processor does not prefetch a narrow slice down the rows, so the results' cache lines are
+    // fetched here, and arrive while the sums are made. With few inputs the sums are ready before
+    // the lines would be, so the lines of the next rows are fetched instead.
     const int64_t later = tiles <= 2 ? kRows * outputs : 0;
-    const auto fetch = [outputs](const float* tile) {
+    const auto fetch = [outputs](const float* results) {
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row, tile += outputs) {
+      for (int row = 0; row < kRows; ++row, results += outputs) {
 #pragma GCC unroll 4
-        for (int i = 0; i < kVectors * kLanes; i += kTileSide) Prefetch(tile + i, 0);
+        for (int i = 0; i < kVectors * kLanes; i += kTileSide) Prefetch(results + i, 0);
       }
     };
     const float* const added = job_.residual.as<const float>();
@@ -223,6 +224,7 @@ class DirectConvTask {
         tile += kTileSize;
       } else {
         for (int input = 0; input < channels_ - channel; ++input) add(input);
+        // The next piece starts in the middle of a tile.
         tile += (channels_ - channel) * kTileSide;
       }
     }

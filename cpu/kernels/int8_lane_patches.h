@@ -46,7 +46,9 @@ class LaneImages {
     WindowWalk walk = given;  // A copy can stay in registers.
     for (int first = 0; first < height; first += kLanes) {
       const int count = Lanes(rows.count - first);
-      for (int64_t i = 0; count < kLanes && i < taps * kLanes; ++i) places[i] = kOutside;
+      if (count < kLanes) {
+        for (int64_t i = 0; i < taps * kLanes; ++i) places[i] = kOutside;
+      }
       for (int lane = 0; lane < count; ++lane, walk.Next()) {
         rows.scales[first + lane] = patches_.scales[walk.image()];
         const int64_t start = walk.image() * sets_ * kLanes;
@@ -75,7 +77,7 @@ class LaneImages {
           uint32_t* const own = to + (tap * tiles_ + tile) * tile_words + row * LaneWords::kCount;
           for (int word = 0; word < kGathered; ++word) own[word] = from[word * kLanes];
           // That microkernel takes the correction without the multiplier.
-          own[kGathered] =
+          own[kRowCorrection] =
               from[LaneWords::kCorrection * kLanes] * from[LaneWords::kInverse * kLanes];
         }
       });
@@ -87,6 +89,7 @@ class LaneImages {
   static constexpr uint32_t kOutside = ~0u;
   // The values and the multiplier. The other words follow from them.
   static constexpr int kGathered = LaneWords::kMultiplier + 1;
+  static constexpr int kRowCorrection = kGathered;  // where GroupMicrokernel reads it
   static constexpr int kTileWords = LaneWords::kCount * kLanes;
 
   TFBS_INLINE uint32_t* Tile(int64_t set, int64_t tile) const {

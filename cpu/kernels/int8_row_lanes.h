@@ -43,6 +43,7 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
   }
   template <class>
   static constexpr Kernel<PanelJob>* kPackImage = PackLaneImage;
+  static constexpr int kPositionUnit = kLanes;
 
   template <int>
   static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,

@@ -138,7 +138,8 @@ class BlockProduct {
   // Fetches the lines that one tile of this chunk will be written to, when its span ends.
   void PrefetchResults(const Chunk& chunk, int64_t row) const {
     const int64_t outputs = job_.lines.outputs, start = (first_row_ + row) * outputs + chunk.column;
-    for (const Output& result : {args_.y, args_.preactivation}) {
+    const Output results[] = {args_.y, args_.preactivation};
+    for (const Output& result : results) {
       if (!result) continue;
       PrefetchWindow({{result.data, result.dtype}, start, outputs, TileRows(row), chunk.columns});
     }

@@ -41,9 +41,10 @@ struct Patches {
   Scratch<float> rows;  // for kElements
   // For kTiles, unless x and the weights are float32. Each image is packed by `parts` tasks.
   int64_t parts;
-  uint32_t* words;  // [images, positions of a half, tiles, halves, words]
-  float* peaks;     // for int8, the largest magnitudes: [images, parts]
-  float* scales;    // for int8, the scale of each image
+  // [images, positions of a half, tiles, halves, words], or as int8_lane_patches.h has it
+  uint32_t* words;
+  float* peaks;   // for int8, the largest magnitudes: [images, parts]
+  float* scales;  // for int8, the scale of each image
 };
 
 // The product by panels.

@@ -41,6 +41,7 @@ struct FormatDefaults {
   // rows of one microkernel are then put together from it.
   template <class Format>
   static constexpr Kernel<PanelJob>* kPackImage = PackImage<Format>;
+  static constexpr int kPositionUnit = 2;  // An image is packed as two halves.
   template <int kWords>
   static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,
                      uint32_t* to) {
@@ -57,7 +58,7 @@ struct FormatDefaults {
 // Describes `count` rows of a row block, from its row `first` on, for a format to pack.
 TFBS_INLINE XRows RowsOf(const PanelJob& job, const RowBlock& block, int worker, int64_t first,
                          int count) {
-  const Input x_scales = job.args.steps;
+  const Input x_scales = job.args.x_scales;
   return {job.args.x,
           block.x + first * (job.x_transposed ? 1 : job.x_stride),
           job.x_stride,
@@ -302,6 +303,7 @@ constexpr PanelKernel KernelOf() {
           Format::template kPackImage<Format>,
           Format::kMr,
           Format::kRowUnit,
+          Format::kPositionUnit,
           Format::kJoins ? kMostJoined : 1,
           Format::kWords,
           kXTiles,

@@ -14,7 +14,8 @@ namespace tfbs::cpu {
 // With this many tasks each, workers end close together whatever the tasks' lengths.
 inline constexpr int64_t kTasksPerWorker = 8;
 
-// With fewer row blocks than workers, several workers start on the parts of each.
+// Deals the row blocks out in one share for each worker, and cuts the last block of each share into
+// parts. With fewer row blocks than workers, several workers start on the parts of each.
 inline RowTasks CutRowBlocks(int64_t blocks, int64_t columns, int workers) {
   const int64_t shares = std::min<int64_t>(blocks, workers);
   const int64_t parts = workers == 1 ? 1 : CeilDiv(kTasksPerWorker * workers, shares);

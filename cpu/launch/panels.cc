@@ -28,12 +28,12 @@ const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
   if (build.amx && suits_amx && args.weights.scales) return build.amx->int8;
   if (build.amx && suits_amx && args.x.dtype == DType::kBFloat16) return build.amx->bfloat16;
   if (!args.weights.scales) return *build.floats;
-  return args.steps ? build.int8->int8_rows : build.int8->float_rows;
+  return args.x_scales ? build.int8->int8_rows : build.int8->float_rows;
 }
 
-// The positions of all images, each of which a kernel may round up to whole vectors.
-int64_t CountPackedPositions(const ConvGeometry& geometry) {
-  return geometry.batch * RoundUp(geometry.Volume(&ConvAxis::input), kMostLanes);
+// The positions of all images, when each image is padded to a multiple of `unit`.
+int64_t CountPackedPositions(const ConvGeometry& geometry, int64_t unit) {
+  return geometry.batch * RoundUp(geometry.Volume(&ConvAxis::input), unit);
 }
 
 // Sizes the scratch, collects the row blocks and runs them.
@@ -131,8 +131,8 @@ class PanelLaunch {
     const int64_t tiles = patches.window.channels / kTileSide;
     patches.parts = std::min(half, CeilDiv(2 * workers_, geometry.batch));
     Workspace& workspace = context_.workspace;
-    patches.words =
-        workspace.Take<uint32_t>(CountPackedPositions(geometry) * tiles * kernel_.x_words);
+    const int64_t positions = CountPackedPositions(geometry, kernel_.position_unit);
+    patches.words = workspace.Take<uint32_t>(positions * tiles * kernel_.x_words);
     if (!quantizes()) return;
     patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
     patches.scales = workspace.Take<float>(geometry.batch);
@@ -160,7 +160,7 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   const bool by_tiles = args.channels % (quantizes ? kGroupSize : kTileSide) == 0 &&
                         args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
                         (args.geometry.taps() > 1 || !quantizes) && !args.gains &&
-                        CountPackedPositions(args.geometry) < UINT32_MAX;
+                        CountPackedPositions(args.geometry, kMostLanes) < UINT32_MAX;
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 

@@ -45,7 +45,7 @@ Status LaunchInt8(const MatmulArgs& args, Workspace workspace, const Queue& queu
   const std::string suffix = Suffix(args.y.dtype);
   TFBS_RETURN_IF_ERROR(
       queue.Launch({"int8_quantize_" + suffix, CeilDiv(args.rows, kInt8Warps), kInt8Threads},
-                   QuantizeParameters{args.x, args.steps, p.lines.inputs, scratch.x}));
+                   QuantizeParameters{args.x, args.x_scales, p.lines.inputs, scratch.x}));
   const int64_t blocks = scratch.groups.MostTiles(kInt8Rows) * CeilDiv(p.lines.count, kInt8Warps);
   return queue.Launch({"int8_product_" + suffix, blocks, kInt8Threads}, p);
 }

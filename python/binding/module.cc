@@ -69,7 +69,7 @@ class Call {
   }
 
   int64_t CpuWorkspace(int threads) const {
-    return cpu::WorkspaceBytes(*op_, inputs_, outputs_, threads);
+    return cpu::WorkspaceBytesNow(*op_, inputs_, outputs_, threads);
   }
   int64_t CudaWorkspace() const { return cuda::WorkspaceBytes(*op_, inputs_, outputs_); }
 

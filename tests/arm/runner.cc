@@ -92,7 +92,7 @@ struct Call {
 
   // The workspace's size, then the name, dtype and shape of each output.
   void Describe(std::vector<std::string>& reply) const {
-    reply.push_back(Field(cpu::WorkspaceBytes(*op, inputs, outputs, threads)));
+    reply.push_back(Field(cpu::WorkspaceBytesNow(*op, inputs, outputs, threads)));
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!outputs[i]) continue;
       reply.insert(reply.end(),
@@ -115,7 +115,7 @@ struct Call {
     for (size_t i = 0; i < outputs.size(); ++i) {
       outputs[i].data = places[Concat("out ", schema.outputs[i].name)];
     }
-    const Buffer workspace(std::string(cpu::WorkspaceBytes(*op, inputs, outputs, threads), -1));
+    const Buffer workspace(std::string(cpu::WorkspaceBytesNow(*op, inputs, outputs, threads), -1));
     pool->Reserve(threads - 1);
     TFBS_RETURN_IF_ERROR(
         cpu::Run(*op, inputs, outputs, workspace.data(),

@@ -308,6 +308,13 @@ def test_bad_arguments(backend, rng, inputs, attributes, message):
         backend.call("PackedConv", good | given, own | attributes)
 
 
+def test_tiny_images_are_not_padded_to_whole_vectors(native):
+    specs = {"x": ("bfloat16", (1024, 2, 2, 512)), "tiles": ("bfloat16", (9 * 32 * 32, 16, 16))}
+    layout = Layout.of([[1]], (9 * 512, 512)).encode()
+    attributes = attributes_of(GEOMETRIES["3x3"], layout=layout, taps=[3, 3])
+    assert native.Call("PackedConv", attributes, specs).cpu_workspace(1) < 16e6
+
+
 def test_gathering_long_rows_keeps_the_workspace_small(native):
     inputs, outputs = 9 * 2048, 512
     specs = {
