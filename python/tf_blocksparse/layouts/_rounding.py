@@ -18,7 +18,7 @@ from tf_blocksparse.layouts._tiling import INT8_LIMIT
 Floats = NDArray[np.float32]
 
 
-def on_int8_steps(kernel: NDArray[Any]) -> Floats:
+def round_to_int8_grid(kernel: NDArray[Any]) -> Floats:
     """Rounds `[*taps, inputs, outputs]` to whole multiples of each output's int8 scale.
 
     The result is still float32, and quantising it loses nothing more. Zeros and each output's
@@ -52,5 +52,5 @@ def _corrections(errors: Floats) -> Floats:
     order = np.argsort(-errors * np.sign(totals), -1)
     corrections = np.zeros_like(errors)
     is_changed = np.arange(errors.shape[-1]) < abs(totals)
-    np.put_along_axis(corrections, order, -np.sign(totals) * is_changed, -1)
+    np.put_along_axis(corrections, order, np.where(is_changed, -np.sign(totals), 0), -1)
     return corrections

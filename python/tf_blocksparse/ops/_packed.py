@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
-from tf_blocksparse.layouts._rounding import on_int8_steps
+from tf_blocksparse.layouts._rounding import round_to_int8_grid
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._arguments import Arguments, public_op
 
@@ -165,7 +165,7 @@ def prepack(
     if taps:
         kernel = values if layout is None else np.asarray(layout.unpack(values))
         if is_int8:
-            kernel = on_int8_steps(kernel)
+            kernel = round_to_int8_grid(kernel)
         tiling, tiles = tile_matrix(_as_matrix(kernel), tiling)
     elif tiling and isinstance(layout, BlockLayout):
         tiles = tiling.pack(layout, values)

@@ -74,18 +74,19 @@ def choose_blocks(
             open_plans.append(plan)
     # `budget` is now what is left if all blocks stay. Where it is negative, some must go.
     if budget >= -costs.slack or not open_plans:
-        return progress(1)
+        progress(1)
+        return
     for plan in open_plans:
         per_weight = costs.matrices[plan.matrix].per_weight
         prices.append(_Prices(plan, statistics[plan.matrix], per_weight))
         progress(len(prices) / len(open_plans) / 3)
-    kept = _dearest_blocks(prices, budget, progress)
+    kept = _blocks_to_keep(prices, budget, progress)
     parts = np.split(kept, np.cumsum([each.sizes.size for each in prices])[:-1])
     for plan, part, each in zip(open_plans, parts, prices, strict=True):
         plan.kept = part.reshape(each.sizes.shape)
 
 
-def _dearest_blocks(
+def _blocks_to_keep(
     prices: list[_Prices], surplus: float, progress: Callable[[float], None]
 ) -> Array:
     """Booleans for the blocks that stay, which are those with the highest prices.

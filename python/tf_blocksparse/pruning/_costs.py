@@ -12,6 +12,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse import _native
@@ -29,7 +30,7 @@ _CALL, _NATIVE_OP, _STOCK_OP = 3e7, 6e5, 1e5
 _READ_ROWS = 6  # Reading a weight from memory takes as long as multiplying so many rows by it.
 # The time for each element that an op reads or writes.
 _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
-_SHORT_RUNS, _ELEMENTWISE, _NORM = 8, 15, 20
+_NARROW_PATCH_ELEMENT, _ELEMENTWISE, _NORM = 8, 15, 20
 # The time for each element that an activation is applied to.
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 # For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
@@ -55,6 +56,7 @@ class Cost:
 class Costs:
     matrices: dict[Matrix, Cost]
     fixed: float = 0.0  # of all else
+    is_time: bool = False
 
     @classmethod
     def in_weights(cls, matrices: Iterable[Matrix]) -> Costs:
@@ -63,7 +65,7 @@ class Costs:
     @classmethod
     def in_time(cls, matrices: Iterable[Matrix], trace: Trace, batch: list[tf.Tensor]) -> Costs:
         """Estimates the times on this batch. `trace` is the original model, optimised."""
-        costs = cls({matrix: Cost() for matrix in matrices}, fixed=_CALL)
+        costs = cls({matrix: Cost() for matrix in matrices}, fixed=_CALL, is_time=True)
         shapes = _shapes_on(trace, batch)
         by_value = {_key_of_values(m.kernel.weight.original): m for m in costs.matrices}
         others: dict[Node, float] = {}
@@ -116,7 +118,7 @@ class Costs:
         """
         cost, weights = self.matrices[matrix], math.prod(matrix.shape[:-2]) * inputs * outputs
         sides = cost.per_input * inputs + cost.per_output * outputs
-        return cost.per_weight * weights + sides * (weights > 0)
+        return cost.per_weight * weights + np.where(weights > 0, sides, 0)
 
     def whole(self, matrices: Iterable[Matrix]) -> float:
         """The cost of these matrices with nothing removed."""
@@ -125,7 +127,7 @@ class Costs:
     @property
     def slack(self) -> float:
         """How far a budget may be missed. Time is only estimated, and weights are counted."""
-        return 0.005 * self.total if self.fixed else 0.0
+        return 0.005 * self.total if self.is_time else 0.0
 
     @property
     def total(self) -> float:
@@ -177,7 +179,7 @@ def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, f
         reading = _CONVOLUTION_ELEMENT * input_elements
         # With so few channels, its rows are gathered in short pieces, which takes longer.
         if inputs < TILE:
-            reading += _SHORT_RUNS * rows * math.prod(linear.window.taps) * inputs
+            reading += _NARROW_PATCH_ELEMENT * rows * math.prod(linear.window.taps) * inputs
         per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
     else:
         reading = _PRODUCT_INPUT * input_elements

@@ -172,7 +172,10 @@ class _Choice:
             saved = costs[own.chosen] - costs[: own.chosen]
             harms = own.gains[own.chosen] - own.gains[: own.chosen]
             # Option 0 removes the whole structure, which only a branch allows.
-            harms[:1] = harms[:1] * _BRANCH_CAUTION if own.structure.may_vanish else np.inf
+            if own.structure.may_vanish:
+                harms[:1] *= _BRANCH_CAUTION
+            else:
+                harms[:1] = np.inf
             self._steps[own] = np.where(saved > 0, harms / np.maximum(saved, 1e-9), np.inf), saved
         return self._steps[own]
 

@@ -145,7 +145,9 @@ class Network:
         self.matrix_of = {node: matrix for matrix in self.matrices for node in matrix.nodes}
         for matrix in self.matrices:
             _compute_before(graph, matrix.residual, matrix.nodes[0])
-        self._tapped = tf.function(self._with_gradients, autograph=False, reduce_retracing=True)
+        self._traced_gradients = tf.function(
+            self._with_gradients, autograph=False, reduce_retracing=True
+        )
 
     def _compile(self, subject: Subject, seen: set[Hashable]) -> Context:
         """Runs the passes, and makes the graph's results the floats that must be preserved."""
@@ -214,7 +216,9 @@ class Network:
         """
         masks = [self._padding_mask(y, batch) for y in self.graph.results.inputs]
         specs = [None if mask is None else tf.TensorSpec([None, None, 1]) for mask in masks]
-        traced = self._tapped.get_concrete_function(self._specs, kernels, specs, tf.constant(0))
+        traced = self._traced_gradients.get_concrete_function(
+            self._specs, kernels, specs, tf.constant(0)
+        )
         return traced([tf.constant(x) for x in batch], kernels, masks, tf.constant(seed))
 
     def _padding_mask(self, y: Value, batch: Arrays) -> tf.Tensor | None:

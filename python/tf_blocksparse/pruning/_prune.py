@@ -182,7 +182,7 @@ def _budgets(
     """
     whole = costs.whole(matrices)
     structured = costs.whole({matrix: None for each in structures for matrix in each.matrices})
-    if not costs.fixed:  # The costs are weights, and `density` is a share of these matrices alone.
+    if not costs.is_time:  # `density` is a share of these matrices alone.
         return share * structured, share * whole
     budget = share * costs.total - (costs.total - whole)
     even = budget / whole * structured

@@ -55,7 +55,7 @@ def _fit(plan: Plan, own: Statistics, pairs: list[tuple[State, State]]) -> Fit:
             moments.add(weights, x.take(rows, 1), as_rows(y)[chosen])
     (x_mean, y_mean), (gram, cross) = moments.finish()
     if plan.is_gone:
-        return np.zeros_like(matrix.weights()), y_mean * plan.live[1]
+        return np.zeros_like(matrix.weights()), np.where(plan.live[1], y_mean, 0)
     strength = 1 + _RIDGE_GROWTH * len(rows) / sum(len(chosen) for chosen, _ in own.samples)
     solved = _solve(plan, Regression(gram, cross, matrix.weights()[rows], strength))
     shift = y_mean - x_mean @ solved[rows]

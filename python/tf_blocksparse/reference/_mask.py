@@ -268,8 +268,7 @@ class _Leaves(NamedTuple):
 
         def follow(code: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
             # An empty or a full tile points nowhere. It reads word 0, which is then ignored.
-            is_pointer = tf.cast(code >= 0, tf.int64)
-            return tf.gather(pool, (code + index) * is_pointer)
+            return tf.gather(pool, tf.where(code >= 0, code + index, tf.zeros([], tf.int64)))
 
         side = TILE if node.kind == Kind.BITMAP else TILE * TILE
         first_code, across = node.number + 2, -(-width // side)

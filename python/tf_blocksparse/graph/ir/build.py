@@ -76,7 +76,7 @@ def of_sizes(elements: Sequence[Size], dtype: tf.DType = tf.int32, rank: int = 1
 
     It is made only once, and outside every loop that it does not depend on.
     """
-    shape = (len(elements),) * rank
+    shape = (len(elements),) if rank else ()
     origins = tuple(dict.fromkeys(each for size in elements for each in sizes.origins(size)))
     if not origins:
         return constant(np.reshape(np.array(elements, np.int64), shape), dtype)

@@ -14,7 +14,7 @@ from tf_blocksparse.graph.ir.operations import Linear, Lookup
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import switches
 from tf_blocksparse.graph.lowering.packing import Tiles, as_tensor_constant, pack
-from tf_blocksparse.layouts._tiling import TILE
+from tf_blocksparse.layouts._tiling import INT8_LIMIT, TILE
 
 _ROWS = 1024  # quantised at a time, so that the whole table is never copied in float32
 
@@ -55,8 +55,9 @@ def _quantized(table: Constant) -> tuple[Constant, Constant]:
     for first in range(0, len(values), _ROWS):
         rows = slice(first, first + _ROWS)
         part = values[rows].astype(np.float32)
-        scales[rows] = abs(part).max(1, keepdims=True) / 127
-        codes[rows] = np.rint(part / np.where(scales[rows] > 0, scales[rows], 1)).clip(-127, 127)
+        scales[rows] = abs(part).max(1, keepdims=True) / INT8_LIMIT
+        divisors = np.where(scales[rows] > 0, scales[rows], 1)
+        codes[rows] = np.rint(part / divisors).clip(-INT8_LIMIT, INT8_LIMIT)
     return (
         as_tensor_constant(("codes", table.key), codes),
         as_tensor_constant(("row scales", table.key), scales),

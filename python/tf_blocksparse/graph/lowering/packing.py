@@ -18,7 +18,7 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.layouts import BlockLayout
-from tf_blocksparse.layouts._rounding import on_int8_steps
+from tf_blocksparse.layouts._rounding import round_to_int8_grid
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._payoff import why_dense_is_faster
 
@@ -117,7 +117,7 @@ def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks
 
 
 def _pack_kernel(key: Hashable, kernel: Array, groups: int, is_int8: bool) -> Tiles:
-    matrix = _matrix_of_kernel(on_int8_steps(kernel) if is_int8 else kernel, groups)
+    matrix = _matrix_of_kernel(round_to_int8_grid(kernel) if is_int8 else kernel, groups)
     return _tiles(key, *tile_matrix(matrix), is_int8)
 
 

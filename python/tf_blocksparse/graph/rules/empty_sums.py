@@ -13,7 +13,9 @@ from tf_blocksparse.graph.rules.rule import Rule
 
 def _summed_axes(node: Node) -> tuple[int, int]:
     """The axis that is summed over, in the left operand and in the right one."""
-    return 0 if node.attribute("transpose_a") else 1, 1 if node.attribute("transpose_b") else 0
+    left = 0 if node.attribute("transpose_a") else 1
+    right = 1 if node.attribute("transpose_b") else 0
+    return left, right
 
 
 def _match(node: Node, context: Context) -> Node | None:

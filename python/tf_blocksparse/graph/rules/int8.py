@@ -24,7 +24,7 @@ from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Lookup, Norm
 from tf_blocksparse.graph.rules import algebra
 from tf_blocksparse.graph.rules.epilogues import through_reshapes
-from tf_blocksparse.layouts._tiling import TILE
+from tf_blocksparse.layouts._tiling import INT8_LIMIT, TILE
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
 # A convolution gains only with this many weights for each of its input and output channels. It was
@@ -236,7 +236,7 @@ def _worst_column_error(table: Constant) -> float:
     if not len(sample):
         return 0.0
     # With a scale of a 127th of each row's peak, rounding leaves this much noise.
-    noise = 1 / 127 / np.sqrt(12)
+    noise = 1 / INT8_LIMIT / np.sqrt(12)
     columns = np.sqrt(np.mean((sample / abs(sample).max(1, keepdims=True)) ** 2, 0))
     return float(noise / columns[columns > 0].min())
 

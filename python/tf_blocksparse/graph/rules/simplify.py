@@ -123,7 +123,7 @@ def _simpler(node: Node) -> list[Value] | None:
     if order := build.permutation(node):
         return [build.transpose(graph, x, order)]
     if node.op in ("OnesLike", "ZerosLike") and (x.dtype.is_floating or x.dtype.is_bool):
-        number = build.constant(node.op == "OnesLike", x.dtype)
+        number = build.constant(1 if node.op == "OnesLike" else 0, x.dtype)
         fill = build.stock_node(graph, "Fill", [build.of_sizes(x.axes), number])
         return [fill.add_output(x.dtype, x.shape)]
     is_unchanged = (x.dtype, x.shape) == (result.dtype, result.shape)

@@ -22,7 +22,7 @@ _Differences = dict[str, dict[str, Difference | None]]
 REFUSALS = (tf.errors.OpError, ValueError, TypeError)
 
 
-def first_line(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """The one line of an error that tells its cause.
 
     For an op that failed this is the last line, which TensorFlow puts after the node's stack trace.
@@ -73,7 +73,7 @@ class Reference:
                 served.run(name, inputs)
             except REFUSALS as error:
                 if index == 0:
-                    self.untried[name] = f"the source refuses made-up inputs ({first_line(error)})"
+                    self.untried[name] = f"the source refuses made-up inputs ({cause_of(error)})"
             else:
                 self.batches[name] = [inputs]
                 del self.untried[name]
@@ -86,7 +86,7 @@ class Reference:
                 try:
                     results[name] = [served.run(name, batch) for batch in batches]
                 except REFUSALS as error:
-                    cause = first_line(error)
+                    cause = cause_of(error)
                     raise ValueError(
                         f"the source's {name!r} fails on its inputs: {cause}"
                     ) from None

@@ -16,7 +16,7 @@ from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._optimize import check_options
 from tf_blocksparse.graph._tolerance import within_tolerance
 from tf_blocksparse.graph.saved_model import edit, protos
-from tf_blocksparse.graph.saved_model.check import Check, Reference, first_line
+from tf_blocksparse.graph.saved_model.check import Check, Reference, cause_of
 from tf_blocksparse.graph.saved_model.examples_file import ExamplesFile
 from tf_blocksparse.graph.saved_model.serving import Served
 
@@ -104,7 +104,7 @@ def _or_exit(prefix: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Damaged files raise errors of many kinds.
-        sys.exit(prefix + first_line(error))
+        sys.exit(prefix + cause_of(error))
 
 
 def _check_folders(source: Path, destination: Path) -> None:

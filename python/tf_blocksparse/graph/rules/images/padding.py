@@ -37,8 +37,10 @@ def explicit_pads(node: Node) -> tuple[tuple[int, int], ...] | None:
     A convolution's "same" padding does not, if the stride or the window's extent is 1.
     """
     window = windows.window_of(node)
-    if window is None or window.pads is not None:
-        return window.pads if window else None
+    if window is None:
+        return None
+    if window.pads is not None:
+        return window.pads
     if isinstance(node.operation, Pool) or (max(window.strides) > 1 and max(window.extents) > 1):
         return None
     return tuple(((extent - 1) // 2, extent // 2) for extent in window.extents)

@@ -224,7 +224,8 @@ def as_positions(conditions: list[Condition]) -> tuple[Positions, Affine] | None
     """The conditions as `Positions`, together with the position of the first query."""
     chunks = {each.size for each in conditions if isinstance(each, Chunks)}
     limits = [each for each in conditions if isinstance(each, Limit)]
-    highs, lows = ([x.bound for x in limits if x.is_upper == side] for side in (True, False))
+    highs = [each.bound for each in limits if each.is_upper]
+    lows = [each.bound for each in limits if not each.is_upper]
     if len({each.bound.multiples for each in limits}) > 1 or len(chunks) > 1:
         return None
     high = min(highs, key=lambda bound: bound.constant, default=None)

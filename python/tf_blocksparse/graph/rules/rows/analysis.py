@@ -160,9 +160,9 @@ class Analysis:
             if is_inside and (masking.hides_keys or masking.is_causal):
                 return queries.attending(masking)
         # Otherwise the keys are those that the masks show to any query.
-        if not masking.hides_keys or (masking.has_positions and not masking.has_no_blind):
+        if not masking.hides_keys or (masking.has_positions and not masking.zeroes_blind_queries):
             return None
-        function = functools.partial(masking.functions().weighed, masking.has_no_blind)
+        function = functools.partial(masking.functions().weighed, masking.zeroes_blind_queries)
         marks = self.uses.computed(function, masking.flat_terms(), tf.bool, [None, None])
         batch = queries.batch if queries else key.axes[0]
         return Need(batch, key.axes[1], marks=frozenset({marks}))
@@ -191,18 +191,18 @@ class Analysis:
     def _drop_idle_plans(self) -> None:
         """Drops the plans that lead to no product or attention, as they would save nothing."""
         neighbours = collections.defaultdict(list)
-        packed = [node for node, plan in self.plans.items() if plan.result]
-        for node in packed:
+        with_rows = [node for node, plan in self.plans.items() if plan.result]
+        for node in with_rows:
             for before in (x.node for x in node.inputs if x.node and self.has_rows(x)):
                 neighbours[node].append(before)
                 neighbours[before].append(node)
-        stack = [node for node in packed if node.type in ("Attention", "Linear")]
+        stack = [node for node in with_rows if node.type in ("Attention", "Linear")]
         useful = set(stack)
         while stack:
             new = {each for each in neighbours[stack.pop()] if each not in useful}
             useful |= new
             stack += new
-        for node in set(packed) - useful:
+        for node in set(with_rows) - useful:
             del self.plans[node]
 
 

@@ -61,7 +61,7 @@ def _reads_up_to(position: Affine, node: Node, cache: Value) -> bool:
         return False
     with contextlib.suppress(NoMatch):
         masking = Masking.of(node)
-        sees_itself = masking.has_no_blind or not masking.flat_terms()
+        sees_itself = masking.zeroes_blind_queries or not masking.flat_terms()
         return sees_itself and masking.is_causal and of_scalar(operands.offset) == position
     return False
 

@@ -41,7 +41,7 @@ class Masking(NamedTuple):
     depth: float  # a bias that is at least this far below zero shuts its pair
     # Whether blind queries can be ignored, because the model gives them zeros and so they weigh no
     # key.
-    has_no_blind: bool
+    zeroes_blind_queries: bool
 
     @classmethod
     def of(cls, node: Node) -> Masking:
@@ -68,8 +68,8 @@ class Masking(NamedTuple):
             drops.append(depth)
         if not all(2 * (largest + LARGE) + MARGIN < drop for drop in drops):
             raise NoMatch("its weights do not prove that attention's mask outweighs every score")
-        has_no_blind = attention.gives_zeros_without_keys and not biases
-        return cls(tuple(steps), tuple(terms), depth, has_no_blind)
+        zeroes_blind_queries = attention.gives_zeros_without_keys and not biases
+        return cls(tuple(steps), tuple(terms), depth, zeroes_blind_queries)
 
     @property
     def is_causal(self) -> bool:
@@ -187,10 +187,14 @@ class MaskFunctions:
         """Adds all tokens of each example in which one of the `rows` may be a blind query."""
         return rows | tf.reduce_any(rows & self.blind(*terms), 1, keepdims=True)
 
-    def weighed(self, has_no_blind: bool, *terms: tf.Tensor) -> tf.Tensor:
+    def weighed(self, zeroes_blind_queries: bool, *terms: tf.Tensor) -> tf.Tensor:
         """Marks the keys that any query weighs, where the queries are other tokens."""
         seen = self.seen(*terms)
-        return seen if has_no_blind else seen | tf.reduce_any(self.blind(*terms), 1, keepdims=True)
+        return (
+            seen
+            if zeroes_blind_queries
+            else seen | tf.reduce_any(self.blind(*terms), 1, keepdims=True)
+        )
 
 
 def _any(x: tf.Tensor, axes: list[int]) -> tf.Tensor:

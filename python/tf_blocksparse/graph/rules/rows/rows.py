@@ -42,7 +42,7 @@ class Rows:
             with_seen = functools.partial(masking.functions().with_seen, masking.is_causal)
             rows = computed(with_seen, rows, *masking.flat_terms())
         for masking in need.maskings:
-            if masking.flat_terms() and not masking.has_no_blind:
+            if masking.flat_terms() and not masking.zeroes_blind_queries:
                 rows = computed(masking.functions().with_blind, rows, *masking.flat_terms())
         return rows
 
