@@ -11,6 +11,20 @@ int64_t TilesInside(int64_t place, int64_t block, int64_t size) {
   return CeilDiv(std::min(block, size - place * block), kTileSide);
 }
 
+int64_t CountLonePanels(const Panels& panels) {
+  const int64_t count = panels.starts.size() - 1;
+  const auto start = [&](int64_t panel) { return panels.sources.begin() + panels.starts[panel]; };
+  const auto is_like_next = [&](int64_t i) {
+    return i >= 0 && i + 1 < count &&
+           std::equal(start(i), start(i + 1), start(i + 1), start(i + 2));
+  };
+  int64_t lone = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!is_like_next(i - 1) && !is_like_next(i)) ++lone;
+  }
+  return lone;
+}
+
 }  // namespace
 
 int64_t Panels::CountTiles(const LayoutPlan& plan) {
@@ -40,6 +54,7 @@ Panels::Panels(const LayoutPlan& plan) : starts{0} {
     }
     starts.push_back(sources.size());
   }
+  are_mostly_lone = 2 * CountLonePanels(*this) > CeilDiv(lines.outputs, kTileSide);
 }
 
 }  // namespace tfbs

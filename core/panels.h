@@ -23,6 +23,8 @@ struct Panels {
 
   std::vector<int32_t> starts;   // panel i has the tiles from starts[i] to starts[i + 1]
   std::vector<int32_t> sources;  // a tile reads the inputs from kTileSide times this
+  // Whether most panels are lone: they read other tiles of x than both of their neighbours.
+  bool are_mostly_lone;
 };
 
 }  // namespace tfbs

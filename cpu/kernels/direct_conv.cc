@@ -5,6 +5,7 @@
 // would take as long as the multiplication. So here a few rows go through a slice of panels that
 // stays in L2. Each panel takes one call of the microkernel, and the results go from the registers
 // straight to the output.
+#include "cpu/kernels/paired_sums.h"
 #include "cpu/kernels/panel_product.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -114,12 +115,16 @@ class DirectConvTask {
     for (int64_t panel = begin; panel < end;) {
       const int64_t first = panel * kTileSide;
       if constexpr (kPanelVectors == 1) {
-        const int joined = CountJoined(panel, end);
+        const int joined = job_.has_lone_panels ? 1 : CountJoined(panel, end);
         const int last = Lanes(outputs - first - (joined - 1) * kLanes);
         if (joined == 4) Multiply<kRows, 4>(first_row, first, last);
         if (joined == 3) Multiply<kRows, 3>(first_row, first, last);
         if (joined == 2) Multiply<kRows, 2>(first_row, first, last);
-        if (joined == 1) Multiply<kRows, 1>(first_row, first, last);
+        if (job_.has_lone_panels) {
+          Multiply<kRows, 1, true>(first_row, first, last);
+        } else if (joined == 1) {
+          Multiply<kRows, 1>(first_row, first, last);
+        }
         panel += joined;
       } else {
         const bool is_whole = first + kTileSide <= outputs;
@@ -154,8 +159,8 @@ class DirectConvTask {
   }
 
   // The microkernel: kRows rows of kVectors vectors of outputs, from `column` on. The last vector
-  // has `last` lanes.
-  template <int kRows, int kVectors, class Count>
+  // has `last` lanes. With kInPairs there is one vector, and it takes two inputs at a time.
+  template <int kRows, int kVectors, bool kInPairs = false, class Count>
   TFBS_LOOP void Multiply(int64_t first_row, int64_t column, Count last) {
     const auto load = [last](const float* from, int v) {
       return v + 1 < kVectors ? Load(from + v * kLanes) : Load(from + v * kLanes, last);
@@ -192,6 +197,7 @@ class DirectConvTask {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) sums[row][v] = bias;
     }
+    PairedSums<kRows> paired;
     const float* const* rows = rows_;
     uintptr_t ahead = reinterpret_cast<uintptr_t>(ahead_);
     for (int64_t tap_start = 0; source != end; ++source) {
@@ -218,9 +224,18 @@ class DirectConvTask {
           for (int v = 0; v < kVectors; ++v) sums[row][v] = Fma(in, w[v], sums[row][v]);
         }
       };
+      const auto add_two = [&](int input) {
+        if constexpr (kInPairs) {
+          paired.Add(Load(tile + input * kTileSide), Load(tile + (input + 1) * kTileSide),
+                     [&](int row) { return x[row] + input; });
+        } else {
+          add(input);
+          add(input + 1);
+        }
+      };
       if (TFBS_MOSTLY(channel + kTileSide <= channels_)) {
-#pragma GCC unroll 16
-        for (int input = 0; input < kTileSide; ++input) add(input);
+#pragma GCC unroll 8
+        for (int input = 0; input < kTileSide; input += 2) add_two(input);
         tile += kTileSize;
       } else {
         for (int input = 0; input < channels_ - channel; ++input) add(input);
@@ -229,6 +244,10 @@ class DirectConvTask {
       }
     }
     ahead_ = reinterpret_cast<const float*>(ahead);
+    if constexpr (kInPairs) {
+#pragma GCC unroll 6
+      for (int row = 0; row < kRows; ++row) sums[row][0] += paired.Total(row);
+    }
     if (job_.residual) {
       const float* residual = job_.residual.as<const float>() + start;
 #pragma GCC unroll 6

@@ -1,5 +1,6 @@
 // The weight format (see panel_product.h) for float32, float16 and bfloat16. The weights are either
 // packed tiles or, in a grouped product, a plain matrix.
+#include "cpu/kernels/paired_sums.h"
 #include "cpu/kernels/panel_product.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -18,6 +19,26 @@ struct FloatOperands {
   static Vec Broadcast(const uint32_t* x) { return Splat(*reinterpret_cast<const float*>(x)); }
   static Vec MultiplyAdd(Vec x, Vec w, Vec sum) { return Fma(x, w, sum); }
 };
+
+// The microkernel for a lone panel of one vector, with weights of type T.
+template <class T, int kRows>
+TFBS_LOOP void MultiplyLonePanel(const MicrokernelArgs& given) {
+  const MicrokernelArgs m = given;
+  PairedSums<kRows> sums;
+  const T* tile = static_cast<const T*>(m.weights[0]);
+  for (int i = 0; i < m.count; ++i, tile += kTileSize) {
+    const uint32_t* const words = m.x + m.sources[i] * m.x_tile;
+    FetchAhead<kRows, 1, kTileSide, kTileSize * sizeof(T)>(m, i, words);
+    const float* const x = reinterpret_cast<const float*>(words);
+#pragma GCC unroll 8
+    for (int input = 0; input < kTileSide; input += 2) {
+      sums.Add(Load(tile + input * kTileSide), Load(tile + (input + 1) * kTileSide),
+               [=](int row) { return x + row * kTileSide + input; });
+    }
+  }
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; ++row) KeepSums(m, row, 0, sums.Total(row));
+}
 
 struct Floats : FormatDefaults<kBroadcastRows> {
   static constexpr bool kJoins = kMostJoined > 1;
@@ -96,14 +117,20 @@ struct Floats : FormatDefaults<kBroadcastRows> {
   }
 
   static bool MayJoin(const PanelJob& job, const RowBlock& block) {
+    if (job.has_lone_panels) return false;
     return job.args.weights.values.dtype == DType::kFloat32 || Stages(job, block);
   }
 
   template <int kRows, int kPanels>
   static void Multiply(const PanelJob& job, const MicrokernelArgs& m) {
     if constexpr (kPanels > 1) return MultiplyWords<FloatOperands<float>, kRows, kPanels>(m);
-    WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype,
-             [&](auto type) { MultiplyWords<FloatOperands<decltype(type)>, kRows, 1>(m); });
+    WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype, [&](auto type) {
+      using T = decltype(type);
+      if constexpr (kPanelVectors == 1 && kRows > 1) {
+        if (job.has_lone_panels) return MultiplyLonePanel<T, kRows>(m);
+      }
+      MultiplyWords<FloatOperands<T>, kRows, 1>(m);
+    });
   }
 };
 

@@ -37,8 +37,8 @@ TFBS_INLINE Shorts ToBFloat16(Vec v) {
 }
 #endif
 
-// Loads that give both lanes of each pair its even element, or its odd one, and a load that gives
-// every pair the same two floats. They need only a load port. GCC would load once and shuffle.
+// Loads that give both lanes of each pair its even element, or its odd one. They need only a load
+// port. GCC would load once and shuffle.
 #define TFBS_HAS_DUPLICATING_LOADS
 TFBS_INLINE Vec LoadEvenTwice(const float* from) {
   Vec v;
@@ -49,11 +49,6 @@ TFBS_INLINE Vec LoadOddTwice(const float* from) {
   Vec v;
   asm("vmovshdup %1, %0" : "=v"(v) : "m"(*reinterpret_cast<const __m512_u*>(from)));
   return v;
-}
-TFBS_INLINE Vec SplatTwo(const float* from) {
-  double both;
-  __builtin_memcpy(&both, from, sizeof both);
-  return Vec(_mm512_set1_pd(both));
 }
 
 TFBS_INLINE __mmask16 First(int count) { return (1u << count) - 1; }

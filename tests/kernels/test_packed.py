@@ -124,6 +124,16 @@ def test_neighbours_with_the_same_tiles(backend, rng, rows, dtype, int8):
     check_packed(backend, rng, layout, x, int8, "same", "relu")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rows", [2, 7, 13, 100])
+def test_lone_panels(backend, rng, rows, dtype):
+    """AVX-512 sums these in pairs of inputs, and so must leave the two equal panels unjoined."""
+    mask = np.repeat(rng.random((40, 6)) < [0.9, 0.5, 1, 0, 0.2, 0.6], [1, 2, 1, 1, 1, 1], 1)
+    layout = Layout.of(mask, 16, (3, 5))
+    x = normal(rng, (rows, layout.shape[0]), dtype)
+    check_packed(backend, rng, layout, x, False, "same", "relu")
+
+
 @pytest.mark.every_dot
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("sizes", [None, [40, 0, 33]])

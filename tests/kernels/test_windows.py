@@ -159,6 +159,15 @@ def test_neighbours_with_the_same_tiles(backend, rng):
     assert_close(y, geometry.conv(dense.wide(x), dense.wide(matrix).reshape(3, 3, 32, -1)))
 
 
+@pytest.mark.parametrize(("name", "channels"), [("3x3", 32), ("1x1", 75), ("stem", 3)])
+@pytest.mark.parametrize(("outputs", "density"), [(11, 1.0), (75, 0.4)])
+def test_lone_panels(backend, rng, name, channels, outputs, density):
+    """AVX-512 sums these in pairs of inputs, except in a tile that the channels do not fill."""
+    x = normal(rng, (2, *GEOMETRIES[name].sizes, channels), "float32")
+    options = {"density": density, "bias": "same", "residual": True}
+    check_packed(backend, rng, GEOMETRIES[name], x, outputs, False, "relu", **options)
+
+
 @seeded
 @given(geometries(), st.sampled_from([1, 7, 16, 32]), st.booleans(), st.integers(0, 2**31))
 def test_packed_on_any_geometry(backend, geometry, channels, int8, seed):
