@@ -111,7 +111,8 @@ def test_a_model_that_declares_its_inputs_is_traced_once():
     for x, y in zip(inputs, expected, strict=True):
         assert_close(fast(x), y)
     assert [shape for shape in shapes if shape[0] is None] == [(None, None, 32)]
-    assert len(shapes) == 2  # The other is the first call, which also runs the model itself.
+    # The model itself runs until each axis has had a size of at least 2.
+    assert [shape for shape in shapes if shape[0]] == [(1, 0, 32), (2, 1, 32), (3, 2, 32)]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_a_model_that_declares_its_inputs_is_traced_once():
 def test_a_model_that_needs_to_know_its_sizes_is_traced_for_each(layer):
     model = keras.Sequential([keras.Input([None, 32]), layer(), layers.Dense(48)])
     fast = bs.optimize(model, report=None)
-    for x in X[:, :3], X, X[:2, :4]:
+    for x in X[:, :1], X[:, :3], X, X[:2, :4], X[:, :1]:
         assert_close(fast(x), model(x))
 
 

@@ -121,6 +121,7 @@ class Optimized:
         # keras-hub's generation, which keras-hub itself exports for them.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation
+        self._compared: set[Hashable] = set()  # the `Call.cases` that were compared
         self._last: Call | None = None
         self._concrete: dict[Hashable, tuple[Trace, Any]] = {}
 
@@ -172,19 +173,19 @@ class Optimized:
     def _as_call(self, args: Any, kwargs: Any) -> Call:
         """Matches the arguments to the model's declared inputs.
 
-        The first time that a call relies on declared shapes, the trace for them is compared with
+        When a call relies on the declared shapes in a new way, the trace for them is compared with
         the model itself. If they differ, the declaration is dropped and each shape gets its own
         trace.
         """
         call = Call.of(self._declared, args, kwargs)
-        if self._trusts_declared or all(x.general == x.given for x in call.inputs):
+        if self._trusts_declared or call.cases() <= self._compared:
             return call
         if tf.executing_eagerly() and all(x.value is not None for x in call.inputs):
-            agrees = _trial.agrees_with_model(self._traces.get(call), call, self._model)
-            self._trusts_declared = True  # Only now, since a call that raises has proved nothing.
-            if not agrees:
+            if not _trial.agrees_with_model(self._traces.get(call), call, self._model):
                 self._declared = Declared()
+                self._traces.shortcuts.clear()
                 return Call.of(self._declared, args, kwargs)
+            self._compared |= call.cases()  # Only now, since a call that raises has proved nothing.
         return call
 
     def _try_on(self, examples: Any, tolerance: float) -> None:
