@@ -142,8 +142,15 @@ def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["examples.npz", "source"]
 
 
-def test_the_command_refuses_to_change_a_bias_that_another_signature_reads(tmp_path):
-    save_with_second_signature(tmp_path, "shifted", lambda x, held: x + held[3])
+def with_an_equal_constant(x, held):
+    with tf.init_scope():
+        shift = held[3].numpy()
+    return forward(x + shift, *held)
+
+
+@pytest.mark.parametrize("function", [lambda x, held: x + held[3], with_an_equal_constant])
+def test_the_command_refuses_to_change_a_bias_that_another_signature_reads(tmp_path, function):
+    save_with_second_signature(tmp_path, "shifted", function)
     options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
     with pytest.raises(SystemExit, match="'shifted' uses pruned weights in another way"):
         main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Array, Constant
-from tf_blocksparse.graph.saved_model.edit import copy_with_weights
+from tf_blocksparse.graph.saved_model.edit import copy_with_weights, float_constants
 from tf_blocksparse.pruning._prune import check_amount, prune_subject
 from tf_blocksparse.pruning._subjects import FunctionSubject
 
@@ -59,30 +60,31 @@ def _check_other_signatures(
 ) -> None:
     """Refuses a signature that was not pruned, but that the new weights may break.
 
-    It is safe if it reads no changed weight, or if it has only matrices and widths of outputs that
-    the pruned signatures have too.
+    It is safe if it reads no changed weight, or if it looks like the pruned signatures. For that,
+    they must have each of its matrices, changed weights and widths of outputs too. Weights are
+    replaced by their values, so one that merely equals a changed weight counts as a further one.
     """
-    pruned_matrices = {key for each in pruned for key in _weight_keys(each, least_rank=2)}
+    pruned_weights: Counter[Hashable] = Counter()
+    for each in pruned:
+        pruned_weights |= _count_weights(each, least_rank=1)
     pruned_widths = {width for each in pruned for width in _output_widths(each)}
     for name, signature in others.items():
-        has_other_matrices = not _weight_keys(signature, least_rank=2) <= pruned_matrices
-        is_alike = not has_other_matrices and _output_widths(signature) <= pruned_widths
-        if not is_alike and _weight_keys(signature, least_rank=1) & changed:
+        weights = _count_weights(signature, least_rank=1)
+        matrices = _count_weights(signature, least_rank=2)
+        has_own_weights = any(key in matrices or key in changed for key in weights - pruned_weights)
+        is_alike = not has_own_weights and _output_widths(signature) <= pruned_widths
+        if not is_alike and weights.keys() & changed:
             raise ValueError(
                 f"the signature {name!r} uses pruned weights in another way, and the examples do "
                 "not fit it. Export it in a SavedModel of its own."
             )
 
 
-def _weight_keys(signature: Any, least_rank: int) -> set[Hashable]:
-    """The keys of the values of its float variables and constants that have so many axes."""
+def _count_weights(signature: Any, least_rank: int) -> Counter[Hashable]:
+    """Counts its float variables and constants that have so many axes, by their values' keys."""
     arrays = [each.numpy() for each in signature.variables if each.dtype.is_floating]
-    arrays += [
-        tf.make_ndarray(op.get_attr("value"))
-        for op in signature.graph.get_operations()
-        if op.type == "Const" and op.outputs[0].dtype.is_floating
-    ]
-    return {Constant.of(array).key for array in arrays if array.ndim >= least_rank}
+    arrays += map(tf.make_ndarray, float_constants(signature.graph.as_graph_def()))
+    return Counter(Constant.of(array).key for array in arrays if array.ndim >= least_rank)
 
 
 def _output_widths(signature: Any) -> set[Any]:

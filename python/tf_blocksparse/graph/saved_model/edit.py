@@ -118,9 +118,8 @@ def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Con
             checkpoint.added[key] = new.tensor()
         else:
             checkpoint.kept.add(key)
-    for node in (node for each in saved_model.meta_graphs for node in _nodes(each)):
-        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
-            tensor = node.attr["value"].tensor
+    for meta_graph in saved_model.meta_graphs:
+        for tensor in float_constants(meta_graph.graph_def):
             if new := replacement(tf.make_ndarray(tensor)):
                 tensor.CopyFrom(tf.make_tensor_proto(new.array()))
     _copy(source, folder, (_BINARY, _TEXT, "variables", "fingerprint.pb"))
@@ -137,15 +136,23 @@ def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
     return [context.notes.table(", ".join(titles)) for context, titles in alike.values()]
 
 
-def _nodes(meta_graph: Any) -> Iterator[Any]:
-    yield from meta_graph.graph_def.node
-    for function in meta_graph.graph_def.library.function:
+def float_constants(graph_def: Any) -> Iterator[Any]:
+    """The `TensorProto` of each float constant in the graph and in its functions."""
+    for node in _nodes(graph_def):
+        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
+            yield node.attr["value"].tensor
+
+
+def _nodes(graph_def: Any) -> Iterator[Any]:
+    yield from graph_def.node
+    for function in graph_def.library.function:
         yield from function.node_def
 
 
 def _native_op(meta_graph: Any) -> str | None:
     """The first of this package's ops in the meta graph, if it has one."""
-    return next((node.op for node in _nodes(meta_graph) if node.op.startswith(NATIVE)), None)
+    ops = (node.op for node in _nodes(meta_graph.graph_def))
+    return next((op for op in ops if op.startswith(NATIVE)), None)
 
 
 def _copy(source: Path, folder: Path, left_out: Iterable[str]) -> None:
