@@ -115,16 +115,17 @@ class DirectConvTask {
     for (int64_t panel = begin; panel < end;) {
       const int64_t first = panel * kTileSide;
       if constexpr (kPanelVectors == 1) {
-        const int joined = job_.has_lone_panels ? 1 : CountJoined(panel, end);
+        if (job_.has_lone_panels) {
+          Multiply<kRows, 1, true>(first_row, first, Lanes(outputs - first));
+          ++panel;
+          continue;
+        }
+        const int joined = CountJoined(panel, end);
         const int last = Lanes(outputs - first - (joined - 1) * kLanes);
         if (joined == 4) Multiply<kRows, 4>(first_row, first, last);
         if (joined == 3) Multiply<kRows, 3>(first_row, first, last);
         if (joined == 2) Multiply<kRows, 2>(first_row, first, last);
-        if (job_.has_lone_panels) {
-          Multiply<kRows, 1, true>(first_row, first, last);
-        } else if (joined == 1) {
-          Multiply<kRows, 1>(first_row, first, last);
-        }
+        if (joined == 1) Multiply<kRows, 1>(first_row, first, last);
         panel += joined;
       } else {
         const bool is_whole = first + kTileSide <= outputs;

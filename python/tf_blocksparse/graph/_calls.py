@@ -152,11 +152,11 @@ class Call:
         return _outline(self.structure), *leaves
 
     def cases(self) -> set[Hashable]:
-        """What comparing this call's results with the model's can tell of the declared shapes.
+        """The cases of the declared shapes that this call tries out.
 
-        Each case is an input, an axis of unknown size, and a size from 0 to 2 that this call
-        reaches there. 2 stands for all larger sizes too. 0 and 1 do not, since they hide mistakes
-        such as a sum in the place of a mean.
+        One case is that an input has a declared shape at all. The others are that an unknown size
+        is at least 0, 1 or 2. Sizes of 0 and 1 count apart from the larger ones, since they hide
+        mistakes such as a sum in the place of a mean.
         """
         cases: set[Hashable] = set()
         for index, x in enumerate(self.inputs):
