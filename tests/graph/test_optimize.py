@@ -111,8 +111,8 @@ def test_a_model_that_declares_its_inputs_is_traced_once():
     for x, y in zip(inputs, expected, strict=True):
         assert_close(fast(x), y)
     assert [shape for shape in shapes if shape[0] is None] == [(None, None, 32)]
-    # The model itself runs until each axis has had a size of at least 2.
-    assert [shape for shape in shapes if shape[0]] == [(1, 0, 32), (2, 1, 32), (3, 2, 32)]
+    # The first call also runs the model itself, on its own input and on a more telling one.
+    assert [shape for shape in shapes if shape[0]] == [(1, 0, 32), (2, 2, 32)]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +127,35 @@ def test_a_model_that_needs_to_know_its_sizes_is_traced_for_each(layer):
     fast = bs.optimize(model, report=None)
     for x in X[:, :1], X[:, :3], X, X[:2, :4], X[:, :1]:
         assert_close(fast(x), model(x))
+
+
+class MeanAtInference(layers.Layer):
+    def call(self, x, training=False):
+        return tf.reduce_sum(x, 1) / (1 if training else x.shape[1] or 1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda fast: [fast(X[:1, :1]), fast(X)][1],
+        lambda fast: [fast(0 * X), fast(X)][1],
+        lambda fast: [fast(X, training=True), fast(X)][1],
+        lambda fast: tf.function(fast)(X),
+        lambda fast: fast.get_concrete_function(tf.TensorSpec(X.shape))(X),
+    ],
+    ids=["sizes of 1", "zeros", "other arguments", "in a function", "from a spec"],
+)
+def test_declared_shapes_are_not_trusted_on_a_call_that_tells_little(use):
+    model = keras.Sequential([keras.Input([None, 32]), MeanAtInference(), layers.Dense(48)])
+    assert_close(use(bs.optimize(model, report=None)), model(X))
+
+
+def test_a_model_may_change_after_a_first_call_on_one_example():
+    model = keras.Sequential([keras.Input([None, 32]), layers.Dense(48)])
+    expected, fast = model(X), bs.optimize(model, report=None)
+    fast(X[:1])
+    model.layers[0].activation = tf.negative
+    assert_close(fast(X), expected)
 
 
 def test_a_first_call_that_raises_does_not_vouch_for_the_declared_shapes():

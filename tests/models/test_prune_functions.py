@@ -114,10 +114,10 @@ def test_the_command_prunes(tmp_path, capsys, is_frozen):
     assert_close(y, quiet(model, X, 0.4)(UNSEEN))
 
 
-def save_with_second_signature(folder, name, function):
+def save_with_second_signature(folder, name, function, kind=tf.Variable):
     """Writes `source` and examples that fit only its first signature."""
     module = tf.Module()
-    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    module.held = [kind(each) for each in built(stack, 64).get_weights()]
     spec = tf.TensorSpec([None, 64])
     signatures = {
         "serving_default": tf.function(lambda x: forward(x, *module.held), [spec]),
@@ -135,7 +135,7 @@ def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
         (["--speedup", "2"], "needs --examples"),
         ([*examples, "--speedup", "1000"], "allows at most"),
         ([*examples, "--density", "2"], "density must be"),
-        ([*examples, "--density", "0.4"], "'units' uses pruned weights in another way"),
+        ([*examples, "--density", "0.4"], "'units' reads pruned weights"),
     ]:
         with pytest.raises(SystemExit, match=words):
             main(command + options)
@@ -145,12 +145,52 @@ def test_the_command_refuses_what_it_cannot_prune_and_leaves_nothing(tmp_path):
 def with_an_equal_constant(x, held):
     with tf.init_scope():
         shift = held[3].numpy()
-    return forward(x + shift, *held)
+    return x + shift
 
 
-@pytest.mark.parametrize("function", [lambda x, held: x + held[3], with_an_equal_constant])
-def test_the_command_refuses_to_change_a_bias_that_another_signature_reads(tmp_path, function):
-    save_with_second_signature(tmp_path, "shifted", function)
+def hidden_units(x, held):
+    return tf.nn.gelu(x @ held[0] + held[1])
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda x, held: x + held[3], tf.Variable),
+        (with_an_equal_constant, tf.Variable),
+        (lambda x, held: tf.reduce_sum(hidden_units(x, held)), tf.Variable),
+        (hidden_units, tf.constant),
+        (hidden_units, np.asarray),
+    ],
+)
+def test_the_command_refuses_to_change_what_another_signature_reads(tmp_path, function, kind):
+    save_with_second_signature(tmp_path, "second", function, kind)
     options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
-    with pytest.raises(SystemExit, match="'shifted' uses pruned weights in another way"):
+    with pytest.raises(SystemExit, match="'second' reads pruned weights"):
         main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options])
+
+
+def test_signatures_with_other_inputs_are_pruned_together(tmp_path):
+    save_with_second_signature(tmp_path, "second", lambda x, held: forward(x, *held))
+    np.savez(tmp_path / "examples.npz", x=X, other=X[::-1])
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options]) == 0
+    old, new = (tf.saved_model.load(tmp_path / name).signatures for name in ("source", "new"))
+    (exact,), (y,) = (each["second"](other=tf.constant(UNSEEN)).values() for each in (old, new))
+    assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
+
+
+def test_the_command_removes_a_function_that_pruning_may_have_ruined(tmp_path, capsys):
+    module, spec = tf.Module(), tf.TensorSpec([None, 64])
+    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    module.serve = tf.function(lambda x: forward(x, *module.held), [spec])
+    module.embed = tf.function(lambda x: hidden_units(x, module.held), [spec])
+    module.double = tf.function(lambda x: 2 * x, [spec])
+    tf.saved_model.save(module, tmp_path / "source", module.serve)
+    np.savez(tmp_path / "examples.npz", x=X)
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options]) == 0
+    assert "gone from tf.saved_model.load: embed\n" in capsys.readouterr().out
+    loaded = tf.saved_model.load(tmp_path / "new")
+    assert not hasattr(loaded, "embed")
+    assert_close(loaded.double(UNSEEN), 2 * UNSEEN)
+    assert_close(loaded.serve(UNSEEN), *loaded.signatures["serving_default"](x=UNSEEN).values())

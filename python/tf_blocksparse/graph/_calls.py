@@ -151,25 +151,6 @@ class Call:
         leaves = [spec_of(x) if isinstance(x, Input) else _python_key(x) for x in self.leaves]
         return _outline(self.structure), *leaves
 
-    def cases(self) -> set[Hashable]:
-        """The cases of the declared shapes that this call tries out.
-
-        One case is that an input has a declared shape at all. The others are that an unknown size
-        is at least 0, 1 or 2. Sizes of 0 and 1 count apart from the larger ones, since they hide
-        mistakes such as a sum in the place of a mean.
-        """
-        cases: set[Hashable] = set()
-        for index, x in enumerate(self.inputs):
-            if x.general == x.given:
-                continue
-            cases.add(index)
-            if not isinstance(x.given, tf.TensorSpec) or not x.given.shape.is_fully_defined():
-                continue
-            for axis, size in enumerate(x.given.shape):
-                if x.general.shape.rank is None or x.general.shape[axis] is None:
-                    cases |= {(index, axis, each) for each in range(min(size, 2) + 1)}
-        return cases
-
     def without_values(self) -> Call:
         """A copy that keeps no tensor alive."""
         inputs = [Input(None, each.given, each.declared) for each in self.inputs]

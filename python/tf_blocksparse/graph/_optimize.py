@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_blocksparse.graph import _export, _trial
+from tf_blocksparse.graph import _declared_shapes, _export, _trial
 from tf_blocksparse.graph._calls import Call, Declared, StandIn, as_plain_arrays, original_of
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
 from tf_blocksparse.graph._pipeline import Pass
@@ -121,7 +121,7 @@ class Optimized:
         # keras-hub's generation, which keras-hub itself exports for them.
         is_generation = getattr(model, "__name__", "") == "generate_step"
         self._trusts_declared = self._declared.is_signature or is_generation
-        self._compared: set[Hashable] = set()  # the `Call.cases` that were compared
+        self._compared: set[Hashable] = set()  # the keys of the traces that agreed
         self._last: Call | None = None
         self._concrete: dict[Hashable, tuple[Trace, Any]] = {}
 
@@ -173,19 +173,21 @@ class Optimized:
     def _as_call(self, args: Any, kwargs: Any) -> Call:
         """Matches the arguments to the model's declared inputs.
 
-        When a call relies on the declared shapes in a new way, the trace for them is compared with
-        the model itself. If they differ, the declaration is dropped and each shape gets its own
-        trace.
+        Before a trace for the declared shapes is first used, it is compared with the model itself.
+        If they differ, the declaration is dropped and each shape gets its own trace.
         """
         call = Call.of(self._declared, args, kwargs)
-        if self._trusts_declared or call.cases() <= self._compared:
+        if self._trusts_declared or all(x.general == x.given for x in call.inputs):
             return call
-        if tf.executing_eagerly() and all(x.value is not None for x in call.inputs):
-            if not _trial.agrees_with_model(self._traces.get(call), call, self._model):
-                self._declared = Declared()
-                self._traces.shortcuts.clear()
-                return Call.of(self._declared, args, kwargs)
-            self._compared |= call.cases()  # Only now, since a call that raises has proved nothing.
+        key = call.key(lambda x: x.general)
+        if key in self._compared:
+            return call
+        if not tf.executing_eagerly() or any(x.value is None for x in call.inputs):
+            return Call.of(Declared(), args, kwargs)  # There are no values to compare on.
+        if not _declared_shapes.hold(self._traces.get(call), call, self._model):
+            self._declared = Declared()
+            return Call.of(self._declared, args, kwargs)
+        self._compared.add(key)
         return call
 
     def _try_on(self, examples: Any, tolerance: float) -> None:

@@ -151,12 +151,11 @@ def _outputs_by_name(results: Any) -> Outputs:
     return outputs
 
 
-def agrees_with_model(trace: Trace, call: Call, model: Any) -> bool:
-    """Whether the trace, before any rewrite, gives what the model does on this call.
+def agrees_with_model(trace: Trace, call: Call, values: list[Any], model: Any) -> bool:
+    """Whether the trace, before any rewrite, gives what the model does on this call with `values`.
 
     A layer's Python may do something else where a size is unknown, which no graph shows.
     """
-    values = [x.value for x in call.inputs]
     args, kwargs = call.with_inputs(values)
     with _state_restored(trace):
         expected = _outputs_by_name(model(*args, **kwargs))

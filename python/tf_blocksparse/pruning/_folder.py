@@ -1,8 +1,11 @@
-"""Prunes a SavedModel for the command: a copy of it in which only the weights differ."""
+"""Prunes a SavedModel for the command: a copy of it in which only the weights differ.
+
+Pruning keeps the outputs that it sees on the examples, and may ruin any other that depends on the
+same weights, such as a hidden layer. So the copy must offer no other way to those weights.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.read import CALLS
 from tf_blocksparse.graph.saved_model.edit import copy_with_weights, float_constants
 from tf_blocksparse.pruning._prune import check_amount, prune_subject
 from tf_blocksparse.pruning._subjects import FunctionSubject
@@ -31,61 +35,79 @@ def prune_folder(
     """
     check_amount(density, speedup)
     loaded = tf.saved_model.load(str(source), tags)
-    first, data = next(iter(examples.items()))
-    # Signatures of the same inputs are pruned together, so that the outputs of each are kept.
-    names = [name for name, own in examples.items() if _have_same_shapes_and_dtypes(own, data)]
+    names, data = _merged(examples)
     signatures = [loaded.signatures[name] for name in names]
-
-    def all_signatures(**inputs: tf.Tensor) -> list[Any]:
-        return [signature(**inputs) for signature in signatures]
-
-    all_signatures.structured_input_signature = loaded.signatures[first].structured_input_signature  # type: ignore[attr-defined]
-    subject = FunctionSubject(all_signatures, data)
+    subject = FunctionSubject(_as_one_function(signatures), data)
     subject.title = ", ".join(map(repr, names))
     changed = prune_subject(subject, density, speedup, _BLOCK_SIZE, None, print).new_weights.by_key
-    if others := {name: each for name, each in loaded.signatures.items() if name not in names}:
-        _check_other_signatures(others, signatures, set(changed))
-    copy_with_weights(source, folder, changed)
-
-
-def _have_same_shapes_and_dtypes(first: dict[str, Array], second: dict[str, Array]) -> bool:
-    def kinds(inputs: dict[str, Array]) -> dict[str, Any]:
-        return {name: (array.dtype, array.shape) for name, array in inputs.items()}
-
-    return kinds(first) == kinds(second)
-
-
-def _check_other_signatures(
-    others: dict[str, Any], pruned: list[Any], changed: set[Hashable]
-) -> None:
-    """Refuses a signature that was not pruned, but that the new weights may break.
-
-    It is safe if it reads no changed weight, or if it looks like the pruned signatures. For that,
-    they must have each of its matrices, changed weights and widths of outputs too. Weights are
-    replaced by their values, so one that merely equals a changed weight counts as a further one.
-    """
-    pruned_weights: Counter[Hashable] = Counter()
-    for each in pruned:
-        pruned_weights |= _count_weights(each, least_rank=1)
-    pruned_widths = {width for each in pruned for width in _output_widths(each)}
-    for name, signature in others.items():
-        weights = _count_weights(signature, least_rank=1)
-        matrices = _count_weights(signature, least_rank=2)
-        has_own_weights = any(key in matrices or key in changed for key in weights - pruned_weights)
-        is_alike = not has_own_weights and _output_widths(signature) <= pruned_widths
-        if not is_alike and weights.keys() & changed:
+    for name, signature in loaded.signatures.items():
+        if name not in names and _weight_keys(signature) & changed.keys():
             raise ValueError(
-                f"the signature {name!r} uses pruned weights in another way, and the examples do "
-                "not fit it. Export it in a SavedModel of its own."
+                f"the signature {name!r} reads pruned weights, and was not pruned with the others. "
+                "Add as many examples of its inputs to the file, or export it in a SavedModel of "
+                "its own."
             )
+    if unchecked := _unchecked_functions(loaded, signatures, set(changed)):
+        print(
+            f"Not pruned on the examples, so gone from tf.saved_model.load: {', '.join(unchecked)}"
+        )
+    copy_with_weights(source, folder, changed, without_functions=unchecked)
 
 
-def _count_weights(signature: Any, least_rank: int) -> Counter[Hashable]:
-    """Counts its float variables and constants that have so many axes, by their values' keys."""
-    arrays = [each.numpy() for each in signature.variables if each.dtype.is_floating]
-    arrays += map(tf.make_ndarray, float_constants(signature.graph.as_graph_def()))
-    return Counter(Constant.of(array).key for array in arrays if array.ndim >= least_rank)
+def _merged(examples: dict[str, dict[str, Array]]) -> tuple[list[str], dict[str, Array]]:
+    """The signatures that can be called on one set of examples, and that set."""
+    names: list[str] = []
+    data: dict[str, Array] = {}
+    for name, own in examples.items():
+        counts = {array.shape[:1] for array in (*data.values(), *own.values())}
+        has_same_dtypes = all(own[key].dtype == data[key].dtype for key in own.keys() & data.keys())
+        if not names or (len(counts) == 1 and has_same_dtypes):
+            names.append(name)
+            data |= own
+    return names, data
 
 
-def _output_widths(signature: Any) -> set[Any]:
-    return {y.shape[-1] for y in signature.outputs if y.dtype.is_floating and y.shape.rank}
+def _as_one_function(signatures: list[Any]) -> Any:
+    """A function that takes the inputs of all the signatures, and gives the outputs of all."""
+    specs = [signature.structured_input_signature[1] for signature in signatures]
+
+    def all_signatures(**inputs: tf.Tensor) -> list[Any]:
+        return [
+            signature(**{name: inputs[name] for name in own})
+            for signature, own in zip(signatures, specs, strict=True)
+        ]
+
+    all_specs = {name: spec for own in reversed(specs) for name, spec in own.items()}
+    all_signatures.structured_input_signature = (), all_specs  # type: ignore[attr-defined]
+    return all_signatures
+
+
+def _unchecked_functions(loaded: Any, pruned: list[Any], changed: set[Hashable]) -> list[str]:
+    """The names of the root's functions that read changed weights, and are no pruned signature.
+
+    A signature only wraps the function that it was made from, so that function is safe.
+    """
+    calls = (op for each in pruned for op in each.graph.get_operations() if op.type in CALLS)
+    wrapped = {op.get_attr("f").name for op in calls}
+    return [
+        name
+        for name, function in vars(loaded).items()
+        if any(
+            trace.name.decode() not in wrapped and _weight_keys(trace) & changed
+            for trace in _traces_of(function)
+        )
+    ]
+
+
+def _traces_of(attribute: Any) -> list[Any]:
+    if isinstance(attribute, tf.types.experimental.ConcreteFunction):
+        return [attribute]
+    return list(getattr(attribute, "concrete_functions", ()))
+
+
+def _weight_keys(function: Any) -> set[Hashable]:
+    """The keys of the values of a concrete function's float variables and constants."""
+    tensors = [*function.variables, *function.captured_inputs]
+    arrays = [each.numpy() for each in tensors if each.dtype.is_floating]
+    arrays += map(tf.make_ndarray, float_constants(function.graph.as_graph_def()))
+    return {Constant.of(array).key for array in arrays}

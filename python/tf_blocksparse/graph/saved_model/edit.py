@@ -103,10 +103,13 @@ def _rewrite(
     return True
 
 
-def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Constant]) -> None:
+def copy_with_weights(
+    source: Path, folder: Path, weights: Mapping[Hashable, Constant], without_functions: list[str]
+) -> None:
     """Copies a SavedModel with other weights, as pruning needs.
 
     A variable or a constant is replaced if `weights` has the key of its values.
+    `without_functions` names functions of the root object, which the copy will not offer.
     """
     saved_model, checkpoint = read(source), Checkpoint(source)
 
@@ -122,6 +125,9 @@ def copy_with_weights(source: Path, folder: Path, weights: Mapping[Hashable, Con
         for tensor in float_constants(meta_graph.graph_def):
             if new := replacement(tf.make_ndarray(tensor)):
                 tensor.CopyFrom(tf.make_tensor_proto(new.array()))
+        for root in meta_graph.object_graph_def.nodes[:1]:
+            kept = [each for each in root.children if each.local_name not in without_functions]
+            protos.keep_only(root.children, kept)
     _copy(source, folder, (_BINARY, _TEXT, "variables", "fingerprint.pb"))
     checkpoint.write(folder)
     (folder / _BINARY).write_bytes(saved_model.SerializeToString(deterministic=True))
