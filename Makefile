@@ -11,11 +11,17 @@ unexport PYTHONDONTWRITEBYTECODE
 # Most tests keep one core busy, and each process takes gigabytes.
 PARALLEL ?= -n 2 --dist worksteal
 BIN := $(VENV)/bin
-CUDA_ARCHS := $(if $(TF_BLOCKSPARSE_CUDA_ARCHS),"-DTFBS_CUDA_ARCHS=$(TF_BLOCKSPARSE_CUDA_ARCHS)",-UTFBS_CUDA_ARCHS)
+OWN_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+              | sed -nE 's/^(7\.5|[89]\.[0-9]|1[0-9]\.[0-9])$$/sm_\1/p' | tr -d . | sort -u)
+# Without a GPU, only the targets that the emulator runs are built. The others take minutes to
+# compile, so they are left to `make test-cuda-targets`. No list means all targets.
+EMULATED_ARCHS := sm_75,sm_80,sm_90,compute_80
+ARCHS := $(or $(TF_BLOCKSPARSE_CUDA_ARCHS),$(if $(OWN_GPUS),,$(EMULATED_ARCHS)))
+CUDA_ARCHS := $(if $(ARCHS),"-DTFBS_CUDA_ARCHS=$(ARCHS)",-UTFBS_CUDA_ARCHS)
 CXX_SOURCES = $(shell find core cpu cuda tf_ops python/binding tests benchmarks examples \
                 -name '*.c' -o -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build check docs test test-emulator test-hub test-oldest-keras test-arm test-slow test-release fuzz races sanitize lint wheel quick demo pretrained serve bench bench-models FORCE
+.PHONY: build check docs test test-emulator test-hub test-oldest-keras test-arm test-cuda-targets test-slow test-release fuzz races sanitize lint wheel quick demo pretrained serve bench bench-models FORCE
 .NOTPARALLEL:
 
 build: $(BUILD)/configured
@@ -63,6 +69,11 @@ test-arm: $(VENV)/installed
 	$(BIN)/cmake -S tests/arm -B build/arm -G Ninja
 	$(BIN)/cmake --build build/arm
 	$(BIN)/pytest tests/kernels --native-dir=tests/arm --backends=neon,neon_dot
+
+# Compiles for every GPU that an installed package supports, and checks those images.
+test-cuda-targets:
+	$(MAKE) build ARCHS=
+	$(BIN)/pytest tests/gpu/test_images.py
 
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels
@@ -121,8 +132,6 @@ wheel:
 
 # Only what this machine runs, in a package of its own so that it never stands in for a full build.
 QUICK := $(CURDIR)/build/quick
-OWN_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-             | sed -nE 's/^(7\.5|[89]\.[0-9]|1[0-9]\.[0-9])$$/sm_\1/p' | tr -d . | sort -u)
 quick: $(VENV)/installed
 	$(BIN)/cmake -S . -B $(QUICK) -G Ninja -DTFBS_OUTPUT_DIR=$(QUICK)/tf_blocksparse \
 	  "-DTFBS_CUDA_ARCHS=$(or $(TF_BLOCKSPARSE_CUDA_ARCHS),$(OWN_GPUS),none)" \
@@ -157,14 +166,15 @@ $(HUB)/peers $(HUB)/serve: $(HUB)/installed
 # keras-hub needs an older Keras, so it gets an environment of its own.
 $(HUB)/installed: $(VENV)/installed
 	test -x $(HUB)/bin/python || $(PYTHON) -m venv $(HUB)
-	$(BIN)/python -m pip --python $(HUB)/bin/python install --group hub \
+	$(BIN)/python -m pip --python $(HUB)/bin/python install --no-compile --group hub \
 	  $$($(BIN)/python -m pip freeze | grep '^tensorflow==')
 	touch $@
 
+# Few of the installed modules are ever imported, so pip need not compile them all.
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --group build --group dev
+	$(BIN)/python -m pip install --no-compile --group build --group dev
 	$(BIN)/python -m pip install --no-deps --group cuda-tools
 	touch $@
 
