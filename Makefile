@@ -73,7 +73,7 @@ test-arm: $(VENV)/installed
 # Compiles for every GPU that an installed package supports, and checks those images.
 test-cuda-targets:
 	$(MAKE) build ARCHS=
-	$(BIN)/pytest tests/gpu/test_images.py
+	$(BIN)/pytest tests/gpu/test_images.py tests/gpu/check_all_targets.py
 
 test-slow: build
 	$(BIN)/pytest -m slow tests/kernels

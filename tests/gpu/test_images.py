@@ -78,22 +78,22 @@ def test_every_module_is_built_for_every_target():
     assert set(IMAGES) == {(m, target) for m in modules for target in load_native().cuda_archs()}
 
 
+def targets_for(capability):
+    return {load_native().cuda_target(module, capability) for module, _ in IMAGES}
+
+
 @pytest.mark.parametrize(
     ("capability", "target"),
     [
         (75, "sm_75"),
         *((capability, "sm_80") for capability in (80, 86, 89)),
         (90, "sm_90"),
-        *((capability, "sm_100") for capability in (100, 103)),
-        *((capability, "sm_120") for capability in (120, 121)),
         # Tegras take no other chip's cubin.
         *((capability, "compute_80") for capability in (87, 88, 101, 110, 130)),
     ],
 )
 def test_each_chip_gets_an_image_that_it_can_load(capability, target):
-    if target not in load_native().cuda_archs():  # as after `make build` without a GPU
-        target = "compute_80"
-    assert {load_native().cuda_target(module, capability) for module, _ in IMAGES} == {target}
+    assert targets_for(capability) == {target}
 
 
 def dump(folder, module, tool, *options):
