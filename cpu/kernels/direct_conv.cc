@@ -115,7 +115,7 @@ class DirectConvTask {
     for (int64_t panel = begin; panel < end;) {
       const int64_t first = panel * kTileSide;
       if constexpr (kPanelVectors == 1) {
-        if (job_.has_lone_panels) {
+        if (job_.panels_are_mostly_lone) {
           Multiply<kRows, 1, true>(first_row, first, Lanes(outputs - first));
           ++panel;
           continue;

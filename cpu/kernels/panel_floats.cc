@@ -117,7 +117,7 @@ struct Floats : FormatDefaults<kBroadcastRows> {
   }
 
   static bool MayJoin(const PanelJob& job, const RowBlock& block) {
-    if (job.has_lone_panels) return false;
+    if (job.panels_are_mostly_lone) return false;
     return job.args.weights.values.dtype == DType::kFloat32 || Stages(job, block);
   }
 
@@ -127,7 +127,7 @@ struct Floats : FormatDefaults<kBroadcastRows> {
     WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype, [&](auto type) {
       using T = decltype(type);
       if constexpr (kPanelVectors == 1 && kRows > 1) {
-        if (job.has_lone_panels) return MultiplyLonePanel<T, kRows>(m);
+        if (job.panels_are_mostly_lone) return MultiplyLonePanel<T, kRows>(m);
       }
       MultiplyWords<FloatOperands<T>, kRows, 1>(m);
     });

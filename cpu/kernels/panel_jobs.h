@@ -60,7 +60,7 @@ struct PanelJob {
   const int32_t *starts, *sources;  // as in Panels; null for dense matrices, which are not packed
   // Whether float panels of one vector each use paired_sums.h, and are never joined. Those sums
   // differ in the last bits, so this depends on the layout alone, and not on how tasks are cut.
-  bool has_lone_panels;
+  bool panels_are_mostly_lone;
   int64_t x_stride, weights_stride;
   bool x_transposed;
   bool is_convolution;

@@ -176,7 +176,7 @@ PanelJob JobFor(const MatmulArgs& args) {
     const Panels& panels = Panels::Of(plan);
     job.starts = panels.starts.data();
     job.sources = panels.sources.data();
-    job.has_lone_panels = panels.are_mostly_lone;
+    job.panels_are_mostly_lone = panels.are_mostly_lone;
   }
   return job;
 }

@@ -111,7 +111,7 @@ def test_a_model_that_declares_its_inputs_is_traced_once():
     for x, y in zip(inputs, expected, strict=True):
         assert_close(fast(x), y)
     assert [shape for shape in shapes if shape[0] is None] == [(None, None, 32)]
-    # The first call also runs the model itself, on its own input and on a more telling one.
+    # The first call also runs the model itself, on its own input and on a made-up one.
     assert [shape for shape in shapes if shape[0]] == [(1, 0, 32), (2, 2, 32)]
 
 

@@ -13,22 +13,22 @@ from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph._trial import agrees_with_model
 
 
-def hold(trace: Trace, call: Call, model: Any) -> bool:
-    """Compares the two on this call, and also on more telling inputs if its own tell little."""
+def are_safe(trace: Trace, call: Call, model: Any) -> bool:
+    """Compares the two on this call, and on made-up inputs if its own could hide a difference."""
     values = [x.value for x in call.inputs]
     if not agrees_with_model(trace, call, values, model):
         return False
-    telling = [_telling(x) for x in call.inputs]
-    if all(new is old for new, old in zip(telling, values, strict=True)):
+    probes = [_probe_for(x) for x in call.inputs]
+    if all(new is old for new, old in zip(probes, values, strict=True)):
         return True
     # A model may refuse made-up inputs in any way, and then they show nothing.
     with contextlib.suppress(Exception):
-        return agrees_with_model(trace, call, telling, model)
+        return agrees_with_model(trace, call, probes, model)
     return True
 
 
-def _telling(x: Input) -> Any:
-    """The input's value, or one like it where that could hide a difference.
+def _probe_for(x: Input) -> Any:
+    """The input's value, or a made-up one if that value could hide a difference.
 
     A warm-up often has zeros, or sizes of 1. Both make a sum look like a mean, for example.
     """
@@ -45,4 +45,4 @@ def _telling(x: Input) -> Any:
         return x.value
     if array.size == 0:
         return tf.zeros(shape, x.value.dtype)
-    return tf.tile(x.value, np.maximum(shape, 1) // array.shape)
+    return tf.tile(x.value, np.floor_divide(shape, array.shape))

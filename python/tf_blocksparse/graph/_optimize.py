@@ -184,7 +184,7 @@ class Optimized:
             return call
         if not tf.executing_eagerly() or any(x.value is None for x in call.inputs):
             return Call.of(Declared(), args, kwargs)  # There are no values to compare on.
-        if not _declared_shapes.hold(self._traces.get(call), call, self._model):
+        if not _declared_shapes.are_safe(self._traces.get(call), call, self._model):
             self._declared = Declared()
             return Call.of(self._declared, args, kwargs)
         self._compared.add(key)

@@ -125,7 +125,8 @@ def copy_with_weights(
         for tensor in float_constants(meta_graph.graph_def):
             if new := replacement(tf.make_ndarray(tensor)):
                 tensor.CopyFrom(tf.make_tensor_proto(new.array()))
-        for root in meta_graph.object_graph_def.nodes[:1]:
+        if meta_graph.HasField("object_graph_def"):
+            root = meta_graph.object_graph_def.nodes[0]
             kept = [each for each in root.children if each.local_name not in without_functions]
             protos.keep_only(root.children, kept)
     _copy(source, folder, (_BINARY, _TEXT, "variables", "fingerprint.pb"))
