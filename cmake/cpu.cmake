@@ -33,7 +33,7 @@ endfunction()
 
 add_cpu_build(generic generic 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_cpu_build(avx2 avx2 8 ${avx2_flags})
   add_cpu_build(avx512 avx512 16 ${avx512_flags})

@@ -11,17 +11,18 @@ int64_t TilesInside(int64_t place, int64_t block, int64_t size) {
   return CeilDiv(std::min(block, size - place * block), kTileSide);
 }
 
-int64_t CountLonePanels(const Panels& panels) {
-  const int64_t count = panels.starts.size() - 1;
+std::vector<int32_t> CountAlike(const Panels& panels) {
   const auto start = [&](int64_t panel) { return panels.sources.begin() + panels.starts[panel]; };
-  const auto is_like_next = [&](int64_t i) {
-    return i >= 0 && i + 1 < count &&
-           std::equal(start(i), start(i + 1), start(i + 1), start(i + 2));
-  };
-  int64_t lone = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    if (!is_like_next(i - 1) && !is_like_next(i)) ++lone;
+  std::vector<int32_t> alike(panels.starts.size() - 1, 1);
+  for (int64_t i = static_cast<int64_t>(alike.size()) - 2; i >= 0; --i) {
+    if (std::equal(start(i), start(i + 1), start(i + 1), start(i + 2))) alike[i] += alike[i + 1];
   }
+  return alike;
+}
+
+size_t CountLone(const std::vector<int32_t>& alike) {
+  size_t lone = 0;
+  for (size_t i = 0; i < alike.size(); i += alike[i]) lone += alike[i] == 1;
   return lone;
 }
 
@@ -54,7 +55,8 @@ Panels::Panels(const LayoutPlan& plan) : starts{0} {
     }
     starts.push_back(sources.size());
   }
-  are_mostly_lone = 2 * CountLonePanels(*this) > CeilDiv(lines.outputs, kTileSide);
+  alike = CountAlike(*this);
+  are_mostly_lone = 2 * CountLone(alike) > alike.size();
 }
 
 }  // namespace tfbs

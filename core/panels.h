@@ -19,10 +19,12 @@ struct Panels {
   // Counts the tiles without building the lists.
   static int64_t CountTiles(const LayoutPlan& plan);
 
-  size_t bytes() const { return 4 * (starts.size() + sources.size()); }
+  size_t bytes() const { return 4 * (starts.size() + sources.size() + alike.size()); }
 
   std::vector<int32_t> starts;   // panel i has the tiles from starts[i] to starts[i + 1]
   std::vector<int32_t> sources;  // a tile reads the inputs from kTileSide times this
+  // For each panel, how many neighbours from it on read the same tiles of x. That includes itself.
+  std::vector<int32_t> alike;
   // Whether most panels are lone: they read other tiles of x than both of their neighbours.
   bool are_mostly_lone;
 };

@@ -17,6 +17,7 @@
   X(Conv, ConvJob)                          \
   X(ConvFilterGrad, ConvFilterGradJob)      \
   X(DirectConv, DirectConvJob)              \
+  X(Winograd, WinogradJob)                  \
   X(ImagePeaks, PanelJob)                   \
   X(Channelwise, ChannelwiseJob)            \
   X(DepthwiseLines, ChannelwiseJob)         \

@@ -145,17 +145,7 @@ class DirectConvTask {
   // How many panels from this one on share a microkernel. Five that are alike go as three and two,
   // since a lone panel is bound by its loads.
   int CountJoined(int64_t panel, int64_t end) const {
-    const int32_t* const starts = job_.starts + panel;
-    const int64_t tiles = starts[1] - starts[0];
-    const bool is_dense = tiles == CeilDiv(job_.x_stride, kTileSide);
-    int count = 1;
-    for (; count < kMostJoined + 2 && panel + count < end; ++count) {
-      bool is_alike = starts[count + 1] - starts[count] == tiles;
-      for (int64_t i = 0; is_alike && !is_dense && i < tiles; ++i) {
-        is_alike = job_.sources[starts[0] + i] == job_.sources[starts[count] + i];
-      }
-      if (!is_alike) break;
-    }
+    const int count = Min<int64_t>(job_.alike[panel], end - panel);
     return count == kMostJoined + 1 ? kMostJoined - 1 : Min(count, kMostJoined);
   }
 
@@ -185,7 +175,7 @@ class DirectConvTask {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row, results += outputs) {
 #pragma GCC unroll 4
-        for (int i = 0; i < kVectors * kLanes; i += kTileSide) Prefetch(results + i, 0);
+        for (int i = 0; i < kVectors * kLanes; i += kTileSide) PrefetchToWrite(results + i, 0);
       }
     };
     const float* const added = job_.residual.as<const float>();

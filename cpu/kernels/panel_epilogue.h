@@ -45,7 +45,7 @@ class PanelEpilogue {
     const float* const x_scales = x_scales_ ? x_scales_ + first : nullptr;
     // No prefetcher follows a panel down the rows.
     for (int64_t row = 0, at = rows * stride * sizeof(float); row < rows; ++row) {
-      Prefetch(y + row * stride, at);
+      PrefetchToWrite(y + row * stride, at);
       if (residual) Prefetch(residual + row * stride, at);
     }
     WithActivation(activation_, [&](auto activate) {
@@ -96,7 +96,7 @@ class PanelEpilogue {
     float* y = y_.as<float>() + start;
 #pragma GCC unroll 16
     for (int row = 0; row < kLanes; ++row, y += stride) {
-      Prefetch(y, kCacheLineBytes);  // for the next panel
+      PrefetchToWrite(y, kCacheLineBytes);  // for the next panel
       Store(y, square[row]);
     }
   }

@@ -57,7 +57,8 @@ struct PanelJob {
 
   MatmulArgs args;
   int64_t outputs;
-  const int32_t *starts, *sources;  // as in Panels; null for dense matrices, which are not packed
+  // As in Panels. They are null for dense matrices, which are not packed.
+  const int32_t *starts, *sources, *alike;
   // Whether float panels of one vector each use paired_sums.h, and are never joined. Those sums
   // differ in the last bits, so this depends on the layout alone, and not on how tasks are cut.
   bool panels_are_mostly_lone;
@@ -88,6 +89,24 @@ struct DirectConvJob {
   // channels. The kernel cuts each run into pieces of up to 16 inputs, which replace the tiles.
   int64_t run_taps, pieces;
   const int32_t* piece_sources;  // 0 to pieces - 1
+};
+
+// A 3 x 3 convolution by Winograd's method; winograd.cc explains the words. The row blocks of
+// `tasks` are runs of squares, and its columns are `panels.column_panels` panels.
+struct WinogradJob {
+  static constexpr int kPoints = 16;
+  static constexpr int kMostTiles = 16;  // of weights that are transformed at a time
+  static constexpr int kMostRows = 12;   // of a microkernel
+
+  PanelJob panels;
+  int64_t squares;  // of all images
+  int64_t rows;     // the most squares of a row block, padded for the microkernel
+  // The floats from one point to the next, in the three kinds of scratch.
+  int64_t input_step, weight_step, sum_step;
+  const float* zeros;      // one for each channel
+  Scratch<float> inputs;   // [points, tiles of channels, rows, kTileSide]
+  Scratch<float> weights;  // [4 points, joined panels, tiles, kTileSize]
+  Scratch<float> sums;     // [points, joined panels, rows, kTileSide]
 };
 
 }  // namespace tfbs::cpu

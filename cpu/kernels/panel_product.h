@@ -11,7 +11,7 @@
 //   kChunkTiles  the most tiles of a chunk
 //   PackX        writes some rows of x as [tiles of inputs, rows, kWords]
 //   Multiply<rows, panels>  the microkernel, on chunks in place or on ones that were staged
-// The formats are in panel_floats.cc, int8_groups.h, int8_quads.h and int8_row_lanes.h.
+// The formats are in float_format.h, int8_groups.h, int8_quads.h and int8_row_lanes.h.
 #ifndef TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 #define TFBS_CPU_KERNELS_PANEL_PRODUCT_H_
 
@@ -161,10 +161,6 @@ class PanelProduct {
     return job_.sources + job_.starts[chunk.panel] + chunk.first;
   }
 
-  bool IsDense(int64_t panel) const {
-    return (job_.starts[panel + 1] - job_.starts[panel]) * Format::kWords == row_words_;
-  }
-
   // How many of the first chunks share a microkernel: 1, 2 or 4.
   int CountJoined(const PanelChunk* chunks, int queued) const {
     if (block_.rows == 1 || !Format::MayJoin(job_, block_)) return 1;
@@ -176,15 +172,7 @@ class PanelProduct {
   // Whether two chunks read the same tiles of x. Each panel's sums keep their order, so joining
   // them changes no bit.
   bool AreAlike(const PanelChunk& a, const PanelChunk& b) const {
-    if (a.panel == b.panel || a.count != b.count || a.begins != b.begins || a.ends != b.ends) {
-      return false;
-    }
-    const bool are_dense = !job_.starts || (IsDense(a.panel) && IsDense(b.panel));
-    if (are_dense) return a.first == b.first;
-    for (int i = 0; i < a.count; ++i) {
-      if (Sources(a)[i] != Sources(b)[i]) return false;
-    }
-    return true;
+    return b.panel == a.panel + 1 && b.first == a.first && (!job_.alike || job_.alike[a.panel] > 1);
   }
 
   // The sums of four panels fit the registers only for half of the rows at a time.

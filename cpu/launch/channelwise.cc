@@ -33,9 +33,7 @@ void Launch(const ChannelwiseArgs& args, Context& context) {
   const int64_t line = geometry.axes[2].output,
                 share = CeilDiv(positions, kTasksPerWorker * workers);
   job.task_positions = RoundUp(share, SuitsLines(args) && line <= 4 * share ? line : kPositions);
-  float* const zeros = context.workspace.Take<float>(args.channels);
-  context.Clear({zeros, DType::kFloat32}, args.channels);
-  job.zeros = zeros;
+  job.zeros = context.TakeZeros(args.channels);
   job.sources = context.TakeScratch<const void*>(workers, geometry.taps() * kPositions);
   context.RunInShares(SuitsLines(args) ? context.build.DepthwiseLines : context.build.Channelwise,
                       job, CeilDiv(positions, job.task_positions), workers);

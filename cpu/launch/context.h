@@ -47,6 +47,13 @@ struct Context {
     return held;
   }
 
+  // What a convolution reads in place of a position outside the image.
+  const float* TakeZeros(int64_t count) {
+    float* const zeros = workspace.Take<float>(count);
+    Clear({zeros, DType::kFloat32}, count);
+    return zeros;
+  }
+
   void Clear(Output array, int64_t count) const {
     if (team && count > 0) std::memset(array.data, 0, count * SizeOf(array.dtype));
   }

@@ -104,6 +104,12 @@ TFBS_INLINE void Prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
+// For memory that will be written. After a plain prefetch, the store would still have to wait until
+// other cores have given up their copies.
+TFBS_INLINE void PrefetchToWrite(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 1);
+}
+
 TFBS_INLINE void PrefetchToL2(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }

@@ -31,6 +31,9 @@ _READ_ROWS = 6  # Reading a weight from memory takes as long as multiplying so m
 # The time for each element that an op reads or writes.
 _PRODUCT_INPUT, _PRODUCT_OUTPUT, _CONVOLUTION_ELEMENT = 10, 10, 5
 _NARROW_PATCH_ELEMENT, _ELEMENTWISE, _NORM = 8, 15, 20
+# With Winograd's method, transforming a weight takes as long as multiplying so many rows by it, and
+# each element that is read or written takes this much longer.
+_WINOGRAD_WEIGHT_ROWS, _WINOGRAD_ELEMENT = 6, 10
 # The time for each element that an activation is applied to.
 _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 # For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
@@ -181,10 +184,25 @@ def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, f
         if inputs < TILE:
             reading += _NARROW_PATCH_ELEMENT * rows * math.prod(linear.window.taps) * inputs
         per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
+        if _suits_winograd(linear):
+            batch, height, width, _ = shapes[node.outputs[0]]
+            squares = batch * math.ceil(height / 2) * math.ceil(width / 2)
+            # For each square it multiplies by 16 transformed weights, which stand for 9.
+            rows = min(rows, (squares + _WINOGRAD_WEIGHT_ROWS) * 16 // 9)
+            reading += _WINOGRAD_ELEMENT * input_elements
+            per_output += _WINOGRAD_ELEMENT * batch * height * width
     else:
         reading = _PRODUCT_INPUT * input_elements
         per_output += rows * _PRODUCT_OUTPUT
     return rows * _multiply_add() + _READ_ROWS, reading, per_output
+
+
+def _suits_winograd(linear: Linear) -> bool:
+    """Whether the CPU runs the layer by Winograd's method, if its image is large enough."""
+    window, inputs = linear.window, linear.weight.shape[-2]
+    if not window or inputs % TILE or linear.has_gains:
+        return False
+    return window.taps == (3, 3) and window.strides == window.dilations == (1, 1)
 
 
 def _time_of_other(node: Node, shapes: Shapes) -> float:

@@ -1,0 +1,69 @@
+// Cuts a packed convolution into tasks for the kernel that reads the image in place.
+#include <numeric>
+
+#include "cpu/launch/panel_kernels.h"
+
+namespace tfbs::cpu {
+namespace {
+
+// With few channels a tile spans several taps. A dense panel is simply [inputs, outputs], however,
+// so the kernel may cut it anywhere, and can then read each run of neighbouring taps in the image.
+void ReadRunsInPlace(const PanelJob& job, DirectConvJob& direct, Context& context) {
+  const int64_t all_tiles = CeilDiv(job.x_stride, kTileSide) * CeilDiv(job.outputs, kTileSide);
+  const ImageWindow& window = job.patches.window;
+  // A shorter run would take longer to find than to multiply by.
+  constexpr int64_t kShortestRun = 8;
+  const bool is_dense = CountWeights(job) == all_tiles * kTileSize;
+  if (!is_dense || window.RunTaps() * window.channels < kShortestRun) return;
+  direct.run_taps = window.RunTaps();
+  const int64_t runs = window.geometry.taps() / direct.run_taps;
+  direct.pieces = runs * CeilDiv(direct.run_taps * window.channels, kTileSide);
+  int32_t* const sources = context.workspace.Take<int32_t>(direct.pieces);
+  if (!context.sizing()) std::iota(sources, sources + direct.pieces, 0);
+  direct.piece_sources = sources;
+}
+
+}  // namespace
+
+bool TryDirectConv(PanelJob job, Context& context) {
+  // Two slices fit a common L2 cache, beside the rows. One of a single microkernel may be larger.
+  constexpr int64_t kSliceBytes = 128 << 10, kMostSliceBytes = 300 << 10;
+  constexpr int kRows = DirectConvJob::kMostRows;
+  if (job.args.weights.values.dtype != DType::kFloat32) return false;
+  const ImageWindow& window = job.patches.window;
+  const int64_t panels = CeilDiv(job.outputs, kTileSide), rows = job.args.rows;
+  const int64_t bytes = 4 * CountWeights(job);
+  // Wide vectors take four panels at once.
+  const int64_t together = std::min<int64_t>(panels, context.build.lanes < kTileSide ? 1 : 4);
+  const int64_t panel_bytes = std::max<int64_t>(bytes / panels, 1);
+  // Gathered rows would be gathered again for each slice, so they need all panels in one.
+  const bool is_gathered = job.patches.gather == Patches::Gather::kElements;
+  const int64_t fewest = is_gathered ? panels : together;
+  if (fewest * panel_bytes > kMostSliceBytes) return false;
+  const int64_t fitting = std::max(fewest, kSliceBytes / panel_bytes);
+
+  const int workers =
+      context.Workers((rows + 8.0) * (bytes / 4 + 8 * job.outputs) / context.build.lanes);
+  const int64_t tasks = workers == 1 ? 1 : kTasksPerWorker * workers;
+  // A slice is read from further away once for each task, so a task needs this many rows.
+  const int64_t fewest_rows = fitting < panels ? 16 * kRows : 4 * kRows;
+  const int64_t most_parts = std::max<int64_t>(rows / fewest_rows, 1);
+  const int64_t slices =
+      std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
+  DirectConvJob direct{};
+  direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
+  const int64_t parts = std::min(most_parts, CeilDiv(tasks, CeilDiv(panels, direct.slice_panels)));
+  direct.task_rows = RoundUp(CeilDiv(rows, parts), kRows);
+  direct.zeros = context.TakeZeros(window.channels);
+  direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
+  const int64_t gathered_floats = is_gathered ? kRows * job.x_stride + kMostLanes : 0;
+  job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
+  if (is_gathered && !job.patches.gains) ReadRunsInPlace(job, direct, context);
+  direct.panels = job;
+  context.RunInShares(context.build.DirectConv, direct,
+                      CeilDiv(rows, direct.task_rows) * CeilDiv(panels, direct.slice_panels),
+                      workers);
+  return true;
+}
+
+}  // namespace tfbs::cpu
