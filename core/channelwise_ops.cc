@@ -1,4 +1,5 @@
 // Depthwise convolution and pooling, on images with their channels last.
+#include "core/panels.h"
 #include "core/schemas.h"
 #include "core/window_op.h"
 
@@ -42,6 +43,61 @@ class DepthwiseConv : public WindowOp {
   }
 
   Activation activation_;
+};
+
+// A depthwise convolution of activation(x W + bias), where W is packed. The window's padding is
+// zeros round that result, and not round x.
+class ExpandedDepthwiseConv : public WindowOp {
+  enum { kX, kTiles, kFilters, kExpansionBias, kBias };
+
+  Status Configure(const Attributes& attributes) override {
+    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    TFBS_RETURN_IF_ERROR(attributes.GetActivation(expansion_activation_, "expansion_activation"));
+    TFBS_RETURN_IF_ERROR(GetTiledPlan(attributes, plan_, tiles_));
+    return ConfigureWindow(attributes);
+  }
+
+  Status InferOutputs(const Tensors& in, Tensors& out) const override {
+    const Tensor &x = in[kX], &filters = in[kFilters];
+    const int64_t channels = plan_->outputs();
+    Shape shape = Leading(filters);
+    shape.push_back(channels);
+    TFBS_RETURN_IF_ERROR(CheckImages("x", x, plan_->inputs(), "the weights' inputs"));
+    TFBS_RETURN_IF_ERROR(
+        CheckLike("the packed weights", in[kTiles], x.dtype, {tiles_, kTileSide, kTileSide}));
+    TFBS_RETURN_IF_ERROR(CheckLike("filters", filters, x.dtype, shape));
+    TFBS_RETURN_IF_ERROR(CheckParameter("expansion_bias", in[kExpansionBias], x.dtype, {channels}));
+    TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], x.dtype, {channels}));
+    return InferResult(x, Leading(filters), channels, out[0]);
+  }
+
+  bool MayPad(const Tensors&, int input, int axis) const override {
+    return input == kX && axis == 0;
+  }
+
+  Problem Bind(const Tensors& in, const Tensors& out) const override {
+    const ConvGeometry geometry = Geometry(in[kX], Leading(in[kFilters]));
+    ConvGeometry pointwise = geometry;
+    for (ConvAxis& axis : pointwise.axes) axis = {axis.input, axis.input};
+    const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in()};
+    const MatmulArgs product{weights,     expansion_activation_,   in[kX].rows(),
+                             in[kX].in(), in[kExpansionBias].in(), {},
+                             {}};
+    return ExpandedDepthwiseArgs{{product, pointwise, plan_->inputs(), {}, {}},
+                                 {geometry,
+                                  plan_->outputs(),
+                                  Reduction::kWeightedSum,
+                                  false,
+                                  activation_,
+                                  {},
+                                  in[kFilters].in(),
+                                  in[kBias].in(),
+                                  out[0].out()}};
+  }
+
+  std::shared_ptr<const LayoutPlan> plan_;
+  int64_t tiles_;
+  Activation expansion_activation_, activation_;
 };
 
 // Max and mean pooling. Explicit padding takes part in the result as zeros, while the padding of
@@ -93,6 +149,17 @@ OpSchema DepthwiseConvSchema() {
           {{"y"}},
           WindowOp::WithDefaults({{"activation", std::string("none")}}),
           MakeOp<DepthwiseConv>};
+}
+
+OpSchema ExpandedDepthwiseConvSchema() {
+  return {"ExpandedDepthwiseConv",
+          "expanded depthwise conv",
+          {{"x"}, {"tiles"}, {"filters"}, {"expansion_bias", kOptional}, {"bias", kOptional}},
+          {{"y"}},
+          WindowOp::WithDefaults({{"layout", kPlan},
+                                  {"expansion_activation", std::string("none")},
+                                  {"activation", std::string("none")}}),
+          MakeOp<ExpandedDepthwiseConv>};
 }
 
 OpSchema PoolSchema() {

@@ -64,6 +64,24 @@ struct PackedConvArgs {
   }
 };
 
+// A 1 x 1 convolution and a depthwise one of its result, as in MobileNetV2's blocks. The expanded
+// image between them is not given: the first lacks its y, and the second its x.
+struct ExpandedDepthwiseArgs {
+  PackedConvArgs expansion;
+  ChannelwiseArgs depthwise;
+
+  int64_t ExpandedBytes() const {
+    return expansion.product.rows * depthwise.channels * SizeOf(depthwise.y.dtype);
+  }
+  // Gives both convolutions this place for the expanded image, so that they can run one by one.
+  ExpandedDepthwiseArgs Through(void* expanded) const {
+    ExpandedDepthwiseArgs whole = *this;
+    whole.expansion.product.y = {expanded, depthwise.y.dtype};
+    whole.depthwise.x = {expanded, depthwise.y.dtype};
+    return whole;
+  }
+};
+
 // The layout's blocks of a^T b, for each group.
 struct SampledMatmulArgs {
   const LayoutPlan* plan;

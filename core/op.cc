@@ -36,9 +36,8 @@ Status Attributes::FindChoice(std::string_view name, std::initializer_list<const
   return InvalidArgument(name, " must be one of ", expected, ", got '", shown, "'");
 }
 
-Status Attributes::GetActivation(Activation& activation) const {
-  return GetChoice("activation",
-                   {"none", "relu", "gelu", "silu", "gelu_tanh", "relu6", "hard_swish"},
+Status Attributes::GetActivation(Activation& activation, std::string_view name) const {
+  return GetChoice(name, {"none", "relu", "gelu", "silu", "gelu_tanh", "relu6", "hard_swish"},
                    activation);
 }
 
@@ -73,6 +72,7 @@ const std::vector<OpSchema>& OpSchemas() {
       GroupedMatmulGradSchema(),
       PackedConvSchema(),
       DepthwiseConvSchema(),
+      ExpandedDepthwiseConvSchema(),
       PoolSchema(),
   };
   return *schemas;

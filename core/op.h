@@ -42,7 +42,7 @@ class Attributes {
 
   EncodedPlan plan() const { return plan_; }
 
-  Status GetActivation(Activation& activation) const;
+  Status GetActivation(Activation& activation, std::string_view name = "activation") const;
   // Reads the rate in "dropout"; the seed is an input, and is left absent.
   Status GetDropout(Dropout& dropout) const;
 

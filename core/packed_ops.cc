@@ -43,17 +43,6 @@ Status GetMatrixPlan(const Attributes& attributes, std::shared_ptr<const LayoutP
   return InvalidArgument("the layout must be one block, of the whole matrix");
 }
 
-// The layout of packed weights, whose blocks are whole tiles, and the number of those tiles.
-Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,
-                    int64_t& tiles) {
-  TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan));
-  if (plan->block_rows() % kTileSide || plan->block_columns() % kTileSide) {
-    return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
-  }
-  tiles = Panels::CountTiles(*plan);
-  return CheckRange("the number of tiles", tiles, 0, LayoutPlan::kMaxBlocks);
-}
-
 class PackedMatmul : public Op {
   // kXScales has the scale of each row of an x that is int8 already. Saved models call it "steps".
   enum { kX, kTiles, kScales, kBias, kXScales, kGroupSizes };

@@ -59,4 +59,14 @@ Panels::Panels(const LayoutPlan& plan) : starts{0} {
   are_mostly_lone = 2 * CountLone(alike) > alike.size();
 }
 
+Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,
+                    int64_t& tiles) {
+  TFBS_RETURN_IF_ERROR(GetPlan(attributes.plan(), plan));
+  if (plan->block_rows() % kTileSide || plan->block_columns() % kTileSide) {
+    return InvalidArgument("the sides of the layout's blocks must be multiples of ", kTileSide);
+  }
+  tiles = Panels::CountTiles(*plan);
+  return CheckRange("the number of tiles", tiles, 0, LayoutPlan::kMaxBlocks);
+}
+
 }  // namespace tfbs

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/layout_plan.h"
+#include "core/op.h"
 #include "core/weights.h"
 
 namespace tfbs {
@@ -28,6 +29,10 @@ struct Panels {
   // Whether most panels are lone: they read other tiles of x than both of their neighbours.
   bool are_mostly_lone;
 };
+
+// Reads the layout of packed weights, whose blocks are whole tiles, and the number of those tiles.
+Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,
+                    int64_t& tiles);
 
 }  // namespace tfbs
 

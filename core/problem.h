@@ -13,10 +13,10 @@ namespace tfbs {
 
 // One checked call of an op. A back end has an overload for each alternative. It must write every
 // element of every output that is present, also when the batch is empty.
-using Problem =
-    std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
-                 L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs, ConvFilterGradArgs,
-                 PackedConvArgs, ChannelwiseArgs, AttentionArgs, AttentionGradArgs>;
+using Problem = std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
+                             L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs,
+                             ConvFilterGradArgs, PackedConvArgs, ChannelwiseArgs,
+                             ExpandedDepthwiseArgs, AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

@@ -20,6 +20,7 @@ OpSchema ConvSchema();
 OpSchema ConvFilterGradSchema();
 OpSchema PackedConvSchema();
 OpSchema DepthwiseConvSchema();
+OpSchema ExpandedDepthwiseConvSchema();
 OpSchema PoolSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();

@@ -113,9 +113,15 @@ struct ActivationAsClamp {
   Activation rest;
 };
 
-TFBS_LOOP inline void ActivateInPlace(Activation activation, float* y, int64_t size) {
+// On `rows` rows of `size` floats, which start `stride` floats apart.
+TFBS_LOOP inline void ActivateInPlace(Activation activation, float* y, int64_t size,
+                                      int64_t rows = 1, int64_t stride = 0) {
+  if (size == stride) size *= rows, rows = 1;
   WithActivation(activation, [=](auto activate) {
-    ForVectors(size, [=](int64_t i, auto n) { Store(y + i, activate(Load(y + i, n)), n); });
+    for (int64_t row = 0; row < rows; ++row) {
+      float* const own = y + row * stride;
+      ForVectors(size, [=](int64_t i, auto n) { Store(own + i, activate(Load(own + i, n)), n); });
+    }
   });
 }
 

@@ -10,28 +10,29 @@
 #include "cpu/kernels/sweep_jobs.h"
 
 // X(name, job): every kernel is `void name(const job&, int64_t task, int worker)`.
-#define TFBS_CPU_KERNELS(X)                 \
-  X(Matmul, MatmulJob)                      \
-  X(PackSampled, SampledMatmulJob)          \
-  X(SampledMatmul, SampledMatmulJob)        \
-  X(Conv, ConvJob)                          \
-  X(ConvFilterGrad, ConvFilterGradJob)      \
-  X(DirectConv, DirectConvJob)              \
-  X(Winograd, WinogradJob)                  \
-  X(ImagePeaks, PanelJob)                   \
-  X(Channelwise, ChannelwiseJob)            \
-  X(DepthwiseLines, ChannelwiseJob)         \
-  X(ImageMean, ChannelwiseJob)              \
-  X(L2Normalize, L2NormalizeJob)            \
-  X(EpilogueGrad, EpilogueGradJob)          \
-  X(StageParameter, StageParameterJob)      \
-  X(Norm, NormJob)                          \
-  X(NormGrad, NormGradJob)                  \
-  X(Attention, AttentionJob)                \
-  X(MergeAttention, AttentionJob)           \
-  X(PrepareAttentionGrad, AttentionGradJob) \
-  X(AttentionGrad, AttentionGradJob)        \
-  X(RoundSums, RoundSumsJob)                \
+#define TFBS_CPU_KERNELS(X)                  \
+  X(Matmul, MatmulJob)                       \
+  X(PackSampled, SampledMatmulJob)           \
+  X(SampledMatmul, SampledMatmulJob)         \
+  X(Conv, ConvJob)                           \
+  X(ConvFilterGrad, ConvFilterGradJob)       \
+  X(DirectConv, DirectConvJob)               \
+  X(Winograd, WinogradJob)                   \
+  X(ImagePeaks, PanelJob)                    \
+  X(Channelwise, ChannelwiseJob)             \
+  X(DepthwiseLines, ChannelwiseJob)          \
+  X(ExpandedDepthwise, ExpandedDepthwiseJob) \
+  X(ImageMean, ChannelwiseJob)               \
+  X(L2Normalize, L2NormalizeJob)             \
+  X(EpilogueGrad, EpilogueGradJob)           \
+  X(StageParameter, StageParameterJob)       \
+  X(Norm, NormJob)                           \
+  X(NormGrad, NormGradJob)                   \
+  X(Attention, AttentionJob)                 \
+  X(MergeAttention, AttentionJob)            \
+  X(PrepareAttentionGrad, AttentionGradJob)  \
+  X(AttentionGrad, AttentionGradJob)         \
+  X(RoundSums, RoundSumsJob)                 \
   X(SumPartials, Partials)
 
 namespace tfbs::cpu {

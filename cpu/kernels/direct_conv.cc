@@ -5,6 +5,7 @@
 // would take as long as the multiplication. So here a few rows go through a slice of panels that
 // stays in L2. Each panel takes one call of the microkernel, and the results go from the registers
 // straight to the output.
+#include "cpu/kernels/image_parts.h"
 #include "cpu/kernels/paired_sums.h"
 #include "cpu/kernels/panel_product.h"
 
@@ -15,9 +16,10 @@ constexpr int kDirectRows = kLanes == 4 && kRegisters < 32 ? 3 : DirectConvJob::
 
 class DirectConvTask {
  public:
-  DirectConvTask(const DirectConvJob& direct, int worker)
+  DirectConvTask(const DirectConvJob& direct, const ImagePart& y, int worker)
       : direct_(direct),
         job_(direct.panels),
+        y_(y),
         is_gathered_(job_.patches.gather == Patches::Gather::kElements),
         channels_(ChannelsOfTap()),
         tap_tiles_(CeilDiv(channels_, kTileSide)),
@@ -136,10 +138,9 @@ class DirectConvTask {
         ++panel;
       }
     }
-    float* y = job_.args.y.as<float>() + first_row * outputs + begin * kTileSide;
-    for (int row = 0; row < kRows && clamp_.rest != Activation::kNone; ++row, y += outputs) {
-      ActivateInPlace(clamp_.rest, y, end_column_ - begin * kTileSide);
-    }
+    if (clamp_.rest == Activation::kNone) return;
+    ActivateInPlace(clamp_.rest, y_.data + y_.Index(first_row, begin * kTileSide),
+                    end_column_ - begin * kTileSide, kRows, y_.channels);
   }
 
   // How many panels from this one on share a microkernel. Five that are alike go as three and two,
@@ -156,7 +157,7 @@ class DirectConvTask {
     const auto load = [last](const float* from, int v) {
       return v + 1 < kVectors ? Load(from + v * kLanes) : Load(from + v * kLanes, last);
     };
-    const int64_t panel = column / kTileSide, outputs = job_.outputs;
+    const int64_t panel = column / kTileSide, stride = y_.channels;
     const int64_t tiles = job_.starts[panel + 1] - job_.starts[panel];
     const bool has_pieces = direct_.run_taps > 0;
     const int32_t* source = has_pieces ? direct_.piece_sources : job_.sources + job_.starts[panel];
@@ -166,21 +167,21 @@ class DirectConvTask {
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // The distance between two vectors of weights. Joined panels have equally many tiles.
     const int64_t step = kPanelVectors == 1 ? tiles * kTileSize : kLanes;
-    const int64_t start = first_row * outputs + column;
+    const int64_t start = y_.Index(first_row, column);
     // The processor does not prefetch a narrow slice down the rows, so the results' cache lines are
     // fetched here, and arrive while the sums are made. With few inputs the sums are ready before
     // the lines would be, so the lines of the next rows are fetched instead.
-    const int64_t later = tiles <= 2 ? kRows * outputs : 0;
-    const auto fetch = [outputs](const float* results) {
+    const int64_t later = tiles <= 2 ? kRows * stride : 0;
+    const auto fetch = [stride](const float* results) {
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row, results += outputs) {
+      for (int row = 0; row < kRows; ++row, results += stride) {
 #pragma GCC unroll 4
         for (int i = 0; i < kVectors * kLanes; i += kTileSide) PrefetchToWrite(results + i, 0);
       }
     };
     const float* const added = job_.residual.as<const float>();
-    fetch(job_.args.y.as<float>() + start + later);
-    if (added && added != job_.args.y.data) fetch(added + start + later);
+    fetch(y_.data + start + later);
+    if (added && added != y_.data) fetch(added + start + later);
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -242,15 +243,15 @@ class DirectConvTask {
     if (job_.residual) {
       const float* residual = job_.residual.as<const float>() + start;
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row, residual += outputs) {
+      for (int row = 0; row < kRows; ++row, residual += stride) {
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) sums[row][v] += load(residual, v);
       }
     }
     const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
-    float* y = job_.args.y.as<float>() + start;
+    float* y = y_.data + start;
 #pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row, y += outputs) {
+    for (int row = 0; row < kRows; ++row, y += stride) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         const Vec result = Clamp(sums[row][v], least, most);
@@ -261,6 +262,7 @@ class DirectConvTask {
 
   const DirectConvJob& direct_;
   const PanelJob& job_;
+  const ImagePart y_;       // A residual lies in the same way.
   const bool is_gathered_;  // Then a row has one tap with all the inputs, or one for each run.
   const int64_t channels_, tap_tiles_;
   const float** const rows_;
@@ -278,9 +280,15 @@ void DirectConv(const DirectConvJob& job, int64_t task, int worker) {
   const int64_t slices = CeilDiv(panels, job.slice_panels);
   const int64_t first_row = task / slices * job.task_rows, begin = task % slices * job.slice_panels;
   const int64_t next = (task + 1) % slices * job.slice_panels;
-  DirectConvTask(job, worker)
+  DirectConvTask(job, {job.panels.args.y.as<float>(), 0, 0, job.panels.outputs}, worker)
       .Run(first_row, Min(first_row + job.task_rows, rows), begin,
            Min(begin + job.slice_panels, panels), next);
+}
+
+void DirectConvInto(const DirectConvJob& job, const ImagePart& y, int64_t end, int worker) {
+  const int64_t begin = y.first_channel / kTileSide;
+  const int64_t next = CeilDiv(y.first_channel + y.channels, kTileSide);
+  DirectConvTask(job, y, worker).Run(y.first_position, end, begin, next, next);
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

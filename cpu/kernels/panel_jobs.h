@@ -91,6 +91,14 @@ struct DirectConvJob {
   const int32_t* piece_sources;  // 0 to pieces - 1
 };
 
+// A task is a slice of the channels in a band, which is some neighbouring lines of one image.
+struct ExpandedDepthwiseJob {
+  DirectConvJob expansion;
+  ChannelwiseJob depthwise;
+  int64_t bands, slices;  // of an image
+  Scratch<float> expanded;
+};
+
 // A 3 x 3 convolution by Winograd's method; winograd.cc explains the words. The row blocks of
 // `tasks` are runs of squares, and its columns are `panels.column_panels` panels.
 struct WinogradJob {

@@ -1,4 +1,5 @@
-// A packed float32 3 x 3 convolution by Winograd's method, F(2 x 2, 3 x 3) in Lavin and Gray (2016).
+// A packed float32 3 x 3 convolution by Winograd's method, F(2 x 2, 3 x 3) in Lavin and Gray
+// (2016).
 //
 // The outputs are cut into squares of 2 x 2 positions, each of which reads 4 x 4 positions. Those
 // inputs, and the 9 taps of the filter, are each transformed to 16 points. Every point is then a
@@ -6,8 +7,8 @@
 // outputs. That takes 16 products where the plain way takes 36.
 //
 // The weights are transformed in every call, a chunk and four points at a time, so they keep their
-// format and their size. Larger squares would save more, but an output would then be computed from inputs outside
-// its own window, and a huge one there would spoil it.
+// format and their size. Larger squares would save more, but an output would then be computed from
+// inputs outside its own window, and a huge one there would spoil it.
 #include "cpu/kernels/float_format.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -161,7 +162,8 @@ class WinogradTask {
     const int64_t down = 3 * tap_step;
     if (line == 0 || line == 3) {
       // These are the filter's first and last line as they are.
-      return transform([at = line == 0 ? 0 : 2 * down](const float* top) { return Load(top + at); });
+      return transform(
+          [at = line == 0 ? 0 : 2 * down](const float* top) { return Load(top + at); });
     }
     const Vec middle = Splat(line == 1 ? 0.5f : -0.5f);
     transform([=](const float* top) {
@@ -273,14 +275,16 @@ class WinogradTask {
           const int64_t at = positions[i] * outputs + begin + c;
           PrefetchToWrite(y + at, 4 * outputs * sizeof(float));
           Vec z = of_column[i % 2][i / 2];
-          if (TFBS_RARELY(!is_finite)) z = z - z == 0 ? z : PlainSums(walk, i / 2, i % 2, begin + c);
+          if (TFBS_RARELY(!is_finite))
+            z = z - z == 0 ? z : PlainSums(walk, i / 2, i % 2, begin + c);
           z += added;
           if (residual) z += Load(residual + at, lanes);
           Store(y + at, Clamp(z, Splat(clamp.least), Splat(clamp.most)), lanes);
         }
       }
       for (int i = 0; i < 4 && clamp.rest != Activation::kNone; ++i) {
-        if (positions[i] >= 0) ActivateInPlace(clamp.rest, y + positions[i] * outputs + begin, columns);
+        if (positions[i] >= 0)
+          ActivateInPlace(clamp.rest, y + positions[i] * outputs + begin, columns);
       }
     }
   }

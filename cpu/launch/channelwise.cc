@@ -3,16 +3,6 @@
 #include "cpu/launch/window.h"
 
 namespace tfbs::cpu {
-namespace {
-
-// Whether the faster kernel of depthwise_lines.cc takes these filters.
-bool SuitsLines(const ChannelwiseArgs& args) {
-  const ConvAxis& axis = args.geometry.axes[2];
-  return args.filters.dtype == DType::kFloat32 && axis.dilation == 1 && axis.stride <= 2 &&
-         (axis.taps == 3 || axis.taps == 5 || axis.taps == 7);
-}
-
-}  // namespace
 
 void Launch(const ChannelwiseArgs& args, Context& context) {
   constexpr int kPositions = ChannelwiseJob::kPositions;

@@ -36,9 +36,12 @@ bool TryDirectConv(PanelJob job, Context& context) {
   // Wide vectors take four panels at once.
   const int64_t together = std::min<int64_t>(panels, context.build.lanes < kTileSide ? 1 : 4);
   const int64_t panel_bytes = std::max<int64_t>(bytes / panels, 1);
-  // Gathered rows would be gathered again for each slice, so they need all panels in one.
+  // Gathered rows would be gathered again for each slice. That costs little only where they have
+  // one tap, and a slice has four panels.
   const bool is_gathered = job.patches.gather == Patches::Gather::kElements;
-  const int64_t fewest = is_gathered ? panels : together;
+  const int64_t fewest_gathered =
+      window.geometry.taps() == 1 ? std::min<int64_t>(panels, 4) : panels;
+  const int64_t fewest = is_gathered ? fewest_gathered : together;
   if (fewest * panel_bytes > kMostSliceBytes) return false;
   const int64_t fitting = std::max(fewest, kSliceBytes / panel_bytes);
 
@@ -52,16 +55,20 @@ bool TryDirectConv(PanelJob job, Context& context) {
       std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
   DirectConvJob direct{};
   direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
-  const int64_t parts = std::min(most_parts, CeilDiv(tasks, CeilDiv(panels, direct.slice_panels)));
-  direct.task_rows = RoundUp(CeilDiv(rows, parts), kRows);
+  const int64_t columns = CeilDiv(panels, direct.slice_panels);
+  int64_t parts = std::min(most_parts, CeilDiv(tasks, columns));
+  // A few tasks, as on a small image, must come out even among the workers.
+  const bool comes_out_even = parts * columns % workers == 0 && panels % direct.slice_panels == 0;
+  const bool is_uneven = parts * columns < tasks && !comes_out_even;
+  if (is_uneven) parts = std::max(parts, std::min(RoundUp(parts, workers), rows / (2 * kRows)));
+  direct.task_rows = RoundUp(CeilDiv(rows, parts), is_uneven ? 1 : kRows);
   direct.zeros = context.TakeZeros(window.channels);
   direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
   const int64_t gathered_floats = is_gathered ? kRows * job.x_stride + kMostLanes : 0;
   job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
   if (is_gathered && !job.patches.gains) ReadRunsInPlace(job, direct, context);
   direct.panels = job;
-  context.RunInShares(context.build.DirectConv, direct,
-                      CeilDiv(rows, direct.task_rows) * CeilDiv(panels, direct.slice_panels),
+  context.RunInShares(context.build.DirectConv, direct, CeilDiv(rows, direct.task_rows) * columns,
                       workers);
   return true;
 }

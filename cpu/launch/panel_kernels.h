@@ -9,6 +9,9 @@ namespace tfbs::cpu {
 // The widest vector, by which a kernel may round up its scratch.
 inline constexpr int64_t kMostLanes = 16;
 
+// The parts of a job that follow from the arguments alone.
+PanelJob PanelJobFor(const MatmulArgs& args);
+
 // The number of weights that one group of rows has.
 inline int64_t CountWeights(const PanelJob& job) {
   if (!job.starts) return job.x_stride * job.outputs;

@@ -161,24 +161,6 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 
-PanelJob JobFor(const MatmulArgs& args) {
-  const LayoutPlan& plan = *args.weights.index;
-  const BlockLines& lines = plan.lines(args.weights.transpose);
-  PanelJob job{};
-  job.args = args;
-  job.outputs = lines.outputs;
-  job.x_stride = lines.inputs;
-  job.weights_stride = plan.outputs();
-  if (args.weights.packing == Packing::kTiles) {
-    const Panels& panels = Panels::Of(plan);
-    job.starts = panels.starts.data();
-    job.sources = panels.sources.data();
-    job.alike = panels.alike.data();
-    job.panels_are_mostly_lone = panels.are_mostly_lone;
-  }
-  return job;
-}
-
 void LaunchProduct(const PanelJob& job, Context& context) {
   const MatmulArgs& args = job.args;
   const int64_t inputs = job.x_stride, weights = CountWeights(job);
@@ -201,13 +183,31 @@ void LaunchProduct(const PanelJob& job, Context& context) {
 
 }  // namespace
 
+PanelJob PanelJobFor(const MatmulArgs& args) {
+  const LayoutPlan& plan = *args.weights.index;
+  const BlockLines& lines = plan.lines(args.weights.transpose);
+  PanelJob job{};
+  job.args = args;
+  job.outputs = lines.outputs;
+  job.x_stride = lines.inputs;
+  job.weights_stride = plan.outputs();
+  if (args.weights.packing == Packing::kTiles) {
+    const Panels& panels = Panels::Of(plan);
+    job.starts = panels.starts.data();
+    job.sources = panels.sources.data();
+    job.alike = panels.alike.data();
+    job.panels_are_mostly_lone = panels.are_mostly_lone;
+  }
+  return job;
+}
+
 void LaunchPanels(const MatmulArgs& args, Context& context) {
-  const PanelJob job = JobFor(args);
+  const PanelJob job = PanelJobFor(args);
   if (args.rows > 0 && job.outputs > 0) LaunchProduct(job, context);
 }
 
 void Launch(const PackedConvArgs& args, Context& context) {
-  PanelJob job = JobFor(args.product);
+  PanelJob job = PanelJobFor(args.product);
   if (args.product.rows == 0 || job.outputs == 0) return;
   job.is_convolution = true;
   job.residual = args.residual;

@@ -1,4 +1,4 @@
-// The table of tap offsets that WindowWalk reads.
+// What the launchers share that move a window over an image.
 #ifndef TFBS_CPU_LAUNCH_WINDOW_H_
 #define TFBS_CPU_LAUNCH_WINDOW_H_
 
@@ -6,7 +6,8 @@
 
 namespace tfbs::cpu {
 
-// Builds the table in the workspace. While the workspace is being sized, it only reserves the room.
+// Builds the table of tap offsets that WindowWalk reads, in the workspace. While the workspace is
+// being sized, it only reserves the room.
 inline ImageWindow TakeWindow(const ConvGeometry& geometry, int64_t channels, Context& context) {
   int64_t* const shifts = context.workspace.Take<int64_t>(geometry.taps());
   int64_t* shift = shifts;
@@ -19,6 +20,13 @@ inline ImageWindow TakeWindow(const ConvGeometry& geometry, int64_t channels, Co
     }
   }
   return {geometry, channels, shifts};
+}
+
+// Whether the faster kernel of depthwise_lines.cc takes these filters.
+inline bool SuitsLines(const ChannelwiseArgs& args) {
+  const ConvAxis& axis = args.geometry.axes[2];
+  return args.filters.dtype == DType::kFloat32 && axis.dilation == 1 && axis.stride <= 2 &&
+         (axis.taps == 3 || axis.taps == 5 || axis.taps == 7);
 }
 
 }  // namespace tfbs::cpu

@@ -12,12 +12,10 @@ int64_t SquaresOfImage(const ConvGeometry& geometry) {
 
 // Whether the filter is 3 x 3 on neighbouring positions, and moves one position at a time.
 bool IsPlain3x3(const ConvGeometry& geometry) {
-  const auto& [depth, height, width] = geometry.axes;
   const auto is_plain = [](const ConvAxis& axis) {
     return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
   };
-  const bool is_flat = depth.input == 1 && depth.output == 1 && depth.taps == 1 && depth.pad == 0;
-  return is_flat && is_plain(height) && is_plain(width);
+  return geometry.IsFlat() && is_plain(geometry.axes[1]) && is_plain(geometry.axes[2]);
 }
 
 // The transform mixes the taps, so a tile that only some taps have would be filled in.
@@ -57,7 +55,8 @@ bool TryWinograd(const PanelJob& job, Context& context) {
   constexpr int64_t kMostSquares = 192, kMostInputFloats = 1 << 20;
   constexpr int kPoints = WinogradJob::kPoints, kMostRows = WinogradJob::kMostRows;
   const ImageWindow& window = job.patches.window;
-  const int64_t fitting = kMostInputFloats / (kPoints * window.channels + 1) / kMostRows * kMostRows;
+  const int64_t fitting =
+      kMostInputFloats / (kPoints * window.channels + 1) / kMostRows * kMostRows;
   if (job.args.weights.values.dtype != DType::kFloat32 ||
       job.patches.gather != Patches::Gather::kTiles || !IsPlain3x3(window.geometry) ||
       fitting == 0 || !WinogradPays(job) || !TapsHaveTheSameTiles(job)) {
@@ -66,7 +65,8 @@ bool TryWinograd(const PanelJob& job, Context& context) {
   WinogradJob winograd{};
   winograd.panels = job;
   winograd.squares = window.geometry.batch * SquaresOfImage(window.geometry);
-  const int workers = context.Workers(2.0 * winograd.squares * CountWeights(job) / context.build.lanes);
+  const int workers =
+      context.Workers(2.0 * winograd.squares * CountWeights(job) / context.build.lanes);
   const int64_t most_squares = std::min({kMostSquares, fitting, winograd.squares});
   int64_t blocks = CeilDiv(winograd.squares, most_squares);
   if (blocks > workers) blocks = std::min(RoundUp(blocks, workers), winograd.squares);

@@ -86,4 +86,14 @@ Status Launch(const ChannelwiseArgs& args, Workspace, const Queue& queue) {
   return queue.Launch(ForEachElement("channelwise_", args.x.dtype, size), args);
 }
 
+void Reserve(const ExpandedDepthwiseArgs& args, Workspace& workspace) {
+  Reserve(args.Through(workspace.Take<char>(args.ExpandedBytes())).expansion, workspace);
+}
+
+Status Launch(const ExpandedDepthwiseArgs& args, Workspace workspace, const Queue& queue) {
+  const ExpandedDepthwiseArgs whole = args.Through(workspace.Take<char>(args.ExpandedBytes()));
+  TFBS_RETURN_IF_ERROR(Launch(whole.expansion, workspace, queue));
+  return Launch(whole.depthwise, workspace, queue);
+}
+
 }  // namespace tfbs::cuda

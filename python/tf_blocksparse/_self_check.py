@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
+from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows
 from tf_blocksparse.reference._windows import Window
 
@@ -34,6 +35,9 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     window = Window((3, 3), (2, 2), (1, 1), None)
     y = bs.conv(x, bs.prepack(tf.cast(kernel, dtype)), padding="same")
     y = _windows.depthwise_conv(y, tf.cast(filters, x.dtype), None, window, "silu")
+    tiling, tiles = tile_matrix(rng.integers(-8, 9, (40, 40)) / 64)
+    weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(filters, x.dtype)}
+    y = _windows.expanded_depthwise_conv({"x": y, **weights}, tiling, window, "silu", "none")
     return _windows.pool(y, "mean", window)
 
 

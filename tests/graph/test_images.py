@@ -118,7 +118,8 @@ def test_a_mobilenet_with_squeeze_and_excitation():
     assert_close(tf.function(fast, jit_compile=True)(x), exact)
     with bs.portable():
         assert_close(fast(x), exact)
-    assert set(work_of(fast)) == {"PackedConv", "DepthwiseConv", "Pool", "Sigmoid"}
+    convolutions = {"PackedConv", "DepthwiseConv", "ExpandedDepthwiseConv"}
+    assert set(work_of(fast)) == {*convolutions, "Pool", "Sigmoid"}
     for words in "and hard_swish", "and relu6", "with gains, its bias and a residual":
         assert words in lines[0]
 

@@ -255,6 +255,56 @@ def test_depthwise_on_any_geometry(backend, geometry, channels, seed):
     )
 
 
+def check_expanded(backend, rng, geometry, inputs, channels, dtype="float32", **options):
+    pointwise = Geometry(geometry.sizes, *[(1,) * len(geometry.taps)] * 3, "same")
+    density, activations = options.get("density", 1.0), options.get("activations", ["none"] * 2)
+    given, own, kernel = packed_kernel(rng, pointwise, inputs, channels, dtype, False, density)
+    given |= present(
+        x=normal(rng, (options.get("batch", 2), *geometry.sizes, inputs), dtype),
+        filters=normal(rng, (*geometry.taps, channels), dtype),
+        expansion_bias=parameter(rng, (channels,), dtype, options.get("bias", "same")),
+        bias=parameter(rng, (channels,), dtype, options.get("bias", "same")),
+    )
+    wide = {"expansion_bias": 0, "bias": 0} | {name: dense.wide(x) for name, x in given.items()}
+    z = pointwise.conv(wide["x"], kernel) + wide["expansion_bias"]
+    z = dense.activate(z, activations[0])[0]
+    z = geometry.conv(z, wide["filters"][..., None] * np.eye(channels)) + wide["bias"]
+    attributes = attributes_of(geometry, layout=own["layout"])
+    attributes["expansion_activation"], attributes["activation"] = activations
+    y = backend.run("ExpandedDepthwiseConv", given, attributes)["y"]
+    assert_close(y, dense.activate(z, activations[1])[0])
+
+
+@pytest.mark.parametrize(
+    "case",
+    pairwise(
+        geometry=["3x3", "stem", "3-D"],
+        inputs=[5, 32],
+        channels=[24, 77, 144],
+        dtype=DTYPES,
+        density=[1.0, 0.5],
+        activations=[("relu6", "none"), ("silu", "hard_swish")],
+        bias=[None, "float32"],
+    ),
+    ids=case_id,
+)
+def test_expanded_options(backend, rng, case):
+    check_expanded(backend, rng, **case | {"geometry": GEOMETRIES[case["geometry"]]})
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (3, 2)])
+def test_expanded_in_several_bands(backend, rng, stride, dilation):
+    """The padding is so tall that some bands read no line at all."""
+    geometry = Geometry((30, 90), (3, 3), (stride, 2), (dilation, 1), ((25, 19), (0, 1)))
+    check_expanded(backend, rng, geometry, 8, 70, batch=1, activations=["relu6", "silu"])
+
+
+@seeded
+@given(geometries(), st.integers(1, 40), st.integers(0, 2**31))
+def test_expanded_on_any_geometry(backend, geometry, channels, seed):
+    check_expanded(backend, np.random.default_rng(seed), geometry, 7, channels)
+
+
 def pooled(geometry, x, kind):
     """Explicit padding is zeros, and that of "same" does not count."""
     fill = np.nan if geometry.padding == "same" else 0

@@ -111,15 +111,18 @@ class PackedMatmul(Case):
 
 
 class Windows(Case):
-    """A packed convolution with all its operands, a depthwise one, and a mean pooling."""
+    """A packed convolution with all its operands, both depthwise ones, and a mean pooling."""
 
-    ops = frozenset({"PackedConv", "DepthwiseConv", "Pool", "Conv", "EpilogueGrad"})
+    ops = frozenset(
+        {"PackedConv", "DepthwiseConv", "ExpandedDepthwiseConv", "Pool", "Conv", "EpilogueGrad"}
+    )
     rows = ("x", "gains", "residual", "y")
     geometry = Geometry((5, 4), (3, 2), (1, 1), (1, 1), "same")
     window = Window(geometry.taps, geometry.strides, geometry.dilations, None)
     kernel = np.random.default_rng(0).integers(-8, 9, (3, 2, 7, 18)) / 32
     tiling, tiles = tile_matrix(kernel.reshape(-1, 18))
     filters = np.random.default_rng(1).integers(-8, 9, (3, 2, 18)) / 16
+    expansion = np.random.default_rng(2).integers(-8, 9, (18, 18)) / 16
 
     def inputs(self, rng, dtype, batch):
         shapes = {"x": (batch, 5, 4, 7), "gains": (batch, 7), "residual": (batch, 5, 4, 18)}
@@ -130,16 +133,23 @@ class Windows(Case):
         inputs = {"x": x, "tiles": tf.cast(self.tiles, x.dtype), **others}
         y = windows.packed_conv(inputs, self.tiling, self.window, "none")
         y = windows.depthwise_conv(y, tf.cast(self.filters, x.dtype), None, self.window, "none")
+        tiling, tiles = tile_matrix(self.expansion)
+        weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(self.filters, x.dtype)}
+        y = windows.expanded_depthwise_conv(
+            {"x": y, **weights}, tiling, self.window, "none", "none"
+        )
         return {"y": windows.pool(y, "image_mean", Window.of_one_tap([1, 1]))}
 
     def exact(self, x, gains, residual, bias):
         x, gains, residual, bias = map(dense.wide, (x, gains, residual, bias))
         y = self.geometry.conv(x * gains[:, None, None], self.kernel) + bias + residual
         y = self.geometry.conv(y, self.filters[..., None] * np.eye(18))
+        y = self.geometry.conv(y @ self.expansion, self.filters[..., None] * np.eye(18))
         return {"y": y.mean((1, 2), keepdims=True)}
 
     def exact_gradients(self, inputs, seeds):
         dy = np.broadcast_to(dense.wide(seeds["y"]) / 20, inputs["residual"].shape)
+        dy = self.geometry.adjoint(dy, self.filters[..., None] * np.eye(18)) @ self.expansion.T
         dz = self.geometry.adjoint(dy, self.filters[..., None] * np.eye(18))
         dx = self.geometry.adjoint(dz, self.kernel)
         return {

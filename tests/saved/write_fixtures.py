@@ -15,6 +15,7 @@ import tensorflow as tf
 import tf_blocksparse as bs
 from layers.checks import normal, randomize
 from tf_blocksparse import compat, layers, masks
+from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows as windows
 from tf_blocksparse.reference._windows import Window
 
@@ -104,6 +105,8 @@ class Ops(tf.Module):
         heads = tf.reshape(x, [-1, 6, 2, 4])
         noise = {"dropout": 0.25, "seed": (1, 2)}
         morton = compat.BlocksparseMatMul([[1, 1], [1, 0]], 4, feature_axis=1)
+        tiling, tiles = tile_matrix(normal(8, 20))
+        expanded = {"x": x, "tiles": tf.constant(tiles), "filters": tf.constant(normal(2, 20))}
         return {
             "matmul": bs.matmul(x, self.blocks, LAYOUT, bias=self.gain, activation="silu"),
             "morton": morton(x, self.blocks[..., :4], self.gain[:3], gate_grad=True),
@@ -117,6 +120,7 @@ class Ops(tf.Module):
             "conv": bs.conv(x, self.filters, GROUPS, strides=2, padding="causal"),
             "packed_conv": bs.conv(tf.sign(x[:, None]), self.kernel, activation="hard_swish"),
             "depthwise": windows.depthwise_conv(x, normal(2, 8), self.gain, WINDOW, "relu6"),
+            "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
             "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
             "attention": bs.attention(heads, heads, heads, MASK, **noise),

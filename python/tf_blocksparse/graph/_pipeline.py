@@ -72,6 +72,7 @@ TRANSFORM: dict[str, Pass] = {
     "means": pools.take_image_means,
     "strides": strides.move_strides_up,
     "fusions": fusions.fuse,  # after all that takes a convolution to have one input
+    "expansions": fusions.take_expansions,  # after all that takes a convolution to be one layer
     "rows": skip_rows,  # after all that follows features, since its gathers hide where they lead
     "merging": merging.merge_products,  # last, since only products of one precision and rows merge
 }

@@ -89,7 +89,9 @@ def through_reference(reference: Callable[..., Tensors]) -> Gradient:
     """The gradient of an op that has no kernel for one: that of its plain-TensorFlow form."""
 
     def gradient(call: Call) -> Backward:
-        function = functools.partial(reference, **call.attributes)
-        return functools.partial(pull_back, function, call.inputs)
+        wanted = {name: x for name, x in call.inputs.items() if name in call.wanted}
+        others = {name: x for name, x in call.inputs.items() if name not in wanted}
+        function = functools.partial(reference, **others, **call.attributes)
+        return functools.partial(pull_back, function, wanted)
 
     return gradient

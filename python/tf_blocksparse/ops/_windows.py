@@ -35,6 +35,18 @@ def depthwise_conv(
     return _DEPTHWISE_CONV(inputs, {"y": x.dtype}, attributes)["y"]
 
 
+def expanded_depthwise_conv(
+    inputs: Tensors, tiling: Tiling, window: Window, expansion_activation: str, activation: str
+) -> tf.Tensor:
+    """A packed 1 x 1 convolution, and then a depthwise one with this window.
+
+    `inputs` has `x`, `tiles` and `filters`, and may have `expansion_bias` and `bias`.
+    """
+    own = {"expansion_activation": expansion_activation, "activation": activation}
+    attributes = window.attributes() | own | {"layout": tiling.index._encoded}
+    return _EXPANDED_DEPTHWISE_CONV(inputs, {"y": inputs["x"].dtype}, attributes)["y"]
+
+
 def pool(x: tf.Tensor, kind: str, window: Window) -> tf.Tensor:
     attributes = window.attributes() | {"kind": kind, "taps": list(window.taps)}
     return _POOL({"x": x}, {"y": x.dtype}, attributes)["y"]
@@ -122,6 +134,24 @@ def _depthwise_gradient(call: Call) -> Backward:
     return backward
 
 
+def _one_by_one(
+    x: tf.Tensor,
+    tiles: tf.Tensor,
+    filters: tf.Tensor,
+    expansion_bias: tf.Tensor | None = None,
+    bias: tf.Tensor | None = None,
+    *,
+    layout: bytes,
+    expansion_activation: str,
+    **options: Any,
+) -> Tensors:
+    """An expanded depthwise convolution as two ops, which give it its plain form and gradient."""
+    window = Window.of_one_tap([1] * len(options["strides"]))
+    inputs = present(x=x, tiles=tiles, bias=expansion_bias)
+    expanded = packed_conv(inputs, tiling_of(layout), window, expansion_activation)
+    return _DEPTHWISE_CONV(present(x=expanded, filters=filters, bias=bias), {"y": x.dtype}, options)
+
+
 def _by_image(*_: object) -> tuple[str, ...]:
     return "x", "residual", "gains"
 
@@ -131,5 +161,8 @@ _PACKED_CONV: Op = Op(
 )
 _DEPTHWISE_CONV: Op = Op(
     "DepthwiseConv", reference.depthwise_conv, _depthwise_gradient, _by_image, fixed_rank=True
+)
+_EXPANDED_DEPTHWISE_CONV: Op = Op(
+    "ExpandedDepthwiseConv", _one_by_one, None, _by_image, fixed_rank=True
 )
 _POOL = Op("Pool", reference.pool, _pool_gradient, _by_image, fixed_rank=True)

@@ -39,6 +39,7 @@ _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 # For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
 # element.
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
+_EXPANDED_INPUT = 2  # in the place of the last, where the op has just made that input itself
 # The time for each of attention's scores, and for each feature that goes into one.
 _SCORE, _SCORE_FEATURE = 30, 3
 _MOST_CACHED = 1 << 22  # elements; a larger image goes through memory on its way to the filters
@@ -77,10 +78,11 @@ class Costs:
             costs.fixed += _NATIVE_OP if node.emit else _STOCK_OP
             if not isinstance(linear, Linear) or linear.is_depthwise:
                 others[node] = _time_of_other(node, shapes)
-                continue
-            leaves = (x for x in linear.weight.parts() if not x.operands and len(x.shape) > 1)
-            own = [m for x in leaves if (m := by_value.get(_key_of_values(x)))]
-            costs._add(node, linear, own, shapes, others)
+                linear = linear.expansion if isinstance(linear, Linear) else None
+            if linear:
+                leaves = (x for x in linear.weight.parts() if not x.operands and len(x.shape) > 1)
+                own = [m for x in leaves if (m := by_value.get(_key_of_values(x)))]
+                costs._add(node, linear, own, shapes, others)
         costs.fixed += sum(others.values())
         return costs
 
@@ -172,7 +174,8 @@ def _shapes_on(trace: Trace, batch: list[tf.Tensor]) -> Shapes:
 def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, float, float]:
     """Three times of a layer: for each weight, for reading all its input, and for each output."""
     *_, inputs, outputs = linear.weight.shape
-    rows = math.prod(shapes[node.outputs[0]][:-1])
+    is_expansion = linear is not node.operation
+    rows = math.prod(shapes[node.inputs[0] if is_expansion else node.outputs[0]][:-1])
     input_elements = math.prod(shapes[node.inputs[0]])
     plain_outputs = sum(linear.parts[len(linear.parts) - linear.plain_parts :])
     activated_share = 1 - plain_outputs / outputs
@@ -217,6 +220,9 @@ def _time_of_other(node: Node, shapes: Shapes) -> float:
         activation = getattr(operation, "activation", None) or ""
         per_output += _ACTIVATIONS.get(activation, 0) * _multiply_add()
         per_input = _DEPTHWISE_INPUT * (2 if given > _MOST_CACHED else 1)
+        if isinstance(operation, Linear) and operation.expansion:
+            given = given // operation.expansion.weight.shape[-2] * operation.groups
+            per_input = _EXPANDED_INPUT
         return float(made * per_output + per_input * given)
     if isinstance(operation, Attention):
         return _time_of_attention(node, operation, shapes)

@@ -32,7 +32,8 @@ class Linear:
       a result for each of its `parts`, and the last `plain_parts` of those skip the activation.
     - A convolution has a `window`, and a weight of `[*taps, inputs of one group, outputs]`. With
       `has_gains`, its next input is `[batch, channels]` and multiplies `x`. With `has_residual`,
-      its last input is added before the activation.
+      its last input is added before the activation. A depthwise one may have an `expansion`, a
+      1 x 1 convolution that `x` goes through first.
     - Experts have a weight of `[experts, inputs, outputs]`. A second input says how many rows of
       `x` each expert takes.
     """
@@ -47,6 +48,7 @@ class Linear:
     groups: int = 1
     has_gains: bool = False
     has_residual: bool = False
+    expansion: Linear | None = None
     # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8.py`
     # reads from it how large each output's mean is, compared with its spread.
     standardising_offset: Constant | None = None
@@ -62,6 +64,8 @@ class Linear:
         """Its name in the report, such as "convolution with its bias and relu"."""
         kind = "depthwise convolution" if self.is_depthwise else self.kind
         extras = []
+        if self.expansion:
+            extras.append("an expansion")
         if self.has_gains:
             extras.append("gains")
         if self.bias:

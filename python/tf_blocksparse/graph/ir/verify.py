@@ -42,8 +42,8 @@ def _may_equal(first: sizes.Size, second: sizes.Size) -> bool:
 def _check_shapes(node: Node) -> None:
     operation = node.operation
     if isinstance(operation, Linear):
-        *_, inputs, outputs = operation.weight.shape
-        fits = _may_equal(node.inputs[0].axes[-1], inputs * operation.groups)
+        first, outputs = operation.expansion or operation, operation.weight.shape[-1]
+        fits = _may_equal(node.inputs[0].axes[-1], first.weight.shape[-2] * first.groups)
         _require(fits, node, "has the wrong input width")
         total = sizes.total(y.axes[-1] for y in node.outputs)
         _require(total == outputs, node, "has the wrong output width")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
+from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.operations import Linear, Pool
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
@@ -24,6 +26,8 @@ def lower_convolution(linear: Linear, name: str, context: Context) -> Emit:
     if context.target == "stock":
         return stock
     packed: Tiles | Blocks | str
+    if linear.expansion:
+        return _lower_expanded(linear, linear.expansion, name, context)
     if not linear.is_depthwise:
         packed = pack(linear, context)
     elif context.target == "gpu":
@@ -40,6 +44,19 @@ def lower_convolution(linear: Linear, name: str, context: Context) -> Emit:
     return functools.partial(
         _emit_tiles if isinstance(packed, Tiles) else _emit_blocks, linear, packed
     )
+
+
+def _lower_expanded(linear: Linear, expansion: Linear, name: str, context: Context) -> Emit:
+    packed = pack(expansion, context)
+    if not isinstance(packed, Tiles):
+        first, second = (
+            lower_convolution(each, name, context)
+            for each in (expansion, dataclasses.replace(linear, expansion=None))
+        )
+        return lambda read, x: second(read, first(read, x))
+    context.notes.gained(f"{expansion.description}: {packed.description}")
+    context.notes.gained(f"{linear.description}: fused")
+    return functools.partial(_emit_expanded, linear, packed)
 
 
 def _operands(linear: Linear, others: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
@@ -60,11 +77,29 @@ def _emit_tiles(linear: Linear, tiles: Any, read: ReadConstant, x: tf.Tensor, *o
     return ops.packed_conv(inputs, tiles.tiling, linear.window, linear.activation or "none")
 
 
+def _filters(linear: Linear) -> Constant:
+    """The weight of a depthwise convolution, as `[*taps, channels]`."""
+    return linear.weight.reshaped([*linear.weight.shape[:-2], linear.groups])
+
+
 def _emit_depthwise(linear: Linear, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     assert linear.window
-    filters = read(linear.weight.reshaped([*linear.window.taps, linear.groups]))
-    bias = linear.bias and read(linear.bias)
+    filters, bias = read(_filters(linear)), linear.bias and read(linear.bias)
     return ops.depthwise_conv(x, filters, bias, linear.window, linear.activation or "none")
+
+
+def _emit_expanded(linear: Linear, tiles: Tiles, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+    expansion = linear.expansion
+    assert linear.window and expansion
+    inputs = present(
+        x=x,
+        tiles=read(tiles.values),
+        filters=read(_filters(linear)),
+        expansion_bias=expansion.bias and read(expansion.bias),
+        bias=linear.bias and read(linear.bias),
+    )
+    activations = expansion.activation or "none", linear.activation or "none"
+    return ops.expanded_depthwise_conv(inputs, tiles.tiling, linear.window, *activations)
 
 
 def _emit_blocks(linear: Linear, blocks: Any, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:

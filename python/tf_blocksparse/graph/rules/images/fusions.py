@@ -1,11 +1,12 @@
 """Saves passes over an image, by giving elementwise work to our convolutions on the CPU.
 
-There are three rewrites:
+There are four rewrites:
 
 - A batch norm that follows no convolution becomes a depthwise convolution of one tap, together with
   its activation.
 - A convolution takes in the residual sum after it, and that sum's activation.
 - A convolution takes in the squeeze-and-excitation gains that multiply its input.
+- A depthwise convolution takes in the 1 x 1 convolution that expands its input.
 """
 
 from __future__ import annotations
@@ -47,6 +48,37 @@ def fuse(graph: Graph, context: Context) -> None:
             _take_residual(node)
         elif windows.convolution_of(node):
             _take_gains(node)
+
+
+def take_expansions(graph: Graph, context: Context) -> None:
+    for node in list(graph.walk()) if context.target == "cpu" else ():
+        depthwise = windows.convolution_of(node)
+        if not (depthwise and _is_usual_depthwise(depthwise)):
+            continue
+        x = node.inputs[0]
+        expansion = windows.convolution_of(x.node)
+        is_free = x.graph is node.graph and x.readers == [node] and x.dtype == tf.float32
+        if expansion and is_free and _expands(expansion):
+            fused = dataclasses.replace(depthwise, expansion=expansion)
+            node.outputs[0].replace(windows.apply(node.graph, fused, x.inputs, node.name))
+
+
+def _is_usual_depthwise(linear: Linear) -> bool:
+    """Whether the CPU's kernel for both convolutions together takes these filters."""
+    window = linear.window
+    if not (window and linear.is_depthwise) or linear.weight.shape[-1] != linear.groups:
+        return False
+    is_plain = window.dilations[-1] == 1 and window.strides[-1] <= 2
+    return window.rank == 2 and window.taps[-1] in (3, 5, 7) and is_plain
+
+
+def _expands(linear: Linear) -> bool:
+    """Whether it is a plain 1 x 1 convolution in float that at least doubles the channels."""
+    window, (*_, inputs, outputs) = linear.window, linear.weight.shape
+    assert window
+    is_pointwise = set(window.taps) == set(window.strides) == {1} and not window.has_pads
+    is_plain = linear.groups == 1 and not linear.has_gains and not linear.has_residual
+    return is_pointwise and is_plain and linear.precision == "float" and outputs >= 2 * inputs
 
 
 def _takes_operands(linear: Linear | None) -> bool:

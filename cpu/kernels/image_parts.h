@@ -1,0 +1,31 @@
+// The direct and the depthwise convolution on a part of an image, for expanded_depthwise.cc, which
+// keeps that part in scratch between the two.
+#ifndef TFBS_CPU_KERNELS_IMAGE_PARTS_H_
+#define TFBS_CPU_KERNELS_IMAGE_PARTS_H_
+
+#include "cpu/kernels/panel_jobs.h"
+#include "cpu/simd/simd.h"
+
+namespace tfbs::cpu::TFBS_ISA {
+
+// Some channels of the positions from `first_position` on, which counts those of all images.
+struct ImagePart {
+  float* data;
+  int64_t first_position, first_channel;
+  int64_t channels;  // and so the floats from one position to the next
+
+  TFBS_INLINE int64_t Index(int64_t position, int64_t channel) const {
+    return (position - first_position) * channels + channel - first_channel;
+  }
+};
+
+// Fills the part up to position `end`. Its first channel must start a panel.
+void DirectConvInto(const DirectConvJob& job, const ImagePart& y, int64_t end, int worker);
+
+// Writes the part's channels of the output positions from `begin` to `end`, which read only it.
+void DepthwiseLinesFrom(const ChannelwiseJob& job, const ImagePart& x, int64_t begin, int64_t end,
+                        int worker);
+
+}  // namespace tfbs::cpu::TFBS_ISA
+
+#endif  // TFBS_CPU_KERNELS_IMAGE_PARTS_H_
