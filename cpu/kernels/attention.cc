@@ -66,10 +66,13 @@ class QueryBlock {
     const auto empty = [&](int tile, int count) {
       return scorer_.Classify(rows_, keys_of(tile, count)) == kEmpty;
     };
+    // Chunks end at multiples of their size, so a query's sums do not depend on its block.
     const int chunk = job_.chunk / kSide;
-    for (int tile = first + tiles * split / job_.splits; (tile = SkipEmpty(tile, end, empty)) < end;
-         tile += chunk) {
-      AttendChunk(keys_of(tile, chunk));
+    int tile = first + tiles * split / job_.splits;
+    while ((tile = SkipEmpty(tile, end, empty)) < end) {
+      const int count = chunk - tile % chunk;
+      AttendChunk(keys_of(tile, count));
+      tile += count;
     }
     Finish(split);
   }

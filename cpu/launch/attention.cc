@@ -71,7 +71,7 @@ void PrepareSharedJob(const AttentionInputs& in, AttentionShared& job, Context& 
 
 // Chooses how many heads and queries a task of the forward pass takes, and into how many shares its
 // keys are split. Gives the number of tasks.
-int64_t CutForwardPass(AttentionJob& job) {
+int64_t CutForwardPass(AttentionJob& job, int threads) {
   const AttentionInputs& in = job.in;
   job.tile_heads = job.block_heads = TileHeads(in);
   job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
@@ -84,14 +84,20 @@ int64_t CutForwardPass(AttentionJob& job) {
     const int most = (job.is_gemv ? AttentionJob::kMaxRows : 2 * kSide) / tile_rows;
     job.block_heads *= LargestDivisor(in.heads / job.tile_heads, most);
   }
-  while (job.block_queries > 2 * kSide && blocks() < kEnoughTasks) {
-    job.block_queries = RoundUp(job.block_queries / 2, kSide);
-  }
+  const auto cut_queries = [&](int64_t enough) {
+    job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
+    while (job.block_queries > 2 * kSide && blocks() < enough) {
+      job.block_queries = RoundUp(job.block_queries / 2, kSide);
+    }
+  };
+  cut_queries(kEnoughTasks);
   // A share is long enough that its partial sums are small beside its keys.
   const int64_t rows_per_key_head = int64_t{in.heads} * in.query_length / in.key_heads;
   const int64_t share = std::max<int64_t>(256, 8 * rows_per_key_head);
   job.splits = std::clamp<int64_t>(KeysInReach(job, job.block_queries) / share, 1,
                                    CeilDiv(kEnoughTasks, blocks()));
+  // Each block packs the keys again. Unless those are split, its size does not affect the results.
+  if (job.splits == 1) cut_queries(std::min<int64_t>(kEnoughTasks, 4 * threads));
   return blocks() * job.splits;
 }
 
@@ -138,12 +144,13 @@ void Launch(const AttentionArgs& args, Context& context) {
   job.output = args.output;
   job.logsumexp = args.logsumexp.as<float>();
 
-  const int64_t tasks = CutForwardPass(job);
+  const int64_t tasks = CutForwardPass(job, context.threads);
   if (job.splits > 1) {
     job.partials = context.workspace.Take<float>(rows * job.splits * (2 + in.value_size));
   }
 
-  const int64_t block_rows = job.block_heads * job.block_queries;
+  // This is for the largest block, since the workspace must not shrink with more threads.
+  const int64_t block_rows = job.block_heads * std::min(in.query_length, AttentionJob::kMaxRows);
   const int workers =
       AttentionWorkers(context, job, 1, (block_rows + job.chunk) * (job.key_step + job.value_step));
   job.queries = context.TakeScratch<float>(workers, block_rows * job.key_step);
