@@ -197,15 +197,16 @@ class PanelProduct {
   Prefetching PlanPrefetching(int passes, MicrokernelArgs& m) const {
     const int64_t size = SizeOf(job_.args.weights.values.dtype);
     const int64_t tile_lines = kTileSize * size / kCacheLineBytes;
+    const int64_t all_calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * passes, 2);
     if (!job_.starts) {
-      // A tile of a plain matrix is 16 lines of memory that lie apart. Each call fetches four.
+      // A tile of a plain matrix is 16 lines of memory that lie apart. The calls share them evenly.
       const int64_t stride = job_.weights_stride * size;
-      m.ahead_lines = 4;
+      m.ahead_lines = 1;
+      while (m.ahead_lines * all_calls < kTileSide) m.ahead_lines *= 2;
       m.ahead_line = stride;
       m.ahead_tile = kTileSide * (job_.args.weights.transpose ? size : stride);
-      return {4, 4 * stride};
+      return {kTileSide / m.ahead_lines, m.ahead_lines * stride};
     }
-    const int64_t all_calls = Max<int64_t>(CeilDiv(block_.rows, kMr) * passes, 2);
     const bool is_long = Height(0) >= Format::kLongHeight;
     const int64_t calls = is_long ? 1 : Min(all_calls, 4 * Min<int64_t>(size, passes));
     m.ahead_lines = CeilDiv(tile_lines, calls);
