@@ -77,6 +77,21 @@ struct ChannelwiseArgs {
   Output y;
 };
 
+// Lays the channels of some images side by side, position by position.
+struct ConcatArgs {
+  static constexpr int kMostParts = 6;
+
+  struct Part {
+    Input x;
+    int64_t channels;
+  };
+
+  int64_t positions, channels;
+  int count;
+  Part parts[kMostParts];
+  Output y;
+};
+
 // One axis of a phase: a set of result positions that all use the same taps. A convolution is one
 // phase, and its adjoint has one for each position modulo the strides.
 // Position i is result position first + i * step. With its tap t, which is filter tap

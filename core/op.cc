@@ -74,6 +74,7 @@ const std::vector<OpSchema>& OpSchemas() {
       DepthwiseConvSchema(),
       ExpandedDepthwiseConvSchema(),
       PoolSchema(),
+      ConcatSchema(),
   };
   return *schemas;
 }

@@ -16,7 +16,7 @@ namespace tfbs {
 using Problem = std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
                              L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs,
                              ConvFilterGradArgs, PackedConvArgs, ChannelwiseArgs,
-                             ExpandedDepthwiseArgs, AttentionArgs, AttentionGradArgs>;
+                             ExpandedDepthwiseArgs, ConcatArgs, AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

@@ -22,6 +22,7 @@ OpSchema PackedConvSchema();
 OpSchema DepthwiseConvSchema();
 OpSchema ExpandedDepthwiseConvSchema();
 OpSchema PoolSchema();
+OpSchema ConcatSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();
 

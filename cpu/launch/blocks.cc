@@ -132,7 +132,8 @@ void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   job.shares = workers == 1 ? 1 : CeilDiv(2 * workers, strips);
   do {
     job.rows = std::min(pass_rows, args.rows - job.first_row);
-    context.Run(build.PackSampled, job, CeilDiv(job.rows, SampledMatmulJob::kPackRows), workers);
+    context.RunInShares(build.PackSampled, job, CeilDiv(job.rows, SampledMatmulJob::kPackRows),
+                        workers);
     // A worker prefetches the next strip, so it should get that one too.
     context.RunInShares(build.SampledMatmul, job, strips * job.shares, workers);
     job.first_row += job.rows;

@@ -69,6 +69,21 @@ TFBS_DEVICE void AddResidual(const ResidualParameters& p) {
 }
 
 template <class T>
+TFBS_DEVICE void TakeFromParts(const ConcatArgs& p) {
+  const int64_t id = OwnElement();
+  if (id >= p.positions * p.channels) return;
+  int64_t channel = id % p.channels;
+#pragma unroll
+  for (int i = 0; i < ConcatArgs::kMostParts; ++i) {
+    const ConcatArgs::Part& part = p.parts[i];
+    if (channel >= 0 && channel < part.channels) {
+      p.y.as<T>()[id] = part.x.as<const T>()[id / p.channels * part.channels + channel];
+    }
+    channel -= part.channels;
+  }
+}
+
+template <class T>
 TFBS_DEVICE void Channelwise(const ChannelwiseArgs& p) {
   constexpr int kRunTaps = 256;  // are summed first, since one long sum would lose digits
   const int64_t id = OwnElement(), channel = id % p.channels;

@@ -1,5 +1,5 @@
 // Parameters and catalog of windows.cu: what packed convolutions need round their product, and
-// depthwise convolution and pooling. A thread makes one element.
+// depthwise convolution, pooling and concatenation. A thread makes one element.
 #ifndef TFBS_CUDA_KERNELS_WINDOWS_H_
 #define TFBS_CUDA_KERNELS_WINDOWS_H_
 
@@ -28,6 +28,7 @@ struct ResidualParameters {
 #define TFBS_WINDOWS_FOR(X, suffix, T)                                        \
   X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)   \
   X(residual_##suffix, ResidualParameters, kHelperThreads, 1, AddResidual<T>) \
+  X(concat_##suffix, ConcatArgs, kHelperThreads, 1, TakeFromParts<T>)         \
   X(channelwise_##suffix, ChannelwiseArgs, kHelperThreads, 1, Channelwise<T>)
 #define TFBS_WINDOWS_KERNELS(X) TFBS_FOR_DTYPES(TFBS_WINDOWS_FOR, X)
 

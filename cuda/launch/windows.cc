@@ -96,4 +96,11 @@ Status Launch(const ExpandedDepthwiseArgs& args, Workspace workspace, const Queu
   return Launch(whole.depthwise, workspace, queue);
 }
 
+void Reserve(const ConcatArgs&, Workspace&) {}
+
+Status Launch(const ConcatArgs& args, Workspace, const Queue& queue) {
+  return queue.Launch(ForEachElement("concat_", args.y.dtype, args.positions * args.channels),
+                      args);
+}
+
 }  // namespace tfbs::cuda

@@ -38,7 +38,7 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     tiling, tiles = tile_matrix(rng.integers(-8, 9, (40, 40)) / 64)
     weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(filters, x.dtype)}
     y = _windows.expanded_depthwise_conv({"x": y, **weights}, tiling, window, "silu", "none")
-    return _windows.pool(y, "mean", window)
+    return _windows.pool(_windows.concat([y, y[..., :3]]), "mean", window)
 
 
 _CHECKS = {

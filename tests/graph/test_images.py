@@ -110,6 +110,39 @@ def test_channels_first_takes_one_transpose():
     assert set(work) == {"PackedConv", "Pool", "PackedMatmul", "Transpose"}
 
 
+@pytest.mark.parametrize(
+    ("axis", "count", "op"),
+    [(-1, 2, "Concat"), (3, 6, "Concat"), (3, 7, "ConcatV2"), (1, 2, "ConcatV2")],
+)
+def test_channels_are_joined_by_our_op(axis, count, op):
+    kernels = [kernel(3, 3, 4, 8, seed=seed) for seed in range(count)]
+
+    def function(x):
+        return tf.concat([tf.nn.conv2d(x, tf.cast(w, x.dtype), 1, "SAME") for w in kernels], axis)
+
+    x, fast = normal(2, 5, 6, 4), bs.optimize(function, report=None)
+    assert_close(fast(x), function(np.float64(x)))
+    assert set(work_of(fast, x)) == {"PackedConv", op}
+
+
+@pytest.mark.parametrize("reason", [None, "second reader", "stride", "few channels", "infinite"])
+def test_when_a_depthwise_convolution_takes_its_expansion(reason):
+    channels = 12 if reason == "few channels" else 16
+    first, second = kernel(1, 1, 8, channels), kernel(3, 3, channels, 1)
+    if reason == "infinite":
+        first[0, 0, 0, 0].assign(np.inf)
+
+    def function(x):
+        y = tf.nn.conv2d(x, tf.cast(first, x.dtype), 2 if reason == "stride" else 1, "SAME")
+        y = tf.nn.relu6(y + 0.5)
+        z = tf.nn.depthwise_conv2d(y, tf.cast(second, x.dtype), [1] * 4, "SAME")
+        return z * y if reason == "second reader" else z
+
+    x, fast = normal(2, 5, 6, 8), bs.optimize(function, report=None)
+    assert_close(fast(x), function(np.float64(x)))
+    assert ("ExpandedDepthwiseConv" in work_of(fast, x)) == (reason is None)
+
+
 def test_a_mobilenet_with_squeeze_and_excitation():
     model, x, lines = trained(mobilenet()), normal(3, 12, 12, 3), []
     fast = bs.optimize(model, report=lines.append)

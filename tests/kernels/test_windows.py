@@ -1,4 +1,4 @@
-"""Packed and depthwise convolution, and pooling."""
+"""Packed and depthwise convolution, pooling and concatenation."""
 
 import math
 
@@ -344,6 +344,23 @@ def test_image_mean(backend, rng, shape, dtype):
     attributes = {"kind": "image_mean", "taps": ones, "strides": ones, "dilations": ones}
     exact = dense.wide(x).mean(tuple(range(1, x.ndim - 1)), keepdims=True)
     assert_close(backend.run("Pool", {"x": x}, attributes)["y"], exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("leading", "widths"),
+    [((2, 29, 31), (70, 32)), ((3,), (1, 0, 7, 16, 33, 2)), ((0, 4), (3, 5)), ((2, 4), (0, 0))],
+)
+def test_concat(backend, rng, leading, widths, dtype):
+    parts = [normal(rng, (*leading, width), dtype) for width in widths]
+    inputs = dict(zip(["x", "second", "third", "fourth", "fifth", "sixth"], parts, strict=False))
+    np.testing.assert_array_equal(backend.run("Concat", inputs)["y"], np.concatenate(parts, -1))
+
+
+def test_concat_refuses_other_positions(backend):
+    inputs = {"x": np.zeros((2, 5, 3), np.float32), "second": np.zeros((2, 4, 3), np.float32)}
+    with pytest.raises(ValueError, match="second must"):
+        backend.call("Concat", inputs, {})
 
 
 @pytest.mark.parametrize(

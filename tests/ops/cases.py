@@ -111,10 +111,18 @@ class PackedMatmul(Case):
 
 
 class Windows(Case):
-    """A packed convolution with all its operands, both depthwise ones, and a mean pooling."""
+    """A packed convolution with all its operands, both depthwise ones, a concat and a pooling."""
 
     ops = frozenset(
-        {"PackedConv", "DepthwiseConv", "ExpandedDepthwiseConv", "Pool", "Conv", "EpilogueGrad"}
+        {
+            "PackedConv",
+            "DepthwiseConv",
+            "ExpandedDepthwiseConv",
+            "Concat",
+            "Pool",
+            "Conv",
+            "EpilogueGrad",
+        }
     )
     rows = ("x", "gains", "residual", "y")
     geometry = Geometry((5, 4), (3, 2), (1, 1), (1, 1), "same")
@@ -138,6 +146,7 @@ class Windows(Case):
         y = windows.expanded_depthwise_conv(
             {"x": y, **weights}, tiling, self.window, "none", "none"
         )
+        y = windows.concat([y[..., :5], y[..., 5:]])
         return {"y": windows.pool(y, "image_mean", Window.of_one_tap([1, 1]))}
 
     def exact(self, x, gains, residual, bias):

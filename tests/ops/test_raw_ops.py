@@ -122,6 +122,8 @@ def damaged(draw, encoded):
 
 
 def change_an_attribute(draw, call):
+    if not call.attributes:
+        return
     name = draw(st.sampled_from(sorted(call.attributes)))
     kind = type(call.op._signature.defaults[name])
     value = call.attributes[name]

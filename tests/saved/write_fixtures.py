@@ -121,6 +121,7 @@ class Ops(tf.Module):
             "packed_conv": bs.conv(tf.sign(x[:, None]), self.kernel, activation="hard_swish"),
             "depthwise": windows.depthwise_conv(x, normal(2, 8), self.gain, WINDOW, "relu6"),
             "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
+            "concat": windows.concat([x, x[..., :3], x]),
             "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
             "attention": bs.attention(heads, heads, heads, MASK, **noise),

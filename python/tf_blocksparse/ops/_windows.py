@@ -1,10 +1,11 @@
-"""The ops that `optimize` makes for images: packed and depthwise convolution, and pooling.
+"""The ops that `optimize` makes for images: convolutions, pooling and concatenation.
 
 They have no gradient kernels of their own. Their gradients use those of `conv`, or plain ops.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -50,6 +51,12 @@ def expanded_depthwise_conv(
 def pool(x: tf.Tensor, kind: str, window: Window) -> tf.Tensor:
     attributes = window.attributes() | {"kind": kind, "taps": list(window.taps)}
     return _POOL({"x": x}, {"y": x.dtype}, attributes)["y"]
+
+
+def concat(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Joins from two to six images on their last axis."""
+    inputs = dict(zip(reference.CONCAT_INPUTS[: len(parts)], parts, strict=True))
+    return _CONCAT(inputs, {"y": parts[0].dtype}, {})["y"]
 
 
 def _before_activation(op: Op, call: Call, dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -165,4 +172,5 @@ _DEPTHWISE_CONV: Op = Op(
 _EXPANDED_DEPTHWISE_CONV: Op = Op(
     "ExpandedDepthwiseConv", _one_by_one, None, _by_image, fixed_rank=True
 )
+_CONCAT = Op("Concat", reference.concat, None, lambda *_: reference.CONCAT_INPUTS, fixed_rank=True)
 _POOL = Op("Pool", reference.pool, _pool_gradient, _by_image, fixed_rank=True)

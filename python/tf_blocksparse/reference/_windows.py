@@ -18,6 +18,7 @@ from tf_blocksparse.reference._conv_geometry import larger, sizes_of
 from tf_blocksparse.reference._epilogue import activate
 
 Pads = tuple[tuple[int, int], ...]  # before and after each spatial axis
+CONCAT_INPUTS = "x", "second", "third", "fourth", "fifth", "sixth"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +140,10 @@ def pool(x: tf.Tensor, *, kind: str, **options: Any) -> Tensors:
     x, padding = window.padded(x)
     reduce = tf.nn.max_pool if kind == "max" else tf.nn.avg_pool
     return {"y": reduce(widen(x), list(window.taps), list(window.strides), padding)}
+
+
+def concat(**parts: tf.Tensor) -> Tensors:
+    return {"y": tf.concat([parts[name] for name in CONCAT_INPUTS if name in parts], -1)}
 
 
 def stock_conv(

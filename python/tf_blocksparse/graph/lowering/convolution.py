@@ -1,4 +1,4 @@
-"""Writes a convolution or a pooling: in our ops, or in stock ones."""
+"""Writes a convolution, a pooling or a concatenation: in our ops, or in stock ones."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.graph import FLOATS, Graph
 from tf_blocksparse.graph.ir.operations import Linear, Pool
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering.packing import Blocks, Tiles, pack
 from tf_blocksparse.graph.lowering.switches import Emit
+from tf_blocksparse.graph.rules.images.windows import images_in
 from tf_blocksparse.ops import _windows as ops
 from tf_blocksparse.ops._conv import conv
 from tf_blocksparse.reference import _windows as reference
@@ -141,6 +143,19 @@ def apply_kernel(
         add = tf.add if linear.groups > 1 else tf.nn.bias_add
         y = add(y, tf.cast(bias, y.dtype))
     return activate(y if residual is None else y + residual, linear.activation or "none")
+
+
+def lower_concats(graph: Graph, context: Context) -> None:
+    """Gives our op to each concatenation of images' channels."""
+    images = images_in(graph)
+    for node in graph.walk():
+        if node.op != "ConcatV2" or node.outputs[0] not in images:
+            continue
+        (*parts, axis), y = node.inputs, node.outputs[0]
+        joins_channels = axis.integers() in ([-1], [y.rank - 1]) and isinstance(y.axes[-1], int)
+        if joins_channels and y.dtype in FLOATS and len(parts) <= len(reference.CONCAT_INPUTS):
+            context.notes.gained("concatenation: threaded")
+            node.emit = lambda read, *inputs: ops.concat(inputs[:-1])
 
 
 def lower_pool(pool: Pool, context: Context) -> Emit:

@@ -48,6 +48,7 @@ def lower(graph: Graph, context: Context) -> None:
         elif node.op == "StridedSlice" and context.target == "stock" and is_reshape(node):
             node.emit = functools.partial(_emit_new_axes, slice_index(node))
     if context.target == "cpu":
+        convolution.lower_concats(graph, context)
         # Each of our ops uses all the cores, so two that ran at once would fight over them.
         _order_products([node for node, each in products.items() if each.kind == "product"])
         _order_windows(graph)
