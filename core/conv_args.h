@@ -28,6 +28,14 @@ struct ConvGeometry {
     return int64_t{axes[0].*size} * (axes[1].*size) * (axes[2].*size);
   }
   TFBS_INLINE int64_t taps() const { return Volume(&ConvAxis::taps); }
+  // Whether each output reads its own position alone.
+  TFBS_INLINE bool IsPointwise() const {
+    bool is_pointwise = true;
+    for (const ConvAxis& axis : axes) {
+      is_pointwise &= axis.taps == 1 && axis.stride == 1 && axis.input == axis.output;
+    }
+    return is_pointwise;
+  }
   // Whether the first axis plays no part, as with images of one or two axes.
   TFBS_INLINE bool IsFlat() const {
     return axes[0].input == 1 && axes[0].output == 1 && axes[0].taps == 1 && axes[0].pad == 0;

@@ -55,13 +55,7 @@ struct PackedConvArgs {
   Input gains;     // optional; [batch, channels]
 
   // Whether the images already are the rows of that product, so that nothing need be gathered.
-  TFBS_INLINE bool IsProduct() const {
-    bool is_product = !gains;
-    for (const ConvAxis& axis : geometry.axes) {
-      is_product &= axis.taps == 1 && axis.stride == 1 && axis.input == axis.output;
-    }
-    return is_product;
-  }
+  TFBS_INLINE bool IsProduct() const { return !gains && geometry.IsPointwise(); }
 };
 
 // A 1 x 1 convolution and a depthwise one of its result, as in MobileNetV2's blocks. The expanded

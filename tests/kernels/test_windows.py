@@ -237,6 +237,14 @@ def test_depthwise_options(backend, rng, case):
     check_depthwise(backend, rng, **case | {"geometry": GEOMETRIES[case["geometry"]]})
 
 
+@pytest.mark.parametrize(("sizes", "channels"), [((8, 8), 3), ((5, 7), 1), ((21,), 15)])
+@pytest.mark.parametrize("bias", [None, "same"])
+def test_scales_of_few_channels(backend, rng, sizes, channels, bias):
+    """The CPU joins 16 positions, and takes those that are left one by one."""
+    geometry = Geometry(sizes, *[(1,) * len(sizes)] * 3, "same")
+    check_depthwise(backend, rng, geometry, channels, "float32", "relu", bias)
+
+
 @pytest.mark.parametrize("width", [1, 7, 8, 30])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("taps", [3, 5, 7])

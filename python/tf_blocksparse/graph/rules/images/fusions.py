@@ -12,7 +12,6 @@ There are four rewrites:
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +24,6 @@ from tf_blocksparse.graph.ir.operations import Linear, Window
 from tf_blocksparse.graph.rules import affine, simplify
 from tf_blocksparse.graph.rules.epilogues import activation_of
 from tf_blocksparse.graph.rules.images import windows
-from tf_blocksparse.layouts._tiling import TILE
 
 # `(x - mean) * scale` is exact near the mean, and `x * scale + offset` is not. The difference is
 # harmless up to a mean as large as a pixel's value.
@@ -144,15 +142,8 @@ def _scaled(
     graph: Graph, x: Value, found: affine.ScaleAndOffset, activation: str | None, name: str
 ) -> Value:
     assert found.scale is not None and found.offset is not None
-    shape, scale, offset = x.axes, found.scale, found.offset
-    batch, *sizes, _ = shape
-    positions = math.prod(size if isinstance(size, int) else 0 for size in sizes)
-    # Few channels would leave most of a vector idle, so several positions count as one.
-    if len(scale) < TILE and positions and positions % TILE == 0:
-        x = build.reshape(graph, x, (batch, positions // TILE, TILE * len(scale)))
-        scale, offset = np.tile(scale, TILE), np.tile(offset, TILE)
     window = Window.of_one_tap([1] * (x.rank - 2))
-    weight = Constant.of(scale.reshape(*window.taps, 1, -1), x.dtype)
-    bias = Constant.of(offset.astype(np.float32))
-    linear = Linear(weight, bias, activation, window, groups=len(scale))
-    return build.reshape(graph, windows.apply(graph, linear, [x], name), shape)
+    weight = Constant.of(found.scale.reshape(*window.taps, 1, -1), x.dtype)
+    bias = Constant.of(found.offset.astype(np.float32))
+    linear = Linear(weight, bias, activation, window, groups=len(found.scale))
+    return windows.apply(graph, linear, [x], name)
