@@ -83,10 +83,11 @@ class LaneQuantizer {
     for (int64_t input = 0; input < inputs_; input += kGroupSize) {
       const Vec group = Load(group_peaks + input / kGroupSize * kLanes);
       const Vec multiplier = OddMultiplier(quantization.Share(group));
-      const Vec factor = quantization.Factor(multiplier);
+      alignas(Vec) float factors[kLanes];
+      Store(factors, quantization.Factor(multiplier));
       writer.StartGroup(Bits(__builtin_convertvector(multiplier, Ints)));
       for (int64_t at = input; at < Min(input + kGroupSize, inputs_); at += kTileSide) {
-        PackTile(at, factor, writer);
+        PackTile(at, factors, writer);
       }
     }
     return quantization.scale();
@@ -121,24 +122,37 @@ class LaneQuantizer {
     return FoldEach(peaks, LargerMagnitude);
   }
 
-  TFBS_INLINE void PackTile(int64_t input, Vec factor, LaneWriter& writer) const {
+  TFBS_INLINE void PackTile(int64_t input, const float* factors, LaneWriter& writer) const {
     Vec square[kLanes];
-    ForRows(input, [&](int row, Vec values) { square[row] = values; });
+    ForRows(input, [&](int row, Vec values) {
+      square[row] = Fma(values, Splat(factors[row]), Splat(kRounder));
+    });
     // The next 16 rows follow these in memory, and are fetched in its order.
     const uintptr_t next = reinterpret_cast<uintptr_t>(x_) + kLanes * (stride_ + input) * sizeof(T);
 #pragma GCC unroll 16
     for (int i = 0; i < kTileSize * static_cast<int>(sizeof(T)); i += kCacheLineBytes) {
       PrefetchToL2(next + i);
     }
-    Transpose(square);
-    Bits words[LaneWords::kValues] = {};
-#pragma GCC unroll 16
-    for (int i = 0; i < kTileSide; ++i) {
-      const Bits rounded = Bits(Fma(square[i], factor, Splat(kRounder)));
-      const int shift = 8 * (i / 4);
-      words[i % 4] |= rounded << shift & 0xFFu << shift;
-    }
+    // This is a transpose, in which the first two rounds also join the bytes of a word. So each
+    // leaves half as many vectors for the next.
+    JoinBytes<8, 16, 0x0000FFFF>(square);
+    JoinBytes<4, 8, 0x00FF00FF>(square);
+    Transpose<LaneWords::kValues>(square);
+    Bits words[LaneWords::kValues];
+#pragma GCC unroll 4
+    for (int i = 0; i < LaneWords::kValues; ++i) words[i] = Bits(square[i]);
     writer.AddTile(words);
+  }
+
+  // Gives each input the one that is kRun later, kShift bits above it.
+  template <int kRun, int kShift, uint32_t kLow>
+  TFBS_INLINE static void JoinBytes(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRun; ++i) {
+      const Bits low = Bits(Shuffle<Runs<kRun, 0>>(rows[i], rows[i + kRun], LaneIndices{}));
+      const Bits high = Bits(Shuffle<Runs<kRun, 1>>(rows[i], rows[i + kRun], LaneIndices{}));
+      rows[i] = Vec((low & kLow) | (high << kShift & ~kLow));
+    }
   }
 
   const T* const x_;

@@ -188,16 +188,17 @@ TFBS_INLINE float Sum(Vec v) {
   return Fold(v, [](Vec a, Vec b) { return a + b; });
 }
 
-template <int kRun = kLanes / 2>
+// With a smaller kSide, it transposes each square of that side in the first rows.
+template <int kSide = kLanes, int kRun = kSide / 2>
 TFBS_INLINE void Transpose(Vec (&rows)[kLanes]) {
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
+  for (int i = 0; i < kSide; ++i) {
     if (i & kRun) continue;
     const Vec a = rows[i], b = rows[i + kRun];
     rows[i] = Shuffle<Runs<kRun, 0>>(a, b, LaneIndices{});
     rows[i + kRun] = Shuffle<Runs<kRun, 1>>(a, b, LaneIndices{});
   }
-  if constexpr (kRun > 1) Transpose<kRun / 2>(rows);
+  if constexpr (kRun > 1) Transpose<kSide, kRun / 2>(rows);
 }
 
 // Lane i is the lanes of rows[i] combined. The rows are overwritten.
