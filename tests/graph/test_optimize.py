@@ -150,6 +150,15 @@ def test_declared_shapes_are_not_trusted_on_a_call_that_tells_little(use):
     assert_close(use(bs.optimize(model, report=None)), model(X))
 
 
+def test_a_concrete_function_needs_a_spec_once_the_declared_shapes_have_failed():
+    model = keras.Sequential([keras.Input([None, 32]), MeanAtInference(), layers.Dense(48)])
+    fast = bs.optimize(model, report=None)
+    fast(X)
+    with pytest.raises(ValueError, match="give a spec with known sizes"):
+        fast.get_concrete_function()
+    assert_close(fast.get_concrete_function(tf.TensorSpec(X.shape))(tf.constant(X)), model(X))
+
+
 def test_a_model_may_change_after_a_first_call_on_one_example():
     model = keras.Sequential([keras.Input([None, 32]), layers.Dense(48)])
     expected, fast = model(X), bs.optimize(model, report=None)

@@ -147,6 +147,11 @@ class Optimized:
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """As `tf.function`'s. It holds the packed weights, and nothing of the original."""
         declared = None if args or kwargs else self._declared.call()
+        if not (args or kwargs or declared) and Declared.of(self._model).call():
+            raise ValueError(
+                "get_concrete_function: give a spec with known sizes. This model's results change "
+                "when it is traced for the shapes that it declares."
+            )
         self._last = call = (declared or self._as_call(args, kwargs)).without_values()
         trace, key = self._traces.get(call, is_handed_out=True), call.key(lambda x: x.given)
         if key not in self._concrete or self._concrete[key][0] is not trace:
