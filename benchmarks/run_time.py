@@ -16,6 +16,7 @@ from benchmarks.machine import peak_flops
 
 TITLE = "Tensor masks and experts"
 WIDTH, HIDDEN, EXPERTS, TOP_K = 512, 256, 64, 4
+GROUPS = 48  # of `grouped_matmul`
 
 
 def _exact_attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, kept: Any) -> tf.Tensor:
@@ -83,8 +84,8 @@ def _causal_tensor(rounds: int) -> list[Line]:
 
 def _grouped(gradients: bool, rounds: int) -> list[Line]:
     rng, rows = np.random.default_rng(0), 4096
-    sizes = rng.multinomial(rows, rng.dirichlet([2] * EXPERTS))
-    x, weights = normal([rows, WIDTH]), normal([EXPERTS, WIDTH, HIDDEN], stddev=WIDTH**-0.5)
+    sizes = rng.multinomial(rows, rng.dirichlet([2] * GROUPS))
+    x, weights = normal([rows, WIDTH]), normal([GROUPS, WIDTH, HIDDEN], stddev=WIDTH**-0.5)
     upstream = [normal([rows, HIDDEN])] * gradients
     wrap: Callable[..., Any] = harness.with_gradients if gradients else lambda function: function
 
@@ -165,7 +166,7 @@ def rows() -> Iterator[Row]:
     yield Row("dynamic attention 1x4096x8x64 an eighth of its blocks", _chosen_blocks)
     yield Row("dynamic attention 1x2048x8x64 causal as a tensor", _causal_tensor)
     for gradients in False, True:
-        name = f"grouped_matmul 4096 rows 64x512x256 {'gradients' if gradients else 'forward'}"
+        name = f"grouped_matmul 4096 rows 48x512x256 {'gradients' if gradients else 'forward'}"
         yield Row(name, functools.partial(_grouped, gradients))
     for tokens, training, target in (1024, False, 1.4), (1024, True, 1.4), (1, False, 4):
         name = f"experts 64x256 top 4 tokens={tokens} {'training' if training else 'forward'}"
