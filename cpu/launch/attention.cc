@@ -69,37 +69,42 @@ void PrepareSharedJob(const AttentionInputs& in, AttentionShared& job, Context& 
               context.Workers(16.0 * (dynamic.num_words() + dynamic.num_tiles())));
 }
 
+int64_t CountBlocks(const AttentionJob& job) {
+  const AttentionInputs& in = job.in;
+  return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
+}
+
 // Chooses how many heads and queries a task of the forward pass takes, and into how many shares its
-// keys are split. Gives the number of tasks.
-int64_t CutForwardPass(AttentionJob& job, int threads) {
+// keys are split.
+void CutForwardPass(AttentionJob& job) {
   const AttentionInputs& in = job.in;
   job.tile_heads = job.block_heads = TileHeads(in);
   job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
-  const auto blocks = [&] {
-    return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
-  };
   if (in.query_length <= kSide) {
     // Decoding is bound by memory, and the heads of a key lie side by side in it.
     const int tile_rows = job.tile_heads * in.query_length;
     const int most = (job.is_gemv ? AttentionJob::kMaxRows : 2 * kSide) / tile_rows;
     job.block_heads *= LargestDivisor(in.heads / job.tile_heads, most);
   }
-  const auto cut_queries = [&](int64_t enough) {
-    job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
-    while (job.block_queries > 2 * kSide && blocks() < enough) {
-      job.block_queries = RoundUp(job.block_queries / 2, kSide);
-    }
-  };
-  cut_queries(kEnoughTasks);
+  while (job.block_queries > 2 * kSide && CountBlocks(job) < kEnoughTasks) {
+    job.block_queries = RoundUp(job.block_queries / 2, kSide);
+  }
   // A share is long enough that its partial sums are small beside its keys.
   const int64_t rows_per_key_head = int64_t{in.heads} * in.query_length / in.key_heads;
   const int64_t share = std::max<int64_t>(256, 8 * rows_per_key_head);
   job.splits = std::clamp<int64_t>(KeysInReach(job, job.block_queries) / share, 1,
-                                   CeilDiv(kEnoughTasks, blocks()));
-  // Each block packs the keys again. Unless those are split, its size does not affect the results.
-  if (job.splits == 1) cut_queries(std::min<int64_t>(kEnoughTasks, 4 * threads));
-  return blocks() * job.splits;
+                                   CeilDiv(kEnoughTasks, CountBlocks(job)));
 }
+
+// The room that scratch has, if the workspace is to stay within the size of the op's tensors.
+int64_t SpareBytes(const Context& context, const AttentionInputs& in, int passes) {
+  const int64_t rows =
+      in.batch * (int64_t{in.heads} * in.query_length + int64_t{in.key_heads} * in.key_length);
+  return rows * passes * (in.key_size + in.value_size) * SizeOf(in.query.dtype) -
+         context.workspace.bytes();
+}
+
+int64_t ScratchBytes(int64_t floats) { return 4 * floats + 8 * Workspace::kAlignment; }
 
 // As many workers as the work is worth, and whose scratch fits within the size of the op's tensors.
 // `passes` is 1, or 2 for the gradient, which has twice the tensors and over twice the products.
@@ -111,9 +116,7 @@ int AttentionWorkers(const Context& context, const AttentionShared& job, int pas
                 key_heads = in.batch * in.key_heads;
   const double cost =
       (queries + 8.0 * key_heads) * (KeysInReach(job, kSide) + kSide) * sizes / context.build.lanes;
-  const int64_t spare = (queries + key_heads * in.key_length) * sizes * SizeOf(in.query.dtype) -
-                        context.workspace.bytes();
-  const int64_t room = spare / (4 * scratch_floats + 8 * Workspace::kAlignment);
+  const int64_t room = SpareBytes(context, in, passes) / ScratchBytes(scratch_floats);
   return std::clamp<int64_t>(room, 1, context.Workers(cost));
 }
 
@@ -144,20 +147,34 @@ void Launch(const AttentionArgs& args, Context& context) {
   job.output = args.output;
   job.logsumexp = args.logsumexp.as<float>();
 
-  const int64_t tasks = CutForwardPass(job, context.threads);
+  CutForwardPass(job);
   if (job.splits > 1) {
     job.partials = context.workspace.Take<float>(rows * job.splits * (2 + in.value_size));
   }
 
-  // This is for the largest block, since the workspace must not shrink with more threads.
-  const int64_t block_rows = job.block_heads * std::min(in.query_length, AttentionJob::kMaxRows);
-  const int workers =
-      AttentionWorkers(context, job, 1, (block_rows + job.chunk) * (job.key_step + job.value_step));
+  const auto scratch = [&](int64_t queries) {
+    return (job.block_heads * queries + job.chunk) * (job.key_step + job.value_step);
+  };
+  const int workers = AttentionWorkers(context, job, 1, scratch(job.block_queries));
+  // Larger blocks pack the keys less often, so a few workers get them. If the keys are not split,
+  // the size of a block does not affect the results.
+  const int largest = std::min(in.query_length, AttentionJob::kMaxRows);
+  const int64_t room =
+      std::max(workers * ScratchBytes(scratch(job.block_queries)),
+               std::min(workers * ScratchBytes(scratch(largest)), SpareBytes(context, in, 1)));
+  // All the room is asked for, since the workspace must not shrink with more threads.
+  if (context.sizing()) return static_cast<void>(context.workspace.Take<char>(room));
+  for (AttentionJob larger = job; job.splits == 1 && job.block_queries < largest; job = larger) {
+    larger.block_queries = std::min(2 * job.block_queries, largest);
+    const bool fits = workers * ScratchBytes(scratch(larger.block_queries)) <= room;
+    if (!fits || CountBlocks(larger) < 4 * workers) break;
+  }
+  const int64_t block_rows = job.block_heads * job.block_queries;
   job.queries = context.TakeScratch<float>(workers, block_rows * job.key_step);
   job.sums = context.TakeScratch<float>(workers, block_rows * job.value_step);
   job.keys = context.TakeScratch<float>(workers, job.chunk * job.key_step);
   job.values = context.TakeScratch<float>(workers, job.chunk * job.value_step);
-  context.Run(context.build.Attention, job, tasks, workers);
+  context.Run(context.build.Attention, job, CountBlocks(job) * job.splits, workers);
   if (job.splits > 1) context.Run(context.build.MergeAttention, job, rows, workers);
 }
 
