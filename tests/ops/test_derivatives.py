@@ -59,21 +59,23 @@ def test_nested_tapes(name, how, rng):
             assert_close(value, exact[key], key)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("traced_part", [None, "all", "op"])
 @pytest.mark.parametrize(
     "name", ["matmul-gelu", "sampled_matmul", "conv", "l2_normalize", "fused_norm", "attention"]
 )
-def test_forward_mode(name, compiled, rng):
+def test_forward_mode(name, traced_part, rng):
     case = CASES[name]
     inputs, seeds = case.make(rng)
     direction = directions(rng, inputs)
 
+    op = tf.function(case.__call__, autograph=False) if traced_part == "op" else case
+
     def tangents(inputs, direction):
         with tf.autodiff.ForwardAccumulator(inputs, direction) as accumulator:
-            outputs = case(**inputs)
+            outputs = op(**inputs)
         return {name: accumulator.jvp(outputs[name]) for name in seeds}
 
-    run = traced(tangents, inputs, direction) if compiled else tangents
+    run = traced(tangents, inputs, direction) if traced_part == "all" else tangents
     exact = slope(lambda point: case.exact(**point), inputs, direction)
     assert_all_close(run(tensors(inputs), tensors(direction)), exact)
 

@@ -26,9 +26,18 @@ def pull_back(
     # One tensor may stand for several inputs, and each needs a gradient of its own.
     inputs = {name: tf.identity(tensor) for name, tensor in inputs.items()}
     sources = {name: tensor for name, tensor in inputs.items() if tensor.dtype.is_floating}
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(sources)
+
+    def targets_and_seeds() -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         outputs = function(**inputs)
-    targets = [outputs[name] for name in gradients]
-    seeds = [tf.cast(gradient, outputs[name].dtype) for name, gradient in gradients.items()]
-    return present(**tape.gradient(targets, sources, seeds))
+        seeds = [tf.cast(gradient, outputs[name].dtype) for name, gradient in gradients.items()]
+        return [outputs[name] for name in gradients], seeds
+
+    if tf.executing_eagerly():
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            targets, seeds = targets_and_seeds()
+        return present(**tape.gradient(targets, sources, seeds))
+    # A tape would record nothing while TensorFlow builds a function's forward derivative.
+    targets, seeds = targets_and_seeds()
+    results = tf.gradients(targets, list(sources.values()), seeds)
+    return present(**dict(zip(sources, results, strict=True)))
