@@ -242,10 +242,20 @@ def check(seed):
     x = tf.constant(network.laid_out(network.input.exact), tf.float32)
     unknown = network.ordered(None, [None] * network.rank, network.input.channels)
     story = "\n".join([f"seed {seed}, {network.format}, x: {x.shape}", *network.steps])
-    fast = bs.optimize(network.function, target="cpu", report=lines.append)
+
+    def with_shapes(x):
+        results = network.function(x)
+        return results, [tf.shape(y) for y in results]
+
+    fast = bs.optimize(with_shapes, target="cpu", report=lines.append)
     for shape in x.shape, unknown:
+        function = fast.get_concrete_function(tf.TensorSpec(shape))
         with calls() as ran:
-            results = fast.get_concrete_function(tf.TensorSpec(shape))(x)
+            results, shapes = function(x)
+        assert [y.shape for y in results] == [tuple(each) for each in shapes], story
+        for op in function.graph.get_operations():
+            if op.type.startswith("TfBlocksparse"):  # None may run only to give its shape.
+                assert {each.type for each in op.outputs[0].consumers()} != {"Shape"}, story
         for y, image in zip(results, network.results, strict=True):
             exact, words = network.laid_out(image.exact), f"as {shape}, {story}"
             assert y.shape == exact.shape, words

@@ -125,8 +125,11 @@ def _build(found: _Found, context: Context) -> None:
     assert isinstance(node.operation, Linear)
     if linear.weight is not node.operation.weight:
         context.notes.gained("batch norm or other fixed scale: folded into the weights")
+    reshapes = _reshapes_between(node.outputs[0], result)
+    # What reads the old result's sizes would otherwise keep the old layer running too.
+    node.outputs[0].replace(y)
     # The reshapes on the way may have sizes that only they can tell, so they are made again.
-    for reshape in _reshapes_between(node.outputs[0], result):
+    for reshape in reshapes:
         (y,) = reshape.copy([y, *reshape.inputs[1:]], [reshape.outputs[0].shape]).outputs
         reshape.outputs[0].replace(y)
     result.replace(y)
