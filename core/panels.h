@@ -24,7 +24,7 @@ struct Panels {
 
   std::vector<int32_t> starts;   // panel i has the tiles from starts[i] to starts[i + 1]
   std::vector<int32_t> sources;  // a tile reads the inputs from kTileSide times this
-  // For each panel, how many neighbours from it on read the same tiles of x. That includes itself.
+  // For each panel, the length of the run of panels, starting there, that read the same tiles of x.
   std::vector<int32_t> alike;
   // Whether most panels are lone: they read other tiles of x than both of their neighbours.
   bool are_mostly_lone;

@@ -6,11 +6,11 @@
 namespace tfbs::cpu {
 namespace {
 
-// As many panels as wide vectors join.
+// AVX-512's microkernel takes this many panels at once.
 constexpr int64_t kMostSlicePanels = 4;
 
-// Whether the kernel takes this case. It needs float32, lines of inputs, and weights of which a
-// slice fits L2.
+// Whether the kernel takes this case: images of one or two axes, filters that depthwise_lines.cc
+// takes, and few enough inputs that a slice's weights fit L2.
 bool SuitsOneKernel(const ExpandedDepthwiseArgs& args) {
   constexpr int64_t kMostInputs = 1024;
   return args.depthwise.geometry.IsFlat() && SuitsLines(args.depthwise) &&

@@ -1,4 +1,4 @@
-// What the launchers share that move a window over an image.
+// Shared by the launchers that move a window over an image.
 #ifndef TFBS_CPU_LAUNCH_WINDOW_H_
 #define TFBS_CPU_LAUNCH_WINDOW_H_
 

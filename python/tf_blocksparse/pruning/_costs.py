@@ -39,7 +39,7 @@ _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 # For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
 # element.
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
-_EXPANDED_INPUT = 2  # in the place of the last, where the op has just made that input itself
+_EXPANDED_INPUT = 2  # replaces _DEPTHWISE_INPUT where the op has just made that input itself
 # The time for each of attention's scores, and for each feature that goes into one.
 _SCORE, _SCORE_FEATURE = 30, 3
 _MOST_CACHED = 1 << 22  # elements; a larger image goes through memory on its way to the filters
