@@ -39,10 +39,10 @@ _ACTIVATIONS = {"gelu": 24, "gelu_tanh": 18, "silu": 16, "hard_swish": 6}
 # For a depthwise convolution or a pooling, the time for each tap of an output, and for each input
 # element.
 _DEPTHWISE_TAP, _DEPTHWISE_INPUT = 1.3, 9
-_EXPANDED_INPUT = 2  # replaces _DEPTHWISE_INPUT where the op has just made that input itself
+_EXPANDED_INPUT = 4  # replaces _DEPTHWISE_INPUT where the op has just made that input itself
 # The time for each of attention's scores, and for each feature that goes into one.
 _SCORE, _SCORE_FEATURE = 30, 3
-_MOST_CACHED = 1 << 22  # elements; a larger image goes through memory on its way to the filters
+_MOST_CACHED = 1 << 22  # elements; a larger image goes through memory between two ops
 
 Shapes = dict[Value, tuple[int, ...]]
 
@@ -148,6 +148,11 @@ def _multiply_add() -> float:
     return 0.5 if _native.cpu_isa().startswith(("avx512", "amx")) else 1.0
 
 
+def _slowdown(elements: int) -> int:
+    """How much longer each element of an image takes to move, if the image has so many."""
+    return 2 if elements > _MOST_CACHED else 1
+
+
 def _key_of_values(constant: Constant) -> Hashable:
     return Constant.of(constant.array()).key
 
@@ -182,11 +187,12 @@ def _time_of_layer(node: Node, linear: Linear, shapes: Shapes) -> tuple[float, f
     per_output = rows * activated_share * _ACTIVATIONS.get(linear.activation or "", 0)
     per_output *= _multiply_add()
     if linear.window:
-        reading = _CONVOLUTION_ELEMENT * input_elements
+        reading = _CONVOLUTION_ELEMENT * input_elements * _slowdown(input_elements)
         # With so few channels, its rows are gathered in short pieces, which takes longer.
         if inputs < TILE:
             reading += _NARROW_PATCH_ELEMENT * rows * math.prod(linear.window.taps) * inputs
-        per_output += rows * _CONVOLUTION_ELEMENT * (2 if linear.has_residual else 1)
+        writing = _CONVOLUTION_ELEMENT * (1 if is_expansion else _slowdown(rows * outputs))
+        per_output += rows * writing * (2 if linear.has_residual else 1)
         if _suits_winograd(linear):
             batch, height, width, _ = shapes[node.outputs[0]]
             squares = batch * math.ceil(height / 2) * math.ceil(width / 2)
@@ -219,7 +225,7 @@ def _time_of_other(node: Node, shapes: Shapes) -> float:
         per_output = _DEPTHWISE_TAP * math.prod(operation.window.taps)
         activation = getattr(operation, "activation", None) or ""
         per_output += _ACTIVATIONS.get(activation, 0) * _multiply_add()
-        per_input = _DEPTHWISE_INPUT * (2 if given > _MOST_CACHED else 1)
+        per_input = _DEPTHWISE_INPUT * _slowdown(given)
         if isinstance(operation, Linear) and operation.expansion:
             given = given // operation.expansion.weight.shape[-2] * operation.groups
             per_input = _EXPANDED_INPUT
