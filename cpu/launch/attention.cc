@@ -69,6 +69,10 @@ void PrepareSharedJob(const AttentionInputs& in, AttentionShared& job, Context& 
               context.Workers(16.0 * (dynamic.num_words() + dynamic.num_tiles())));
 }
 
+int MostQueriesInBlock(const AttentionInputs& in) {
+  return std::min(in.query_length, AttentionJob::kMaxRows);
+}
+
 int64_t CountBlocks(const AttentionJob& job) {
   const AttentionInputs& in = job.in;
   return in.batch * (in.heads / job.block_heads) * CeilDiv(in.query_length, job.block_queries);
@@ -79,7 +83,7 @@ int64_t CountBlocks(const AttentionJob& job) {
 void CutForwardPass(AttentionJob& job) {
   const AttentionInputs& in = job.in;
   job.tile_heads = job.block_heads = TileHeads(in);
-  job.block_queries = std::min(in.query_length, AttentionJob::kMaxRows);
+  job.block_queries = MostQueriesInBlock(in);
   if (in.query_length <= kSide) {
     // Decoding is bound by memory, and the heads of a key lie side by side in it.
     const int tile_rows = job.tile_heads * in.query_length;
@@ -120,6 +124,31 @@ int AttentionWorkers(const Context& context, const AttentionShared& job, int pas
   return std::clamp<int64_t>(room, 1, context.Workers(cost));
 }
 
+// What one worker of the forward pass needs, for blocks of so many queries.
+int64_t ScratchFloats(const AttentionJob& job, int64_t queries) {
+  return (job.block_heads * queries + job.chunk) * (job.key_step + job.value_step);
+}
+
+// The bytes of all workers' scratch: enough for the largest blocks, if that much is spare.
+int64_t RoomForBlocks(const Context& context, const AttentionJob& job, int workers) {
+  const int64_t least = workers * ScratchBytes(ScratchFloats(job, job.block_queries));
+  const int64_t most = workers * ScratchBytes(ScratchFloats(job, MostQueriesInBlock(job.in)));
+  return std::clamp(SpareBytes(context, job.in, 1), least, most);
+}
+
+// Larger blocks pack the keys less often, and a few workers need only a few blocks. If the keys are
+// not split, the size of a block does not affect the results.
+void EnlargeBlocks(AttentionJob& job, int workers, int64_t room) {
+  const int most = MostQueriesInBlock(job.in);
+  while (job.splits == 1 && job.block_queries < most) {
+    AttentionJob larger = job;
+    larger.block_queries = std::min(2 * job.block_queries, most);
+    const bool fits = workers * ScratchBytes(ScratchFloats(job, larger.block_queries)) <= room;
+    if (!fits || CountBlocks(larger) < 4 * workers) return;
+    job = larger;
+  }
+}
+
 // Float32 sums for an output, which holds them itself if it can.
 RoundSumsJob TakeSums(Output output, int64_t size, Context& context) {
   const bool own = output.dtype == DType::kFloat32;
@@ -152,23 +181,11 @@ void Launch(const AttentionArgs& args, Context& context) {
     job.partials = context.workspace.Take<float>(rows * job.splits * (2 + in.value_size));
   }
 
-  const auto scratch = [&](int64_t queries) {
-    return (job.block_heads * queries + job.chunk) * (job.key_step + job.value_step);
-  };
-  const int workers = AttentionWorkers(context, job, 1, scratch(job.block_queries));
-  // Larger blocks pack the keys less often, so a few workers get them. If the keys are not split,
-  // the size of a block does not affect the results.
-  const int largest = std::min(in.query_length, AttentionJob::kMaxRows);
-  const int64_t room =
-      std::max(workers * ScratchBytes(scratch(job.block_queries)),
-               std::min(workers * ScratchBytes(scratch(largest)), SpareBytes(context, in, 1)));
+  const int workers = AttentionWorkers(context, job, 1, ScratchFloats(job, job.block_queries));
+  const int64_t room = RoomForBlocks(context, job, workers);
   // All the room is asked for, since the workspace must not shrink with more threads.
   if (context.sizing()) return static_cast<void>(context.workspace.Take<char>(room));
-  for (AttentionJob larger = job; job.splits == 1 && job.block_queries < largest; job = larger) {
-    larger.block_queries = std::min(2 * job.block_queries, largest);
-    const bool fits = workers * ScratchBytes(scratch(larger.block_queries)) <= room;
-    if (!fits || CountBlocks(larger) < 4 * workers) break;
-  }
+  EnlargeBlocks(job, workers, room);
   const int64_t block_rows = job.block_heads * job.block_queries;
   job.queries = context.TakeScratch<float>(workers, block_rows * job.key_step);
   job.sums = context.TakeScratch<float>(workers, block_rows * job.value_step);
