@@ -354,15 +354,19 @@ def test_image_mean(backend, rng, shape, dtype):
     assert_close(backend.run("Pool", {"x": x}, attributes)["y"], exact)
 
 
+def check_concat(backend, rng, leading, widths, dtype):
+    parts = [normal(rng, (*leading, width), dtype) for width in widths]
+    inputs = dict(zip(["x", "second", "third", "fourth", "fifth", "sixth"], parts, strict=False))
+    np.testing.assert_array_equal(backend.run("Concat", inputs)["y"], np.concatenate(parts, -1))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("leading", "widths"),
     [((2, 29, 31), (70, 32)), ((3,), (1, 0, 7, 16, 33, 2)), ((0, 4), (3, 5)), ((2, 4), (0, 0))],
 )
 def test_concat(backend, rng, leading, widths, dtype):
-    parts = [normal(rng, (*leading, width), dtype) for width in widths]
-    inputs = dict(zip(["x", "second", "third", "fourth", "fifth", "sixth"], parts, strict=False))
-    np.testing.assert_array_equal(backend.run("Concat", inputs)["y"], np.concatenate(parts, -1))
+    check_concat(backend, rng, leading, widths, dtype)
 
 
 def test_concat_refuses_other_positions(backend):

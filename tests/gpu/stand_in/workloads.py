@@ -68,6 +68,7 @@ def packed(gpu, rng, dtype):
     small = Geometry((8, 8), (3, 3), (1, 1), (1, 1), "same")
     test_windows.check_packed(gpu, rng, small, images, 64, int8=False, residual=True)
     test_windows.check_depthwise(gpu, rng, small, 64, dtype)
+    test_windows.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
 
 
 def norms(gpu, rng, dtype):
