@@ -13,6 +13,9 @@ class LayoutPlan;
 // image. "Input" and "output" are always those of the convolution, not of its transpose.
 struct ConvAxis {
   int32_t input = 1, output = 1, taps = 1, stride = 1, dilation = 1, pad = 0;
+
+  // How many input positions one window spans.
+  TFBS_INLINE int64_t extent() const { return (taps - int64_t{1}) * dilation + 1; }
 };
 
 // Images of fewer than three axes get leading axes of size 1. Padded sizes, the positions of one

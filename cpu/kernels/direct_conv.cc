@@ -37,7 +37,7 @@ class DirectConvTask {
   void Run(int64_t first_row, int64_t end_row, int64_t begin, int64_t end, int64_t next) {
     const int64_t count = end_row - first_row, calls = CeilDiv(count, kDirectRows);
     end_column_ = Min(end * kTileSide, job_.outputs);
-    ahead_ = Tiles(next);
+    ahead_ = FloatTiles(job_, next);
     ahead_step_ = Min<int64_t>(kTileSize * sizeof(float) / calls, 2 * kCacheLineBytes);
     WindowWalk walk(job_.patches.window, first_row);
     for (int64_t call = 0; call < calls; ++call) {
@@ -53,10 +53,6 @@ class DirectConvTask {
   int64_t ChannelsOfTap() const {
     if (direct_.run_taps > 0) return direct_.run_taps * job_.patches.window.channels;
     return is_gathered_ ? job_.x_stride : job_.patches.window.channels;
-  }
-
-  const float* Tiles(int64_t panel) const {
-    return job_.args.weights.values.as<const float>() + int64_t{job_.starts[panel]} * kTileSize;
   }
 
   // Points the table at what each tap of the next `count` rows reads.
@@ -162,7 +158,7 @@ class DirectConvTask {
     const bool has_pieces = direct_.run_taps > 0;
     const int32_t* source = has_pieces ? direct_.piece_sources : job_.sources + job_.starts[panel];
     const int32_t* const end = source + (has_pieces ? direct_.pieces : tiles);
-    const float* tile = Tiles(panel) + column % kTileSide;
+    const float* tile = FloatTiles(job_, panel) + column % kTileSide;
     // Only the last panel fetches the next rows, which would crowd these out of L1.
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // The distance between two vectors of weights. Joined panels have equally many tiles.

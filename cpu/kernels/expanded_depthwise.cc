@@ -18,9 +18,9 @@ void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker
   // The band's lines of outputs, and the lines of inputs that they read.
   const int64_t begin = height.output * band / job.bands,
                 end = height.output * (band + 1) / job.bands;
-  const int64_t reach = (height.taps - int64_t{1}) * height.dilation + 1;
   const int64_t top = Max<int64_t>(begin * height.stride - height.pad, 0);
-  const int64_t bottom = Min<int64_t>((end - 1) * height.stride - height.pad + reach, height.input);
+  const int64_t bottom =
+      Min<int64_t>((end - 1) * height.stride - height.pad + height.extent(), height.input);
 
   const auto input_position = [&](int64_t line) {
     return (image * height.input + line) * width.input;

@@ -102,7 +102,7 @@ struct ExpandedDepthwiseJob {
 // A 3 x 3 convolution by Winograd's method; winograd.cc explains the words. The row blocks of
 // `tasks` are runs of squares, and its columns are `panels.column_panels` panels.
 struct WinogradJob {
-  static constexpr int kPoints = 16;
+  static constexpr int kTaps = 9, kPoints = 16;
   static constexpr int kMostTiles = 16;  // of weights that are transformed at a time
   static constexpr int kMostRows = 12;   // of a microkernel
 

@@ -71,6 +71,11 @@ TFBS_INLINE XRows RowsOf(const PanelJob& job, const RowBlock& block, int worker,
           job.row.of(worker)};
 }
 
+// The first tile of a panel of packed float32 weights.
+TFBS_INLINE const float* FloatTiles(const PanelJob& job, int64_t panel) {
+  return job.args.weights.values.as<const float>() + int64_t{job.starts[panel]} * kTileSize;
+}
+
 // One worker's product of one row block: Pack packs its rows of x, and Run multiplies them.
 template <class Format>
 class PanelProduct {
@@ -273,16 +278,22 @@ class PanelProduct {
   const int64_t row_words_;
 };
 
-// The kernel of a task. It packs the row block unless this worker's last task already did.
+// Runs a task on the product of its row block. It packs that block unless this worker's last task
+// already did.
 template <class Product>
-void RunRowBlock(const PanelJob& job, int64_t task, int worker) {
-  const auto [block, begin, end] = job.tasks[task];
-  const Product product(job, job.blocks[block], worker);
+void PackAndRun(const PanelJob& job, const Product& product, RowTasks::Task task, int worker) {
   int64_t& packed_block = *job.packed_block.of(worker);
-  if (packed_block != block) product.Pack();
-  packed_block = block;
+  if (packed_block != task.block) product.Pack();
+  packed_block = task.block;
   const int64_t panels = CeilDiv(job.outputs, kTileSide);
-  product.Run(begin * job.column_panels, Min(end * job.column_panels, panels));
+  product.Run(task.begin * job.column_panels, Min(task.end * job.column_panels, panels));
+}
+
+// The kernel of a task.
+template <class Product>
+void RunRowBlock(const PanelJob& job, int64_t index, int worker) {
+  const RowTasks::Task task = job.tasks[index];
+  PackAndRun(job, Product(job, job.blocks[task.block], worker), task, worker);
 }
 
 template <class Format>

@@ -17,7 +17,7 @@ class WindowWalk {
     for (int d = 2; d >= 0; --d) {
       at_[d] = first % axes_[d].output;
       first /= axes_[d].output;
-      room_[d] = Max<int64_t>(axes_[d].input - (axes_[d].taps - int64_t{1}) * axes_[d].dilation, 0);
+      room_[d] = Max<int64_t>(axes_[d].input - axes_[d].extent() + 1, 0);
     }
     image_ = first;
     StartLine();

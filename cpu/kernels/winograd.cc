@@ -68,7 +68,7 @@ class SquareWalk {
 
 // One worker's part of one row block.
 class WinogradTask {
-  static constexpr int kPoints = WinogradJob::kPoints, kTaps = 9;
+  static constexpr int kPoints = WinogradJob::kPoints, kTaps = WinogradJob::kTaps;
 
  public:
   WinogradTask(const WinogradJob& winograd, int64_t block, int worker)
@@ -138,9 +138,6 @@ class WinogradTask {
   const float* Channels(int64_t position) const {
     return position < 0 ? winograd_.zeros : job_.args.x.as<const float>() + position * channels_;
   }
-  const float* Tiles(int64_t panel) const {
-    return job_.args.weights.values.as<const float>() + int64_t{job_.starts[panel]} * kTileSize;
-  }
   int64_t TilesOfTap(int64_t panel) const {
     return (job_.starts[panel + 1] - job_.starts[panel]) / kTaps;
   }
@@ -208,8 +205,8 @@ class WinogradTask {
       for (int i = 0; i < kPanels; ++i) {
         float* const transformed = weights_ + i * count * kTileSize;
         if (point % 4 == 0) {
-          TransformWeights(point / 4, Tiles(panel + i) + first * kTileSize, tiles * kTileSize,
-                           count, transformed);
+          TransformWeights(point / 4, FloatTiles(job_, panel + i) + first * kTileSize,
+                           tiles * kTileSize, count, transformed);
         }
         m.weights[i] = transformed + point % 4 * winograd_.weight_step;
       }
@@ -223,7 +220,7 @@ class WinogradTask {
                               fetched % kTileLines * kCacheLineBytes;
         for (int i = 0; i < kPanels; ++i) {
           m.sums[i] = sums_ + point * winograd_.sum_step + (i * winograd_.rows + row) * kTileSide;
-          m.ahead[i] = reinterpret_cast<uintptr_t>(Tiles(panel + i)) + ahead;
+          m.ahead[i] = reinterpret_cast<uintptr_t>(FloatTiles(job_, panel + i)) + ahead;
         }
         CallMicrokernel<kRows, kRows / 3, kPanels>(rows - row, m);
       }
@@ -294,7 +291,7 @@ class WinogradTask {
   __attribute__((noinline)) Vec PlainSums(SquareWalk walk, int down, int across,
                                           int64_t column) const {
     const int64_t panel = column / kTileSide, tiles = TilesOfTap(panel);
-    const float* weights = Tiles(panel) + column % kTileSide;
+    const float* weights = FloatTiles(job_, panel) + column % kTileSide;
     Vec sum = {};
     for (int tap = 0; tap < kTaps; ++tap) {
       const float* const x = Channels(walk.InputAt(down + tap / 3, across + tap % 3));
@@ -317,15 +314,9 @@ class WinogradTask {
 
 }  // namespace
 
-void Winograd(const WinogradJob& job, int64_t task, int worker) {
-  const PanelJob& panels = job.panels;
-  const auto [block, begin, end] = panels.tasks[task];
-  const WinogradTask own(job, block, worker);
-  int64_t& packed_block = *panels.packed_block.of(worker);
-  if (packed_block != block) own.Pack();
-  packed_block = block;
-  own.Run(begin * panels.column_panels,
-          Min(end * panels.column_panels, CeilDiv(panels.outputs, kTileSide)));
+void Winograd(const WinogradJob& job, int64_t index, int worker) {
+  const RowTasks::Task task = job.panels.tasks[index];
+  PackAndRun(job.panels, WinogradTask(job, task.block, worker), task, worker);
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -19,11 +19,12 @@ bool SuitsOneKernel(const ExpandedDepthwiseArgs& args) {
 
 // How many lines of outputs a band may have. The lines that two bands read are expanded twice, so a
 // band is as tall as L2 allows.
-int64_t MostLinesInBand(const ConvGeometry& geometry, int64_t slice_channels, int64_t reach) {
+int64_t MostLinesInBand(const ConvGeometry& geometry, int64_t slice_channels) {
   constexpr int64_t kBandBytes = 256 << 10;
   const ConvAxis& height = geometry.axes[1];
   const int64_t fitting = kBandBytes / (4 * slice_channels * geometry.axes[2].input + 1);
-  const int64_t lines = std::max(fitting - reach, 3 * reach) / height.stride + 1;
+  const int64_t lines =
+      std::max(fitting - height.extent(), 3 * height.extent()) / height.stride + 1;
   return std::min<int64_t>(lines, height.output);
 }
 
@@ -51,20 +52,20 @@ void Launch(const ExpandedDepthwiseArgs& args, Context& context) {
   const ConvAxis& height = geometry.axes[1];
   const int64_t panels = CeilDiv(channels, kTileSide);
   const int64_t slice_channels = std::min(kMostSlicePanels, panels) * kTileSide;
-  const int64_t reach = (height.taps - int64_t{1}) * height.dilation + 1;
-  const int64_t most_lines = MostLinesInBand(geometry, slice_channels, reach);
+  const int64_t most_lines = MostLinesInBand(geometry, slice_channels);
   job.bands = CeilDiv(height.output, most_lines);
   job.slices = CeilDiv(panels, kMostSlicePanels);
   // The workers share a tall image by its lines, as they do in the ops before and after this one.
   // In a small one that would expand too many lines twice, so they share its channels.
   const int64_t sharing = CeilDiv(workers, geometry.batch);
-  if (height.input >= 3 * (reach - 1) * sharing) {
+  if (height.input >= 3 * (height.extent() - 1) * sharing) {
     job.bands = std::min<int64_t>(RoundUp(job.bands, sharing), height.output);
   } else {
     job.slices = std::min(RoundUp(job.slices, sharing), panels);
   }
 
-  const int64_t lines = std::min<int64_t>((most_lines - 1) * height.stride + reach, height.input);
+  const int64_t lines =
+      std::min<int64_t>((most_lines - 1) * height.stride + height.extent(), height.input);
   job.expanded =
       context.TakeScratch<float>(workers, lines * geometry.axes[2].input * slice_channels);
   job.expansion.rows = context.TakeScratch<const float*>(workers, DirectConvJob::kMostRows);

@@ -4,8 +4,6 @@
 namespace tfbs::cpu {
 namespace {
 
-constexpr int kWinogradTaps = 9;
-
 int64_t SquaresOfImage(const ConvGeometry& geometry) {
   return CeilDiv(geometry.axes[1].output, 2) * CeilDiv(geometry.axes[2].output, 2);
 }
@@ -24,8 +22,8 @@ bool TapsHaveTheSameTiles(const PanelJob& job) {
   for (int64_t panel = 0; panel * kTileSide < job.outputs; panel += job.alike[panel]) {
     const int32_t* const sources = job.sources + job.starts[panel];
     const int64_t count = job.starts[panel + 1] - job.starts[panel];
-    if (count % kWinogradTaps != 0) return false;
-    for (int64_t step = count / kWinogradTaps, i = step; i < count; ++i) {
+    if (count % WinogradJob::kTaps != 0) return false;
+    for (int64_t step = count / WinogradJob::kTaps, i = step; i < count; ++i) {
       if (sources[i] != sources[i - step] + tap_tiles) return false;
     }
   }
@@ -40,7 +38,7 @@ bool WinogradPays(const PanelJob& job) {
   constexpr double kValueCost = 8;
   const ImageWindow& window = job.patches.window;
   const double squares = SquaresOfImage(window.geometry), weights = CountWeights(job);
-  const double of_one_point = (squares + kWeightCost) * weights / kWinogradTaps +
+  const double of_one_point = (squares + kWeightCost) * weights / WinogradJob::kTaps +
                               squares * kValueCost * (window.channels + job.outputs);
   return WinogradJob::kPoints * of_one_point < weights * window.geometry.Volume(&ConvAxis::output);
 }
