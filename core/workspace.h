@@ -21,6 +21,9 @@ class Workspace {
     return base_ ? reinterpret_cast<T*>(RoundUp(base_, kAlignment) + offset) : nullptr;
   }
 
+  // Makes room for what `other`, a copy of this workspace, has taken instead.
+  void Cover(const Workspace& other) { used_ = used_ < other.used_ ? other.used_ : used_; }
+
   // Includes room to align the base, of which XLA promises little.
   int64_t bytes() const { return used_ ? used_ + kAlignment : 0; }
 

@@ -18,10 +18,14 @@ inline int64_t CountWeights(const PanelJob& job) {
   return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
 }
 
-// Each of these runs a float32 convolution with a kernel of its own, or gives false if that kernel
-// does not suit it. The batch plays no part in the choice, since the kernels differ in the last
-// bits.
-bool TryWinograd(const PanelJob& job, Context& context);
+// A float32 convolution may have a kernel of its own. The batch plays no part in the choice, since
+// the kernels differ in the last bits.
+bool SuitsWinograd(const PanelJob& job);
+// Whether a convolution that suits Winograd's method has a panel with a tap of zeros. Such a tap is
+// there to hide its inputs, which that method would mix into the rounding errors.
+bool HasMaskedTap(const PanelJob& job);
+void LaunchWinograd(const PanelJob& job, Context& context);
+// Gives false if the kernel that reads the image in place does not suit the convolution.
 bool TryDirectConv(PanelJob job, Context& context);
 
 }  // namespace tfbs::cpu

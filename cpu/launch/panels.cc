@@ -181,6 +181,11 @@ void LaunchProduct(const PanelJob& job, Context& context) {
   launch.Run();
 }
 
+// A convolution in which each output is the plain sum of its inputs times their weights.
+void LaunchTapByTap(const PanelJob& job, Context& context) {
+  if (!TryDirectConv(job, context)) LaunchProduct(job, context);
+}
+
 }  // namespace
 
 PanelJob PanelJobFor(const MatmulArgs& args) {
@@ -214,7 +219,15 @@ void Launch(const PackedConvArgs& args, Context& context) {
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
-  if (!TryWinograd(job, context) && !TryDirectConv(job, context)) LaunchProduct(job, context);
+  if (!SuitsWinograd(job)) return LaunchTapByTap(job, context);
+  if (!context.sizing()) {
+    return HasMaskedTap(job) ? LaunchTapByTap(job, context) : LaunchWinograd(job, context);
+  }
+  // The weights' values are not known yet, so the workspace must serve either way.
+  Context other_way = context;
+  LaunchTapByTap(job, other_way);
+  LaunchWinograd(job, context);
+  context.workspace.Cover(other_way.workspace);
 }
 
 // The gradient of grouped weights, a^T b for each group. That is a product by panels too: a group's

@@ -46,26 +46,45 @@ bool WinogradPays(const PanelJob& job) {
 // With an odd number of cache lines between them, the points fall in different sets of the cache.
 int64_t StepOfPoints(int64_t floats) { return (floats / kTileSide | 1) * kTileSide; }
 
+// How many squares' transformed inputs fit a worker's scratch.
+int64_t FittingSquares(const ImageWindow& window) {
+  constexpr int64_t kMostInputFloats = 1 << 20, kUnit = WinogradJob::kMostRows;
+  return kMostInputFloats / (WinogradJob::kPoints * window.channels + 1) / kUnit * kUnit;
+}
+
 }  // namespace
 
-bool TryWinograd(const PanelJob& job, Context& context) {
+bool SuitsWinograd(const PanelJob& job) {
+  const ImageWindow& window = job.patches.window;
+  return job.args.weights.values.dtype == DType::kFloat32 &&
+         job.patches.gather == Patches::Gather::kTiles && IsPlain3x3(window.geometry) &&
+         FittingSquares(window) > 0 && WinogradPays(job) && TapsHaveTheSameTiles(job);
+}
+
+bool HasMaskedTap(const PanelJob& job) {
+  for (int64_t panel = 0; panel * kTileSide < job.outputs; ++panel) {
+    const int64_t tiles = job.starts[panel + 1] - job.starts[panel];
+    const int64_t of_tap = tiles / WinogradJob::kTaps * kTileSize;
+    const float* tap = job.args.weights.values.as<const float>() + job.starts[panel] * int64_t{kTileSize};
+    for (int i = 0; tiles > 0 && i < WinogradJob::kTaps; ++i, tap += of_tap) {
+      // This usually ends at the first weight.
+      if (std::all_of(tap, tap + of_tap, [](float weight) { return weight == 0; })) return true;
+    }
+  }
+  return false;
+}
+
+void LaunchWinograd(const PanelJob& job, Context& context) {
   // Each row block transforms all the weights again, but its scratch should stay in L2.
-  constexpr int64_t kMostSquares = 192, kMostInputFloats = 1 << 20;
+  constexpr int64_t kMostSquares = 192;
   constexpr int kPoints = WinogradJob::kPoints, kMostRows = WinogradJob::kMostRows;
   const ImageWindow& window = job.patches.window;
-  const int64_t fitting =
-      kMostInputFloats / (kPoints * window.channels + 1) / kMostRows * kMostRows;
-  if (job.args.weights.values.dtype != DType::kFloat32 ||
-      job.patches.gather != Patches::Gather::kTiles || !IsPlain3x3(window.geometry) ||
-      fitting == 0 || !WinogradPays(job) || !TapsHaveTheSameTiles(job)) {
-    return false;
-  }
   WinogradJob winograd{};
   winograd.panels = job;
   winograd.squares = window.geometry.batch * SquaresOfImage(window.geometry);
   const int workers =
       context.Workers(2.0 * winograd.squares * CountWeights(job) / context.build.lanes);
-  const int64_t most_squares = std::min({kMostSquares, fitting, winograd.squares});
+  const int64_t most_squares = std::min({kMostSquares, FittingSquares(window), winograd.squares});
   int64_t blocks = CeilDiv(winograd.squares, most_squares);
   if (blocks > workers) blocks = std::min(RoundUp(blocks, workers), winograd.squares);
   const int joined = job.panels_are_mostly_lone ? 1 : context.build.floats->joined;
@@ -82,7 +101,6 @@ bool TryWinograd(const PanelJob& job, Context& context) {
   winograd.weights = context.TakeScratch<float>(workers, 4 * winograd.weight_step);
   winograd.sums = context.TakeScratch<float>(workers, kPoints * winograd.sum_step);
   context.RunInShares(context.build.Winograd, winograd, winograd.panels.tasks.size(), workers);
-  return true;
 }
 
 }  // namespace tfbs::cpu

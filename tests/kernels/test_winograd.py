@@ -112,6 +112,26 @@ def test_an_extreme_input_reaches_only_the_outputs_that_read_it(cpu, rng, value)
         np.testing.assert_array_equal(y[reads_it], exact[reads_it])
 
 
+@pytest.mark.parametrize("channels", [32, 160])
+@pytest.mark.parametrize("first_masked", [0, 32])
+def test_taps_of_zeros_hide_their_inputs_to_the_last_bit(cpu, rng, channels, first_masked):
+    """As in a PixelCNN, the outputs from `first_masked` on read nothing after their own place."""
+    geometry = plain_3x3((12, 12))
+    tiles, attributes, kernel = weights_on(rng, geometry, np.ones((channels // 16, 4)), 64)
+    tiles.reshape(4, 9, -1)[first_masked // 16 :, 5:] = 0
+    kernel.reshape(9, channels, 64)[5:, :, first_masked:] = 0
+    x = normal(rng, (1, *geometry.sizes, channels), "float32")
+    changed = x.copy()
+    changed[0, 5, 6:] = changed[0, 6:] = 1e4
+    y, y_changed = (
+        cpu.run("PackedConv", {"x": images, "tiles": tiles}, attributes)["y"]
+        for images in (x, changed)
+    )
+    assert_close(y, geometry.conv(dense.wide(x), kernel))
+    earlier = np.s_[: 5 * 12 + 6, first_masked:]
+    np.testing.assert_array_equal(y.reshape(-1, 64)[earlier], y_changed.reshape(-1, 64)[earlier])
+
+
 def test_inputs_whose_sum_would_overflow(cpu, rng):
     geometry = plain_3x3((10, 10))
     tiles, attributes, kernel = weights_on(rng, geometry, np.ones((2, 2)), 32)
