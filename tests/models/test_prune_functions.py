@@ -179,6 +179,30 @@ def test_signatures_with_other_inputs_are_pruned_together(tmp_path):
     assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
 
 
+def test_a_second_signature_for_wider_ids_is_pruned_as_the_same_model(tmp_path, capsys):
+    """transformers saves such a pair."""
+    module = tf.Module()
+    module.table = tf.Variable(X[:300])
+    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+
+    def serve(ids):
+        return forward(tf.gather(module.table, tf.cast(ids, tf.int32)), *module.held)
+
+    dtypes = {"serving_default": tf.int32, "int64_serving": tf.int64}
+    signatures = {
+        name: tf.function(serve, [tf.TensorSpec([None], t)]) for name, t in dtypes.items()
+    }
+    tf.saved_model.save(module, tmp_path / "source", signatures)
+    np.savez(tmp_path / "examples.npz", ids=np.arange(300))
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options]) == 0
+    assert "hidden units whose weights are all zeros: removed" in capsys.readouterr().out
+    new, exact = tf.saved_model.load(tmp_path / "new"), serve(tf.range(300))
+    for name, dtype in dtypes.items():
+        (y,) = new.signatures[name](ids=tf.range(300, dtype=dtype)).values()
+        assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
+
+
 def test_the_command_removes_a_function_that_pruning_may_have_ruined(tmp_path, capsys):
     module, spec = tf.Module(), tf.TensorSpec([None, 64])
     module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Array, Constant
@@ -60,10 +61,14 @@ def _merged(examples: dict[str, dict[str, Array]]) -> tuple[list[str], dict[str,
     data: dict[str, Array] = {}
     for name, own in examples.items():
         counts = {array.shape[:1] for array in (*data.values(), *own.values())}
-        has_same_dtypes = all(own[key].dtype == data[key].dtype for key in own.keys() & data.keys())
-        if not names or (len(counts) == 1 and has_same_dtypes):
+        # transformers saves one signature for ids in int32, and another for the same in int64.
+        are_alike = all(
+            own[key].dtype == data[key].dtype or np.array_equal(own[key], data[key])
+            for key in own.keys() & data.keys()
+        )
+        if not names or (len(counts) == 1 and are_alike):
             names.append(name)
-            data |= own
+            data = own | data
     return names, data
 
 
@@ -73,7 +78,7 @@ def _as_one_function(signatures: list[Any]) -> Any:
 
     def all_signatures(**inputs: tf.Tensor) -> list[Any]:
         return [
-            signature(**{name: inputs[name] for name in own})
+            signature(**{name: tf.cast(inputs[name], spec.dtype) for name, spec in own.items()})
             for signature, own in zip(signatures, specs, strict=True)
         ]
 

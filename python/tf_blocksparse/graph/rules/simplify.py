@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+import tensorflow as tf
+
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, shapes, sizes, stock_ops, variables
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
@@ -129,6 +131,9 @@ def _simpler(node: Node) -> list[Value] | None:
     is_unchanged = (x.dtype, x.shape) == (result.dtype, result.shape)
     if node.op in ("BroadcastTo", "Cast", "Tile") and is_unchanged:
         return [x]
+    is_widened = x.op == "Cast" and (x.inputs[0].dtype, x.dtype) == (tf.int32, tf.int64)
+    if node.op == "Cast" and is_widened and result.dtype == tf.int32:
+        return [x.inputs[0]]
     if node.op == "XlaDynamicUpdateSlice" and node.inputs[1].shape == x.shape:
         return [node.inputs[1]]
     if node.op == "Reshape" and not any(is_own_size(result, size) for size in result.axes):
