@@ -160,6 +160,20 @@ def test_outputs_that_rounding_changes_in_other_ways_are_not_refused(tmp_path, c
     assert "text: " in capsys.readouterr().out and (tmp_path / "new").exists()
 
 
+def test_a_made_up_waveform_is_long_enough_for_its_convolutions(tmp_path, capsys):
+    module = tf.Module()
+    module.filters = tf.Variable(tf.random.stateless_normal([400, 1, 32], (1, 2)))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None])])
+    def frames(samples):
+        tf.debugging.assert_greater_equal(tf.shape(samples)[1], 400)
+        return tf.nn.conv1d(samples[..., None], module.filters, 320, "VALID")
+
+    tf.saved_model.save(module, tmp_path / "source", frames)
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new")]) == 0
+    assert "on made-up inputs, against the source" in capsys.readouterr().out
+
+
 def test_the_steps_of_a_small_lstm_are_left_as_they_are(source, optimized):
     def packed_products():
         return sum(counts["PackedMatmul"] for counts in _native.call_counts().values())

@@ -16,16 +16,28 @@ from tf_blocksparse.graph.saved_model.serving import Inputs, Specs
 _TEXT = b"the quick brown fox"
 # The size of an unknown batch, that of each other unknown axis, and the rank if that is unknown.
 _GUESSES = (2, 8, 1), (1, 1, 0), (1, 64, 2), (1, 224, 4)
+# A waveform must outlast the convolutions that read it, or TensorFlow's give arbitrary numbers.
+_FOR_WAVEFORM = 2, 1024, 2
 
 
 def made_up_inputs(specs: Specs, graph_def: Any) -> Iterator[Inputs]:
     """Yields several guesses, since a signature does not tell all that a model needs."""
     if None in specs.values():
         return
+    has_waveform = any(_may_be_waveform(name, spec) for name, spec in specs.items())
     for text in _TEXT, _example(graph_def):
-        for guess in _GUESSES:
+        for guess in (_FOR_WAVEFORM, *_GUESSES) if has_waveform else _GUESSES:
             rng = np.random.default_rng(0)
             yield {name: _array(name, spec, guess, text, rng) for name, spec in specs.items()}
+
+
+def _may_be_waveform(name: str, spec: Any) -> bool:
+    is_line = spec.shape.rank == 2 and spec.shape[1] is None
+    return bool(is_line and spec.dtype.is_floating and not _is_mask(name))
+
+
+def _is_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def _array(name: str, spec: Any, guess: tuple[int, ...], text: bytes, rng: Any) -> Array:
@@ -35,7 +47,7 @@ def _array(name: str, spec: Any, guess: tuple[int, ...], text: bytes, rng: Any) 
     shape = [guessed[axis] if size is None else size for axis, size in enumerate(sizes)]
     if spec.dtype == tf.string:
         return np.full(shape, text, object)
-    if "mask" in name.lower():
+    if _is_mask(name):
         return np.ones(shape, spec.dtype.as_numpy_dtype)
     # Zero and one are valid ids in any table.
     values = rng.uniform(0.1, 1, shape) if spec.dtype.is_floating else rng.integers(0, 2, shape)
