@@ -223,6 +223,56 @@ def test_kinds_of_convolution_on_any_size(name):
     assert_close(bs.optimize(model, target="stock", report=None)(x), exact)
 
 
+def with_its_sizes(y):
+    return y, tf.shape(y)
+
+
+@pytest.mark.parametrize("data_format", ["NWC", "NCW"])
+def test_a_line_whose_length_is_read_is_convolved_once(data_format):
+    filters, x = kernel(3, 24, 20), normal(2, 23, 24)
+    exact = tf.nn.conv1d(np.float64(x), np.float64(filters), 2, "VALID").numpy()
+    spec = tf.TensorSpec([None, None, 24])
+    if data_format == "NCW":
+        x, exact, spec = x.swapaxes(1, 2), exact.swapaxes(1, 2), tf.TensorSpec([None, 24, None])
+    function = bs.optimize(
+        lambda x: with_its_sizes(tf.nn.conv1d(x, filters, 2, "VALID", data_format)), report=None
+    ).get_concrete_function(spec)
+    y, sizes = function(tf.constant(x))
+    assert_close(y, exact)
+    assert tuple(sizes) == exact.shape
+    assert [op.type for op in function.graph.get_operations() if "Conv" in op.type] == [
+        "TfBlocksparsePackedConv"
+    ]
+
+
+BETWEEN = {
+    "nothing": lambda x: x,
+    "pooling": lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME"),
+    "resizing": lambda x: tf.image.resize(x, 2 * tf.shape(x)[1:3]),
+    "repeating": lambda x: tf.tile(x, [1, 2, 3, 1]),
+    "mirroring": lambda x: tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]], "REFLECT"),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+def test_no_wide_layer_stays_beside_a_narrowed_one_to_give_its_sizes(between):
+    first, second = kernel(3, 3, 16, 64), kernel(1, 1, 64, 20)
+    second[:, :, ::2].assign(tf.zeros([1, 1, 32, 20]))
+
+    def network(x):
+        hidden = tf.nn.relu(tf.nn.conv2d(x, tf.cast(first, x.dtype), 1, "VALID"))
+        y = tf.nn.conv2d(tf.cast(between(hidden), x.dtype), tf.cast(second, x.dtype), 1, "VALID")
+        return with_its_sizes(y)
+
+    spec, x = tf.TensorSpec([None, None, None, 16]), normal(2, 7, 9, 16)
+    function = bs.optimize(network, report=None).get_concrete_function(spec)
+    (y, sizes), (exact, _) = function(tf.constant(x)), network(tf.constant(x, tf.float64))
+    assert_close(y, exact)
+    assert tuple(sizes) == exact.shape
+    convolutions = [op for op in function.graph.get_operations() if "Conv" in op.type]
+    assert [op.outputs[0].shape[-1] for op in convolutions] == [32, 20]
+
+
 def test_a_depth_multiplier_is_folded_and_left():
     def function(x, filters, scale):
         return tf.nn.depthwise_conv2d(x, filters, [1] * 4, "SAME") * scale

@@ -56,6 +56,15 @@ def convolving(x):
     return layers.Dense(3)(layers.GlobalAveragePooling2D()(x))
 
 
+def upsampling(x):
+    for interpolation in "nearest", "bilinear":
+        x = layers.UpSampling2D(interpolation=interpolation)(
+            layers.Conv2D(48, 1, activation="relu")(x)
+        )
+    x = layers.Conv2D(32, 1, activation="relu")(x)
+    return layers.Dense(3)(layers.GlobalAveragePooling2D()(x))
+
+
 def sharing(x):
     shared = layers.Dense(64, "tanh")
     return layers.Dense(3)(shared(shared(x)))
@@ -81,6 +90,7 @@ STRUCTURES = {
         "without its zero blocks",
     ),
     "channels": (convolving, X.reshape(-1, 4, 4, 32), "hidden units"),
+    "upsampled channels": (upsampling, X.reshape(-1, 2, 1, 32), "hidden units"),
     "shared": (sharing, X, "without its zero blocks"),
 }
 
@@ -192,6 +202,17 @@ def test_a_query_that_is_only_a_bias_counts():
 def test_sizes_that_are_no_multiple_of_a_block():
     model = built(lambda x: layers.Dense(3)(layers.Dense(37)(layers.Dense(100, "relu")(x))), 50)
     assert error(quiet(model, X[:, :50], 0.6), model, UNSEEN[:, :50]) < 0.2
+
+
+def test_a_grouped_convolution_keeps_its_weights_while_its_neighbours_are_pruned():
+    def grouped(x):
+        x = layers.Conv2D(64, 1, groups=2, name="grouped")(layers.Conv2D(64, 1)(x))
+        return layers.Conv2D(3, 1)(layers.Conv2D(64, 1, activation="relu")(x))
+
+    model = built(grouped, 2, 1, 32)
+    pruned = quiet(model, X.reshape(-1, 2, 1, 32), 0.8)
+    np.testing.assert_equal(*(each.get_layer("grouped").get_weights() for each in (model, pruned)))
+    assert 0 < error(pruned, model, UNSEEN.reshape(-1, 2, 1, 32)) < 0.3
 
 
 def test_inputs_that_never_vary():

@@ -17,6 +17,7 @@ from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm, Pool
 
 _HEADS, _FEATURES = 2, 3  # axes of attention's queries, keys, values and result
+_RESIZES = ("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,8 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     result is None.
     """
     has_one_result = node.op in stock_ops.BATCH_NORMS or len(node.outputs) == 1
-    if not node.op or not has_one_result or any(x.rank < 0 for x in node.inputs):
+    has_ranks = node.inputs and all(x.rank >= 0 for x in node.inputs)
+    if not (node.op and has_one_result and has_ranks):
         return None
     x, y = node.inputs[0], node.outputs[0]
     others = [None] * (len(node.inputs) - 1)
@@ -75,7 +77,11 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
     if stock_ops.is_reshape(node):
         before = _across_reshape(y, x, place)
         return [before, *others] if before else None
-    if node.op == "Pad" and (pads := node.inputs[1].integers()):
+    if node.op in _RESIZES:
+        return [place, *others] if place.axis == y.rank - 1 else None
+    if node.op == "Tile":
+        return [place, *others] if x.axes[place.axis] == y.axes[place.axis] else None
+    if node.op in ("MirrorPad", "Pad") and (pads := node.inputs[1].integers()):
         return None if any(pads[2 * place.axis : 2 * place.axis + 2]) else [place, *others]
     if node.op == "GatherV2" and y.rank == x.rank and not node.attribute("batch_dims"):
         axes = stock_ops.axes_of(node.inputs[2], x.rank)

@@ -103,7 +103,7 @@ class Units:
         return True
 
     def narrowed_inputs(self, live: Array) -> list[Value]:
-        """Copies of the consumers' inputs with only these units. The old nodes stay valid."""
+        """Copies of the consumers' inputs with only these units, for copies of the consumers."""
         copies: dict[Value, Value] = {}
 
         def narrowed(edge: Edge) -> Value:
@@ -138,7 +138,11 @@ class Units:
                 return build.broadcast_to(node.graph, inputs[0], shape)
             return node.copy(inputs, [shape, *[None] * len(node.outputs[1:])]).outputs[0]
 
-        return [narrowed(edge) for edge in self.consumers]
+        inputs = [narrowed(edge) for edge in self.consumers]
+        # What reads an old value's sizes would otherwise keep the wide layers running too.
+        for old, new in copies.items():
+            old.replace(new)
+        return inputs
 
 
 def _has_own_size(value: Value) -> bool:

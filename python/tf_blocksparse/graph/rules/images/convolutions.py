@@ -10,6 +10,8 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+import tensorflow as tf
+
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.graph import FLOATS, Graph, Node, Value
@@ -60,7 +62,14 @@ def replace(found: Found, operation: Linear | Pool, name: str) -> None:
     node, x, window, result = found
     operation = dataclasses.replace(operation, window=window)
     has_channels_first = windows.has_channels_first(node)
-    result.replace(apply_in_layout(node.graph, operation, x, has_channels_first, name))
+    y = apply_in_layout(node.graph, operation, x, has_channels_first, name)
+    result.replace(y)
+    if result is not node.outputs[0]:
+        # What reads the stock op's sizes would keep it running, so it gets an image of no channels.
+        batch, length = y.axes[0], y.axes[2 if has_channels_first else 1]
+        shape = (batch, 0, 1, length) if has_channels_first else (batch, 1, length, 0)
+        empty = build.indexing(node.graph, tf.zeros, [build.of_sizes(shape)], tf.float32, shape)
+        node.outputs[0].replace(empty)
 
 
 def apply_in_layout(
