@@ -65,7 +65,8 @@ bool HasMaskedTap(const PanelJob& job) {
   for (int64_t panel = 0; panel * kTileSide < job.outputs; ++panel) {
     const int64_t tiles = job.starts[panel + 1] - job.starts[panel];
     const int64_t of_tap = tiles / WinogradJob::kTaps * kTileSize;
-    const float* tap = job.args.weights.values.as<const float>() + job.starts[panel] * int64_t{kTileSize};
+    const float* tap =
+        job.args.weights.values.as<const float>() + job.starts[panel] * int64_t{kTileSize};
     for (int i = 0; tiles > 0 && i < WinogradJob::kTaps; ++i, tap += of_tap) {
       // This usually ends at the first weight.
       if (std::all_of(tap, tap + of_tap, [](float weight) { return weight == 0; })) return true;

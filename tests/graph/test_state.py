@@ -1,5 +1,6 @@
 """`optimize` keeps state, control flow and gradients, and `export` keeps what was called."""
 
+import functools
 import gc
 
 import keras
@@ -194,6 +195,24 @@ def test_a_tape_around_the_result(function):
     w = weight(32, 32)
     expected = gradient(lambda x: function(x, w), X)
     assert_close(gradient(optimize(lambda x: function(x, w)), X), expected)
+
+
+def test_an_export_keeps_a_custom_gradient_without_weights(tmp_path):
+    w = weight(32, 32)
+    function = functools.partial(DIFFERENTIATED["custom_gradient"], w=w)
+    loaded = exported(optimize(function), tmp_path, [tf.TensorSpec([None, 32])])
+    assert_close(gradient(loaded.serve, X), gradient(function, X))
+
+
+def test_an_export_refuses_a_custom_gradient_with_weights(tmp_path):
+    model = keras.Sequential([keras.Input([32]), keras.layers.Dense(256)])
+    model.layers[0].quantize("int8")
+    fast = optimize(model)
+    loaded = exported(fast, tmp_path)
+    assert_close(loaded.serve(X), model(X))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does not export a custom gradient"):
+        gradient(loaded.serve, X)
+    assert_close(gradient(fast, X), gradient(model, X))
 
 
 @pytest.mark.parametrize("function", DIFFERENTIATED.values(), ids=DIFFERENTIATED)

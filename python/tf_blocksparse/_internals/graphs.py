@@ -14,7 +14,7 @@ from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import (
     resource_variable_ops,
 )
-from tensorflow.python.saved_model import save
+from tensorflow.python.saved_model import save, save_context
 
 from tf_blocksparse._internals.calls import execute_unrecorded, op_definition
 
@@ -94,6 +94,7 @@ def traced_gradient(op: tf.Operation) -> Any:
     return tf.function(dense, autograph=False).get_concrete_function(*specs)
 
 
+is_saving = save_context.in_save_context  # whether `tf.saved_model.save` is at work
 holds_serialised_objects = ops.get_from_proto_function  # by the name of a graph's collection
 
 

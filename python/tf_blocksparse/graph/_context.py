@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph.ir.constants import SMALL, Constant
+from tf_blocksparse.graph.ir.constants import Constant, is_held_in_variable
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Precision
 
@@ -46,14 +46,6 @@ class Store:
             with tf.init_scope(), tf.variable_creator_scope(_internals.plain_variable):
                 self.variables[constant.key] = tf.Variable(constant.tensor(), trainable=False)
         return tf.convert_to_tensor(self.variables[constant.key])
-
-
-def is_held_in_variable(constant: Constant) -> bool:
-    """Whether the constant is written as a variable, and not as a `Const` op."""
-    # Grappler folds a constant into the bias or the kernel before it, and fails if that constant
-    # is a column. It leaves a variable alone.
-    is_column = constant.size > 1 and constant.shape[-1] == 1
-    return constant.size > SMALL or (is_column and constant.dtype.is_floating)
 
 
 @dataclasses.dataclass

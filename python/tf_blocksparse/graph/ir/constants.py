@@ -151,3 +151,11 @@ def side_by_side(parts: Sequence[Constant]) -> Constant:
     """The parts, joined along the last axis."""
     shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
     return parts[0].derive("Concat", -1, shape, lambda *each: np.concatenate(each, -1), parts[1:])
+
+
+def is_held_in_variable(constant: Constant) -> bool:
+    """Whether the constant is written as a variable, and not as a `Const` op."""
+    # Grappler folds a constant into the bias or the kernel before it, and fails if that constant
+    # is a column. It leaves a variable alone.
+    is_column = constant.size > 1 and constant.shape[-1] == 1
+    return constant.size > SMALL or (is_column and constant.dtype.is_floating)

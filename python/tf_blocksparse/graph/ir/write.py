@@ -12,12 +12,13 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph.ir import old_control_flow, sizes
-from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.constants import Constant, is_held_in_variable
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value, is_back_edge
 from tf_blocksparse.graph.ir.operations import Indexing, Sizes
 
 ReadConstant = Callable[[Constant], tf.Tensor]
 _NO_GRADIENT = "optimize could not carry over the custom gradient of this function"
+_NOT_SAVED = "optimize does not export a custom gradient that reads weights"
 
 
 def write(
@@ -115,7 +116,7 @@ class Writer:
                 parallel_iterations=node.attribute("parallel_iterations") or 10,
             )
         elif node.type == "CustomGradient":
-            results = _with_gradient(bodies[0], node.attribute("given"), inputs)
+            results = _with_gradient(node, bodies[0], inputs)
         elif node.type == "Compiled":
             results = tf.function(lambda: bodies[0](), autograph=False, jit_compile=True)()
         elif node.type == "Call":
@@ -139,11 +140,20 @@ def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
     return _internals.create_op(graph, node.type, inputs, name, node.attributes)
 
 
-def _with_gradient(gradient: Callable[..., Any], given: list[int], inputs: list[tf.Tensor]) -> Any:
-    """The inputs themselves, with a custom gradient for those whose indices are in `given`."""
+def _with_gradient(node: Node, gradient: Callable[..., Any], inputs: list[tf.Tensor]) -> Any:
+    """The inputs themselves, with a custom gradient for those that the node lists as `given`."""
+    given = node.attribute("given")
+    # A lowered operation keeps its weights in its `emit`.
+    has_weights = any(
+        inner.emit or any(map(is_held_in_variable, inner.constants()))
+        for inner in node.bodies[0].walk()
+    )
 
     def forward(*xs: tf.Tensor) -> Any:
         def backward(*seeds: Any) -> Any:
+            # Serving never reads those weights, and they can be larger than the model's own.
+            if has_weights and _internals.is_saving():
+                return _refused_gradients(xs, given)
             pairs = zip(seeds, xs, strict=True)
             results = gradient(*(tf.zeros_like(x) if seed is None else seed for seed, x in pairs))
             by_input = dict(zip(given, results, strict=True))
@@ -152,6 +162,12 @@ def _with_gradient(gradient: Callable[..., Any], given: list[int], inputs: list[
         return tf.identity_n(xs), backward
 
     return tf.custom_gradient(forward)(*inputs)
+
+
+def _refused_gradients(xs: Sequence[tf.Tensor], given: list[int]) -> list[tf.Tensor | None]:
+    """Gradients that raise an error if they are ever computed."""
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[_NOT_SAVED])]):
+        return [tf.identity(x) if index in given else None for index, x in enumerate(xs)]
 
 
 def _sizes(operation: Sizes, result: Value, inputs: list[tf.Tensor]) -> tf.Tensor:

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _pipeline
-from tf_blocksparse.graph._context import Context, is_held_in_variable
+from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import variables
-from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.constants import Constant, is_held_in_variable
 from tf_blocksparse.graph.ir.graph import Graph
 from tf_blocksparse.graph.ir.read import read_top_level
 from tf_blocksparse.graph.ir.write import Writer
