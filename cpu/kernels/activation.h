@@ -14,26 +14,22 @@ TFBS_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
   return sum;
 }
 
-// e^x is fraction * power, for x from -87 to 89. From 88.4 on, the power is infinite.
-struct ExpParts {
-  TFBS_INLINE explicit ExpParts(Vec x) {
-    constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
-    const Vec shifted = Fma(x, Splat(1.44269504f), Splat(kRounder));
-    const Vec n = shifted - kRounder;
-    // ln 2 in two parts, the first of which multiplies n exactly.
-    const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
-    fraction = Polynomial(r, 0.00139411184f, 0.00836916294f, 0.0416663528f, 0.166665051f, 0.5f,
-                          1.0f, 1.0f);
-    power = Vec(Bits(shifted) << 23);
-  }
+// Adding this rounds to an integer n, and leaves the biased exponent of 2^n in the low bits.
+constexpr float kExponentRounder = 0x1.8p23f + 127;
+constexpr float kLog2OfE = 1.44269504f;
 
-  Vec fraction, power;
-};
+// 2^n from that sum, for n from -126 on. For 128 it is infinite.
+TFBS_INLINE Vec PowerOfTwo(Vec rounded) { return Vec(Bits(rounded) << 23); }
 
 // e^x for x <= 0, and 0 where that is subnormal. NaN passes.
 TFBS_INLINE Vec ExpOfNegative(Vec x) {
-  const ExpParts e(x);
-  return x < -87.0f ? Vec{} : e.fraction * e.power;
+  const Vec rounded = Fma(x, Splat(kLog2OfE), Splat(kExponentRounder));
+  const Vec n = rounded - kExponentRounder;
+  // ln 2 in two parts, the first of which multiplies n exactly.
+  const Vec r = Fma(n, Splat(-1.42860682e-6f), Fma(n, Splat(-0.693145752f), x));
+  const Vec fraction =
+      Polynomial(r, 0.00139411184f, 0.00836916294f, 0.0416663528f, 0.166665051f, 0.5f, 1.0f, 1.0f);
+  return x < -87.0f ? Vec{} : fraction * PowerOfTwo(rounded);
 }
 
 // The Gaussian bell, e^(-x^2 / 2).
@@ -50,11 +46,6 @@ TFBS_INLINE Vec NormalCdf(Vec x, Vec bell) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
-TFBS_INLINE Vec Sigmoid(Vec x) {
-  const Vec e = ExpOfNegative(-Abs(x));
-  return (x < 0.0f ? e : Splat(1)) / (1.0f + e);
-}
-
 // Near zero the quotient would cancel, so there it is the Taylor series.
 TFBS_INLINE Vec Tanh(Vec x) {
   const Vec e = ExpOfNegative(Abs(x) * -2.0f), far = (1.0f - e) / (1.0f + e);
@@ -69,9 +60,17 @@ TFBS_INLINE Vec Clamp(Vec x, Vec least, Vec most) { return AtMost(AtLeast(x, lea
 TFBS_INLINE Vec Relu(Vec x) { return AtLeast(x, Vec{}); }
 TFBS_INLINE Vec Relu6(Vec x) { return Clamp(x, Vec{}, Splat(6)); }
 
-TFBS_INLINE Vec TimesSigmoid(Vec z, Vec logit) {
-  const ExpParts e(Clamp(-logit, Splat(-87), Splat(89)));
-  return z / Fma(e.fraction, e.power, Splat(1));
+// e^-x is 2^n 2^r, and 2^r is its Pade approximant of degree 3, (even + r odd) / (even - r odd).
+// That quotient shares the sigmoid's own division, and has far fewer steps in a row than a
+// polynomial.
+TFBS_INLINE Vec Sigmoid(Vec x) {
+  x = Clamp(x, Splat(-89), Splat(87));
+  const Vec rounded = Fma(x, Splat(-kLog2OfE), Splat(kExponentRounder));
+  const Vec r = Fma(x, Splat(-kLog2OfE), kExponentRounder - rounded);
+  const Vec even = Polynomial(r * r, 0.0480453014f, 1.0f);
+  const Vec odd = Polynomial(r * r, 0.00277520543f, 0.346573590f);
+  const Vec numerator = Fma(r, odd, even), denominator = Fma(-r, odd, even);
+  return denominator / Fma(numerator, PowerOfTwo(rounded), denominator);
 }
 
 // Calls `loop` with a function from a vector to its activation, so that the loop has no branch.
@@ -89,9 +88,9 @@ TFBS_INLINE auto WithActivation(Activation activation, Loop loop) {
     case Activation::kGelu:
       return loop([](Vec z) { return z * NormalCdf(z, Bell(z)); });
     case Activation::kSilu:
-      return loop([](Vec z) { return TimesSigmoid(z, z); });
+      return loop([](Vec z) { return z * Sigmoid(z); });
     default:
-      return loop([](Vec z) { return TimesSigmoid(z, GeluLogit(z)); });
+      return loop([](Vec z) { return z * Sigmoid(GeluLogit(z)); });
   }
 }
 

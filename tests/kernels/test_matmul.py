@@ -141,6 +141,19 @@ def test_empty_lines_and_odd_counts(backend, rng, dtype, block, mask):
     check_sampled(backend, rng, layout, dtype, 9)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_each_element_of_a_smooth_activation(backend, activation):
+    """A norm of the errors would not see the small results, or a fault in a narrow range."""
+    huge = [1e-20, 86, 88, 90, 1e4, 1e30]
+    z = np.float32([*np.linspace(-20, 20, 1012), *huge, *np.negative(huge)])
+    layout = Layout.of(np.zeros((1, len(z) // 16)), 16)
+    arrays = {"x": np.zeros((1, 16), np.float32), "blocks": np.zeros((0, 16, 16), np.float32)}
+    attributes = {"layout": layout.encode(), "activation": activation}
+    y = backend.run("Matmul", {**arrays, "bias": z}, attributes)["y"][0]
+    exact = dense.activate(dense.wide(z), activation)[0]
+    np.testing.assert_allclose(y, exact, rtol=2e-6, atol=1e-30 if activation == "silu" else 5e-7)
+
+
 @pytest.mark.parametrize("grid", [(0, 2), (2, 0), (0, 0)], ids=str)
 def test_no_features(backend, rng, grid):
     layout = Layout.of(np.zeros(grid), 16)
