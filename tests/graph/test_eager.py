@@ -30,11 +30,20 @@ def exact_chain(x):
         (chain, True),
         (lambda x: chain(x)[: tf.shape(x)[0] // 2 + tf.size(x) % 2], True),
         (lambda x: tf.add_n([tf.sin(x * i) for i in range(2, 9)]), False),
+        (lambda x: tf.add_n([bs.layer_norm(x, epsilon=i) for i in range(2, 9)]), True),
         (lambda x: tf.cond(x[0, 0] > 0, lambda: chain(x), lambda: x), False),
         (lambda x: chain(x) + COUNT.assign_add(1.0), False),
         (lambda x: tf.numpy_function(np.sin, [chain(x)], tf.float32), False),
     ],
-    ids=["layers", "sizes", "branches side by side", "a conditional", "a write", "Python"],
+    ids=[
+        "layers",
+        "sizes",
+        "branches side by side",
+        "branches of our ops",
+        "a conditional",
+        "a write",
+        "Python",
+    ],
 )
 def test_what_runs_in_order(function, expected):
     concrete = tf.function(function).get_concrete_function(tf.TensorSpec([None, 96]))

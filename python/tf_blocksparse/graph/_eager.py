@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse import _internals
+from tf_blocksparse.ops._signature import NATIVE
 
 # This executor runs the ops one after another. Each op still uses all the intra-op threads.
 _IN_ORDER = "SINGLE_THREADED_EXECUTOR"
@@ -43,10 +44,11 @@ def is_chain(graph: tf.Graph) -> bool:
     """Whether running the ops one after another is safe, and gives up little parallelism.
 
     That is so if the graph has no side effects and calls no function, and if at least half of its
-    work lies on one path. Arithmetic on sizes and masks, and reading weights, are not counted.
+    work lies on one path or is ours. Our ops use all the threads, and side by side they only get in
+    each other's way. Arithmetic on sizes and masks, and reading weights, are not counted.
     """
     depths: dict[tf.Operation, int] = {}
-    work = 0
+    work = ours = 0
     for op in graph.get_operations():
         reads_weight = op.type == "ReadVariableOp"
         calls_function = any("func" in attribute.type for attribute in op.op_def.attr)
@@ -54,7 +56,8 @@ def is_chain(graph: tf.Graph) -> bool:
             return False
         has_data = any(not (y.dtype.is_integer or y.dtype.is_bool) for y in op.outputs)
         is_work = has_data and len(op.inputs) > 0 and not reads_weight
-        cost = 1 if is_work else 0
-        work += cost
+        is_ours = op.type.startswith(NATIVE)
+        work, ours = work + is_work, ours + is_ours
+        cost = 1 if is_work and not is_ours else 0
         depths[op] = cost + max((depths[x.op] for x in op.inputs), default=0)
-    return 2 * max(depths.values(), default=0) >= work
+    return 2 * (ours + max(depths.values(), default=0)) >= work

@@ -20,8 +20,7 @@ from tf_blocksparse.graph._snapshots import Captured, Snapshots
 from tf_blocksparse.graph.ir.graph import Graph, Value
 from tf_blocksparse.graph.ir.write import write_function
 from tf_blocksparse.ops._portable import is_portable, portable
-
-NATIVE = "TfBlocksparse"  # the start of the names of this package's ops
+from tf_blocksparse.ops._signature import NATIVE
 
 
 @dataclasses.dataclass

@@ -22,13 +22,14 @@ Attributes = Mapping[str, Any]
 DTypes = Mapping[str, tf.DType]
 
 _FIELDS = {bool: "b", int: "i", float: "f", str: "s"}  # of an AttrValue
+NATIVE = "TfBlocksparse"  # the start of the names of this package's ops
 
 
 class Signature:
     """The slots and attributes of one op, as read from its registered definition."""
 
     def __init__(self, name: str) -> None:
-        self.type = f"TfBlocksparse{name}"
+        self.type = NATIVE + name
         definition = _internals.op_definition(self.type)
         slots = [*definition.input_arg, *definition.output_arg]
         self.inputs: list[str] = [slot.name for slot in definition.input_arg]

@@ -14,13 +14,13 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_blocksparse.graph._context import Context, Int8Choices, Store
-from tf_blocksparse.graph._traces import NATIVE
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.lowering.switches import SWITCHES
 from tf_blocksparse.graph.saved_model import protos
 from tf_blocksparse.graph.saved_model.checkpoint import Checkpoint, Entry
 from tf_blocksparse.graph.saved_model.functions import Functions
 from tf_blocksparse.graph.saved_model.top_level import TopLevel
+from tf_blocksparse.ops._signature import NATIVE
 
 _BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
 # These describe the old graph. With keras_metadata.pb, Keras 2 would look for its layers.
