@@ -204,6 +204,18 @@ def test_an_export_keeps_a_custom_gradient_without_weights(tmp_path):
     assert_close(gradient(loaded.serve, X), gradient(function, X))
 
 
+@pytest.mark.parametrize(
+    ("mode", "reason"), [("int8", "it is quantised already"), ("int4", "its weights pass through")]
+)
+def test_a_layer_that_keras_quantised_is_left_and_its_gradient_is_not_packed(mode, reason):
+    model, lines = keras.Sequential([keras.Input([256]), keras.layers.Dense(256)]), []
+    model.layers[0].quantize(mode)
+    x = normal(3, 256)
+    assert_close(bs.optimize(model, report=lines.append)(x), model(x))
+    _, line = lines[0].splitlines()
+    assert f"1  product: left, as {reason}" in line
+
+
 def test_an_export_refuses_a_custom_gradient_with_weights(tmp_path):
     model = keras.Sequential([keras.Input([32]), keras.layers.Dense(256)])
     model.layers[0].quantize("int8")

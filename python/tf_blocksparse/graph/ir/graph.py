@@ -195,6 +195,8 @@ class Graph:
     def __init__(self, parent: Graph | None = None) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
+        # Whether it is part of a custom gradient, which inference never runs.
+        self.is_gradient: bool = parent.is_gradient if parent else False
         self.arguments: list[Value] = []
         # Its inputs are the graph's results. Its controls are the effects, which always run.
         self.results = Node("Results", [], self)

@@ -276,6 +276,7 @@ class _Reader:
             # runs it, so the model is still read.
             return self._with_bodies("NoGradient", op, inputs, [])
         body = Graph(self.graph)
+        body.is_gradient = True
         seeds = [body.add_argument(y.dtype, _shape(y)) for y in op.outputs]
         self._body(traced.graph, seeds + captures, body)
         node = self._with_bodies("CustomGradient", op, inputs, [body])

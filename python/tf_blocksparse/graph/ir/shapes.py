@@ -29,6 +29,10 @@ _INTEGERS = (tf.int32, tf.int64)
 
 def infer(node: Node) -> None:
     """Sets the shapes and the elements of the node's outputs. Sizes that TensorFlow knew stay."""
+    if node.type in ("CustomGradient", "NoGradient"):  # These pass their inputs on.
+        for x, output in zip(node.inputs, node.outputs, strict=True):
+            _merge(output, x.shape)
+        return
     is_plain = node.operation is None and not node.bodies
     inferred = _of_stock_op(node) if is_plain else _of_operation(node)
     if is_plain or inferred:

@@ -143,11 +143,8 @@ def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
 def _with_gradient(node: Node, gradient: Callable[..., Any], inputs: list[tf.Tensor]) -> Any:
     """The inputs themselves, with a custom gradient for those that the node lists as `given`."""
     given = node.attribute("given")
-    # A lowered operation keeps its weights in its `emit`.
-    has_weights = any(
-        inner.emit or any(map(is_held_in_variable, inner.constants()))
-        for inner in node.bodies[0].walk()
-    )
+    constants = (each for inner in node.bodies[0].walk() for each in inner.constants())
+    has_weights = any(map(is_held_in_variable, constants))
 
     def forward(*xs: tf.Tensor) -> Any:
         def backward(*seeds: Any) -> Any:

@@ -25,7 +25,7 @@ def note_leftovers(graph: Graph, context: Context) -> None:
         for y in node.outputs:
             if y.dtype in (tf.float16, tf.bfloat16) and context.least_precise != tf.bfloat16:
                 context.least_precise = y.dtype
-        if found := _leftover(node, context):
+        if not node.graph.is_gradient and (found := _leftover(node, context)):
             kind, usual_reason = found
             reason = node.obstacle or ("it has a control dependency" if node.controls else "")
             reason = reason or context.reasons.get(node) or usual_reason
@@ -39,7 +39,7 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
         sources = [_source(x) for x in node.inputs if (x.size or 0) >= _SIZEABLE]
         if any(map(_is_constant_that_waits, node.inputs)):
             return kind, "it has a control dependency"
-        if any(x.constant for x in sources):
+        if any(map(_follows_from_constants, sources)):
             return kind, "its weights pass through an op that cannot be folded"
         if any(map(_is_variable, sources)):
             return kind, "its weights are a variable that the model writes or passes on"
@@ -61,6 +61,13 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
 def _is_constant_that_waits(x: Value) -> bool:
     """Whether it is a read of a frozen variable that a control edge has kept from being folded."""
     return bool(x.node and x.node.controls and x.inputs and x.inputs[0].constant)
+
+
+def _follows_from_constants(value: Value, depth: int = 6) -> bool:
+    """Whether it needs only constants, as a kernel does that is unpacked from four bits."""
+    if value.constant or not (depth and value.inputs):
+        return bool(value.constant)
+    return all(_follows_from_constants(x, depth - 1) for x in value.inputs)
 
 
 def _source(value: Value) -> Value:

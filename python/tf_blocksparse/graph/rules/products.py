@@ -41,6 +41,8 @@ class _Found(NamedTuple):
 def _match(node: Node, context: Context) -> _Found | None:
     if sum(bool(x.constant) for x in node.inputs[:2]) != 1:
         return None
+    if any(x.dtype == tf.int8 for x in node.inputs[:2]):
+        raise NoMatch('it is quantised already; the float model with quantize="int8" is faster')
     if any(x.dtype != node.outputs[0].dtype or x.dtype not in FLOATS for x in node.inputs[:2]):
         raise NoMatch(f"it is in {node.outputs[0].dtype.name}")
     if any(x.rank < 0 for x in (*node.inputs[:2], node.outputs[0])):

@@ -29,7 +29,9 @@ class Rule(Generic[_Match]):
     build: Callable[[_Match, Context], None]
 
     def __call__(self, graph: Graph, context: Context) -> None:
-        for node in [node for node in graph.walk() if node.op in self.anchors]:
+        # Packing the weights of a gradient would only take time and memory.
+        nodes = [node for node in graph.walk() if not node.graph.is_gradient]
+        for node in [node for node in nodes if node.op in self.anchors]:
             try:
                 found = self.match(node, context)
             except NoMatch as reason:
