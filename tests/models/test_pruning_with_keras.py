@@ -42,6 +42,12 @@ def test_the_best_weights_have_the_final_density(first, tmp_path):
     assert density(model) == density(keras.saving.load_model(path)) == 0.25
 
 
+def test_the_epoch_whose_last_step_ends_the_schedule_may_be_the_best():
+    model, stopping = mlp(), callbacks.EarlyStopping(patience=5, restore_best_weights=True)
+    model.fit(DATA, DATA[:, 0], 4, 3, 0, [pruning(end=len(DATA) // 4), Worsening(), stopping])
+    assert (stopping.best_epoch, density(model)) == (0, 0.25)
+
+
 def test_swapped_averages_are_pruned(tmp_path):
     model, path = mlp(optimizers.Adam(use_ema=True)), tmp_path / "last.keras"
     others = [callbacks.SwapEMAWeights(swap_on_epoch=True), callbacks.ModelCheckpoint(path)]

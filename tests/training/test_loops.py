@@ -127,3 +127,12 @@ def test_two_workers_reach_the_same_layouts():
     with ThreadPoolExecutor(2) as pool:
         for results in pool.map(worker, range(2)):
             assert_as_on_one_device(results)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_adafactor_trains_blocks_that_have_rows_and_columns_without_a_gradient(jit_compile):
+    model = keras.Sequential([keras.Input([20]), bs.layers.BlockSparseDense(20, density=1.0)])
+    model.compile(keras.optimizers.Adafactor(0.1), "mse", jit_compile=jit_compile)
+    x = X[:, 0, :20]
+    losses = model.fit(x, x, epochs=5, verbose=0).history["loss"]
+    assert losses[-1] < 0.7 * losses[0]

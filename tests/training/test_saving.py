@@ -97,6 +97,49 @@ def test_early_stopping_restores_the_best_layout_with_its_weights():
     assert_close(model.predict(X, verbose=0), in_float64(model))
 
 
+@pytest.mark.parametrize("value_format", ["backend_tensor", "numpy_array"])
+def test_a_state_tree_brings_the_layout(value_format):
+    def named_alike():
+        keras.backend.clear_session()
+        return with_state("random")
+
+    source, model = named_alike(), named_alike()
+    fit(source, CALLBACKS["random"][1](), epochs=1)
+    model.set_state_tree(source.get_state_tree(value_format))
+    assert_same_run(model, source, 0)
+    for ours, theirs in zip(model.optimizer.variables, source.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+
+
+def test_the_weights_of_a_clone_load_into_the_same_program(tmp_path):
+    clone, model = keras.models.clone_model(trained("random", 2)), sparse_model(0.5, None)
+    weights_file(clone, tmp_path)(model)
+    assert_same_run(model, clone, 0)
+
+
+@pytest.mark.parametrize(
+    ("frequency", "execution", "accumulation"), [(4, 4, None), (1, 1, 4)], ids=["short", "summed"]
+)
+def test_no_update_is_made_twice_when_a_run_resumes(frequency, execution, accumulation, tmp_path):
+    """An epoch ends with a short execution, or in the middle of summing gradients."""
+
+    def start():
+        optimizer = keras.optimizers.Adam(0.01, gradient_accumulation_steps=accumulation)
+        model = sparse_model(0.5, optimizer, steps_per_execution=execution)
+        optimizer.build(model.trainable_variables)
+        return model
+
+    def regrowth():
+        return bs.BlockRegrowth(0.6, 4 * frequency, frequency=frequency)
+
+    whole, first, resumed = start(), start(), start()
+    fit(whole, regrowth(), epochs=2)
+    fit(first, regrowth(), epochs=1)
+    weights_file(first, tmp_path)(resumed)
+    fit(resumed, regrowth(), epochs=1)
+    assert_same_run(resumed, whole)
+
+
 def test_a_checkpoint_restored_before_the_build(tmp_path):
     source = trained("pruning", 2).layers[1]
     layer = bs.layers.BlockSparseDense(32, density=1.0, block_size=8)

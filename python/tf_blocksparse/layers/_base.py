@@ -32,6 +32,7 @@ _FUSED_ACTIVATIONS = {
 }
 # In weight files, beside Keras's "0" for the kernel and "1" for the bias.
 _LAYOUT_KEY, _SCALES_KEY, _ALPHA_KEY = "layout", "kernel_scale", "lora_alpha"
+_LEARNED_KEY = "layout_is_learned"  # in a config
 _ADAPTERS = ("lora_kernel_a", "lora_kernel_b")
 
 
@@ -54,6 +55,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
     density: float | None = None
     seed = 0
     _given_block_size: Pair | None = None
+    _starts_learned = False  # whether training had changed the layout that its config gave
     _has_loaded_adapters = False
     _refusal: str | None = None  # why the weights that were last given could not be loaded
 
@@ -168,6 +170,7 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         self, packing: Packing, initializer: Any, regularizer: Any, constraint: Any
     ) -> DenseKernel:
         blocks = Blocks(initializer, packing, self.variable_dtype)
+        blocks.saved_layout = SavedLayout(packing.layout, self._starts_learned)
         blocks.regularizer = options.sparse_regularizer(regularizer, blocks)
         blocks.constraint = options.sparse_constraint(constraint, blocks)
         # Checkpoints hold these two names.
@@ -197,8 +200,10 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
         return y if self.activation is None else self.activation(y)
 
     def get_config(self) -> dict[str, Any]:
+        is_learned = self.blocks.saved_layout.is_learned if self.built else self._starts_learned
         return {
             **super().get_config(),
+            **({_LEARNED_KEY: True} if is_learned else {}),
             "layout": keras.saving.serialize_keras_object(self.layout),
             "density": self.density,
             "block_size": self._given_block_size and list(self._given_block_size),
@@ -207,12 +212,13 @@ class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        layout = config.get("layout")
+        config = dict(config)
+        layout, is_learned = config.get("layout"), config.pop(_LEARNED_KEY, False)
         if isinstance(layout, dict):
             layout = keras.saving.deserialize_keras_object(layout)
         drawn = config.get("density") is not None
         layer = super().from_config({**config, "layout": None if drawn else layout})
-        layer._layout = layout
+        layer._layout, layer._starts_learned = layout, is_learned
         return layer
 
     def save_own_variables(self, store: Any) -> None:

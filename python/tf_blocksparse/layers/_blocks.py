@@ -22,6 +22,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -30,6 +31,9 @@ from tf_blocksparse import _internals
 from tf_blocksparse.layers._packing import Layout, Packing
 from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
+# The square of this is still a normal float32, even when divided by a large mean squared gradient.
+_LEAST_ADAFACTOR_EPSILON = 1e-16
+
 
 @dataclasses.dataclass(frozen=True)
 class SavedLayout:
@@ -37,17 +41,22 @@ class SavedLayout:
 
     layout: Layout
     is_learned: bool
+    # The training step after which `BlockRegrowth` last moved blocks, so that a resumed run does
+    # not make that update again.
+    moved_at: int | None = None
 
     @classmethod
     def read(cls, text: bytes) -> SavedLayout:
         config = json.loads(text)
-        is_learned = config.pop("learned", False)
+        is_learned, moved_at = config.pop("learned", False), config.pop("moved_at", None)
         kind = ChannelGroups if "groups" in config else BlockLayout
-        return cls(kind.from_config(config), is_learned)
+        return cls(kind.from_config(config), is_learned, moved_at)
 
     def text(self) -> str:
         config = self.layout.get_config()
-        return json.dumps(config | {"learned": True} if self.is_learned else config)
+        if self.is_learned:
+            config |= {"learned": True, "moved_at": self.moved_at}
+        return json.dumps(config)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -145,9 +154,36 @@ class Blocks(_internals.RecordedVariable):
 
     def __init__(self, initializer: Any, packing: Packing, dtype: str) -> None:
         self.packing = packing
-        self.saved_layout = SavedLayout(packing.layout, is_learned=False)
+        self._saved_layout = SavedLayout(packing.layout, is_learned=False)
         self.record = LayoutRecord(self)
         super().__init__(initializer, packing.shape, dtype, name="kernel")
+
+    @property
+    def saved_layout(self) -> SavedLayout:
+        return self._saved_layout
+
+    @saved_layout.setter
+    def saved_layout(self, saved: SavedLayout) -> None:
+        self._saved_layout = saved
+        if saved.is_learned:  # `get_state_tree` gives the inner variable, which `assign` may get.
+            with _internals.without_autocast():
+                self.value.saved_layout = saved
+
+    @property
+    def overwrite_with_gradient(self) -> bool:
+        """An optimiser asks this as it builds, which is the one chance to learn of it in time.
+
+        Adafactor multiplies the mean squared gradients of a row and of a column. A block often has
+        one of each with no gradient, and at the default epsilon their product is zero, which turns
+        all the weights to NaN.
+        """
+        if optimizer := _internals.caller(keras.optimizers.Adafactor):
+            optimizer.epsilon_1 = max(optimizer.epsilon_1, _LEAST_ADAFACTOR_EPSILON)
+        return bool(super().overwrite_with_gradient)
+
+    @overwrite_with_gradient.setter
+    def overwrite_with_gradient(self, value: bool) -> None:
+        keras.Variable.overwrite_with_gradient.fset(self, value)
 
     @property
     def shape(self) -> tf.TensorShape:
@@ -192,6 +228,7 @@ class Blocks(_internals.RecordedVariable):
         if shape not in (None, wanted):
             raise ValueError(f"'{self.path}' needs weights of shape {wanted}, got {shape}")
         change_layouts([(self, saved.layout)])
+        self.saved_layout = dataclasses.replace(saved, is_learned=True)
 
     def mismatch(self, other: str = "") -> ValueError:
         return ValueError(
@@ -217,8 +254,9 @@ def change_layouts(changes: Sequence[tuple[Blocks, Layout]]) -> None:
                 if not _internals.is_loaded_already(optimizer):
                     _move_state(optimizer, blocks, old, new)
             values = new.take_from(old, tf.convert_to_tensor(blocks))
-            blocks.packing, blocks.saved_layout = new, SavedLayout(layout, is_learned=True)
+            blocks.packing = new
             _internals.replace_value(blocks, values)
+            blocks.saved_layout = SavedLayout(layout, True, blocks.saved_layout.moved_at)
 
 
 @contextlib.contextmanager

@@ -98,7 +98,7 @@ class BlockPruning(BlockCallback):
         self._has_stepped = False  # in this run
         self._best = BestEpochs([])
         self._remaining = 1.0  # the part of the pruning that is still to come
-        self._is_settled = False  # whether the last step was taken at the final density
+        self._is_settled = False  # whether the last step ended at the final density
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin()
@@ -146,11 +146,11 @@ class BlockPruning(BlockCallback):
         self._follow_layouts()
         if is_own_loop:
             self._apply(self._masks_to_apply())
+        if (remaining := self._scheduled(self._step)) < self._remaining:
+            self._prune(remaining)
         if not self._is_settled:
             self._best.forget()
             self._is_settled = not self._remaining
-        if (remaining := self._scheduled(self._step)) < self._remaining:
-            self._prune(remaining)
 
     def _block_size_of(self, layer: Any) -> Pair:
         own = getattr(getattr(layer, "layout", None), "block_size", None)

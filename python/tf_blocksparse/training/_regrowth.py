@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 from typing import Any, Literal
@@ -100,7 +101,9 @@ class BlockRegrowth(BlockCallback):
         self._step = latest_step
         # An earlier run may have saved its weights when an update was due, and not yet made.
         previous_step = latest_step - getattr(self.model, "steps_per_execution", 1)
-        self._next_update = self._update_after(max(previous_step, 0))
+        moves = (layer.blocks.saved_layout.moved_at for layer in self._layers)
+        made = [step for step in moves if step is not None and step <= latest_step]
+        self._next_update = self._update_after(max([0, previous_step, *made]))
 
     def _before_step(self, step: TrainStep | None) -> None:
         if self._grow != "gradient" or not self._is_due(self._step):
@@ -120,9 +123,9 @@ class BlockRegrowth(BlockCallback):
             return
         if self._grow == "random":
             indices = range(len(self._layers))
-            self._update([self._draw(index, self._count(index)) for index in indices])
+            self._update([self._draw(index, self._count(index)) for index in indices], begun_at)
         elif (wanted := self._steepest()) is not None:
-            self._update(wanted)
+            self._update(wanted, begun_at)
         else:
             return
         self._next_update = self._update_after(begun_at)
@@ -182,7 +185,7 @@ class BlockRegrowth(BlockCallback):
         detach(self._probes)
         self._probes = []
 
-    def _update(self, wanted: list[Cells]) -> None:
+    def _update(self, wanted: list[Cells], step: int) -> None:
         """Each layer gains the first of its wanted places, and drops as many weak blocks."""
         changes = []
         for layer, cells in zip(self._layers, wanted, strict=True):
@@ -193,6 +196,8 @@ class BlockRegrowth(BlockCallback):
                 changes.append((blocks, _with_cells(kept, cells[:dropped])))
         if changes:
             change_layouts(changes)
+        for blocks, _ in changes:
+            blocks.saved_layout = dataclasses.replace(blocks.saved_layout, moved_at=step)
 
 
 def _with_cells(layout: BlockLayout, cells: Cells) -> BlockLayout:
