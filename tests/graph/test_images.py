@@ -250,6 +250,12 @@ BETWEEN = {
     "pooling": lambda x: tf.nn.max_pool2d(x, 2, 2, "SAME"),
     "resizing": lambda x: tf.image.resize(x, 2 * tf.shape(x)[1:3]),
     "repeating": lambda x: tf.tile(x, [1, 2, 3, 1]),
+    "cropping": lambda x: x[:, 1:, :-2],
+    "dilating": lambda x: tf.batch_to_space(
+        tf.nn.max_pool2d(tf.space_to_batch(x, [2, 1], [[0, 1], [0, 0]]), 2, 1, "VALID"),
+        [2, 1],
+        [[0, 0], [0, 0]],
+    ),
     "mirroring": lambda x: tf.pad(x, [[0, 0], [1, 2], [2, 1], [0, 0]], "REFLECT"),
 }
 

@@ -186,6 +186,7 @@ DIFFERENTIATED = {
     "attention": lambda x, w: tf.nn.softmax(tf.matmul(x @ w, x, transpose_b=True) / 6) @ x,
     "stop_gradient": lambda x, w: x * tf.stop_gradient(x @ w),
     "stop_gradient in an activation": lambda x, w: (y := x @ w) * tf.sigmoid(tf.stop_gradient(y)),
+    "recompute_grad": lambda x, w: tf.recompute_grad(lambda x: tf.tanh(x @ w))(x),
     "custom_gradient": lambda x, w: tf.nn.relu(reversed_gradient(x @ w)),
 }
 
@@ -214,6 +215,16 @@ def test_a_layer_that_keras_quantised_is_left_and_its_gradient_is_not_packed(mod
     assert_close(bs.optimize(model, report=lines.append)(x), model(x))
     _, line = lines[0].splitlines()
     assert f"1  product: left, as {reason}" in line
+
+
+def test_a_recomputed_layer_is_exported_without_its_float_weights(tmp_path):
+    w = weight(32, 4096)
+    function = tf.recompute_grad(lambda x: tf.tanh(x @ w) @ tf.transpose(w))
+    fast = bs.optimize(function, report=None)
+    assert_close(gradient(fast, X), gradient(function, X))
+    loaded = exported(fast, tmp_path)
+    assert_close(loaded.serve(X), function(X))
+    assert [each.shape[1:] for each in loaded.held] == [(16, 16), (16, 16)]
 
 
 def test_an_export_refuses_a_custom_gradient_with_weights(tmp_path):

@@ -1,5 +1,8 @@
 """`prune` on models that are no Keras 3 models, and through the command."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -36,6 +39,76 @@ def test_a_function_is_pruned_as_its_keras_form_is(kind):
     assert_close(bs.optimize(pruned, examples=UNSEEN, report=lines.append)(UNSEEN), pruned(UNSEEN))
     assert "hidden units whose weights are all zeros: removed" in lines[0]
     np.testing.assert_equal([np.asarray(each) for each in held], model.get_weights())
+
+
+@pytest.mark.parametrize(
+    "wrap", [tf.recompute_grad, tf.function(jit_compile=True)], ids=["recomputed", "compiled"]
+)
+def test_a_wrapped_function_is_pruned_as_the_bare_one_is(wrap):
+    model = built(stack, 64)
+    held = [tf.Variable(each) for each in model.get_weights()]
+    pruned = quiet(wrap(lambda x: forward(x, *held)), X, 0.4)
+    assert_close(pruned(UNSEEN), quiet(model, X, 0.4)(UNSEEN))
+
+
+def test_the_order_of_a_dict_of_outputs_plays_no_part():
+    held, lines = weights(built(stack, 64)), []
+
+    def outputs(x, order):
+        return dict([("a", forward(x, *held)), ("b", hidden_units(x, held)[:, :5])][::order])
+
+    first, second = (
+        bs.prune(functools.partial(outputs, order=order), X, 0.6, report=lines.append)
+        for order in (1, -1)
+    )
+    np.testing.assert_array_equal(first(UNSEEN)["a"], second(UNSEEN)["a"])
+    assert "\n  a: relative error" in lines[-1]
+
+
+@pytest.mark.parametrize("zeroes_padding", [False, True])
+def test_a_mask_may_mark_the_padding_instead_of_the_tokens(zeroes_padding):
+    held = weights(built(stack, 64))
+    x = X.reshape(-1, 4, 64).copy()
+    is_token = np.arange(4) <= np.arange(len(x))[:, None] % 4
+    x[~is_token] = 5 * normal((~is_token).sum(), 64)
+
+    def tagger(x, tokens):
+        shares = tf.cast(tokens, tf.float32)[..., None]
+        y = forward(x + tf.reduce_sum(x * shares, 1, keepdims=True) / 4, *held)
+        return y * shares if zeroes_padding else y
+
+    usual = quiet(lambda x, mask: tagger(x, mask), {"x": x, "mask": is_token}, 0.4)
+    inverted = quiet(lambda x, mask: tagger(x, ~mask), {"x": x, "mask": ~is_token}, 0.4)
+    assert_close(inverted(x=x, mask=~is_token)[is_token], usual(x=x, mask=is_token)[is_token])
+
+
+@pytest.mark.parametrize("fill", [-1e9, -np.inf])
+def test_masked_logits_do_not_hide_the_error(fill):
+    held, errors = weights(built(stack, 64)), []
+
+    def function(x, columns):
+        return tf.pad(forward(x, *held), [[0, 0], [0, columns]], constant_values=fill)
+
+    def masked(x):
+        y = function(x, 1)
+        return tf.where((x[:, :1] > 1) & (tf.range(y.shape[1]) == 0), fill, y)
+
+    for each in functools.partial(function, columns=0), masked:
+        lines = []
+        bs.prune(each, X, 0.1, report=lines.append)
+        errors.append(float(re.search(r"relative error (\S+),", lines[-1])[1]))
+    assert 0.01 < errors[0] / 2 < errors[1] < errors[0] * 2
+
+
+def test_one_example_without_a_gradient_is_left_out():
+    held, other = weights(built(stack, 64)), X[::-1].copy()
+    other[::50] = X[::50]
+
+    def distance(a, b):
+        return tf.norm(forward(a, *held) - forward(b, *held), axis=-1)
+
+    pruned, pair = quiet(distance, (X, other), 0.6), (UNSEEN, UNSEEN[::-1])
+    assert np.linalg.norm(pruned(*pair) - distance(*pair)) < 0.2 * np.linalg.norm(distance(*pair))
 
 
 def test_the_result_keeps_the_weights_of_that_moment():
@@ -176,6 +249,21 @@ def test_signatures_with_other_inputs_are_pruned_together(tmp_path):
     assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options]) == 0
     old, new = (tf.saved_model.load(tmp_path / name).signatures for name in ("source", "new"))
     (exact,), (y,) = (each["second"](other=tf.constant(UNSEEN)).values() for each in (old, new))
+    assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
+
+
+def test_the_command_prunes_a_signature_with_a_fixed_batch_size(tmp_path):
+    module = tf.Module()
+    module.held = [tf.Variable(each) for each in built(stack, 64).get_weights()]
+    serve = tf.function(lambda x: forward(x, *module.held), [tf.TensorSpec([8, 64])])
+    tf.saved_model.save(module, tmp_path / "source", serve)
+    np.savez(tmp_path / "examples.npz", x=X[:203])
+    options = ["--examples", str(tmp_path / "examples.npz"), "--density", "0.4"]
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new"), *options]) == 0
+    (y,) = (
+        tf.saved_model.load(tmp_path / "new").signatures["serving_default"](x=UNSEEN[:8]).values()
+    )
+    exact = serve(UNSEEN[:8])
     assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
 
 

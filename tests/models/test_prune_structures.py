@@ -60,7 +60,7 @@ def test_a_head_that_gives_labels_is_kept_right_and_reported():
     model, lines = Custom(function, 256, 64, 1, 10), []
     pruned = bs.prune(model, X, 0.99, report=lines.append)
     assert np.mean(pruned(UNSEEN)["label"] == model(UNSEEN)["label"]) > 0.97
-    assert "output 0: agreement" in lines[-1] and "output 1: relative error" in lines[-1]
+    assert "label: agreement" in lines[-1] and "score: relative error" in lines[-1]
 
 
 def test_a_head_that_only_another_method_calls_is_kept_right():

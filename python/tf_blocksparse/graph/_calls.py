@@ -239,6 +239,12 @@ def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple
         yield path, structure
 
 
+def output_name(path: tuple[Any, ...]) -> str:
+    """What a report calls the output at this path."""
+    name = "/".join(map(str, path))
+    return name if path and isinstance(path[0], str) else f"output {name}".strip()
+
+
 def _outline(structure: Any) -> Hashable:
     """The nesting of the arguments, without their values, as a key."""
     if isinstance(structure, Mapping):

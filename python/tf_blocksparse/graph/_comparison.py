@@ -58,6 +58,16 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(error / (spread if spread > 1e-6 * size else size or 1e-300))
 
 
+def without_masked(actual: Array, expected: Array) -> tuple[Array, Array]:
+    """Two matrices, with each column's mean in the place of its masked and its infinite elements.
+
+    A masked logit would swamp the spread of the others.
+    """
+    is_compared = np.isfinite(expected) & ~((actual == expected) & (abs(expected) >= _MASKED))
+    means = np.where(is_compared, expected, 0).sum(0) / np.maximum(is_compared.sum(0), 1)
+    return np.where(is_compared, actual, means), np.where(is_compared, expected, means)
+
+
 @dataclasses.dataclass
 class Difference:
     """How one output differs from the original's, over all batches."""
@@ -82,16 +92,9 @@ class Difference:
     @classmethod
     def _of_floats(cls, name: str, actual: Array, expected: Array, dtype: tf.DType) -> Difference:
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(expected)
-        if not np.isfinite(actual[finite]).all():
+        if not np.isfinite(actual[np.isfinite(expected)]).all():
             return cls(name, np.inf, True, NOT_FINITE)
-        # A masked logit would swamp the spread of the others, so their mean stands in for it.
-        is_compared = finite & ~((actual == expected) & (abs(expected) >= _MASKED))
-        means = np.where(is_compared, expected, 0).sum(0) / np.maximum(is_compared.sum(0), 1)
-        actual, expected = (
-            np.where(is_compared, actual, means),
-            np.where(is_compared, expected, means),
-        )
+        actual, expected = without_masked(actual, expected)
         typical = np.sqrt(np.mean(expected**2)) if expected.size else 0
         excess = (
             abs(actual - expected) - _ROUNDING[dtype] * (abs(expected) + typical) - _NEARLY_ZERO

@@ -13,6 +13,8 @@ from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph._trial import agrees_with_model, outputs_far_from_model
 
 _MADE_UP_BATCH, _MADE_UP_SIZE = 2, 64
+# By rank, the sizes of a waveform and of an image, which must outlast a network's strides.
+_MADE_UP_SIGNALS = {2: 1024, 4: 224}
 
 
 def are_safe(trace: Trace, call: Call, model: Any) -> bool:
@@ -41,6 +43,9 @@ def check_before_handing_out(trace: Trace, call: Call, last: Call | None, model:
     # Nobody asked for a call, so it must have no effect, such as writing a file.
     if any(n.is_stateful and not n.bodies and n.type != "Assert" for n in trace.graph.walk()):
         return
+    # TensorFlow aborts on some ops with empty operands, from which only the rewrites keep it.
+    if any(x.size == 0 for node in trace.graph.walk() for x in node.inputs if x.dtype.is_floating):
+        return
     earlier = [x.given for x in last.inputs] if last else []
     far: set[str] = set()
     with contextlib.suppress(Exception):  # as above
@@ -55,8 +60,9 @@ def check_before_handing_out(trace: Trace, call: Call, last: Call | None, model:
 
 def _made_up(spec: tf.TensorSpec, earlier: tf.TensorSpec) -> tf.Tensor:
     known = spec.shape.merge_with(earlier.shape) if spec.is_compatible_with(earlier) else spec.shape
+    usual = _MADE_UP_SIGNALS.get(known.rank if spec.dtype.is_floating else 0, _MADE_UP_SIZE)
     shape = [
-        (max(size or _MADE_UP_SIZE, 2) if axis else _MADE_UP_BATCH) if fixed is None else fixed
+        (max(size or usual, 2) if axis else _MADE_UP_BATCH) if fixed is None else fixed
         for axis, (fixed, size) in enumerate(zip(spec.shape, known, strict=True))
     ]
     if not spec.dtype.is_floating:

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, original_of
+from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, original_of, output_name
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._snapshots import table_contents
@@ -145,8 +145,7 @@ def _state_restored(trace: Trace) -> Iterator[None]:
 def _outputs_by_name(results: Any) -> Outputs:
     outputs = {}
     for path, value in leaves_by_path(results):
-        name = "/".join(map(str, path))
-        name = name if path and isinstance(path[0], str) else f"output {name}".strip()
+        name = output_name(path)
         parts = [x for x in tf.nest.flatten(value, expand_composites=True) if x is not None]
         for index, part in enumerate(parts):
             part_name = f"{name}/{index}" if len(parts) > 1 else name

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_blocksparse.graph._comparison import without_masked
 from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._plan import Plan
 
@@ -22,16 +23,13 @@ def fidelity(model: Any, pruned: Any, examples: Examples, batches: list[Arrays])
         return [
             "Nothing was held out to check the outputs on, as `data` has too few distinct examples."
         ]
-    totals: list[_Totals] = []
+    totals: dict[str, _Totals] = collections.defaultdict(_Totals)
     for batch in batches:
-        pairs = list(
-            zip(examples.outputs(model, batch), examples.outputs(pruned, batch), strict=True)
-        )
-        totals = totals or [_Totals() for _ in pairs]
-        for total, (old, new) in zip(totals, pairs, strict=True):
-            total.add(old, new)
+        new = examples.outputs(pruned, batch)
+        for name, old in examples.outputs(model, batch).items():
+            totals[name].add(old, new[name])
     title = f"On {len(examples.held_out)} held-out examples, against the original:"
-    return [title, *(f"  output {index}: {total}" for index, total in enumerate(totals))]
+    return [title, *(f"  {name}: {total}" for name, total in totals.items())]
 
 
 class _ColumnSums:
@@ -68,6 +66,7 @@ class _Totals:
             self._agreeing += int((old == new).sum())
             return
         self._agreeing += int((_decisions(old, old) == _decisions(new, old)).sum())
+        new, old = without_masked(new, old)
         self._error += float(np.square(new - old).sum(dtype=np.float64))
         if len(old):
             self._columns.setdefault(old.shape[1], _ColumnSums(old[0])).add(old)
@@ -114,12 +113,17 @@ def summary(title: str, plans: list[Plan], left: dict[str, str]) -> list[str]:
     for name, own in blocks.items():
         share = sum(kept[plan] for plan in own) / sum(plan.matrix.size for plan in own)
         lines.append(f"  {name:{width}}  {share:6.1%} of {_sizes(own)}")
-    by_reason = collections.defaultdict(list)
+    return lines + [f"  {line}" for line in reasons(left)]
+
+
+def reasons(left: dict[str, str]) -> list[str]:
+    """A line for each reason to leave a layer, with the first few names."""
+    lines, by_reason = [], collections.defaultdict(list)
     for name, reason in left.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        lines.append(f"  left, as {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
+        lines.append(f"left, as {reason}: {', '.join(names[:_MOST_NAMES])}{more}")
     return lines
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_blocksparse.pruning._subjects import BATCH, Subject, check_dense
+from tf_blocksparse.pruning._subjects import BATCH, Outputs, Subject, check_dense
 
 Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
 FEWEST = 16
@@ -63,6 +63,7 @@ class Examples:
         paths = [str(path) for path, _ in keras.tree.flatten_with_path(batches[0])]
         # The indices of the inputs that are padding masks, as far as their names tell.
         self._masks = [i for i, x in enumerate(examples[0]) if "mask" in paths[i] and x.ndim == 2]
+        self._inverted = {i for i in self._masks if self._marks_padding(i, examples)}
         may_trim = len(self._masks) == 1 and not subject.fixed_batch
         self._is_trimming = may_trim and self._ignores_padding(examples)
         examples = _distinct(examples)
@@ -85,22 +86,21 @@ class Examples:
         """Each example to fit on, as a batch of one."""
         return [self._trimmed(x) if self._is_trimming else x for x in self.fitted]
 
-    def outputs(self, model: Any, batch: Arrays) -> Arrays:
+    def outputs(self, model: Any, batch: Arrays) -> dict[str, NDArray[Any]]:
         """Each of the model's outputs as rows, without those of padding."""
-        results = self._subject.call(model, self.pack(map(tf.constant, batch)))
-        rows = []
-        for result in results:
+        rows = {}
+        for name, result in self._call(model, batch).items():
             if result.dtype.is_floating:
                 y = np.asarray(tf.cast(result, tf.float32))
                 width = y.shape[-1] if y.ndim > 1 else 1
             else:  # labels
                 y, width = np.asarray(result.numpy())[..., None], 1
-            rows.append(y[self.unpadded(batch, y.shape)].reshape(-1, width))
+            rows[name] = y[self.unpadded(batch, y.shape)].reshape(-1, width)
         return rows
 
     def unpadded(self, batch: Arrays, shape: Any) -> Any:
         """An index of the positions that are not padding, in an output of this shape."""
-        masks = [batch[i] != 0 for i in self._masks if batch[i].shape == tuple(shape[:-1])]
+        masks = [self._tokens(batch, i) for i in self._masks if batch[i].shape == tuple(shape[:-1])]
         return np.logical_or.reduce(masks) if masks else ...
 
     def batches(self, examples: list[Arrays], size: int) -> list[Arrays]:
@@ -125,8 +125,42 @@ class Examples:
                 batches.append(self._trimmed(batch) if self._is_trimming else batch)
         return batches
 
+    def _call(self, model: Any, batch: Arrays) -> Outputs:
+        return self._subject.call(model, self.pack(map(tf.constant, batch)))
+
+    def _tokens(self, batch: Arrays, mask: int) -> NDArray[np.bool_]:
+        """Which positions are not padding, by the mask that is this input."""
+        return np.asarray(batch[mask] == 0 if mask in self._inverted else batch[mask] != 0)
+
+    def _marks_padding(self, mask: int, examples: list[Arrays]) -> bool:
+        """Whether a mask is zero for the real tokens, as PyTorch's and additive masks are.
+
+        The real tokens are those that have more influence on the outputs.
+        """
+        mixed = (x for x in examples if x[mask].any() and not x[mask].all())
+        if (first := next(mixed, None)) is None:
+            return False
+        example = [np.repeat(x, self._subject.fixed_batch or 1, 0) for x in first]
+        zeros = example[mask] == 0
+        return self._influence(zeros, example) > self._influence(~zeros, example)
+
+    def _influence(self, places: NDArray[np.bool_], example: Arrays) -> tuple[bool, bool]:
+        """Whether other tokens at these places change the outputs elsewhere, and any at all."""
+        changed = [x.copy() for x in example]
+        for index, x in enumerate(changed):
+            if index not in self._masks and x.shape[:2] == places.shape:
+                x[places] = x[~places][0]
+        before, after = (self._call(self._subject.model, x).values() for x in (example, changed))
+        elsewhere = anywhere = False
+        for old, new in zip(map(np.asarray, before), map(np.asarray, after), strict=True):
+            if old.shape == new.shape:
+                others: Any = ~places if old.shape[:2] == places.shape else ...
+                elsewhere |= not _are_close(new[others], old[others])
+                anywhere |= not _are_close(new, old)
+        return elsewhere, anywhere
+
     def _length(self, batch: Arrays) -> int:
-        return int(np.flatnonzero(batch[self._masks[0]].any(0)).max(initial=0)) + 1
+        return int(np.flatnonzero(self._tokens(batch, self._masks[0]).any(0)).max(initial=0)) + 1
 
     def _trimmed(self, batch: Arrays) -> Arrays:
         whole, length = batch[self._masks[0]].shape[1:], self._length(batch)
@@ -140,7 +174,7 @@ class Examples:
             actual = self.outputs(self._subject.model, self._trimmed(shortest))
         except (TypeError, ValueError, tf.errors.InvalidArgumentError):  # its length is fixed
             return False
-        pairs = zip(actual, expected, strict=True)
+        pairs = zip(actual.values(), expected.values(), strict=True)
         return all(a.shape == b.shape and _are_close(a, b) for a, b in pairs)
 
 

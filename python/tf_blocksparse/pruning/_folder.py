@@ -37,7 +37,7 @@ def prune_folder(
     check_amount(density, speedup)
     loaded = tf.saved_model.load(str(source), tags)
     names, data = _merged(examples)
-    signatures = [loaded.signatures[name] for name in names]
+    signatures = {name: loaded.signatures[name] for name in names}
     subject = FunctionSubject(_as_one_function(signatures), data)
     subject.title = ", ".join(map(repr, names))
     changed = prune_subject(subject, density, speedup, _BLOCK_SIZE, None, print).new_weights.by_key
@@ -48,7 +48,7 @@ def prune_folder(
                 "Add as many examples of its inputs to the file, or export it in a SavedModel of "
                 "its own."
             )
-    if unchecked := _unchecked_functions(loaded, signatures, set(changed)):
+    if unchecked := _unchecked_functions(loaded, list(signatures.values()), set(changed)):
         print(
             f"Not pruned on the examples, so gone from tf.saved_model.load: {', '.join(unchecked)}"
         )
@@ -72,17 +72,19 @@ def _merged(examples: dict[str, dict[str, Array]]) -> tuple[list[str], dict[str,
     return names, data
 
 
-def _as_one_function(signatures: list[Any]) -> Any:
+def _as_one_function(signatures: dict[str, Any]) -> Any:
     """A function that takes the inputs of all the signatures, and gives the outputs of all."""
-    specs = [signature.structured_input_signature[1] for signature in signatures]
+    specs = {name: each.structured_input_signature[1] for name, each in signatures.items()}
 
-    def all_signatures(**inputs: tf.Tensor) -> list[Any]:
-        return [
-            signature(**{name: tf.cast(inputs[name], spec.dtype) for name, spec in own.items()})
-            for signature, own in zip(signatures, specs, strict=True)
-        ]
+    def all_signatures(**inputs: tf.Tensor) -> dict[str, Any]:
+        return {
+            name: signature(
+                **{key: tf.cast(inputs[key], x.dtype) for key, x in specs[name].items()}
+            )
+            for name, signature in signatures.items()
+        }
 
-    all_specs = {name: spec for own in reversed(specs) for name, spec in own.items()}
+    all_specs = {key: spec for own in reversed(specs.values()) for key, spec in own.items()}
     all_signatures.structured_input_signature = (), all_specs  # type: ignore[attr-defined]
     return all_signatures
 

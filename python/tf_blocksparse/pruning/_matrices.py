@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
@@ -18,7 +19,7 @@ from tf_blocksparse.ops._payoff import why_too_narrow
 from tf_blocksparse.pruning._least_squares import Array
 from tf_blocksparse.pruning._weights import StoredWeight, Weights
 
-_INSIDE = "it is inside a loop or a branch"
+_INSIDE = "it is inside a loop, a branch or a function that needs XLA"
 _NO_MATRIX = "it is not the matrix of a product or a plain convolution"
 
 
@@ -136,6 +137,8 @@ def _other_weights(graph: Graph, weights: Weights, named: set[str]) -> dict[str,
         if is_matrix and weight.name not in named:
             is_inner = any(node.graph is not graph for node in weights.readers[source])
             left[weight.name] = _INSIDE if is_inner else _NO_MATRIX
+            if weight.original.dtype == tf.float64:
+                left[weight.name] = "it is in float64"
     return left
 
 

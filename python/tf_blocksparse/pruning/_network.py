@@ -22,13 +22,20 @@ from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.write import Writer
 from tf_blocksparse.graph.lowering.linear import apply_weight
 from tf_blocksparse.graph.lowering.lower import lower
+from tf_blocksparse.graph.rules.simplify import tidy
 from tf_blocksparse.graph.rules.units import linear_of
 from tf_blocksparse.pruning._examples import Arrays, Examples
 from tf_blocksparse.pruning._matrices import Matrix, find_matrices, last_layers
 from tf_blocksparse.pruning._subjects import Subject
+from tf_blocksparse.pruning._unwrapping import drop_custom_gradients, inline_compiled
 from tf_blocksparse.pruning._weights import Weights
 
 State = dict[Value, tf.Tensor]  # of one batch: the values that later nodes read
+_UNWRAP: dict[str, _pipeline.Pass] = {
+    "inline": inline_compiled,
+    "gradients": drop_custom_gradients,
+    "tidy": tidy,
+}
 
 
 def apply_layer(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -125,7 +132,7 @@ class Network:
         narrows_any: bool,
     ) -> None:
         def outputs(*arrays: tf.Tensor) -> list[tf.Tensor]:
-            return subject.call(subject.model, examples.pack(arrays))
+            return list(subject.call(subject.model, examples.pack(arrays)).values())
 
         self._examples, self._store = examples, Store()
         self._specs = _input_specs(examples, subject.fixed_batch)
@@ -154,7 +161,7 @@ class Network:
         graph = self.graph
         for node in graph.nodes:  # Layers run one at a time here, so nothing can wait for a check.
             node.controls = []
-        _pipeline.run(graph, Context(self._store, "cpu"), _pipeline.RECOGNISE)
+        _pipeline.run(graph, Context(self._store, "cpu"), _pipeline.RECOGNISE, _UNWRAP)
         if not (results := _floats_behind(graph.results.inputs)):
             raise ValueError(f"prune: {subject.title} has no float output to preserve")
         results += _read_by_unseen_layers(subject.unseen_widths(seen), graph)

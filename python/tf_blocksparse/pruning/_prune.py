@@ -100,8 +100,8 @@ def prune_subject(
     examples = Examples(subject)
     network = Network(subject, examples, block_size, layer_filter, narrows_any=speedup is not None)
     if not network.matrices:
-        reasons = "".join(f"\n  {name}: {reason}" for name, reason in network.left.items())
-        raise ValueError(f"prune: {subject.title} has no layer that it can prune{reasons}")
+        reasons = "; ".join(_account.reasons(network.left))
+        raise ValueError(f"prune: {subject.title} has no layer that it can prune. {reasons}")
     original, usual = _optimized(subject, subject.model, examples), examples.usual_batch()
     structures = find_structures(network, block_size)
     if speedup is None:
@@ -220,7 +220,7 @@ def _check_speedup(
 
 def _optimized(subject: Subject, model: Any, examples: Examples) -> Optimized:
     def call(*arrays: tf.Tensor) -> list[tf.Tensor]:
-        return subject.call(model, examples.pack(arrays))
+        return list(subject.call(model, examples.pack(arrays)).values())
 
     return Optimized(call, "cpu", None, None)
 

@@ -100,6 +100,17 @@ def kernels_of(network: Network) -> list[tf.Tensor]:
     return [tf.constant(matrix.kernel.read()) for matrix in network.matrices]
 
 
+def _defined_rows(gradient: tf.Tensor) -> Array:
+    """The gradient as rows, with zeros for a few that are not finite.
+
+    The distance between two equal vectors has no gradient, for example. Many such rows are a fault.
+    """
+    rows = as_rows(gradient)
+    is_undefined = ~np.isfinite(rows.sum(1, keepdims=True))
+    is_rare = 0 < is_undefined.sum() <= len(rows) / 4
+    return np.where(is_undefined, np.float32(0), rows) if is_rare else np.asarray(rows)
+
+
 def _evened(gradients: list[Array], row_examples: list[Any], count: int) -> Iterator[Array]:
     """Divides each example's gradients by the square root of their norm.
 
@@ -136,7 +147,7 @@ def gather(
     kernels = kernels_of(network)
     for index, batch in enumerate(batches):
         xs, tensors, row_examples = network.gradients(batch, kernels, index)
-        gradients = _evened([as_rows(each) for each in tensors], row_examples, len(batch[0]))
+        gradients = _evened(list(map(_defined_rows, tensors)), row_examples, len(batch[0]))
         for node, x, gradient in zip(network.matrix_of, xs, gradients, strict=True):
             sums[network.matrix_of[node]].add(node, x, gradient)
         progress((index + 1) / len(batches))

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _batches, _trial
-from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path
+from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, output_name
 from tf_blocksparse.graph._optimize import Reweighted, title_of
 from tf_blocksparse.graph._snapshots import Snapshots
 from tf_blocksparse.graph.ir.constants import Constant
@@ -28,6 +28,15 @@ from tf_blocksparse.models._parents import mark_parents
 from tf_blocksparse.pruning._weights import Weight
 
 BATCH = 32  # examples, where the data does not come in batches
+
+Outputs = dict[str, tf.Tensor]
+
+
+def _by_name(results: Any) -> Outputs:
+    """In a fixed order, which a loaded signature's dict does not have from process to process."""
+    leaves = [(path, y) for path, y in leaves_by_path(results) if tf.is_tensor(y)]
+    leaves.sort(key=lambda leaf: [(isinstance(key, str), key) for key in leaf[0]])
+    return {output_name(path or (0,)): y for path, y in leaves}
 
 
 def check_dense(tensors: list[Any]) -> None:
@@ -45,8 +54,8 @@ class KerasSubject:
         self.batches, self.fixed_batch = _batches.batches_of(model, data), None
         self._copy = copy_model(model)  # now, since some models cannot be copied
 
-    def call(self, model: Any, batch: Any) -> list[tf.Tensor]:
-        return list(tf.nest.flatten(model.predict_step((batch,))))
+    def call(self, model: Any, batch: Any) -> Outputs:
+        return _by_name(model.predict_step((batch,)))
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
         """The model's weights, by `Constant.variable`."""
@@ -130,9 +139,9 @@ class FunctionSubject:
             for start in range(0, len(arrays[0]), size)
         ]
 
-    def call(self, model: Any, batch: Any) -> list[tf.Tensor]:
+    def call(self, model: Any, batch: Any) -> Outputs:
         args, kwargs = self._call.with_inputs([batch[name] for name in self._names])
-        return [y for _, y in leaves_by_path(model(*args, **kwargs)) if tf.is_tensor(y)]
+        return _by_name(model(*args, **kwargs))
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
         """The graph's weights. This also changes the graph, so that each is known by its values."""

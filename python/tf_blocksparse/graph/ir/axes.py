@@ -17,7 +17,13 @@ from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Norm, Pool
 
 _HEADS, _FEATURES = 2, 3  # axes of attention's queries, keys, values and result
-_RESIZES = ("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
+_RESIZES = (
+    "ResizeArea",
+    "ResizeBicubic",
+    "ResizeBilinear",
+    "ResizeNearestNeighbor",
+    "ScaleAndTranslate",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +85,12 @@ def places_in_inputs(node: Node, place: Place) -> list[Place | None] | None:
         return [before, *others] if before else None
     if node.op in _RESIZES:
         return [place, *others] if place.axis == y.rank - 1 else None
+    if node.op in ("BatchToSpaceND", "SpaceToBatchND"):  # round a dilated convolution
+        is_moved = place.axis <= (node.inputs[1].size or y.rank)
+        return None if is_moved else [place, *others]
+    if node.op == "StridedSlice" and x.rank == y.rank and (index := stock_ops.slice_index(node)):
+        is_crop = all(isinstance(each, slice) for each in index)
+        return [place, *others] if is_crop and index[place.axis] == slice(None) else None
     if node.op == "Tile":
         return [place, *others] if x.axes[place.axis] == y.axes[place.axis] else None
     if node.op in ("MirrorPad", "Pad") and (pads := node.inputs[1].integers()):

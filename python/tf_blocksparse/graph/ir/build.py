@@ -150,3 +150,14 @@ def gather(graph: Graph, x: Value, indices: Value, axis: int) -> Value:
 
 def elementwise(graph: Graph, op: str, *inputs: Value, **options: Any) -> Value:
     return stock(graph, op, inputs, sizes.broadcast_shapes(x.axes for x in inputs), **options)
+
+
+def inline(call: Node) -> None:
+    """Moves the nodes of a call's body into the caller's graph. Only its results are kept."""
+    (body,) = call.bodies
+    for node in body.nodes[:-1]:
+        node.graph = call.graph
+        for y in node.outputs:
+            y.graph = call.graph
+    for old, new in zip(call.outputs, body.results.inputs, strict=True):
+        old.replace(new)

@@ -270,7 +270,9 @@ class _Reader:
         try:
             traced = _internals.traced_gradient(op)
             self.read([x.op for x in traced.captured_inputs if getattr(x, "graph", 0) is op.graph])
-            captures = [self.values[x.ref()] for x in traced.captured_inputs]
+            # It may read a variable, as that of `tf.recompute_grad` does.
+            inner = {id(outer): x for outer, x in getattr(op.graph, "captures", ())}
+            captures = [self.values[inner.get(id(x), x).ref()] for x in traced.captured_inputs]
         except Exception:
             # The gradient is the user's code, which may fail, or it was not saved. Inference never
             # runs it, so the model is still read.

@@ -35,6 +35,8 @@ def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
         for index, value in enumerate(node.inputs):
             if value.constant:
                 _set_input(node, index, known.setdefault(value.constant.key, value))
+        if node.type == "CustomGradient":
+            _drop_frozen_weights(node)
         for body in node.bodies:
             _simplify(body, dict(known), follows_loops)
         shapes.infer(node)
@@ -47,6 +49,25 @@ def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
     if graph.parent:
         _unwrap_results(graph.results)
     graph.results.controls = [node for node in graph.results.controls if _has_effect(node)]
+
+
+def _drop_frozen_weights(node: Node) -> None:
+    """Takes from a custom gradient the inputs that are constants, and their gradients.
+
+    It would otherwise keep a layer's float weights in the graph, beside the packed ones.
+    """
+    (body,) = node.bodies
+    ports = list(zip(node.inputs, node.outputs, body.arguments, strict=True))
+    kept = [
+        i for i, (x, y, seed) in enumerate(ports) if y.readers or seed.readers or not x.constant
+    ]
+    if len(kept) in (0, len(ports)):
+        return
+    gradients = dict(zip(node.attribute("given"), body.results.inputs, strict=True))
+    node.inputs[:], node.outputs[:], body.arguments[:] = zip(*(ports[i] for i in kept), strict=True)
+    body.results.inputs[:] = [gradients[i] for i in kept if i in gradients]
+    given = [place for place, i in enumerate(kept) if i in gradients]
+    node.attributes["given"] = tf.compat.v1.AttrValue(list={"i": given})
 
 
 def _unwrap_results(results: Node) -> None:

@@ -77,11 +77,14 @@ class Served:
 def in_batches(inputs: Inputs, specs: Specs) -> list[Inputs]:
     """Splits the inputs into batches, where that is possible.
 
-    The signature must take any batch size, and all inputs must have the same number of examples.
+    All inputs must have the same number of examples, and the same batch size. If that size is
+    fixed, the examples that do not fill a batch are left out.
     """
-    shapes = [spec.shape for spec in specs.values()]
+    sizes = {spec.shape[0] if spec.shape.rank else 0 for spec in specs.values()}
     counts = {len(array) if array.ndim else 0 for array in inputs.values()}
-    if len(counts) != 1 or not all(shape.rank and shape[0] is None for shape in shapes):
+    if len(counts) != 1 or len(sizes) != 1 or 0 in sizes:
         return [inputs]
-    starts = range(0, counts.pop(), _BATCH)
-    return [{name: x[start : start + _BATCH] for name, x in inputs.items()} for start in starts]
+    (count,), (fixed,) = counts, sizes
+    size = fixed or _BATCH
+    starts = range(0, count - count % (fixed or 1), size)
+    return [{name: x[start : start + size] for name, x in inputs.items()} for start in starts]

@@ -130,14 +130,8 @@ def unwrap_compiled(graph: Graph, context: Context) -> None:
     """
     for call in [node for node in graph.walk() if node.op == "Compiled"]:
         (body,) = call.bodies
-        nodes = body.nodes[:-1]
-        if not body.results.controls and _is_one_convolution(nodes):
-            for node in nodes:
-                node.graph = call.graph
-                for y in node.outputs:
-                    y.graph = call.graph
-            for old, new in zip(call.outputs, body.results.inputs, strict=True):
-                old.replace(new)
+        if not body.results.controls and _is_one_convolution(body.nodes[:-1]):
+            build.inline(call)
 
 
 def _is_one_convolution(nodes: list[Node]) -> bool:
