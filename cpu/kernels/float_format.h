@@ -60,6 +60,9 @@ struct Floats : FormatDefaults<kBroadcastRows> {
         }
         for (int row = 0; row < height; ++row) {
           const auto* from = x + Min(row, rows - 1) * stride + input;
+          // The next rows follow these in memory, and are fetched in its order.
+          const int64_t next = height * (stride + input) + row * kTileSide;
+          PrefetchToL2(reinterpret_cast<uintptr_t>(x) + next * sizeof *x);
           CopyTileRow(from, row < rows ? inputs - input : 0, to + row * kTileSide);
         }
       }
@@ -118,6 +121,17 @@ struct Floats : FormatDefaults<kBroadcastRows> {
     return true;
   }
 
+  // A copy by itself waits for memory, while the microkernel's stores hide behind its products.
+  // Only the highest microkernel can do that, and only for whole tiles of a plain float32 matrix.
+  static bool StagesInFirstCall(const PanelJob& job, const RowBlock& block, const PanelChunk& chunk,
+                                int panels) {
+    const Weights& weights = job.args.weights;
+
+    return !job.starts && !weights.transpose && weights.values.dtype == DType::kFloat32 &&
+           block.rows >= kMr && (chunk.first + chunk.count) * kTileSide <= block.inputs &&
+           (chunk.panel + panels) * kTileSide <= job.outputs;
+  }
+
   static bool MayJoin(const PanelJob& job, const RowBlock& block) {
     if (job.panels_are_mostly_lone) return false;
     return job.args.weights.values.dtype == DType::kFloat32 || Stages(job, block);
@@ -125,6 +139,9 @@ struct Floats : FormatDefaults<kBroadcastRows> {
 
   template <int kRows, int kPanels>
   static void Multiply(const PanelJob& job, const MicrokernelArgs& m) {
+    if constexpr (kRows == (kPanels == 4 ? kMr / 2 : kMr)) {
+      if (m.unstaged) return MultiplyWords<FloatOperands<float>, kRows, kPanels, true>(m);
+    }
     if constexpr (kPanels > 1) return MultiplyWords<FloatOperands<float>, kRows, kPanels>(m);
     WithType(m.staged ? DType::kFloat32 : job.args.weights.values.dtype, [&](auto type) {
       using T = decltype(type);

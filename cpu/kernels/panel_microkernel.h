@@ -39,6 +39,9 @@ struct MicrokernelArgs {
   int count;                         // of tiles
   float* sums[kMostJoined];          // for each panel, [rows, kTileSide]
   bool accumulate;                   // adds to the sums instead of overwriting them
+  // If this is not null, the call itself must stage the weights, from this plain matrix.
+  const void* unstaged;
+  int64_t unstaged_stride;
   // With each tile that it multiplies, the microkernel prefetches `ahead_lines` cache lines of the
   // next chunks, which start at `ahead`. The other two are the bytes between lines and between
   // tiles.
@@ -99,7 +102,8 @@ TFBS_INLINE void FetchAhead(const MicrokernelArgs& m, int tile, const uint32_t* 
 
 // The microkernel of formats that multiply a word of x by a vector of weights. `Operands` gives
 // Sum, Element, kWords, kSourceBytes, Weights(tile, word, vector) and MultiplyAdd(x, w, sum).
-template <class Operands, int kRows, int kPanels>
+// With kStages it reads m.unstaged, and writes the staged tiles as it goes.
+template <class Operands, int kRows, int kPanels, bool kStages = false>
 TFBS_LOOP void MultiplyWords(const MicrokernelArgs& given) {
   using Sum = typename Operands::Sum;
   // One row has too few sums to hide the latency, so the words take turns among kWays sets of sums.
@@ -107,6 +111,7 @@ TFBS_LOOP void MultiplyWords(const MicrokernelArgs& given) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const MicrokernelArgs m = given;
   Sum sums[kWays][kRows][kVectors] = {};
+  const float* plain = static_cast<const float*>(m.unstaged);
   for (int i = 0; i < m.count; ++i) {
     const uint32_t* x = m.x + m.sources[i] * m.x_tile;
     FetchAhead<kRows, kPanels, kWords, Operands::kSourceBytes>(m, i, x);
@@ -117,8 +122,15 @@ TFBS_LOOP void MultiplyWords(const MicrokernelArgs& given) {
       for (int v = 0; v < kVectors; ++v) {
         const auto* tiles =
             static_cast<const typename Operands::Element*>(m.weights[v / kPanelVectors]);
-        w[v] = Operands::Weights(tiles + int64_t{i} * kTileSize, word, v % kPanelVectors);
+        const auto* const tile = tiles + int64_t{i} * kTileSize;
+        if constexpr (kStages) {
+          w[v] = Load(plain + v * kLanes);
+          Store(const_cast<float*>(tile) + word * kTileSide + v % kPanelVectors * kLanes, w[v]);
+        } else {
+          w[v] = Operands::Weights(tile, word, v % kPanelVectors);
+        }
       }
+      if (kStages) plain += m.unstaged_stride;
 #pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         const Sum in = Operands::Broadcast(x + row * kWords + word);

@@ -49,6 +49,10 @@ struct FormatDefaults {
   }
   // May copy a chunk into a form that is quicker to multiply by, and gives true if it did.
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
+  // Whether the first call of the microkernel makes that copy instead, for some joined panels.
+  static bool StagesInFirstCall(const PanelJob&, const RowBlock&, const PanelChunk&, int) {
+    return false;
+  }
   // Hands the sums of a microkernel's rows to the epilogue.
   static void Finish(const PanelEpilogue& epilogue, int64_t first, int rows, float* sums) {
     epilogue.Finish(first, rows, sums);
@@ -235,8 +239,10 @@ class PanelProduct {
     const float* x_scales = job_.args.weights.scales ? job_.x_scales.of(worker_) : nullptr;
     alignas(kCacheLineBytes) char staged[kPanels][PanelJob::kChunkBytes];
     PanelEpilogue epilogues[kPanels];
+    m.unstaged = Format::StagesInFirstCall(job_, block_, chunk, kPanels) ? chunk.weights : nullptr;
+    m.unstaged_stride = job_.weights_stride;
     for (int i = 0; i < kPanels; ++i) {
-      m.staged = Format::Stage(job_, block_, chunks[i], staged[i]);
+      m.staged = m.unstaged || Format::Stage(job_, block_, chunks[i], staged[i]);
       m.weights[i] = m.staged ? staged[i] : chunks[i].weights;
       if (chunk.ends) epilogues[i].Start(job_, block_, chunks[i].panel, x_scales);
     }
@@ -258,6 +264,7 @@ class PanelProduct {
               reinterpret_cast<uintptr_t>(chunks[kPanels + i].weights) + call * prefetching.bytes;
         }
         CallMicrokernel<kPanels>(height, m);
+        m.unstaged = nullptr;
         for (int i = 0; chunk.ends && i < kPanels; ++i) {
           Format::Finish(epilogues[i], row, Min<int64_t>(rows, end - row), m.sums[i]);
         }
