@@ -1,10 +1,10 @@
 // A packed float32 convolution that reads the image in place, through a table of pointers, as
-// XNNPACK's indirect GEMM does.
+// XNNPACK's indirect GEMM does. With 16 lanes it also takes float32 products, as a single tap.
 //
-// With few outputs or few inputs, packing the rows and storing partial sums, as PanelProduct does,
-// would take as long as the multiplication. So here a few rows go through a slice of panels that
-// stays in L2. Each panel takes one call of the microkernel, and the results go from the registers
-// straight to the output.
+// PanelProduct packs the rows and stores partial sums, which with few outputs or few inputs takes
+// as long as the multiplication. So here a few rows go through a slice of panels that stays in L2.
+// Each panel, or each chunk of a long one, takes one call of the microkernel, and the results go
+// from the registers straight to the output.
 #include "cpu/kernels/image_parts.h"
 #include "cpu/kernels/paired_sums.h"
 #include "cpu/kernels/panel_product.h"
@@ -16,7 +16,7 @@ constexpr int kDirectRows = kLanes == 4 && kRegisters < 32 ? 3 : DirectConvJob::
 
 class DirectConvTask {
  public:
-  DirectConvTask(const DirectConvJob& direct, const ImagePart& y, int worker)
+  DirectConvTask(const DirectConvJob& direct, const ImagePart& y, Activation activation, int worker)
       : direct_(direct),
         job_(direct.panels),
         y_(y),
@@ -25,7 +25,7 @@ class DirectConvTask {
         tap_tiles_(CeilDiv(channels_, kTileSide)),
         rows_(direct.rows.of(worker)),
         gathered_(job_.patches.rows.of(worker)),
-        clamp_(job_.args.activation) {
+        activation_(activation) {
     // What the next rows read lies about this far on.
     const int64_t stride = job_.patches.window.geometry.axes[2].stride;
     const bool reads_image = !is_gathered_ || direct.run_taps > 0;
@@ -35,10 +35,26 @@ class DirectConvTask {
   // Multiplies some rows by the panels from `begin` to `end`. Meanwhile it prefetches the weights
   // from panel `next` on, which the next task needs.
   void Run(int64_t first_row, int64_t end_row, int64_t begin, int64_t end, int64_t next) {
-    const int64_t count = end_row - first_row, calls = CeilDiv(count, kDirectRows);
     end_column_ = Min(end * kTileSide, job_.outputs);
-    ahead_ = FloatTiles(job_, next);
-    ahead_step_ = Min<int64_t>(kTileSize * sizeof(float) / calls, 2 * kCacheLineBytes);
+    const int64_t chunks = direct_.chunks, tiles = job_.starts[begin + 1] - job_.starts[begin];
+    for (chunk_ = 0; chunk_ < chunks; ++chunk_) {
+      const bool is_last = chunk_ + 1 == chunks;
+      clamp_ = ActivationAsClamp(is_last ? activation_ : Activation::kNone);
+      ahead_ = is_last ? FloatTiles(job_, next)
+                       : FloatTiles(job_, begin) + tiles * (chunk_ + 1) / chunks * kTileSize;
+      RunChunk(first_row, end_row - first_row, begin, end);
+    }
+  }
+
+ private:
+  void RunChunk(int64_t first_row, int64_t count, int64_t begin, int64_t end) {
+    const int64_t calls = CeilDiv(count, kDirectRows);
+    // The weights ahead are fetched at the rate that has them all there after the last call. A
+    // single call is bound by memory as it is.
+    const int64_t bytes =
+        (job_.starts[end] - job_.starts[begin]) * int64_t{kTileSize} * sizeof(float);
+    ahead_stride_ = bytes / kMostJoined;
+    ahead_step_ = calls == 1 ? 0 : CeilDiv(kTileSize * sizeof(float), calls);
     WindowWalk walk(job_.patches.window, first_row);
     for (int64_t call = 0; call < calls; ++call) {
       // The rows are spread evenly, since a call with few takes nearly as long as a full one.
@@ -49,7 +65,6 @@ class DirectConvTask {
     }
   }
 
- private:
   int64_t ChannelsOfTap() const {
     if (direct_.run_taps > 0) return direct_.run_taps * job_.patches.window.channels;
     return is_gathered_ ? job_.x_stride : job_.patches.window.channels;
@@ -157,8 +172,13 @@ class DirectConvTask {
     const int64_t tiles = job_.starts[panel + 1] - job_.starts[panel];
     const bool has_pieces = direct_.run_taps > 0;
     const int32_t* source = has_pieces ? direct_.piece_sources : job_.sources + job_.starts[panel];
-    const int32_t* const end = source + (has_pieces ? direct_.pieces : tiles);
+    const int32_t* end = source + (has_pieces ? direct_.pieces : tiles);
     const float* tile = FloatTiles(job_, panel) + column % kTileSide;
+    if (direct_.chunks > 1) {
+      const int64_t skipped = tiles * chunk_ / direct_.chunks;
+      end = source + tiles * (chunk_ + 1) / direct_.chunks;
+      source += skipped, tile += skipped * kTileSize;
+    }
     // Only the last panel fetches the next rows, which would crowd these out of L1.
     const int64_t next_x = column + kVectors * kLanes < end_column_ ? 0 : next_x_;
     // The distance between two vectors of weights. Joined panels have equally many tiles.
@@ -175,19 +195,28 @@ class DirectConvTask {
         for (int i = 0; i < kVectors * kLanes; i += kTileSide) PrefetchToWrite(results + i, 0);
       }
     };
-    const float* const added = job_.residual.as<const float>();
+    // The first chunk takes the bias and the residual, which may be in the result's place. Each
+    // later one adds the result so far at its end, since one long sum would lose digits.
+    const float* const bias = chunk_ == 0 ? job_.args.bias.as<const float>() : nullptr;
+    const float* const added = chunk_ == 0 ? job_.residual.as<const float>() : y_.data;
     fetch(y_.data + start + later);
     if (added && added != y_.data) fetch(added + start + later);
     Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Vec bias = job_.args.bias ? load(job_.args.bias.as<const float>() + column, v) : Vec{};
+      const Vec first = bias ? load(bias + column, v) : Vec{};
 #pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) sums[row][v] = bias;
+      for (int row = 0; row < kRows; ++row) sums[row][v] = first;
     }
     PairedSums<kRows> paired;
     const float* const* rows = rows_;
     uintptr_t ahead = reinterpret_cast<uintptr_t>(ahead_);
+    // Joined panels fetch from each quarter of the weights ahead, which in a chunk is a panel.
+    constexpr int kPanels = Max(kVectors / kPanelVectors, 1);
+    constexpr int kStreams = kPanels > 1 ? kMostJoined : 1;
+    constexpr int64_t kMostAheadBytes = (kPanels > 1 ? 4 : 2) * kCacheLineBytes;
+    const int64_t ahead_step = Min(ahead_step_ * kPanels / kStreams, kMostAheadBytes);
+    const int64_t ahead_stride = ahead_stride_;
     for (int64_t tap_start = 0; source != end; ++source) {
       for (; *source >= tap_start + tap_tiles_; tap_start += tap_tiles_) rows += kDirectRows;
       const int64_t channel = (*source - tap_start) * kTileSide;
@@ -198,9 +227,11 @@ class DirectConvTask {
         asm("" : "+r"(x[row]));  // or each load would add two registers
         Prefetch(x[row], next_x);
       }
-      PrefetchToL2(ahead);
-      PrefetchToL2(ahead + kCacheLineBytes);
-      ahead += ahead_step_;
+      for (int64_t at = 0; at < ahead_step; at += kCacheLineBytes) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kStreams; ++i) PrefetchToL2(ahead + i * ahead_stride + at);
+      }
+      ahead += ahead_step;
       const auto add = [&](int input) {
         Vec w[kVectors];
 #pragma GCC unroll 4
@@ -236,8 +267,8 @@ class DirectConvTask {
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) sums[row][0] += paired.Total(row);
     }
-    if (job_.residual) {
-      const float* residual = job_.residual.as<const float>() + start;
+    if (added) {
+      const float* residual = added + start;
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row, residual += stride) {
 #pragma GCC unroll 4
@@ -263,9 +294,10 @@ class DirectConvTask {
   const int64_t channels_, tap_tiles_;
   const float** const rows_;
   float* const gathered_;
-  const ActivationAsClamp clamp_;
-  int64_t next_x_, ahead_step_;  // in bytes
-  int64_t end_column_;
+  const Activation activation_;
+  ActivationAsClamp clamp_{Activation::kNone};
+  int64_t next_x_, ahead_step_, ahead_stride_;  // in bytes
+  int64_t end_column_, chunk_;
   const float* ahead_;
 };
 
@@ -276,15 +308,23 @@ void DirectConv(const DirectConvJob& job, int64_t task, int worker) {
   const int64_t slices = CeilDiv(panels, job.slice_panels);
   const int64_t first_row = task / slices * job.task_rows, begin = task % slices * job.slice_panels;
   const int64_t next = (task + 1) % slices * job.slice_panels;
-  DirectConvTask(job, {job.panels.args.y.as<float>(), 0, 0, job.panels.outputs}, worker)
-      .Run(first_row, Min(first_row + job.task_rows, rows), begin,
-           Min(begin + job.slice_panels, panels), next);
+  const int64_t end_row = Min(first_row + job.task_rows, rows);
+  const int64_t end = Min(begin + job.slice_panels, panels);
+  // A product may have several results, and the slice a piece of each.
+  for (int64_t panel = begin; panel < end;) {
+    const ResultPart part = job.panels.args.PartWith(panel * kTileSide, job.panels.outputs);
+    const int64_t part_end = Min(end, CeilDiv(part.first + part.width, kTileSide));
+    DirectConvTask(job, {part.y.as<float>(), 0, part.first, part.width}, part.activation, worker)
+        .Run(first_row, end_row, panel, part_end, next);
+    panel = part_end;
+  }
 }
 
 void DirectConvInto(const DirectConvJob& job, const ImagePart& y, int64_t end, int worker) {
   const int64_t begin = y.first_channel / kTileSide;
   const int64_t next = CeilDiv(y.first_channel + y.channels, kTileSide);
-  DirectConvTask(job, y, worker).Run(y.first_position, end, begin, next, next);
+  DirectConvTask(job, y, job.panels.args.activation, worker)
+      .Run(y.first_position, end, begin, next, next);
 }
 
 }  // namespace tfbs::cpu::TFBS_ISA

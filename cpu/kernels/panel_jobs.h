@@ -83,6 +83,9 @@ struct DirectConvJob {
 
   PanelJob panels;
   int64_t task_rows, slice_panels;
+  // Long panels are cut into this many chunks. All of a task's rows meet one chunk before the next,
+  // and their sums wait in the result.
+  int64_t chunks = 1;
   const float* zeros;          // one for each channel
   Scratch<const float*> rows;  // [taps, kMostRows]: what each tap of each row reads
   // If `run_taps` is not zero, each run of that many taps counts as one tap with all their

@@ -1,4 +1,4 @@
-// Cuts a packed convolution into tasks for the kernel that reads the image in place.
+// Cuts a packed convolution or product into tasks for the kernel that reads x in place.
 #include <numeric>
 
 #include "cpu/launch/panel_kernels.h"
@@ -42,7 +42,10 @@ bool TryDirectConv(PanelJob job, Context& context) {
   const int64_t fewest_gathered =
       window.geometry.taps() == 1 ? std::min<int64_t>(panels, 4) : panels;
   const int64_t fewest = is_gathered ? fewest_gathered : together;
-  if (fewest * panel_bytes > kMostSliceBytes) return false;
+  const int64_t chunks = CeilDiv(fewest * panel_bytes, kMostSliceBytes);
+  // Only joined panels gain from chunks. Any others are as fast in the product by panels.
+  const bool joins = context.build.lanes == kTileSide && !job.panels_are_mostly_lone;
+  if (chunks > 1 && (is_gathered || !joins)) return false;
   const int64_t fitting = std::max(fewest, kSliceBytes / panel_bytes);
 
   const int workers =
@@ -54,9 +57,15 @@ bool TryDirectConv(PanelJob job, Context& context) {
   const int64_t slices =
       std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
   DirectConvJob direct{};
+  direct.chunks = chunks;
   direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
   const int64_t columns = CeilDiv(panels, direct.slice_panels);
   int64_t parts = std::min(most_parts, CeilDiv(tasks, columns));
+  // Each slice reads a task's rows again, so they should stay in a cache.
+  constexpr int64_t kMostTaskRows = 384;
+  if (columns > 1 && rows > kMostTaskRows) {
+    parts = std::max(parts, RoundUp(CeilDiv(rows, kMostTaskRows), workers));
+  }
   // A few tasks, as on a small image, must come out even among the workers.
   const bool comes_out_even = parts * columns % workers == 0 && panels % direct.slice_panels == 0;
   const bool is_uneven = parts * columns < tasks && !comes_out_even;

@@ -181,6 +181,16 @@ void LaunchProduct(const PanelJob& job, Context& context) {
   launch.Run();
 }
 
+// With 16 lanes, a float32 product by joined panels is faster as a 1 x 1 convolution, which packs
+// no x and makes no second pass over the sums.
+bool SuitsDirectKernel(const PanelJob& job, const Build& build) {
+  const MatmulArgs& args = job.args;
+  const bool is_one_float32_matrix =
+      job.starts && args.weights.values.dtype == DType::kFloat32 && !args.groups.sizes;
+  return is_one_float32_matrix && !args.preactivation && build.lanes == kTileSide &&
+         !job.panels_are_mostly_lone;
+}
+
 // A convolution in which each output is the plain sum of its inputs times their weights.
 void LaunchTapByTap(const PanelJob& job, Context& context) {
   if (!TryDirectConv(job, context)) LaunchProduct(job, context);
@@ -207,8 +217,11 @@ PanelJob PanelJobFor(const MatmulArgs& args) {
 }
 
 void LaunchPanels(const MatmulArgs& args, Context& context) {
-  const PanelJob job = PanelJobFor(args);
-  if (args.rows > 0 && job.outputs > 0) LaunchProduct(job, context);
+  PanelJob job = PanelJobFor(args);
+  if (args.rows == 0 || job.outputs == 0) return;
+  if (!SuitsDirectKernel(job, context.build)) return LaunchProduct(job, context);
+  job.patches.window = TakeWindow({1, {}}, job.x_stride, context);
+  LaunchTapByTap(job, context);
 }
 
 void Launch(const PackedConvArgs& args, Context& context) {

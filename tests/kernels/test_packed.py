@@ -145,10 +145,30 @@ def test_long_panels_with_and_without_gaps(backend, rng, int8, sizes):
     check_packed(backend, rng, layout, x, int8, "same", sizes=sizes and np.int64(sizes))
 
 
+@pytest.mark.parametrize("rows", [1, 23])
+@pytest.mark.parametrize("activation", ["relu6", "gelu"])
+def test_long_float32_panels_are_activated_only_after_their_last_chunk(
+    backend, rng, rows, activation
+):
+    mask = np.repeat(rng.random((200, 4)) < [1, 0.9, 0.005, 0], [6, 3, 2, 2], 1)
+    layout = Layout.of(mask, 16, (3, 5))
+    x = normal(rng, (rows, layout.shape[0]), "float32")
+    check_packed(backend, rng, layout, x, False, "same", activation)
+
+
+def test_a_long_sum_of_equal_terms_keeps_its_digits(backend):
+    layout = Layout.of([[1]], (16384, 64))
+    tiles, matrix = tiles_of(layout, np.full(layout.shape, 0.1, np.float32))
+    x = np.full((2, 16384), 0.7, np.float32)
+    y = backend.run("PackedMatmul", {"x": x, "tiles": tiles}, {"layout": layout.encode()})["y"]
+    assert_close(y, dense.wide(x) @ dense.wide(matrix))
+
+
 @pytest.mark.every_dot
 @pytest.mark.parametrize(
     "case",
     pairwise(
+        density=[0.7, 1.0],
         parts=[(48, 16, 32), (16, 80), (96,)],
         plain=[0, 1],
         rows=[1, 21],
@@ -158,7 +178,8 @@ def test_long_panels_with_and_without_gaps(backend, rng, int8, sizes):
     ids=case_id,
 )
 def test_parts(backend, rng, case):
-    layout, dtype, parts = Layout.random(rng, (3, 6), 16, 0.7), case["dtype"], case["parts"]
+    layout = Layout.random(rng, (3, 6), 16, case["density"])
+    dtype, parts = case["dtype"], case["parts"]
     x = np.sign(normal(rng, (case["rows"], 48), dtype))  # which int8 takes exactly
     codes = rng.integers(-128, 128, layout.shape, np.int8)
     tiles, matrix = tiles_of(layout, codes if case["int8"] else (codes / 512).astype(dtype))

@@ -148,6 +148,13 @@ def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
         np.testing.assert_array_equal(alone, y[2:])
 
 
+@pytest.mark.parametrize(("taps", "channels"), [(1, 2600), (3, 272)])
+def test_long_panels_take_their_residual_once(backend, rng, taps, channels):
+    geometry = Geometry((5, 6), (taps, taps), (taps // 2 + 1,) * 2, (1, 1), "same")
+    x = normal(rng, (2, 5, 6, channels), "float32")
+    check_packed(backend, rng, geometry, x, 72, False, "relu", bias="same", residual=True)
+
+
 def test_neighbours_with_the_same_tiles(backend, rng):
     """Runs of one to seven equal panels, which wide vectors join."""
     geometry = GEOMETRIES["3x3"]
