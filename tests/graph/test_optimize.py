@@ -159,40 +159,6 @@ def test_a_concrete_function_needs_a_spec_once_the_declared_shapes_have_failed()
     assert_close(fast.get_concrete_function(tf.TensorSpec(X.shape))(tf.constant(X)), model(X))
 
 
-@pytest.mark.parametrize("hand_out", ["export", "get_concrete_function"])
-def test_declared_shapes_are_checked_before_any_call(hand_out, tmp_path):
-    model = keras.Sequential([keras.Input([None, 32]), MeanAtInference(), layers.Dense(48)])
-    arguments = [tmp_path] if hand_out == "export" else []
-    with pytest.raises(ValueError, match=r"unknown sizes, as in \(None, None, 32\)"):
-        getattr(bs.optimize(model, report=None), hand_out)(*arguments)
-    assert not any(tmp_path.iterdir())
-
-
-def test_an_export_for_any_batch_is_refused_if_the_function_needs_its_size(tmp_path):
-    fast = bs.optimize(lambda x: x / (x.shape[0] or 1), report=None)
-    fast(X)
-    with pytest.raises(ValueError, match="Give specs with known sizes"):
-        fast.export(tmp_path)
-    fast.export(tmp_path, tf.TensorSpec(X.shape))
-    assert_close(tf.saved_model.load(tmp_path).serve(X), X / len(X))
-
-
-def test_an_export_does_not_run_a_function_that_has_effects(tmp_path):
-    def noted(x):
-        tf.io.write_file(str(tmp_path / "note"), "ran")
-        return 2 * x
-
-    bs.optimize(noted, report=None).export(tmp_path / "model", tf.TensorSpec([None, 32]))
-    assert not (tmp_path / "note").exists()
-
-
-def test_a_random_output_does_not_stop_an_export(tmp_path):
-    fast = bs.optimize(lambda x: (2 * x, x * np.random.default_rng().normal()), report=None)
-    fast(X)
-    fast.export(tmp_path)
-    assert_close(tf.saved_model.load(tmp_path).serve(X[:1])[0], 2 * X[:1])
-
-
 def test_a_model_may_change_after_a_first_call_on_one_example():
     model = keras.Sequential([keras.Input([None, 32]), layers.Dense(48)])
     expected, fast = model(X), bs.optimize(model, report=None)

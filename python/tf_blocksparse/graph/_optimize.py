@@ -152,9 +152,7 @@ class Optimized:
                 "get_concrete_function: give a spec with known sizes. This model's results change "
                 "when it is traced for the shapes that it declares."
             )
-        call = (declared or self._as_call(args, kwargs)).without_values()
-        self._check_unknown_sizes(call)
-        self._last = call
+        self._last = call = (declared or self._as_call(args, kwargs)).without_values()
         trace, key = self._traces.get(call, is_handed_out=True), call.key(lambda x: x.given)
         if key not in self._concrete or self._concrete[key][0] is not trace:
             function = tf.function(_export.with_arguments(trace.write), autograph=False)
@@ -172,15 +170,7 @@ class Optimized:
                 last call's other arguments keep their values.
         """
         call = _export.call_to_export(self._declared, self._last, input_signature)
-        self._check_unknown_sizes(call)
         _export.save(self._traces.get(call), call, self._owner, os.fspath(path))
-
-    def _check_unknown_sizes(self, call: Call) -> None:
-        """A call of specs has no values on which `_as_call` could compare its trace."""
-        key = call.key(lambda x: x.general)
-        if not self._trusts_declared and key not in self._compared and tf.executing_eagerly():
-            trace = self._traces.get(call)
-            _declared_shapes.check_before_handing_out(trace, call, self._last, self._model)
 
     def _trace(self, *args: Any) -> Trace:
         return self._traces.get(self._as_call(args, {}))

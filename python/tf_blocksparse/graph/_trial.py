@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -24,8 +23,6 @@ from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.lowering.switches import SWITCHES
 
 _TABLE_WRITES = ("LookupTableImport", "LookupTableInsert", "LookupTableRemove")
-# Eager ops and a graph may round differently before a step function, which errs by less than this.
-_FAR = 0.05
 
 
 def arguments_of(model: Any, examples: Any, caller: str = "optimize") -> list[tuple[Any, Any]]:
@@ -158,31 +155,17 @@ def agrees_with_model(trace: Trace, call: Call, values: list[Any], model: Any) -
 
     A layer's Python may do something else where a size is unknown, which no graph shows.
     """
-    expected = _results(trace, model, *call.with_inputs(values))
+    args, kwargs = call.with_inputs(values)
+    with _state_restored(trace):
+        expected = _outputs_by_name(model(*args, **kwargs))
     try:
-        actual = _results(trace, trace.original, values, {})
+        with _state_restored(trace):
+            actual = _outputs_by_name(trace.original(*values))
     except tf.errors.OpError:
         return False
     steady = _comparison.steady_outputs
     is_whole = actual.keys() == expected.keys()
     return is_whole and steady([expected], [actual], trace.context.least_precise) == set(expected)
-
-
-def outputs_far_from_model(trace: Trace, call: Call, values: list[Any], model: Any) -> set[str]:
-    """The outputs in which that trace surely differs: neither by rounding nor by chance."""
-    run_model = functools.partial(_results, trace, model, *call.with_inputs(values))
-    expected, dtype = run_model(), trace.context.least_precise
-    actual = _results(trace, trace.original, values, {})
-    differences = _comparison.differences([actual], [expected], dtype).items()
-    far = {name for name, each in differences if each.fault and each.error > _FAR}
-    for _ in range(_comparison.RUNS_BEFORE_REFUSING if far else 0):
-        far &= _comparison.steady_outputs([expected], [run_model()], dtype)
-    return far
-
-
-def _results(trace: Trace, function: Any, args: Any, kwargs: Any) -> Outputs:
-    with _state_restored(trace):
-        return _outputs_by_name(function(*args, **kwargs))
 
 
 def run(traces: Traces, calls: list[Call], tolerance: float) -> str:
