@@ -65,8 +65,10 @@ def test_the_order_of_a_dict_of_outputs_plays_no_part():
     assert "\n  a: relative error" in lines[-1]
 
 
-@pytest.mark.parametrize("zeroes_padding", [False, True])
-def test_a_mask_may_mark_the_padding_instead_of_the_tokens(zeroes_padding):
+@pytest.mark.parametrize(
+    ("zeroes_padding", "reads_padding"), [(False, False), (True, False), (True, True)]
+)
+def test_a_mask_may_mark_the_padding_instead_of_the_tokens(zeroes_padding, reads_padding):
     held = weights(built(stack, 64))
     x = X.reshape(-1, 4, 64).copy()
     is_token = np.arange(4) <= np.arange(len(x))[:, None] % 4
@@ -74,7 +76,9 @@ def test_a_mask_may_mark_the_padding_instead_of_the_tokens(zeroes_padding):
 
     def tagger(x, tokens):
         shares = tf.cast(tokens, tf.float32)[..., None]
-        y = forward(x + tf.reduce_sum(x * shares, 1, keepdims=True) / 4, *held)
+        y = forward(
+            x + tf.reduce_sum(x if reads_padding else x * shares, 1, keepdims=True) / 4, *held
+        )
         return y * shares if zeroes_padding else y
 
     usual = quiet(lambda x, mask: tagger(x, mask), {"x": x, "mask": is_token}, 0.4)

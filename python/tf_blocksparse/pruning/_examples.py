@@ -145,19 +145,22 @@ class Examples:
         return self._influence(zeros, example) > self._influence(~zeros, example)
 
     def _influence(self, places: NDArray[np.bool_], example: Arrays) -> tuple[bool, bool]:
-        """Whether other tokens at these places change the outputs elsewhere, and any at all."""
+        """Whether other tokens at these places change the outputs there, and those elsewhere.
+
+        An output that has no row for each token counts as both.
+        """
         changed = [x.copy() for x in example]
         for index, x in enumerate(changed):
             if index not in self._masks and x.shape[:2] == places.shape:
                 x[places] = x[~places][0]
         before, after = (self._call(self._subject.model, x).values() for x in (example, changed))
-        elsewhere = anywhere = False
+        there = elsewhere = False
         for old, new in zip(map(np.asarray, before), map(np.asarray, after), strict=True):
             if old.shape == new.shape:
-                others: Any = ~places if old.shape[:2] == places.shape else ...
-                elsewhere |= not _are_close(new[others], old[others])
-                anywhere |= not _are_close(new, old)
-        return elsewhere, anywhere
+                parts: Any = (places, ~places) if old.shape[:2] == places.shape else (..., ...)
+                there |= not _are_close(new[parts[0]], old[parts[0]])
+                elsewhere |= not _are_close(new[parts[1]], old[parts[1]])
+        return there, elsewhere
 
     def _length(self, batch: Arrays) -> int:
         return int(np.flatnonzero(self._tokens(batch, self._masks[0]).any(0)).max(initial=0)) + 1
