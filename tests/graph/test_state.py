@@ -218,12 +218,15 @@ def test_a_layer_that_keras_quantised_is_left_and_its_gradient_is_not_packed(mod
 
 
 def test_a_recomputed_layer_is_exported_without_its_float_weights(tmp_path):
-    w = weight(32, 4096)
-    function = tf.recompute_grad(lambda x: tf.tanh(x @ w) @ tf.transpose(w))
-    fast = bs.optimize(function, report=None)
-    assert_close(gradient(fast, X), gradient(function, X))
+    up, down = weight(32, 256), weight(256, 32)
+
+    def layer(x):
+        return tf.tanh(x @ tf.cast(up, x.dtype)) @ tf.cast(down, x.dtype)
+
+    fast, x = optimize(tf.recompute_grad(layer)), tf.cast(X, tf.float64)
+    assert_close(gradient(fast, X), gradient(layer, x))
     loaded = exported(fast, tmp_path)
-    assert_close(loaded.serve(X), function(X))
+    assert_close(loaded.serve(X), layer(x))
     assert [each.shape[1:] for each in loaded.held] == [(16, 16), (16, 16)]
 
 
