@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_blocksparse as bs
 from package.processes import run
-from tf_blocksparse.graph._eager import is_chain
+from tf_blocksparse.graph._eager import may_run_in_order
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=(96, 96)).astype(np.float32) / 10
@@ -47,7 +47,7 @@ def exact_chain(x):
 )
 def test_what_runs_in_order(function, expected):
     concrete = tf.function(function).get_concrete_function(tf.TensorSpec([None, 96]))
-    assert is_chain(concrete.graph) == expected
+    assert may_run_in_order(concrete.graph) == expected
 
 
 @pytest.mark.parametrize("pack", [lambda y: {"a": [y], "b": None}, lambda y: (y, y), lambda y: [y]])

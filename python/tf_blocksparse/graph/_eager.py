@@ -25,7 +25,7 @@ class EagerCall:
         self._flat = _internals.FlatFunction(function)
         # Ops on several devices wait for each other, and in order they could wait for ever.
         has_one_device = len(tf.config.list_logical_devices()) == 1
-        self._runs_in_order = has_one_device and is_chain(function.graph)
+        self._runs_in_order = has_one_device and may_run_in_order(function.graph)
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if not self._runs_in_order:
@@ -33,14 +33,14 @@ class EagerCall:
         try:
             return self._flat(arrays, _IN_ORDER)
         except (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError):
-            # XLA's auto-clustering adds branches, which that executor refuses. A chain has no side
-            # effects, so it may run again.
+            # XLA's auto-clustering adds branches, which that executor refuses. This graph has no
+            # side effects, so it may run again.
             results = self._flat(arrays)
             self._runs_in_order = False
             return results
 
 
-def is_chain(graph: tf.Graph) -> bool:
+def may_run_in_order(graph: tf.Graph) -> bool:
     """Whether running the ops one after another is safe, and gives up little parallelism.
 
     That is so if the graph has no side effects and calls no function, and if at least half of its

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_blocksparse import _internals
+from tf_blocksparse.ops._signature import NATIVE
 
 _SCOPE: contextvars.ContextVar[object] = contextvars.ContextVar("portable", default=None)
 # The scopes of all threads. A task that copied a scope's context may outlive the scope.
@@ -70,7 +71,7 @@ def _refuse_native_ops(verify: Callable[..., Any], graph: Any, *args: Any, **kwa
     functions = graph.library.function if is_portable() else ()
     for function in functions:
         for node in function.node_def:
-            if node.op.startswith("TfBlocksparse"):
+            if node.op.startswith(NATIVE):
                 raise ValueError(
                     f"portable: '{function.signature.name}' holds the native op {node.op}. A "
                     "concrete function or a loaded SavedModel cannot be traced again: call "

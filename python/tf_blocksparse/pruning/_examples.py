@@ -141,11 +141,13 @@ class Examples:
         if (first := next(mixed, None)) is None:
             return False
         example = [np.repeat(x, self._subject.fixed_batch or 1, 0) for x in first]
-        zeros = example[mask] == 0
-        return self._influence(zeros, example) > self._influence(~zeros, example)
+        zeros, outputs = example[mask] == 0, self._call(self._subject.model, example)
+        return self._influence(zeros, example, outputs) > self._influence(~zeros, example, outputs)
 
-    def _influence(self, places: NDArray[np.bool_], example: Arrays) -> tuple[bool, bool]:
-        """Whether other tokens at these places change the outputs there, and those elsewhere.
+    def _influence(
+        self, places: NDArray[np.bool_], example: Arrays, outputs: Outputs
+    ) -> tuple[bool, bool]:
+        """Whether other tokens at these places change the example's outputs there, and elsewhere.
 
         An output that has no row for each token counts as both.
         """
@@ -153,7 +155,7 @@ class Examples:
         for index, x in enumerate(changed):
             if index not in self._masks and x.shape[:2] == places.shape:
                 x[places] = x[~places][0]
-        before, after = (self._call(self._subject.model, x).values() for x in (example, changed))
+        before, after = outputs.values(), self._call(self._subject.model, changed).values()
         there = elsewhere = False
         for old, new in zip(map(np.asarray, before), map(np.asarray, after), strict=True):
             if old.shape == new.shape:

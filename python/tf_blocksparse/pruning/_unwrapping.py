@@ -32,10 +32,13 @@ def drop_custom_gradients(graph: Graph, context: Context) -> None:
     """
     layers = (node.operation for node in graph.nodes)
     kernels = _variables([layer.weight for layer in layers if isinstance(layer, Linear)])
+
+    def reads_kernel(node: Node) -> bool:
+        constants = [x for inner in node.bodies[0].walk() for x in inner.constants()]
+        return not kernels.isdisjoint(_variables(constants))
+
     for node in graph.nodes:
-        inner = [each for body in node.bodies for each in body.walk()]
-        reads_kernel = kernels & _variables([x for each in inner for x in each.constants()])
-        if node.type == "NoGradient" or (node.type == "CustomGradient" and reads_kernel):
+        if node.type == "NoGradient" or (node.type == "CustomGradient" and reads_kernel(node)):
             for x, y in zip(node.inputs, node.outputs, strict=True):
                 y.replace(x)
 

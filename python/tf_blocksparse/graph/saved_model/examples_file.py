@@ -150,8 +150,10 @@ def _as_input(name: str, values: Any, spec: Any) -> Array:
     if array.shape[:1] == (0,):
         raise ValueError("it has no examples")
     # A signature with a fixed batch size takes more examples than that in several calls.
-    has_more = bool(shape.rank and array.ndim) and len(array) > (shape[0] or len(array))
-    if not shape.is_compatible_with((shape[0], *array.shape[1:]) if has_more else array.shape):
+    one_call = array.shape
+    if shape.rank and array.ndim and shape[0]:
+        one_call = (min(len(array), shape[0]), *array.shape[1:])
+    if not shape.is_compatible_with(one_call):
         raise ValueError(f"{name!r} has the shape {array.shape}, and the model takes {shape}")
     if wrong := kinds - {"text" if dtype == tf.string else "numbers"}:
         raise ValueError(f"{name!r} has {min(wrong)}, and the model takes {dtype.name}")
