@@ -16,7 +16,7 @@
   X(SampledMatmul, SampledMatmulJob)         \
   X(Conv, ConvJob)                           \
   X(ConvFilterGrad, ConvFilterGradJob)       \
-  X(DirectConv, DirectConvJob)               \
+  X(DirectProduct, DirectProductJob)         \
   X(Winograd, WinogradJob)                   \
   X(ImagePeaks, PanelJob)                    \
   X(Channelwise, ChannelwiseJob)             \

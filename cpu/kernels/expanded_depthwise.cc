@@ -30,7 +30,7 @@ void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker
   };
   const ImagePart expanded{job.expanded.of(worker), input_position(top), first_channel,
                            end_channel - first_channel};
-  if (top < bottom) DirectConvInto(job.expansion, expanded, input_position(bottom), worker);
+  if (top < bottom) DirectProductInto(job.expansion, expanded, input_position(bottom), worker);
   DepthwiseLinesFrom(job.depthwise, expanded, output_position(begin), output_position(end), worker);
 }
 

@@ -126,7 +126,6 @@ struct Floats : FormatDefaults<kBroadcastRows> {
   static bool StagesInFirstCall(const PanelJob& job, const RowBlock& block, const PanelChunk& chunk,
                                 int panels) {
     const Weights& weights = job.args.weights;
-
     return !job.starts && !weights.transpose && weights.values.dtype == DType::kFloat32 &&
            block.rows >= kMr && (chunk.first + chunk.count) * kTileSide <= block.inputs &&
            (chunk.panel + panels) * kTileSide <= job.outputs;

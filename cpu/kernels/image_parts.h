@@ -20,7 +20,7 @@ struct ImagePart {
 };
 
 // Fills the part up to position `end`. Its first channel must start a panel.
-void DirectConvInto(const DirectConvJob& job, const ImagePart& y, int64_t end, int worker);
+void DirectProductInto(const DirectProductJob& job, const ImagePart& y, int64_t end, int worker);
 
 // Writes the part's channels of the output positions from `begin` to `end`, which read only it.
 void DepthwiseLinesFrom(const ChannelwiseJob& job, const ImagePart& x, int64_t begin, int64_t end,

@@ -78,7 +78,7 @@ struct PanelJob {
 };
 
 // A task is some rows, with a slice of the panels.
-struct DirectConvJob {
+struct DirectProductJob {
   static constexpr int kMostRows = 6;  // of a microkernel
 
   PanelJob panels;
@@ -96,7 +96,7 @@ struct DirectConvJob {
 
 // A task is a slice of the channels in a band, which is some neighbouring lines of one image.
 struct ExpandedDepthwiseJob {
-  DirectConvJob expansion;
+  DirectProductJob expansion;
   ChannelwiseJob depthwise;
   int64_t bands, slices;  // of an image
   Scratch<float> expanded;

@@ -68,7 +68,7 @@ void Launch(const ExpandedDepthwiseArgs& args, Context& context) {
       std::min<int64_t>((most_lines - 1) * height.stride + height.extent(), height.input);
   job.expanded =
       context.TakeScratch<float>(workers, lines * geometry.axes[2].input * slice_channels);
-  job.expansion.rows = context.TakeScratch<const float*>(workers, DirectConvJob::kMostRows);
+  job.expansion.rows = context.TakeScratch<const float*>(workers, DirectProductJob::kMostRows);
   job.depthwise.sources = context.TakeScratch<const void*>(workers, 2 * height.taps);
   context.RunInShares(context.build.ExpandedDepthwise, job, geometry.batch * job.bands * job.slices,
                       workers);

@@ -25,8 +25,8 @@ bool SuitsWinograd(const PanelJob& job);
 // there to hide its inputs, which that method would mix into the rounding errors.
 bool HasMaskedTap(const PanelJob& job);
 void LaunchWinograd(const PanelJob& job, Context& context);
-// Gives false if the kernel that reads the image in place does not suit the convolution.
-bool TryDirectConv(PanelJob job, Context& context);
+// Gives false if the kernel that reads x in place does not suit the job.
+bool TryDirectProduct(PanelJob job, Context& context);
 
 }  // namespace tfbs::cpu
 

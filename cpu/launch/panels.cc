@@ -181,9 +181,9 @@ void LaunchProduct(const PanelJob& job, Context& context) {
   launch.Run();
 }
 
-// With 16 lanes, a float32 product by joined panels is faster as a 1 x 1 convolution, which packs
+// With 16 lanes, a float32 product by joined panels is faster in the direct kernel, which packs
 // no x and makes no second pass over the sums.
-bool SuitsDirectKernel(const PanelJob& job, const Build& build) {
+bool SuitsDirectProduct(const PanelJob& job, const Build& build) {
   const MatmulArgs& args = job.args;
   const bool is_one_float32_matrix =
       job.starts && args.weights.values.dtype == DType::kFloat32 && !args.groups.sizes;
@@ -193,7 +193,7 @@ bool SuitsDirectKernel(const PanelJob& job, const Build& build) {
 
 // A convolution in which each output is the plain sum of its inputs times their weights.
 void LaunchTapByTap(const PanelJob& job, Context& context) {
-  if (!TryDirectConv(job, context)) LaunchProduct(job, context);
+  if (!TryDirectProduct(job, context)) LaunchProduct(job, context);
 }
 
 }  // namespace
@@ -219,7 +219,7 @@ PanelJob PanelJobFor(const MatmulArgs& args) {
 void LaunchPanels(const MatmulArgs& args, Context& context) {
   PanelJob job = PanelJobFor(args);
   if (args.rows == 0 || job.outputs == 0) return;
-  if (!SuitsDirectKernel(job, context.build)) return LaunchProduct(job, context);
+  if (!SuitsDirectProduct(job, context.build)) return LaunchProduct(job, context);
   job.patches.window = TakeWindow({1, {}}, job.x_stride, context);
   LaunchTapByTap(job, context);
 }

@@ -1,5 +1,6 @@
-// A packed float32 convolution that reads the image in place, through a table of pointers, as
-// XNNPACK's indirect GEMM does. With 16 lanes it also takes float32 products, as a single tap.
+// A product by packed float32 weights that reads x in place, through a table of pointers, as
+// XNNPACK's indirect GEMM does. A convolution's row has a pointer for each tap, and a matrix's row
+// has one. Matrices come here only with 16 lanes.
 //
 // PanelProduct packs the rows and stores partial sums, which with few outputs or few inputs takes
 // as long as the multiplication. So here a few rows go through a slice of panels that stays in L2.
@@ -12,11 +13,11 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-constexpr int kDirectRows = kLanes == 4 && kRegisters < 32 ? 3 : DirectConvJob::kMostRows;
+constexpr int kDirectRows = kLanes == 4 && kRegisters < 32 ? 3 : DirectProductJob::kMostRows;
 
-class DirectConvTask {
+class DirectTask {
  public:
-  DirectConvTask(const DirectConvJob& direct, const ImagePart& y, Activation activation, int worker)
+  DirectTask(const DirectProductJob& direct, const ImagePart& y, Activation activation, int worker)
       : direct_(direct),
         job_(direct.panels),
         y_(y),
@@ -287,7 +288,7 @@ class DirectConvTask {
     }
   }
 
-  const DirectConvJob& direct_;
+  const DirectProductJob& direct_;
   const PanelJob& job_;
   const ImagePart y_;       // A residual lies in the same way.
   const bool is_gathered_;  // Then a row has one tap with all the inputs, or one for each run.
@@ -303,7 +304,7 @@ class DirectConvTask {
 
 }  // namespace
 
-void DirectConv(const DirectConvJob& job, int64_t task, int worker) {
+void DirectProduct(const DirectProductJob& job, int64_t task, int worker) {
   const int64_t rows = job.panels.args.rows, panels = CeilDiv(job.panels.outputs, kTileSide);
   const int64_t slices = CeilDiv(panels, job.slice_panels);
   const int64_t first_row = task / slices * job.task_rows, begin = task % slices * job.slice_panels;
@@ -314,16 +315,16 @@ void DirectConv(const DirectConvJob& job, int64_t task, int worker) {
   for (int64_t panel = begin; panel < end;) {
     const ResultPart part = job.panels.args.PartWith(panel * kTileSide, job.panels.outputs);
     const int64_t part_end = Min(end, CeilDiv(part.first + part.width, kTileSide));
-    DirectConvTask(job, {part.y.as<float>(), 0, part.first, part.width}, part.activation, worker)
+    DirectTask(job, {part.y.as<float>(), 0, part.first, part.width}, part.activation, worker)
         .Run(first_row, end_row, panel, part_end, next);
     panel = part_end;
   }
 }
 
-void DirectConvInto(const DirectConvJob& job, const ImagePart& y, int64_t end, int worker) {
+void DirectProductInto(const DirectProductJob& job, const ImagePart& y, int64_t end, int worker) {
   const int64_t begin = y.first_channel / kTileSide;
   const int64_t next = CeilDiv(y.first_channel + y.channels, kTileSide);
-  DirectConvTask(job, y, job.panels.args.activation, worker)
+  DirectTask(job, y, job.panels.args.activation, worker)
       .Run(y.first_position, end, begin, next, next);
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 // With few channels a tile spans several taps. A dense panel is simply [inputs, outputs], however,
 // so the kernel may cut it anywhere, and can then read each run of neighbouring taps in the image.
-void ReadRunsInPlace(const PanelJob& job, DirectConvJob& direct, Context& context) {
+void ReadRunsInPlace(const PanelJob& job, DirectProductJob& direct, Context& context) {
   const int64_t all_tiles = CeilDiv(job.x_stride, kTileSide) * CeilDiv(job.outputs, kTileSide);
   const ImageWindow& window = job.patches.window;
   // A shorter run would take longer to find than to multiply by.
@@ -25,10 +25,10 @@ void ReadRunsInPlace(const PanelJob& job, DirectConvJob& direct, Context& contex
 
 }  // namespace
 
-bool TryDirectConv(PanelJob job, Context& context) {
+bool TryDirectProduct(PanelJob job, Context& context) {
   // Two slices fit a common L2 cache, beside the rows. One of a single microkernel may be larger.
   constexpr int64_t kSliceBytes = 128 << 10, kMostSliceBytes = 300 << 10;
-  constexpr int kRows = DirectConvJob::kMostRows;
+  constexpr int kRows = DirectProductJob::kMostRows;
   if (job.args.weights.values.dtype != DType::kFloat32) return false;
   const ImageWindow& window = job.patches.window;
   const int64_t panels = CeilDiv(job.outputs, kTileSide), rows = job.args.rows;
@@ -56,7 +56,7 @@ bool TryDirectConv(PanelJob job, Context& context) {
   const int64_t most_parts = std::max<int64_t>(rows / fewest_rows, 1);
   const int64_t slices =
       std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
-  DirectConvJob direct{};
+  DirectProductJob direct{};
   direct.chunks = chunks;
   direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
   const int64_t columns = CeilDiv(panels, direct.slice_panels);
@@ -77,8 +77,8 @@ bool TryDirectConv(PanelJob job, Context& context) {
   job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
   if (is_gathered && !job.patches.gains) ReadRunsInPlace(job, direct, context);
   direct.panels = job;
-  context.RunInShares(context.build.DirectConv, direct, CeilDiv(rows, direct.task_rows) * columns,
-                      workers);
+  context.RunInShares(context.build.DirectProduct, direct,
+                      CeilDiv(rows, direct.task_rows) * columns, workers);
   return true;
 }
 
