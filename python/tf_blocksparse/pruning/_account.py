@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tf_blocksparse.graph._comparison import without_masked
-from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._examples import Examples
 from tf_blocksparse.pruning._plan import Plan
+from tf_blocksparse.pruning._subjects import Arrays
 
 # A block of the model is a numbered part of its layers' names, such as "transformer_layer_3".
 _BLOCK = re.compile(r".*?(?:block|layers?|\bh)[_./]*\d+[a-z]?(?=[_./])", re.IGNORECASE)

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.pruning._costs import Costs
-from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._heads import Heads
 from tf_blocksparse.pruning._least_squares import Array, eliminate
 from tf_blocksparse.pruning._matrices import Matrix
@@ -22,6 +21,7 @@ from tf_blocksparse.pruning._network import Network, as_rows
 from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._statistics import Statistics, kernels_of
 from tf_blocksparse.pruning._structures import Structure
+from tf_blocksparse.pruning._subjects import Arrays
 from tf_blocksparse.pruning._weights import StoredWeight
 
 Side = tuple[Matrix, int]  # a matrix's inputs (0) or its outputs (1)

@@ -24,9 +24,9 @@ from tf_blocksparse.graph.lowering.linear import apply_weight
 from tf_blocksparse.graph.lowering.lower import lower
 from tf_blocksparse.graph.rules.simplify import tidy
 from tf_blocksparse.graph.rules.units import linear_of
-from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._examples import Examples
 from tf_blocksparse.pruning._matrices import Matrix, find_matrices, last_layers
-from tf_blocksparse.pruning._subjects import Subject
+from tf_blocksparse.pruning._subjects import Arrays, Subject
 from tf_blocksparse.pruning._unwrapping import drop_custom_gradients, inline_compiled
 from tf_blocksparse.pruning._weights import Weights
 
@@ -237,7 +237,7 @@ class Network:
         ((count, length),) = token_shapes
         if shape[1] not in (None, length):
             return None
-        unpadded = self._examples.unpadded(batch, (count, length, 1))
+        unpadded = self._examples.padding.unpadded(batch, (count, length, 1))
         return None if unpadded is ... else tf.constant(unpadded[..., None], tf.float32)
 
     def start(self, batch: Arrays) -> State:

@@ -19,7 +19,7 @@ from tf_blocksparse.ops._arguments import Arguments
 from tf_blocksparse.pruning import _account, _statistics
 from tf_blocksparse.pruning._blocks import choose_blocks
 from tf_blocksparse.pruning._costs import Costs
-from tf_blocksparse.pruning._examples import Arrays, Examples
+from tf_blocksparse.pruning._examples import Examples
 from tf_blocksparse.pruning._heads import find_heads
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._narrowing import narrow
@@ -28,7 +28,7 @@ from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._progress import Progress
 from tf_blocksparse.pruning._refit import refit
 from tf_blocksparse.pruning._structures import Structure, find_structures
-from tf_blocksparse.pruning._subjects import FunctionSubject, KerasSubject, Subject
+from tf_blocksparse.pruning._subjects import Arrays, FunctionSubject, KerasSubject, Subject
 
 # The most elements that the activations and the gradients of one batch may have together.
 _BATCH_ELEMENTS = 1 << 27

@@ -11,12 +11,12 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._least_squares import Array, Moments, Regression
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, State, apply_layer, as_rows, inputs_as_rows
 from tf_blocksparse.pruning._plan import Plan
 from tf_blocksparse.pruning._statistics import Statistics
+from tf_blocksparse.pruning._subjects import Arrays
 
 # How fast the ridge grows with the ratio of inputs to samples, so that few are not overfitted.
 _RIDGE_GROWTH = 200

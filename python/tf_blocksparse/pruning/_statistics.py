@@ -14,10 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir.graph import Node
-from tf_blocksparse.pruning._examples import Arrays
 from tf_blocksparse.pruning._least_squares import Array, Moments
 from tf_blocksparse.pruning._matrices import Matrix
 from tf_blocksparse.pruning._network import Network, as_rows, inputs_as_rows
+from tf_blocksparse.pruning._subjects import Arrays
 
 _MOST_ROWS = 1 << 15  # that a matrix is fitted on
 _LEAST_WEIGHT = 0.1  # of a row in the fit, relative to the mean weight

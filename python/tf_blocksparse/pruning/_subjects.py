@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _batches, _trial
@@ -29,6 +30,7 @@ from tf_blocksparse.pruning._weights import Weight
 
 BATCH = 32  # examples, where the data does not come in batches
 
+Arrays = list[NDArray[Any]]  # the model's inputs, flattened, with a batch axis
 Outputs = dict[str, tf.Tensor]
 
 
