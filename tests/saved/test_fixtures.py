@@ -79,6 +79,17 @@ def test_the_learned_layouts(folder):
         assert_close(model(x), np.load(saved / "y.npy"))
 
 
+@pytest.mark.parametrize("folder", FOLDERS[6:], ids=lambda folder: folder.name)
+def test_the_history_of_a_learned_layout(folder):
+    x, saved = np.load(folder / "values.npz")["x"], folder / "learned"
+    model = keras.saving.load_model(saved / "model.keras")
+    assert [layer.blocks.saved_layout.moved_at for layer in model.layers] == [1, 1]
+    # A layer takes weights of another layout only if its config says that its own was learned.
+    clone, untrained = keras.models.clone_model(model), write_fixtures.trainable()
+    clone.set_weights(untrained.get_weights())
+    assert_close(clone(x), untrained(x))
+
+
 @each_folder
 def test_the_configs(folder):
     configs = json.loads((folder / "configs.json").read_text())

@@ -84,6 +84,7 @@ def write_learned(folder, x):
     folder.mkdir()
     trained = trainable()
     trained.fit(x, x[:, 1:], verbose=0, callbacks=[bs.BlockPruning(0.5, end_step=0)])
+    trained.fit(x, x[:, 1:], verbose=0, callbacks=[bs.BlockRegrowth(0.5, 100, frequency=1)])
     trained.save(folder / "model.keras")
     trained.save_weights(folder / "model.weights.h5")
     tf.train.Checkpoint(trained).write(str(folder / "checkpoint"))
