@@ -18,7 +18,7 @@
   X(ConvFilterGrad, ConvFilterGradJob)       \
   X(DirectProduct, DirectProductJob)         \
   X(Winograd, WinogradJob)                   \
-  X(ImagePeaks, PanelJob)                    \
+  X(ImagePeaks, ImagePeaksJob)               \
   X(Channelwise, ChannelwiseJob)             \
   X(DepthwiseLines, ChannelwiseJob)          \
   X(ExpandedDepthwise, ExpandedDepthwiseJob) \

@@ -26,7 +26,7 @@ class LaneImages {
     XRows rows{};
     rows.x = job_.args.x;
     rows.stride = rows.inputs = channels;
-    rows.least_peak = PeakOfImage(patches_, image);
+    rows.least_peak = patches_.peaks[image];
     const int64_t end = sets_ * (part + 1) / patches_.parts;
     for (int64_t set = sets_ * part / patches_.parts; set < end; ++set) {
       rows.start = (image * positions_ + set * kLanes) * channels;

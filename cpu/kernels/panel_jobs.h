@@ -43,8 +43,20 @@ struct Patches {
   int64_t parts;
   // [images, positions of a half, tiles, halves, words], or as int8_lane_patches.h has it
   uint32_t* words;
-  float* peaks;   // for int8, the largest magnitudes: [images, parts]
-  float* scales;  // for int8, the scale of each image
+  const float* peaks;  // for int8, the largest magnitude of each image
+  float* scales;       // for int8, the scale of each image
+};
+
+// The least and the largest peak of some positions. The least leaves out positions of zeros.
+struct PeakRange {
+  float least, most;
+};
+
+// A task is one of the `parts` of an image.
+struct ImagePeaksJob {
+  Input x;
+  int64_t positions, channels, parts;
+  PeakRange* ranges;  // [images, parts]
 };
 
 // The product by panels.

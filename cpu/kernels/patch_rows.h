@@ -10,16 +10,6 @@ namespace tfbs::cpu::TFBS_ISA {
 // The larger of two magnitudes. As integers, NaN is the largest.
 TFBS_INLINE Vec LargerMagnitude(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
 
-// The largest magnitude in an image, from those of its parts. It is zero unless the weights are
-// int8.
-TFBS_INLINE float PeakOfImage(const Patches& patches, int64_t image) {
-  Vec peak = {};
-  for (int64_t i = 0; patches.peaks && i < patches.parts; ++i) {
-    peak = LargerMagnitude(peak, Splat(patches.peaks[image * patches.parts + i]));
-  }
-  return peak[0];
-}
-
 // Packs some positions of one image. In int8 the whole image has one scale.
 //
 // A format packs long rows fastest, and two at a time. So each half of the image is taken as one
@@ -30,7 +20,7 @@ void PackImage(const PanelJob& job, int64_t task, int worker) {
   const int64_t channels = patches.window.channels;
   const int64_t positions = patches.window.geometry.Volume(&ConvAxis::input);
   const int64_t image = task / patches.parts, part = task % patches.parts;
-  const float peak = PeakOfImage(patches, image);
+  const float peak = patches.peaks ? patches.peaks[image] : 0;
   const int64_t half = CeilDiv(positions, 2), second_half_size = positions - half;
   const int64_t position_words = 2 * channels / kTileSide * Format::kWords;
   float scales[2] = {};

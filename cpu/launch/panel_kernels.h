@@ -18,6 +18,11 @@ inline int64_t CountWeights(const PanelJob& job) {
   return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
 }
 
+// The product by panels, which takes any job.
+void LaunchPanelProduct(const PanelJob& job, Context& context);
+// That product, for an int8 convolution that is to gather tiles. It first finds the images' scales.
+void LaunchInt8Images(PanelJob job, Context& context);
+
 // A float32 convolution may have a kernel of its own. The batch plays no part in the choice, since
 // the kernels differ in the last bits.
 bool SuitsWinograd(const PanelJob& job);

@@ -78,7 +78,6 @@ class PanelLaunch {
     if (count_ == 0) return;
     const Patches& patches = job_.patches;
     const int64_t parts = patches.window.geometry.batch * patches.parts;
-    if (patches.peaks) context_.RunInShares(context_.build.ImagePeaks, job_, parts, workers_);
     if (patches.words) context_.RunInShares(kernel_.pack_image, job_, parts, workers_);
     // Tasks take panels in sets that can share a microkernel, unless a worker would get fewer than
     // two sets.
@@ -130,9 +129,7 @@ class PanelLaunch {
     Workspace& workspace = context_.workspace;
     const int64_t positions = CountPackedPositions(geometry, kernel_.position_unit);
     patches.words = workspace.Take<uint32_t>(positions * tiles * kernel_.x_words);
-    if (!quantizes()) return;
-    patches.peaks = workspace.Take<float>(geometry.batch * patches.parts);
-    patches.scales = workspace.Take<float>(geometry.batch);
+    if (quantizes()) patches.scales = workspace.Take<float>(geometry.batch);
   }
 
   PanelJob job_;
@@ -161,26 +158,6 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 
-void LaunchProduct(const PanelJob& job, Context& context) {
-  const MatmulArgs& args = job.args;
-  const int64_t inputs = job.x_stride, weights = CountWeights(job);
-  PanelLaunch launch(job, context, args.rows, args.groups.count, inputs, weights);
-  if (context.sizing()) return;
-  int64_t row = 0;
-  for (int64_t group = 0; group < args.groups.count; ++group) {
-    const int64_t rows = SizeOfGroup(args.groups, group, args.rows);
-    launch.Add({row, rows, inputs, row * inputs, group * weights, group * job.outputs});
-    row += rows;
-  }
-  // The rows after the last group give zeros.
-  for (const Output& result : {args.y, args.preactivation}) {
-    if (!result) continue;
-    context.Clear({result.as<char>() + row * job.outputs * SizeOf(result.dtype), result.dtype},
-                  (args.rows - row) * job.outputs);
-  }
-  launch.Run();
-}
-
 // With 16 lanes, a float32 product by joined panels is faster in the direct kernel, which packs
 // no x and makes no second pass over the sums.
 bool SuitsDirectProduct(const PanelJob& job, const Build& build) {
@@ -193,7 +170,7 @@ bool SuitsDirectProduct(const PanelJob& job, const Build& build) {
 
 // A convolution in which each output is the plain sum of its inputs times their weights.
 void LaunchTapByTap(const PanelJob& job, Context& context) {
-  if (!TryDirectProduct(job, context)) LaunchProduct(job, context);
+  if (!TryDirectProduct(job, context)) LaunchPanelProduct(job, context);
 }
 
 }  // namespace
@@ -216,10 +193,30 @@ PanelJob PanelJobFor(const MatmulArgs& args) {
   return job;
 }
 
+void LaunchPanelProduct(const PanelJob& job, Context& context) {
+  const MatmulArgs& args = job.args;
+  const int64_t inputs = job.x_stride, weights = CountWeights(job);
+  PanelLaunch launch(job, context, args.rows, args.groups.count, inputs, weights);
+  if (context.sizing()) return;
+  int64_t row = 0;
+  for (int64_t group = 0; group < args.groups.count; ++group) {
+    const int64_t rows = SizeOfGroup(args.groups, group, args.rows);
+    launch.Add({row, rows, inputs, row * inputs, group * weights, group * job.outputs});
+    row += rows;
+  }
+  // The rows after the last group give zeros.
+  for (const Output& result : {args.y, args.preactivation}) {
+    if (!result) continue;
+    context.Clear({result.as<char>() + row * job.outputs * SizeOf(result.dtype), result.dtype},
+                  (args.rows - row) * job.outputs);
+  }
+  launch.Run();
+}
+
 void LaunchPanels(const MatmulArgs& args, Context& context) {
   PanelJob job = PanelJobFor(args);
   if (args.rows == 0 || job.outputs == 0) return;
-  if (!SuitsDirectProduct(job, context.build)) return LaunchProduct(job, context);
+  if (!SuitsDirectProduct(job, context.build)) return LaunchPanelProduct(job, context);
   job.patches.window = TakeWindow({1, {}}, job.x_stride, context);
   LaunchTapByTap(job, context);
 }
@@ -232,6 +229,9 @@ void Launch(const PackedConvArgs& args, Context& context) {
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
+  if (args.product.weights.scales && job.patches.gather == Patches::Gather::kTiles) {
+    return LaunchInt8Images(job, context);
+  }
   if (!SuitsWinograd(job)) return LaunchTapByTap(job, context);
   if (!context.sizing()) {
     return HasMaskedTap(job) ? LaunchTapByTap(job, context) : LaunchWinograd(job, context);

@@ -201,6 +201,21 @@ def test_int8_keeps_the_images_of_a_batch_apart(backend, rng, name, channels):
     assert not together[3].any()
 
 
+@pytest.mark.every_dot
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("padding", [-9999, 1e30, np.inf, np.nan])
+def test_int8_keeps_loud_positions_from_drowning_other_windows(backend, rng, padding, dtype):
+    geometry = GEOMETRIES["3x3"]
+    inputs, attributes, kernel = packed_kernel(rng, geometry, 32, 16, dtype, int8=True)
+    x = normal(rng, (3, *geometry.sizes, 32), dtype)
+    z = geometry.conv(dense.wide(x), kernel)
+    residual = normal(rng, z.shape, dtype)
+    x[1, -1] = padding
+    aliases = {"aliases": {"y": "residual"}} if isinstance(backend, Cpu) else {}
+    y = backend.run("PackedConv", inputs | {"x": x, "residual": residual}, attributes, **aliases)
+    assert_close(y["y"][:, :-2], (z + dense.wide(residual))[:, :-2], tolerance=QUANTIZED)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize(
     ("shape", "pads", "made"),
