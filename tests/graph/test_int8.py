@@ -52,8 +52,41 @@ def test_inputs_far_from_zero_that_only_a_later_batch_norm_removes(features):
     assert error < 0.03 and "about a large mean" in report and "as int8" in report
 
 
-@pytest.mark.parametrize("reader", [lambda y: 1 / y, lambda y: tf.cast(y * 9, tf.int32)])
-def test_denominators_and_truncated_results_stay_float(reader):
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x: tf.gather(x, np.arange(64)[::-1], axis=1),
+        lambda x: x[:, ::-1] * tf.sigmoid(x @ (1e-7 * normal(64, 64)) + 12),
+        lambda x: x[:, ::-1] + tf.tanh(x @ (1e-7 * normal(64, 64))),
+    ],
+    ids=["gathered", "gated", "summed"],
+)
+def test_inputs_far_from_zero_stay_so_through_other_ops(select):
+    first = weight(64, 256)
+    weights = first, -300 * tf.reduce_sum(first, 0), weight(256, 256), weight(256, 32)
+    error, report = in_int8(lambda x, *w: mlp(select(x), *w), normal(200, 64) + 300, *weights)
+    assert error < 0.03 and "as int8" in report
+
+
+@pytest.mark.parametrize(
+    "distance", [tf.math.squared_difference, lambda x, y: abs(x - y), lambda x, y: (y - x) ** 2]
+)
+def test_the_error_of_a_reconstruction(distance):
+    basis = np.float32(np.linalg.qr(normal(256, 64))[0])
+
+    def score(x, encoder, decoder):
+        return tf.reduce_sum(distance(x, x @ encoder @ decoder), 1, keepdims=True)
+
+    x = normal(200, 64) @ basis.T + 0.003 * normal(200, 256, seed=2)
+    error, report = in_int8(score, x, basis, basis.T)
+    assert error < 0.01 and "2  product: stays float, as the model measures" in report
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [lambda y: 1 / y, lambda y: tf.cast(y * 9, tf.int32), tf.sqrt, tf.acos, lambda y: y**0.5],
+)
+def test_denominators_roots_and_truncated_results_stay_float(reader):
     w, lines = weight(256, 64), []
     bs.optimize(lambda x: reader(x @ w), quantize="int8", report=lines.append)(normal(9, 256))
     assert "stays float" in lines[0]
@@ -121,7 +154,50 @@ def test_a_constant_that_is_spread_over_the_batch_is_no_raw_input():
     assert "1  product: packed as int8" in lines[0]
 
 
-def test_a_table_whose_columns_differ_in_scale_stays_float():
-    table, ids = normal(4096, 32) * np.float32([1000] + [1] * 31), tf.range(99)
-    fast = bs.optimize(lambda ids: tf.gather(table, ids), quantize="int8", report=None)
-    np.testing.assert_array_equal(fast(ids), table[:99])
+TABLE = normal(4096, 32)
+
+
+@pytest.mark.parametrize(
+    ("table", "reader"),
+    [
+        pytest.param(TABLE * np.float32([1000] + [1] * 31), tf.identity, id="one large column"),
+        pytest.param(5 * TABLE + 1013, tf.identity, id="far from zero"),
+        pytest.param(np.where(TABLE < 0.5, -1e9, TABLE), tf.nn.softmax, id="mostly masked"),
+        pytest.param(np.where(TABLE < -4, -9999, TABLE), tf.identity, id="seldom masked"),
+        pytest.param(abs(TABLE), tf.math.log, id="logarithm"),
+        pytest.param(np.round(1000 * TABLE), lambda y: tf.cast(y, tf.int32), id="integers"),
+    ],
+)
+def test_a_table_that_int8_would_harm_stays_float(table, reader):
+    fast = bs.optimize(lambda ids: reader(tf.gather(table, ids)), quantize="int8", report=None)
+    np.testing.assert_allclose(fast(tf.range(99)), reader(table[:99]), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "table", [TABLE, np.maximum(TABLE - 1, 0), np.where(np.arange(32) == 5, 1, TABLE)]
+)
+def test_other_tables_are_quantised(table):
+    lines = []
+    fast = bs.optimize(lambda ids: tf.gather(table, ids), quantize="int8", report=lines.append)
+    np.testing.assert_allclose(fast(tf.range(99)), table[:99], atol=0.02)
+    assert "embedding: kept as int8" in lines[0]
+
+
+@pytest.mark.parametrize("count", [2, 4, 7])
+def test_a_few_examples_hold_the_tolerance(count):
+    weights = weight(256, 256), tf.zeros(256), weight(256, 256, seed=2), weight(256, 32)
+    offsets, x = 5 * normal(32), 1 + 0.05 * normal(count, 256)
+    fast = bs.optimize(
+        lambda x: mlp(x, *weights) + offsets,
+        quantize="int8",
+        examples=x,
+        tolerance=0.01,
+        report=None,
+    )
+    exact = f64(mlp(*map(to_float64, (x, *weights)))) + offsets
+    assert np.linalg.norm(f64(fast(x)) - exact) < 0.01 * np.linalg.norm(exact - exact.mean(0))
+
+
+def test_a_tolerance_needs_examples():
+    with pytest.raises(ValueError, match="a tolerance needs examples"):
+        bs.optimize(tf.identity, quantize="int8", tolerance=1e-3)

@@ -30,8 +30,6 @@ _MASKED = 1e4
 # Before a result is refused, the original runs this many more times, to see whether the output is
 # random. Two runs may make the same random choice by chance.
 RUNS_BEFORE_REFUSING = 12
-# With fewer rows than this, the spread is taken about one mean, and not about each column's own.
-_FEWEST_ROWS = 8
 _TIMING_SECONDS, _MOST_ROUNDS = 2.0, 25
 
 
@@ -47,15 +45,15 @@ def as_rows(arrays: Sequence[Array]) -> Array:
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The error of a matrix, relative to the spread of `expected` about its mean."""
+    """The error of a matrix, relative to the spread of `expected` about each column's mean."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     if not (error := np.linalg.norm(actual - expected)):
         return 0.0
-    mean = expected.mean(0) if len(expected) >= _FEWEST_ROWS else expected.mean()
-    spread = np.linalg.norm(expected - mean)
     size = np.linalg.norm(expected)
-    # An output that never varies has only its size to go by.
-    return float(error / (spread if spread > 1e-6 * size else size or 1e-300))
+    # If the rows are all alike, as with one example, their elements share one mean. If those are
+    # all alike too, the output has only its size to go by.
+    spreads = (np.linalg.norm(expected - mean) for mean in (expected.mean(0), expected.mean()))
+    return float(error / next((each for each in spreads if each > 1e-6 * size), size or 1e-300))
 
 
 def without_masked(actual: Array, expected: Array) -> tuple[Array, Array]:

@@ -19,7 +19,6 @@ from tf_blocksparse.graph.rules import (
     epilogues,
     experts,
     heads,
-    int8,
     leftovers,
     merging,
     norms,
@@ -37,6 +36,7 @@ from tf_blocksparse.graph.rules.images import (
     sparse_layers,
     strides,
 )
+from tf_blocksparse.graph.rules.int8.rule import choose_precisions
 from tf_blocksparse.graph.rules.masks.rule import split_masks
 from tf_blocksparse.graph.rules.rows.rule import skip_rows
 
@@ -68,7 +68,7 @@ TRANSFORM: dict[str, Pass] = {
     "heads": heads.remove_dead_features,
     "masks": split_masks,
     "bounds": bounds.bound_scores,  # before `int8` and `merging`, which hide the norms' products
-    "int8": int8.choose_precisions,  # after narrowing, which may make a product too small for it
+    "int8": choose_precisions,  # after narrowing, which may make a product too small for it
     "means": pools.take_image_means,
     "strides": strides.move_strides_up,
     "fusions": fusions.fuse,  # after all that takes a convolution to have one input

@@ -49,7 +49,7 @@ class Linear:
     has_gains: bool = False
     has_residual: bool = False
     expansion: Linear | None = None
-    # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8.py`
+    # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8/`
     # reads from it how large each output's mean is, compared with its spread.
     standardising_offset: Constant | None = None
 

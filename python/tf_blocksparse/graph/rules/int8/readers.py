@@ -1,0 +1,130 @@
+"""Whether what reads a layer's result can bear the noise of int8."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.graph.rules import algebra
+from tf_blocksparse.graph.rules.epilogues import through_reshapes
+
+# A product stays float if it has at most `_MOST_CHOICES` outputs and a choice is made from it, or
+# at most `_MOST_CLASSES` and a softmax or a sigmoid follows. A product onto a vocabulary has more,
+# and is worth quantising because it takes most of the time.
+_MOST_CHOICES, _MOST_CLASSES = 1024, 256
+_LARGE_MEAN = 3  # in units of the spread about it
+
+_CHOICES = (
+    *("ArgMax", "ArgMin", "Bucketize", "Ceil", "Floor", "FloorDiv", "FloorMod", "Round", "Sign"),
+    *("TopKV2", *stock_ops.COMPARISONS),
+)
+# These turn noise on a small value, on a large angle or at the edge of their domain into a large
+# error, or into NaN.
+_MAGNIFYING = (
+    *("Acos", "Acosh", "Asin", "Atanh", "Cos", "Inv", "Log", "Log1p", "Reciprocal", "Rsqrt"),
+    *("Sin", "Sqrt", "Tan"),
+)
+_DISTANCES = ("Abs", "EuclideanNorm", "L2Loss", "Square")
+# After these, features have a scale that the model set.
+BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
+_CHOICE = "a choice is made from it, as from a router's"
+
+
+class Readers:
+    """`raw` holds the values that come from the model's inputs through no layer."""
+
+    def __init__(self, nodes: list[Node], raw: set[Value]) -> None:
+        self._magnified = _reaching(nodes, _magnified_inputs)
+        self._reconstructions = _reaching(nodes, functools.partial(_reconstructions, raw))
+
+    def why_lookup_needs_float(self, node: Node) -> str | None:
+        y = node.outputs[0]
+        return self._why_noise_grows(y) or (_CHOICE if _decides(y, is_narrow=False) else None)
+
+    def why_product_needs_float(self, node: Node, linear: Linear) -> str | None:
+        y, outputs = node.outputs[0], linear.weight.shape[-1]
+        if reason := self._why_noise_grows(y):
+            return reason
+        if outputs <= _MOST_CHOICES and _decides(y, is_narrow=outputs <= _MOST_CLASSES):
+            return _CHOICE
+        offsets = standardisation_after(node)
+        if offsets is not None and np.sqrt(np.mean(offsets**2)) > _LARGE_MEAN:
+            return "its results vary little about a large mean, which a batch norm removes"
+        return None
+
+    def _why_noise_grows(self, y: Value) -> str | None:
+        if y in self._magnified:
+            return "a logarithm, a root, a reciprocal or an angle would magnify its errors"
+        if y in self._reconstructions:
+            return "the model measures its distance from an input, which may be less than the noise"
+        return None
+
+
+def _reaching(nodes: list[Node], sensitive_inputs: Callable[[Node], list[Value]]) -> set[Value]:
+    """The values that reach a sensitive input of some node before their noise is evened out."""
+    found: set[Value] = set()
+    for node in reversed(nodes):
+        stops = node.type in (*BOUNDED, *stock_ops.REDUCTIONS, "Exp", "Norm", "Sizes")
+        passes_on = not stops and not found.isdisjoint(node.outputs)
+        inputs = node.inputs if passes_on else sensitive_inputs(node)
+        found.update(x for x in inputs if x.dtype.is_floating)
+    return found
+
+
+def _magnified_inputs(node: Node) -> list[Value]:
+    is_root = node.type == "Pow" and (node.inputs[1].scalar() or 1) < 1
+    if node.type in _MAGNIFYING or is_root:
+        return node.inputs
+    return node.inputs[1:] if node.type in stock_ops.DIVISIONS else []
+
+
+def _reconstructions(raw: set[Value], node: Node) -> list[Value]:
+    """The node's operands, if it takes the distance of one from a raw value.
+
+    An autoencoder's anomaly score is such a distance.
+    """
+    is_distance = node.type == "SquaredDifference" or (
+        node.type == "Sub" and any(map(_takes_magnitude, node.outputs[0].data_readers))
+    )
+    return node.inputs if is_distance and not raw.isdisjoint(node.inputs) else []
+
+
+def _takes_magnitude(node: Node) -> bool:
+    is_square = node.type == "Mul" and node.inputs[0] is node.inputs[1]
+    return is_square or node.type in (*_DISTANCES, "Pow")
+
+
+def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
+    """Whether a discrete choice is made from the value, within so many ops.
+
+    If the value `is_narrow`, a softmax or a sigmoid counts too.
+    """
+    for node in value.data_readers:
+        truncates = node.type == "Cast" and not node.outputs[0].dtype.is_floating
+        classifies = is_narrow and node.type in ("Sigmoid", "Softmax")
+        if truncates or classifies or node.type in _CHOICES:
+            return True
+        passes_on = depth and not node.operation and node.type not in stock_ops.CONTRACTIONS
+        if passes_on and any(_decides(y, is_narrow, depth - 1) for y in node.outputs):
+            return True
+    return False
+
+
+def standardisation_after(node: Node) -> Array | None:
+    """The offsets of a batch norm or the like that follows the node, if one does.
+
+    They show each output's mean, in units of its spread.
+    """
+    if isinstance(node.operation, Linear) and node.operation.standardising_offset:
+        return node.operation.standardising_offset.array()
+    (linear_term,) = algebra.X.terms
+    for _, form in algebra.Region(through_reshapes(node.outputs[0]), by_row=True).results():
+        if form.terms.keys() == {linear_term, algebra.ONE} and np.ndim(form.terms[algebra.ONE]):
+            return np.asarray(form.terms[algebra.ONE])
+    return None
