@@ -94,6 +94,13 @@ def two_layers(folder, resources):
     return [Request(DEFAULT, {"x": X}), Request(DEFAULT, {"x": X[:0]})]
 
 
+def variable_as_an_output(folder):
+    with tensorflow1() as session:
+        x, gain = v1.placeholder(tf.float32, [None, WIDTH]), variable("gain")
+        save(session, folder, {DEFAULT: signature({"x": x}, {"y": dense(x, 1), "gain": gain})})
+    return [Request(DEFAULT, {"x": X})]
+
+
 def estimator(folder):
     """As `tf.estimator` exported a classifier, but with the training ops left in."""
     with tensorflow1() as session:
@@ -403,6 +410,7 @@ def keras3(folder):
 MODELS = {
     "reference variables": functools.partial(two_layers, resources=False),
     "resource variables": functools.partial(two_layers, resources=True),
+    "a variable as an output": variable_as_an_output,
     "estimator": estimator,
     "switch and merge": switch_and_merge,
     "counter, reader first": functools.partial(counter, reader="apply", writer="update"),

@@ -22,7 +22,12 @@ from .serving import assert_same, custom_ops, from_python, from_session, interfa
 INT8, STOCK = ("--quantize", "int8"), ("--target", "stock")
 INT8_TOLERANCE = 0.08
 # `tf.saved_model.load` cannot run these sources.
-SESSION_ONLY = {"old optimizer", "counter, reader first", "counter, writer first"}
+SESSION_ONLY = {
+    "old optimizer",
+    "a variable as an output",
+    "counter, reader first",
+    "counter, writer first",
+}
 FOR_PYTHON = [name for name in MODELS if name not in SESSION_ONLY]
 WORTH_PACKING = [name for name in MODELS if name != "keras 2 lstm"]
 

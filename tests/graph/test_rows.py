@@ -339,3 +339,17 @@ def test_stock_ops_that_skip_rows_convert_to_onnx_and_litert(head, attention, tm
         lambda ids, mask: next(iter(lite(ids=ids, mask=mask).values())),
     ):
         assert_same(function, model_of(head, attention, tf.float64), ["right", "left", "holes"])
+
+
+@pytest.mark.parametrize("attention", ["zeroed", "added", "window"])
+def test_a_batch_of_only_padding_in_litert(attention, tmp_path):
+    fast = bs.optimize(model_of("times the mask", attention), target="stock", report=None)
+    fast.export(tmp_path, SPECS)
+    converted = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path)).convert()
+    ids, mask = batch("right")
+    (y,) = (
+        tf.lite.Interpreter(model_content=converted)
+        .get_signature_runner()(ids=ids, mask=0 * mask)
+        .values()
+    )
+    assert y.shape[:2] == ids.shape and not y.any()

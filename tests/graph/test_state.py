@@ -416,3 +416,41 @@ def test_the_export_of_a_signature_keeps_its_table(is_from_a_file, tmp_path):
     served = tf.saved_model.load(tmp_path / "served")
     assert_close(served.signatures["serve"](text=tf.constant(text))["y"], expected)
     assert_close(served_by_a_session(tmp_path / "served", text), expected)
+
+
+def test_the_export_of_a_signature_refuses_a_dense_table(tmp_path):
+    module, spec = tf.Module(), tf.TensorSpec([None], tf.int64)
+    module.table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, 0, -1, -2)
+    tf.saved_model.save(module, tmp_path, tf.function(lambda x: module.table.lookup(x), [spec]))
+    loaded = tf.saved_model.load(tmp_path)
+    with pytest.raises(ValueError, match="DenseHashTable"):
+        optimize(loaded.signatures["serving_default"]).export(tmp_path / "served")
+
+
+def test_an_export_names_its_inputs_after_keys_and_parameters(tmp_path):
+    def score(user, item, pair, *more, context):
+        return user["id"] + user["Home town"] + item["id"] + pair[0] + pair[1] + more[0] + context
+
+    values = [X * 2.0**power for power in range(7)]
+    fast = optimize(score)
+    user = {"id": values[0], "Home town": values[1]}
+    fast(user, {"id": values[2]}, values[3:5], values[5], context=values[6])
+    names = "user_id", "Home_town", "item_id", "pair_0", "pair_1", "args_3", "context"
+    served = exported(fast, tmp_path)
+    (y,) = served.signatures["serve"](**dict(zip(names, values, strict=True))).values()
+    assert_close(y, 127 * X)
+
+
+def test_a_check_before_a_loop_and_in_it_still_compiles():
+    w = weight(32, 32)
+
+    def step(x, w):
+        tf.debugging.assert_less(tf.shape(x)[0], 100)
+        return x @ w
+
+    def function(x, w):
+        return tf.while_loop(lambda i, _: i < 3, lambda i, x: (i + 1, step(x, w)), [0, step(x, w)])
+
+    fast = optimize(tf.function(lambda x: function(x, w)[1], [tf.TensorSpec([None, 32])]))
+    exact = function(tf.cast(X, tf.float64), tf.cast(w, tf.float64))[1]
+    assert_close(tf.function(lambda x: fast(x), jit_compile=True)(X), exact)

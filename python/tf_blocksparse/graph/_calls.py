@@ -8,6 +8,7 @@ such calls. `Declared` reads the declaration, and `Call` matches arguments to it
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -91,6 +92,14 @@ def _needs_sizes(layer: Any) -> bool:
     """Whether it has one of the Keras 3 layers that give other results for unknown sizes."""
     inner = _internals.sublayers(layer) if isinstance(layer, keras.Layer) else []
     return isinstance(layer, _NEED_SIZES) or any(map(_needs_sizes, inner))
+
+
+def positional_parameters(model: Any) -> list[str]:
+    """The names of the arguments that the model takes by position, up to any `*args`."""
+    model = original_of(model)
+    signature = getattr(model, "function_type", None) or inspect.signature(model)
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [name for name, each in signature.parameters.items() if each.kind in kinds]
 
 
 def _parameters(function: Any) -> list[str]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import os
+import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -58,8 +60,36 @@ def with_arguments(function: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     return structured
 
 
-def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
-    """Writes the trace to `path`. `owner` is the model, which holds any tables and assets."""
+def _named_specs(call: Call, parameters: Sequence[str]) -> list[tf.TypeSpec]:
+    """The specs of the call's inputs. One without a name takes its dict key or its parameter's.
+
+    TensorFlow would number them, and a client could then swap two without noticing.
+    """
+    args, kwargs = call.structure
+    arguments = {**dict(zip(parameters, args, strict=False)), **kwargs}
+    arguments |= {f"args_{i}": args[i] for i in range(len(parameters), len(args))}
+    paths = {x: path for path, x in leaves_by_path(arguments) if isinstance(x, Input)}
+    ends = collections.Counter(path[-1] for path in paths.values())
+
+    def named(x: Input) -> tf.TypeSpec:
+        if not isinstance(x.given, tf.TensorSpec) or x.given.name or x not in paths:
+            return x.given
+        end = paths[x][-1]
+        name = end if isinstance(end, str) and ends[end] == 1 else "_".join(map(str, paths[x]))
+        name = re.sub(r"\W", "_", name, flags=re.ASCII)
+        return tf.TensorSpec.from_spec(x.given, name if name[:1].isalpha() else f"input_{name}")
+
+    specs = [named(x) for x in call.inputs]
+    # TensorFlow refuses two names that differ only in case.
+    names = [spec.name.lower() for spec in specs if getattr(spec, "name", None)]
+    return specs if len(set(names)) == len(names) else [x.given for x in call.inputs]
+
+
+def save(trace: Trace, call: Call, owner: Any, parameters: Sequence[str], path: str) -> None:
+    """Writes the trace to `path`.
+
+    `owner` is the model, which holds any tables and assets. `parameters` names its arguments.
+    """
     if any(variables.is_reference(y) for node in trace.graph.walk() for y in node.outputs):
         raise ValueError(
             "export: this function writes a TensorFlow 1 reference variable, which Python cannot "
@@ -69,7 +99,7 @@ def save(trace: Trace, call: Call, owner: Any, path: str) -> None:
     body = tf.function(lambda *inputs: trace.write(inputs, handles), autograph=False)
     concrete = body.get_concrete_function(*(each.given for each in call.inputs))
     module = tf.Module()
-    args, kwargs = call.with_inputs([each.given for each in call.inputs])
+    args, kwargs = call.with_inputs(_named_specs(call, parameters))
     # Without a signature, the loaded function would be traced again for each new shape.
     is_plain = not kwargs and len(call.inputs) == len(call.leaves)
     serve = with_arguments(lambda xs: concrete(*xs))
@@ -151,6 +181,11 @@ def _copy_of_table(handle: tf.Tensor, uses: list[Node]) -> Any:
     if not (contents := table_contents(handle, uses)):
         return None
     keys, values = contents
+    if keys.shape.rank > 1:  # These are its buckets, and nothing tells which of them are empty.
+        raise ValueError(
+            "export: a signature alone does not hold enough of a DenseHashTable to save it. "
+            "Run `tf-blocksparse optimize` on its SavedModel instead."
+        )
     key_dtype, value_dtype = keys.dtype, values.dtype
     # Each lookup brings its own default.
     default = tf.zeros(values.shape[1:], value_dtype)

@@ -9,7 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.graph import _declared_shapes, _export, _trial
-from tf_blocksparse.graph._calls import Call, Declared, StandIn, as_plain_arrays, original_of
+from tf_blocksparse.graph._calls import (
+    Call,
+    Declared,
+    StandIn,
+    as_plain_arrays,
+    original_of,
+    positional_parameters,
+)
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
 from tf_blocksparse.graph._pipeline import Pass
 from tf_blocksparse.graph._traces import Trace, Traces
@@ -21,13 +28,15 @@ from tf_blocksparse.ops._portable import is_portable
 Report = Callable[[str], Any] | None
 _MOST_SHORTCUTS = 1024
 
+DEFAULT_TOLERANCE = 0.05
+
 
 def optimize(
     model: Any,
     *,
     quantize: str | None = None,
     examples: Any = None,
-    tolerance: float = 0.05,
+    tolerance: float = DEFAULT_TOLERANCE,
     target: str | None = None,
     report: Report = print,
 ) -> Optimized:
@@ -57,8 +66,8 @@ def optimize(
 
     Raises:
         TypeError: if `model` is a class or is not callable, or if `report` is not a function.
-        ValueError: if `target="stock"` comes with `quantize`, or if without `quantize` the result
-            differs from `model` on the examples.
+        ValueError: if `target="stock"` comes with `quantize`, if a `tolerance` comes without
+            `examples`, or if without `quantize` the result differs from `model` on the examples.
 
     Examples:
         >>> model = keras.Sequential([keras.Input([64]), keras.layers.Dense(256, "gelu")])
@@ -73,14 +82,16 @@ def optimize(
         raise TypeError(arguments.message("model", expected, type(model).__name__))
     if report is not None and not callable(report):
         raise TypeError(arguments.message("report", "a function, such as print, or None", report))
-    target, tolerance = check_options(quantize, target, tolerance)
+    target, tolerance = check_options(quantize, target, tolerance, examples is not None)
     fast = Optimized(model, target, Int8Choices() if quantize else None, report)
     if examples is not None:
         fast._try_on(examples, tolerance)
     return fast
 
 
-def check_options(quantize: str | None, target: str | None, tolerance: float) -> tuple[str, float]:
+def check_options(
+    quantize: str | None, target: str | None, tolerance: float, has_examples: bool
+) -> tuple[str, float]:
     """Checks the options, and returns the target and the tolerance to use."""
     arguments = Arguments("optimize")
     arguments.choice("quantize", quantize, (None, "int8"))
@@ -92,6 +103,8 @@ def check_options(quantize: str | None, target: str | None, tolerance: float) ->
         )
     if not (tolerance := arguments.real("tolerance", tolerance)) > 0:
         raise ValueError(arguments.message("tolerance", "positive", tolerance))
+    if quantize and tolerance != DEFAULT_TOLERANCE and not has_examples:
+        raise ValueError("optimize: a tolerance needs examples, on which to measure the error")
     return target or ("gpu" if has_gpu() else "cpu"), tolerance
 
 
@@ -170,7 +183,8 @@ class Optimized:
                 last call's other arguments keep their values.
         """
         call = _export.call_to_export(self._declared, self._last, input_signature)
-        _export.save(self._traces.get(call), call, self._owner, os.fspath(path))
+        parameters = positional_parameters(self._model)
+        _export.save(self._traces.get(call), call, self._owner, parameters, os.fspath(path))
 
     def _trace(self, *args: Any) -> Trace:
         return self._traces.get(self._as_call(args, {}))

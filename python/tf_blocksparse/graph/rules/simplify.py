@@ -105,7 +105,9 @@ def _equal_node(node: Node, known: _Known) -> Node:
         return node
     attributes = [(name, each.SerializeToString()) for name, each in node.attributes.items()]
     inputs = [x.constant.key if x.constant else x for x in node.inputs]
-    key = node.type, node.device, frozenset(attributes), *inputs
+    # A value from outside a loop becomes part of its state, in which XLA takes no strings or lists.
+    may_cross = all(y.dtype not in (tf.string, tf.variant) for y in node.outputs)
+    key = node.type, node.device, frozenset(attributes), None if may_cross else node.graph, *inputs
     return known.setdefault(key, node)  # type: ignore[no-any-return]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.graph._context import Int8Choices
-from tf_blocksparse.graph._optimize import check_options
+from tf_blocksparse.graph._optimize import DEFAULT_TOLERANCE, check_options
 from tf_blocksparse.graph._tolerance import within_tolerance
 from tf_blocksparse.graph.saved_model import edit, protos
 from tf_blocksparse.graph.saved_model.check import Check, Reference, cause_of
@@ -30,7 +30,7 @@ def optimize_folder(
     quantize: str | None = None,
     target: str | None = None,
     examples: Path | None = None,
-    tolerance: float = 0.05,
+    tolerance: float = DEFAULT_TOLERANCE,
     prune: Prune | None = None,
 ) -> None:
     """Writes an optimised copy of a SavedModel, and prints the report.
@@ -39,7 +39,7 @@ def optimize_folder(
     one line that tells the cause.
     """
     with _or_exit(""):
-        target, tolerance = check_options(quantize, target, tolerance)
+        target, tolerance = check_options(quantize, target, tolerance, examples is not None)
     _check_folders(source, destination)
     with _or_exit(f"cannot load {source}: "):
         meta_graphs = [

@@ -92,7 +92,10 @@ class TopLevel:
 
 
 def _freeze(graph: Graph, restores: dict[str, Restore], checkpoint: Checkpoint) -> None:
-    """Makes a constant of each variable that the saver restores and that nothing else writes."""
+    """Makes a constant of each variable that the saver restores and that nothing else writes.
+
+    Such a variable leaves `restores`, since an output may take its name.
+    """
     aliases = collections.defaultdict(list)
     for value, key in variables.declared_in(graph).items():
         aliases[key].append(value)
@@ -103,6 +106,8 @@ def _freeze(graph: Graph, restores: dict[str, Restore], checkpoint: Checkpoint) 
         if constant := checkpoint.constant(restores[names[0]].entries[0], names[0]):
             for value in values:
                 variables.freeze(value, constant)
+            for name in names:
+                del restores[name]
 
 
 def _under_name(tensor: tf.Tensor, name: str) -> tf.Tensor:

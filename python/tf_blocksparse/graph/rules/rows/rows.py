@@ -22,8 +22,8 @@ from tf_blocksparse.graph.rules.rows.needs import Need
 class Rows:
     """Builds the nodes for one need. Each is made when it is first asked for, and only once."""
 
-    def __init__(self, graph: Graph, need: Need) -> None:
-        self._graph, self.need = graph, need
+    def __init__(self, graph: Graph, need: Need, may_be_empty: bool) -> None:
+        self._graph, self.need, self._may_be_empty = graph, need, may_be_empty
         self._sizes = need.batch, need.length
         self._taken: dict[tuple[Value, tuple[int, int]], Value] = {}
 
@@ -44,7 +44,7 @@ class Rows:
         for masking in need.maskings:
             if masking.flat_terms() and not masking.zeroes_blind_queries:
                 rows = computed(masking.functions().with_blind, rows, *masking.flat_terms())
-        return rows
+        return rows if self._may_be_empty else computed(_at_least_one, rows)
 
     @functools.cached_property
     def index(self) -> Value:
@@ -142,6 +142,12 @@ def _union(shape: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
         x if x.dtype.is_bool else tf.equal(tf.expand_dims(x, 1), tf.range(shape[1])) for x in parts
     ]
     return tf.broadcast_to(functools.reduce(tf.logical_or, marks), shape)
+
+
+def _at_least_one(marks: tf.Tensor) -> tf.Tensor:
+    """Marks the first token if no other is marked."""
+    is_first = tf.reshape(tf.equal(tf.range(tf.size(marks)), 0), tf.shape(marks))
+    return marks | (is_first & ~tf.reduce_any(marks))
 
 
 def _where(marks: tf.Tensor) -> tf.Tensor:
