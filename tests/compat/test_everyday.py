@@ -113,6 +113,12 @@ def test_global_norm():
     assert_close(optimize.global_norm(tensors, 2.0, 4.0, True, True), 10.0)
 
 
+def test_dropout_takes_a_tensor_as_its_masks_shape():
+    drop = tf.function(lambda x: ewops.dropout(x, 0.5, mask_shape=tf.shape(x[:1]))[0])
+    y = drop(tf.ones((2, 400))).numpy()
+    assert np.unique(y).tolist() == [0, 2] and np.array_equal(*y)
+
+
 def test_dropout_takes_the_share_to_keep_and_gives_its_mask():
     with tf.Graph().as_default(), v1.Session() as session:
         v1.set_random_seed(0)

@@ -214,3 +214,15 @@ OP, ONES = BlocksparseMatMul(MASK, 8), np.ones((8, 8, 8), "float32")
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_batch_that_depends_on_the_data_under_xla():
+    product, rng = BlocksparseMatMul(np.ones((1, 1)), 8), np.random.default_rng(0)
+    x, w = rng.normal(size=(8, 16)), rng.normal(size=product.w_shape)
+
+    @tf.function(jit_compile=True)
+    def total(x, w, kept):
+        return tf.reduce_sum(product(tf.boolean_mask(x, kept, axis=1), w), 1)
+
+    y = total(np.float32(x), np.float32(w), np.arange(16) < 11)
+    np.testing.assert_allclose(y, (w[0].T @ x[:, :11]).sum(1), atol=1e-4)

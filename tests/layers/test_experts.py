@@ -61,6 +61,64 @@ def test_masked_tokens_are_left_out_of_the_balance_loss():
     assert not layer.losses
 
 
+def test_a_mask_covers_the_axes_that_it_lacks():
+    layer, x = Experts(5, 24), normal(3, 7, 2, 20)
+    mask = np.arange(7)[None] < 4
+    layer(x, mask=tf.constant(mask), training=True)
+    (loss,) = layer.losses
+    layer(x[:, :4], training=True)
+    assert_close(loss, layer.losses[0])
+
+
+def test_the_balance_loss_has_a_gradient_as_a_result_of_a_recomputed_function():
+    layer = Experts(5, 24)
+    layer.build(X.shape)
+
+    def block(x):
+        return layer(x, training=True), layer.losses[-1]
+
+    def gradient(function):
+        with tf.GradientTape() as tape:
+            loss = function(tf.constant(X))[1]
+        return tape.gradient(loss, layer.router)
+
+    assert_close(tf.function(gradient)(tf.recompute_grad(block)), gradient(block))
+    assert np.any(gradient(block))
+
+
+def test_forward_mode_in_a_graph():
+    layer, direction = Experts(5, 24), normal(*X.shape, seed=1)
+    layer.build(X.shape)
+
+    def tangent(function, dtype):
+        x = tf.constant(X, dtype)
+        with tf.autodiff.ForwardAccumulator(x, tf.constant(direction, dtype)) as accumulator:
+            y = function(x)
+        return accumulator.jvp(y)
+
+    weights = [tf.constant(f64(w)) for w in layer.weights]
+    exact = tangent(lambda x: every_expert(layer, x, weights), tf.float64)
+    assert_close(tf.function(lambda: tangent(layer, tf.float32))(), exact)
+
+
+def test_a_fused_activation_under_rematerialisation():
+    with keras.RematScope("activations"):
+        layer = Experts(5, 24, activation="gelu_tanh")
+    y, plain = layer(X), Experts(5, 24, activation=lambda z: tf.nn.gelu(z, approximate=True))
+    assert_close(y, every_expert(plain, f64(X), [f64(w) for w in layer.weights]))
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("name", ["GlorotUniform", "RandomNormal", "TruncatedNormal", "Orthogonal"])
+def test_all_matrices_start_different_and_at_a_dense_layers_scale(name, seed):
+    initializer = getattr(keras.initializers, name)(seed=seed)
+    layer = Experts(4, 64, kernel_initializer=initializer)
+    layer.build((64,))
+    matrices = np.concatenate([layer.gate, layer.up, layer.down]).reshape(12, -1)
+    assert abs(np.corrcoef(matrices) - np.eye(12)).max() < 0.15
+    np.testing.assert_allclose(matrices.std(1), np.std(initializer((64, 64))), rtol=0.1)
+
+
 def test_each_expert_starts_as_a_dense_layer_does():
     layer = Experts(16, 64)
     layer.build((None, 128))

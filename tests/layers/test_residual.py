@@ -118,3 +118,15 @@ def test_both_outputs_carry_the_mask(paired):
 def test_bad_arguments(options, inputs, message):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
         ResidualNormalization(**{"kind": "rms", **options})(*inputs)
+
+
+def test_a_scaled_input_of_a_functional_model():
+    layer, inputs = ResidualNormalization("layer"), [keras.Input([5, 12]) for _ in range(2)]
+    model = keras.Model(inputs, layer(inputs[0] * 3.0, residual=inputs[1] * 2.0))
+    assert_close(model([X, RESIDUAL])[0], expected(layer, 3 * f64(X) + 2 * f64(RESIDUAL)))
+
+
+def test_relu_under_rematerialisation():
+    with keras.RematScope("activations"):
+        layer = ResidualNormalization("rms", activation="relu")
+    assert_close(layer(X)[0], expected(layer, f64(X)))

@@ -281,3 +281,8 @@ def test_imported_functions_and_custom_gradients():
     assert list(_internals.traced_gradient(op)(X[0], X[0])[1].numpy()) == [0.5] * 3
     assert _internals.holds_serialised_objects("variables")
     assert not _internals.holds_serialised_objects("table_initializer")
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_trace_knows_whether_it_is_for_xla(jit_compile):
+    assert tf.function(_internals.is_tracing_for_xla, jit_compile=jit_compile)() == jit_compile

@@ -141,3 +141,8 @@ def execute_eagerly(op: str, outputs: int, inputs: list[Any], messages: Any) -> 
 # `portable` wraps these two while its scope lasts.
 TRACE_KEY = function_context, "make_function_context"  # nothing public adds to a trace's key
 SAVED_OPS = save, "_verify_ops"  # nor shows the graph that is being saved
+
+
+def is_tracing_for_xla() -> bool:
+    """Whether a function with `jit_compile=True` is being traced. Nothing public tells that."""
+    return tf.__internal__.get_enclosing_xla_context() is not None

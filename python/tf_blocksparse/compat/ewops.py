@@ -553,7 +553,9 @@ def dropout(
     if not tf.is_tensor(keep_prob) and not 0 < keep_prob <= 1:
         raise ValueError(arguments.message("keep_prob", "above 0 and at most 1", keep_prob))
     if mask is None:
-        shape = tf.shape(x) if mask_shape is None or not len(mask_shape) else list(mask_shape)
+        shape = mask_shape
+        if not tf.is_tensor(shape):
+            shape = tf.shape(x) if shape is None or not len(shape) else list(shape)
         mask = tf.random.uniform(shape) < scalar(keep_prob, tf.float32)
     mask, wide = arguments.booleans("mask", mask), widen(x)
     kept = tf.where(tf.broadcast_to(mask, tf.shape(x)), wide, tf.zeros([], wide.dtype))

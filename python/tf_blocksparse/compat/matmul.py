@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tf_blocksparse import _internals
 from tf_blocksparse.compat._projection import SparseProj
 from tf_blocksparse.compat._tensors import flat, shaped, sizes, wide_dtype, with_features
 from tf_blocksparse.layouts import BlockLayout
@@ -200,7 +201,10 @@ class BlocksparseMatMul:
 
         On a CPU, that takes features on axis 0 without a transposed copy.
         """
-        wide = self.axis == 0 and x.shape.rank == 2 and (sizes(x)[1] is None or sizes(x)[1] >= 8)
+        if self.axis or x.shape.rank != 2:
+            return False
+        # Under XLA an unknown batch size may depend on the data, which an image's width may not.
+        wide = not _internals.is_tracing_for_xla() if sizes(x)[1] is None else sizes(x)[1] >= 8
         return wide and not tf.config.get_visible_devices("GPU")
 
     def _rows(self, x: tf.Tensor) -> tf.Tensor:

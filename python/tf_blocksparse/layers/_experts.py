@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,22 @@ from tf_blocksparse.ops._matmul import grouped_matmul
 from tf_blocksparse.ops._routing import Routing
 
 _LABEL = "MixtureOfExperts"
+
+
+def _with_own_seed(initializer: Any, weight_name: str, expert: int) -> Any:
+    """A copy for one matrix. With an integer seed, an initialiser repeats itself in every call."""
+    if not isinstance(initializer.seed, int):
+        return initializer
+    own = copy.copy(initializer)
+    own.seed = random.Random(f"{initializer.seed} {weight_name} {expert}").getrandbits(31)
+    return own
+
+
+def _seen_tokens(inputs: tf.Tensor, mask: Any) -> tf.Tensor:
+    """`[tokens, 1]`: which tokens the mask keeps. As in Keras, it has the inputs' first axes."""
+    seen = tf.cast(True if mask is None else mask, tf.bool)
+    seen = seen[(..., *[None] * (inputs.shape.rank - seen.shape.rank))]
+    return tf.reshape(seen & tf.ones_like(inputs[..., :1], tf.bool), [-1, 1])
 
 
 @serializable
@@ -71,8 +89,10 @@ class MixtureOfExperts(WeightOptions):
         self.top_k = integer("top_k", top_k, 1, self.num_experts, _LABEL)
         if not 0 <= balance_loss < float("inf"):
             raise ValueError(f"{_LABEL}: balance_loss must be 0 or more, got {balance_loss}")
-        is_ours = activation == "gelu_tanh"  # Keras has no name for it
-        self.activation: Any = activation if is_ours else keras.activations.get(activation)
+        self._is_gelu_tanh = activation == "gelu_tanh"  # Keras has no name for it
+        self.activation: Any = (
+            activation if self._is_gelu_tanh else keras.activations.get(activation)
+        )
         self.gated = bool(gated)
         self.balance_loss = float(balance_loss)
         self.supports_masking = True
@@ -87,19 +107,13 @@ class MixtureOfExperts(WeightOptions):
         self.input_spec = keras.InputSpec(min_ndim=1, axes={-1: width})
 
     def _experts(self, name: str, inputs: int, outputs: int) -> Any:
-        given = self.kernel_initializer
-
         def initialize(shape: Sequence[int], dtype: str) -> tf.Tensor:
-            if not isinstance(given, keras.initializers.VarianceScaling):
+            given = self.kernel_initializer
+            if not hasattr(given, "seed"):
                 return given(shape, dtype=dtype)
-            # Keras would count the experts into the fans, which the scale makes up for. With one
-            # seed it would also draw the same values for `gate` and `up`.
-            seed = given.seed
-            if isinstance(seed, int) and name == "gate":
-                seed += 1
-            scale = given.scale * self.num_experts
-            own = keras.initializers.VarianceScaling(scale, given.mode, given.distribution, seed)
-            return own(shape, dtype)
+            # One matrix at a time, or Keras would count the experts into the fans.
+            own = (_with_own_seed(given, name, expert) for expert in range(self.num_experts))
+            return tf.stack([each(shape[1:], dtype=dtype) for each in own])
 
         return self.add_weight(
             (self.num_experts, inputs, outputs),
@@ -121,10 +135,11 @@ class MixtureOfExperts(WeightOptions):
             shares /= tf.reduce_sum(shares, -1, keepdims=True)
         routing = Routing(experts, self.num_experts)
         if training and self.balance_loss:
-            self.add_loss(self.balance_loss * self._imbalance(probabilities, experts, mask))
+            seen = _seen_tokens(inputs, mask)
+            self.add_loss(self.balance_loss * self._imbalance(probabilities, experts, seen))
 
         rows, sizes = routing.dispatch(x), routing.sizes
-        fused = self.activation if isinstance(self.activation, str) else fused_name(self.activation)
+        fused = "gelu_tanh" if self._is_gelu_tanh else fused_name(self.activation)
         first = self.gate if self.gated else self.up
         hidden = grouped_matmul(rows, first, sizes, activation=fused or None)
         if fused is False:
@@ -132,13 +147,14 @@ class MixtureOfExperts(WeightOptions):
         if self.gated:
             hidden *= grouped_matmul(rows, self.up, sizes)
         y = routing.combine(grouped_matmul(hidden, self.down, sizes), shares)
-        return tf.ensure_shape(tf.reshape(y, tf.shape(inputs)), inputs.shape)
+        y = tf.reshape(y, tf.shape(inputs))
+        y.set_shape(inputs.shape)  # `tf.ensure_shape` fails in forward mode inside a graph.
+        return y
 
-    def _imbalance(self, probabilities: tf.Tensor, experts: tf.Tensor, mask: Any) -> tf.Tensor:
+    def _imbalance(
+        self, probabilities: tf.Tensor, experts: tf.Tensor, seen: tf.Tensor
+    ) -> tf.Tensor:
         """Switch Transformer's loss: each expert's mean probability times its share of tokens."""
-        seen = tf.ones_like(experts[:, :1], tf.bool)
-        if mask is not None:
-            seen = tf.reshape(tf.cast(mask, tf.bool), [-1, 1])
         tokens = tf.maximum(tf.reduce_sum(tf.cast(seen, probabilities.dtype)), 1)
         ones = tf.broadcast_to(tf.cast(seen, tf.int32), tf.shape(experts))
         loads = tf.cast(tf.math.unsorted_segment_sum(ones, experts, self.num_experts), tokens.dtype)
@@ -151,7 +167,7 @@ class MixtureOfExperts(WeightOptions):
     def get_config(self) -> dict[str, Any]:
         names = "num_experts", "hidden_units", "top_k", "gated", "balance_loss"
         activation = self.activation
-        if not isinstance(activation, str):
+        if not self._is_gelu_tanh:
             activation = keras.activations.serialize(activation)
         own = {name: getattr(self, name) for name in names}
         return {**super().get_config(), **own, "activation": activation}

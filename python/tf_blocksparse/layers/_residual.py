@@ -22,6 +22,10 @@ def _first_shape(shapes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(shapes[0] if paired else shapes)
 
 
+def _as_dense(x: Any) -> Any:
+    return keras.KerasTensor(x.shape, x.dtype) if isinstance(x, keras.KerasTensor) else x
+
+
 @serializable
 class ResidualNormalization(WeightOptions):
     """Adds to a residual stream and normalises it in one pass: `y, total = layer(x, residual)`.
@@ -89,7 +93,7 @@ class ResidualNormalization(WeightOptions):
         self.seed = seed
         self.gamma_offset = gamma_offset
         self.groups = groups
-        self.activation = activation
+        self.activation, self._is_relu = activation, activation == "relu"
         self.save = save
         self.seed_generator = keras.random.SeedGenerator(seed) if dropout else None
         self.supports_masking = True
@@ -132,6 +136,8 @@ class ResidualNormalization(WeightOptions):
             if not (residual.dtype == tf.float32 and x.dtype.size == 2):
                 residual = tf.cast(residual, x.dtype)
         options = {name: getattr(self, name) for name in _OP_OPTIONS}
+        if self._is_relu:  # `RematScope("activations")` replaces the attribute with a function.
+            options["activation"] = "relu"
         if self._starts_without_gain:
             options["save"] = "input"
         if training and self.seed_generator is not None:
@@ -143,6 +149,8 @@ class ResidualNormalization(WeightOptions):
         return _first_shape(input_shape), _first_shape(input_shape)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        # Keras takes a symbolic `x * 2.0` to be sparse, though its value is dense.
+        args, kwargs = keras.tree.map_structure(_as_dense, (args, kwargs))
         # Tracing `call` finds the dtype of `total`, and lets the op check its options.
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
