@@ -154,7 +154,7 @@ def test_a_constant_that_is_spread_over_the_batch_is_no_raw_input():
     assert "1  product: packed as int8" in lines[0]
 
 
-TABLE = normal(4096, 32)
+TABLE, COLUMN = normal(4096, 32), np.arange(32) == 5
 
 
 @pytest.mark.parametrize(
@@ -164,6 +164,11 @@ TABLE = normal(4096, 32)
         pytest.param(5 * TABLE + 1013, tf.identity, id="far from zero"),
         pytest.param(np.where(TABLE < 0.5, -1e9, TABLE), tf.nn.softmax, id="mostly masked"),
         pytest.param(np.where(TABLE < -4, -9999, TABLE), tf.identity, id="seldom masked"),
+        pytest.param(
+            np.where(COLUMN, 3 + TABLE / 100, TABLE),
+            lambda y: y * np.float32(1 + 99 * COLUMN) - np.float32(300 * COLUMN),
+            id="one column far from zero, and standardised",
+        ),
         pytest.param(abs(TABLE), tf.math.log, id="logarithm"),
         pytest.param(np.round(1000 * TABLE), lambda y: tf.cast(y, tf.int32), id="integers"),
     ],
@@ -174,7 +179,9 @@ def test_a_table_that_int8_would_harm_stays_float(table, reader):
 
 
 @pytest.mark.parametrize(
-    "table", [TABLE, np.maximum(TABLE - 1, 0), np.where(np.arange(32) == 5, 1, TABLE)]
+    "table",
+    [TABLE, np.maximum(TABLE - 1, 0), np.where(COLUMN, 1 + TABLE / 1000, TABLE), np.sign(TABLE)],
+    ids=["normal", "mostly zeros", "a steady column", "signs"],
 )
 def test_other_tables_are_quantised(table):
     lines = []

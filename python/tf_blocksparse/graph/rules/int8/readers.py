@@ -33,7 +33,6 @@ _MAGNIFYING = (
 _DISTANCES = ("Abs", "EuclideanNorm", "L2Loss", "Square")
 # After these, features have a scale that the model set.
 BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
-_CHOICE = "a choice is made from it, as from a router's"
 
 
 class Readers:
@@ -44,25 +43,23 @@ class Readers:
         self._reconstructions = _reaching(nodes, functools.partial(_reconstructions, raw))
 
     def why_lookup_needs_float(self, node: Node) -> str | None:
-        y = node.outputs[0]
-        return self._why_noise_grows(y) or (_CHOICE if _decides(y, is_narrow=False) else None)
+        return self._why_needs_float(node, _decides(node.outputs[0], is_narrow=False))
 
     def why_product_needs_float(self, node: Node, linear: Linear) -> str | None:
         y, outputs = node.outputs[0], linear.weight.shape[-1]
-        if reason := self._why_noise_grows(y):
-            return reason
-        if outputs <= _MOST_CHOICES and _decides(y, is_narrow=outputs <= _MOST_CLASSES):
-            return _CHOICE
+        decides = outputs <= _MOST_CHOICES and _decides(y, is_narrow=outputs <= _MOST_CLASSES)
+        return self._why_needs_float(node, decides)
+
+    def _why_needs_float(self, node: Node, decides: bool) -> str | None:
+        if node.outputs[0] in self._magnified:
+            return "a logarithm, a root, a reciprocal or an angle would magnify its errors"
+        if node.outputs[0] in self._reconstructions:
+            return "the model measures its distance from an input, which may be less than the noise"
+        if decides:
+            return "a choice is made from it, as from a router's"
         offsets = standardisation_after(node)
         if offsets is not None and np.sqrt(np.mean(offsets**2)) > _LARGE_MEAN:
             return "its results vary little about a large mean, which a batch norm removes"
-        return None
-
-    def _why_noise_grows(self, y: Value) -> str | None:
-        if y in self._magnified:
-            return "a logarithm, a root, a reciprocal or an angle would magnify its errors"
-        if y in self._reconstructions:
-            return "the model measures its distance from an input, which may be less than the noise"
         return None
 
 

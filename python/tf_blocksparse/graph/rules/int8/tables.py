@@ -10,8 +10,8 @@ from tf_blocksparse.layouts._tiling import INT8_LIMIT
 
 _FEWEST_ROWS = 2048  # of an embedding that is worth quantising
 _MOST_TABLE_ERROR = 0.05  # relative, in any column of an embedding
-# A value this many times its neighbours stands for something else, such as "masked".
-_FILL_VALUE = 1000
+# A recurring value this many times its neighbours stands for something else, such as "masked".
+_FILL_RATIO = 100
 
 
 def why_table_stays(table: Constant, context: Context) -> str | None:
@@ -30,24 +30,32 @@ def _why_values_need_float(values: Array) -> str | None:
     if not len(sample):
         return None
     if _has_fill_value(values):
-        return "some of its values are far larger than the rest of their rows"
-    if _worst_column_error(sample) > _MOST_TABLE_ERROR:
-        return "some of its columns vary little beside a row's largest value"
+        return "it has a fill value, which would drown the rest of a row"
+    peaks = abs(sample).max(1, keepdims=True)
+    if _column_errors(sample / peaks).max() > _MOST_TABLE_ERROR:
+        return "its columns differ in scale"
+    # Only the usual column counts here. GPT-2 has a few that are nearly constant, and do no harm.
+    errors = _column_errors((sample - sample.mean(0)) / peaks)
+    if errors.size and np.median(errors) > _MOST_TABLE_ERROR:
+        return "its values vary little about a large mean"
     return None
 
 
 def _has_fill_value(values: Array) -> bool:
-    """Whether the table's largest magnitude dwarfs the other values of the rows that have it."""
+    """Whether the largest magnitude recurs, and dwarfs the other values of the rows with it."""
     peaks = np.maximum(values.max(1), -values.min(1)).astype(np.float64)
-    sizes = abs(values[np.flatnonzero(peaks == peaks.max())[:_FEWEST_ROWS]].astype(np.float64))
-    others = sizes[(sizes > 0) & (sizes < peaks.max())]
-    return bool(others.size and peaks.max() > _FILL_VALUE * np.quantile(others, 0.25))
+    least_fill = 0.999 * peaks.max()  # since a mask may have been added to other values
+    sizes = abs(values[np.flatnonzero(peaks >= least_fill)[:_FEWEST_ROWS]].astype(np.float64))
+    others = sizes[(sizes > 0) & (sizes < least_fill)]
+    recurs = np.count_nonzero(sizes >= least_fill) > 1
+    return bool(recurs and others.size and least_fill > _FILL_RATIO * np.median(others))
 
 
-def _worst_column_error(rows: Array) -> float:
-    """The largest error of any column, relative to its spread, or to its size if it is constant."""
-    # With a scale of a 127th of each row's peak, rounding leaves this much noise.
+def _column_errors(rows: Array) -> Array:
+    """The noise of int8, relative to each column that is not all zeros.
+
+    The rows are in units of their peaks.
+    """
     noise = 1 / INT8_LIMIT / np.sqrt(12)
-    varying = rows - np.where(np.ptp(rows, 0) > 0, rows.mean(0), 0)
-    columns = np.sqrt(np.mean((varying / abs(rows).max(1, keepdims=True)) ** 2, 0))
-    return float(noise / columns[columns > 0].min())
+    sizes = np.sqrt(np.mean(rows**2, 0))
+    return np.asarray(noise / sizes[sizes > 0])
