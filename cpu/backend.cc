@@ -22,6 +22,22 @@ int64_t WorkspaceBytes(const Problem& problem, const Build& build, int threads) 
   return context.workspace.bytes();
 }
 
+template <class... Args>
+bool IsOneOf(const Problem& problem) {
+  return (std::holds_alternative<Args>(problem) || ...);
+}
+
+// How long helpers wait for the next op. In an optimised model that is usually one of ours. In
+// training it is often a stock op, which needs the threads that they hold.
+std::chrono::microseconds PatienceAfter(const Problem& problem) {
+  const auto* product = std::get_if<MatmulArgs>(&problem);
+  const bool is_in_optimized_models =
+      product ? product->weights.packing == Packing::kTiles
+              : IsOneOf<PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs,
+                        NormArgs, AttentionArgs>(problem);
+  return std::chrono::microseconds(is_in_optimized_models ? 200 : 10);
+}
+
 // malloc maps a buffer of this size afresh each time, and filling it through 4 KiB page faults
 // takes longer than any of our sweeps. The advice changes no data, and the system may ignore it.
 void PreferHugePages(const Tensor& tensor) {
@@ -59,9 +75,10 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
   for (const Tensor& output : outputs) {
     if (output) PreferHugePages(output);
   }
-  Team team(threads);
+  const Problem problem = op.Bind(inputs, outputs);
+  Team team(threads, PatienceAfter(problem));
   Context context{*build, Workspace(workspace), threads.count, &team};
-  Dispatch(op.Bind(inputs, outputs), context);
+  Dispatch(problem, context);
   ++CallCount(Backend::kCpu, op.schema());
   return {};
 }

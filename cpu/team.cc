@@ -17,8 +17,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// How long a thread with nothing to do keeps looking before it sleeps.
-constexpr auto kPatience = std::chrono::microseconds(200);
+// How long the caller keeps looking for the last tasks to end, before it sleeps.
+constexpr auto kCallerPatience = std::chrono::microseconds(200);
 // A helper that takes longer than this to start is probably queued behind a busy thread.
 constexpr auto kLate = std::chrono::microseconds(60);
 
@@ -84,7 +84,7 @@ struct Team::State : std::enable_shared_from_this<State> {
     std::fenv_t own;
     std::fegetenv(&own);
     int worker = 1;
-    for (auto busy = Clock::now(); Clock::now() - busy < kPatience;) {
+    for (auto busy = Clock::now(); Clock::now() - busy < helper_patience.load();) {
       if (next >= end) {
         std::this_thread::yield();
       } else if (Work(true, worker)) {
@@ -98,7 +98,7 @@ struct Team::State : std::enable_shared_from_this<State> {
   }
 
   void Wait() {
-    for (const auto idle = Clock::now(); Clock::now() - idle < kPatience;) {
+    for (const auto idle = Clock::now(); Clock::now() - idle < kCallerPatience;) {
       if (done == end) return;
       std::this_thread::yield();
     }
@@ -115,6 +115,7 @@ struct Team::State : std::enable_shared_from_this<State> {
   std::atomic<int64_t> next{0}, end{0}, done{0};
   std::vector<std::atomic<bool>> slots;
   std::atomic<int> workers{0}, working{0}, helpers{0};
+  std::atomic<std::chrono::microseconds> helper_patience{};
   std::atomic<bool> spare{false};  // whether this loop may still summon one extra helper
   std::mutex mutex;
   std::condition_variable finished;
@@ -141,6 +142,7 @@ void Team::For(int64_t count, int workers, const Task& task) {
       state_ = std::make_shared<State>(threads_.count);
     }
     state_->threads = &threads_;
+    state_->helper_patience = patience_;
     std::fegetenv(&state_->environment);
   }
   State& state = *state_;

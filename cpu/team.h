@@ -2,6 +2,7 @@
 #ifndef TFBS_CPU_TEAM_H_
 #define TFBS_CPU_TEAM_H_
 
+#include <chrono>
 #include <functional>
 #include <memory>
 
@@ -9,13 +10,15 @@
 
 namespace tfbs::cpu {
 
-// The threads of one call: the caller, and helpers from its pool. Helpers wait briefly for the next
-// loop, also that of the next call, since waking one takes as long as a small product.
+// The threads of one call: the caller, and helpers from its pool. Helpers wait for the next loop,
+// also that of the next call, since waking one takes as long as a small product. They go back to
+// the pool when they have been idle for the `patience` of the latest team.
 class Team {
  public:
   using Task = std::function<void(int64_t task, int worker)>;
 
-  explicit Team(const Threads& threads) : threads_(threads) {}
+  Team(const Threads& threads, std::chrono::microseconds patience)
+      : threads_(threads), patience_(patience) {}
   Team(const Team&) = delete;
   ~Team();
 
@@ -32,6 +35,7 @@ class Team {
   static std::shared_ptr<State> Exchange(std::shared_ptr<State> state);
 
   const Threads& threads_;
+  const std::chrono::microseconds patience_;
   std::shared_ptr<State> state_;  // a helper may start after the call has returned
 };
 

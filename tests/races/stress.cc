@@ -28,7 +28,7 @@ void RunTeams() {
                               helpers.emplace_back(std::move(work));
                             }};
     {
-      cpu::Team team(pool);
+      cpu::Team team(pool, std::chrono::microseconds(call % 2 ? 10 : 200));
       std::vector<int> values(1 + call % 37);
       for (int loop = 1; loop <= 5; ++loop) {
         std::vector<size_t> sums(1 + (call + loop) % 4);
