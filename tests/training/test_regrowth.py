@@ -141,6 +141,60 @@ def test_the_gradient_sums_over_a_loop_and_over_reads_of_the_kernel():
     assert np.array_equal(cell.inner.layout.mask & ~before.mask, sums >= np.sort(sums, None)[-2])
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, tf.function])
+def test_growth_ignores_a_backward_pass_for_the_inputs(wrap):
+    layer = bs.layers.BlockSparseDense(32, "tanh", False, density=0.5, block_size=BLOCK)
+    model, x, y = keras.Sequential([keras.Input([32]), layer]), tf.constant(X[:, 0] + 1), Y[:, 0]
+
+    def gradient(function, weight):
+        with tf.GradientTape() as tape:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                result = function(x)
+            penalty = tf.reduce_mean(inner.gradient(result, x) ** 2)
+            loss = tf.reduce_mean((result - y) ** 2) + penalty
+        return tape.gradient(loss, weight)
+
+    before, kernel = layer.layout, tf.Variable(layer.kernel.numpy())
+    sums = np.where(before.mask, 0, block_sums(gradient(lambda x: tf.tanh(x @ kernel), kernel)))
+    step = wrap(lambda: gradient(model, layer.blocks))
+    callback = bs.BlockRegrowth(0.4, 99, frequency=1, grow="gradient")
+    callback.set_model(model)
+    callback.on_train_begin()
+    for batch in range(2):
+        callback.on_train_batch_begin(batch)
+        step()
+        callback.on_train_batch_end(batch)
+    assert np.array_equal(layer.layout.mask & ~before.mask, sums >= np.sort(sums, None)[-3])
+
+
+@pytest.mark.parametrize("name", ["Adam", "Lion", "RMSprop", "SGD"])
+def test_a_new_block_has_no_momentum_whatever_the_sign_of_the_others(name):
+    layer = bs.layers.BlockSparseDense(32, density=0.5, block_size=BLOCK, use_bias=False)
+    layer.build((None, 32))
+    options = {"RMSprop": {"momentum": 0.9, "centered": True}, "SGD": {"momentum": 0.9}}
+    optimizer = getattr(keras.optimizers, name)(use_ema=True, **options.get(name, {}))
+    layer.blocks.assign(tf.ones(layer.blocks.shape))
+    optimizer.apply([tf.fill(layer.blocks.shape, -1.0 if name == "SGD" else 1.0)], [layer.blocks])
+    is_new = ~layer.layout.mask.ravel()
+    bs.layers._blocks.change_layouts([(layer.blocks, bs.BlockLayout(np.ones((4, 4)), BLOCK))])
+    for state in optimizer.variables[2:]:
+        assert state.numpy()[is_new].any() == state.name.endswith("velocity"), state.name
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_sparse_layer_that_cannot_change_is_named(name):
+    class Own(bs.layers.BlockSparseDense):
+        pass
+
+    density, callback = CALLBACKS[name]
+    model = sparse_model(density, None)
+    model.add(Own(32, density=density, block_size=BLOCK, name="own"))
+    model.compile("adam", "mse")
+    with pytest.warns(UserWarning, match="alone:\n.*own: it is a subclass"):
+        fit(model, callback())
+
+
 def test_no_gradient_is_kept_after_an_update():
     model, totals = sparse_model(0.5), []
 

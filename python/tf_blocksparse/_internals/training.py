@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import tensorflow as tf
+
 
 def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
     """A list with the optimiser's moving average of `variable`, or empty if it keeps none.
@@ -32,6 +34,21 @@ def caller(kind: type) -> Any:
     """
     owners = (frame.f_locals.get("self") for frame in _frames())
     return next((owner for owner in owners if isinstance(owner, kind)), None)
+
+
+def is_asked_of_tape(variable: Any) -> bool:
+    """Whether the running `GradientTape.gradient`, if there is one, is for this Keras variable.
+
+    A tape runs all the backward functions behind its target, and does not tell them its sources.
+    """
+    for frame in _frames():
+        tape = frame.f_locals.get("self")
+        if frame.f_code.co_name == "gradient" and issubclass(type(tape), tf.GradientTape):
+            forms = variable, variable._value, *getattr(variable._value, "values", ())
+            return any(
+                x is form for x in tf.nest.flatten(frame.f_locals["sources"]) for form in forms
+            )
+    return True
 
 
 def is_loaded_already(optimizer: Any) -> bool:

@@ -33,6 +33,8 @@ from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
 # The square of this is still a normal float32, even when divided by a large mean squared gradient.
 _LEAST_ADAFACTOR_EPSILON = 1e-16
+# How the names end of the state that Keras's optimisers keep of gradients or of weights themselves.
+_SIGNED_STATE = ("average", "average_gradient", "gradient_accumulator", "linear", "momentum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -277,14 +279,13 @@ def _without_interrupts() -> Iterator[None]:
 
 def _move_state(optimizer: Any, blocks: Blocks, old: Packing, new: Packing) -> None:
     """Rearranges an optimiser's state for these blocks from the old layout to the new one."""
-    averages = _internals.moving_averages(optimizer, blocks)
     leading = old.shape[:-2]  # Adafactor's state lacks one of a block's own two axes
     for state in _internals.optimizer_state(optimizer, blocks):
         values = state.numpy()
         if values.shape[: len(leading)] != leading:
             continue
-        # State with no negative entry sums squares, and divides the step. From zero, a new block
-        # would take steps several times too large, so it starts from the mean.
-        is_scale = values.size and values.min() >= 0 and not any(state is x for x in averages)
+        # Any other state with no negative entry sums squares, and divides the step. From zero, a
+        # new block would take steps several times too large, so it starts from the mean.
+        is_scale = values.size and values.min() >= 0 and not state.name.endswith(_SIGNED_STATE)
         fill = values.mean(dtype=np.float64) if is_scale else 0
         _internals.replace_value(state, new.take_from(old, tf.constant(values), fill))

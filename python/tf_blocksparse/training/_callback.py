@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from tf_blocksparse.layers._base import BlockSparseLayer
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
@@ -103,4 +105,14 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if all(reasons.values()):
             lines = "".join(f"\n  {obstacles.paths[x]}: {reason}" for x, reason in reasons.items())
             raise ValueError(f"{self._owner}: '{self.model.name}' has no {wanted}{lines}")
+        unexpected = "".join(
+            f"\n  {obstacles.paths[x]}: {reason}"
+            for x, reason in reasons.items()
+            if isinstance(x, BlockSparseLayer) and x.trainable and not obstacles.is_left_out(x)
+            if obstacles.to_blocks(x)
+        )
+        if unexpected:
+            warnings.warn(
+                f"{self._owner} leaves these sparse layers alone:{unexpected}", stacklevel=2
+            )
         return [layer for layer, reason in reasons.items() if not reason]

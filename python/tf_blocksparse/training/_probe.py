@@ -36,21 +36,26 @@ class GradientProbe:
     def widen(self) -> tuple[tf.Tensor, BlockLayout]:
         """The blocks and the layout for the layer to compute with in this step."""
         values = self._packing.take_from(self.blocks.packing, tf.convert_to_tensor(self.blocks))
-        return _recording_gradient(values, self._total.handle), self.layout
+        return _recording_gradient(values, self._total.handle, self.blocks), self.layout
 
     def gradient(self) -> NDArray[np.float32]:
         return np.asarray(self._total.numpy())
 
 
-def _recording_gradient(values: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+def _recording_gradient(values: tf.Tensor, total: tf.Tensor, blocks: Blocks) -> tf.Tensor:
     """`values`, whose gradient is added to the variable with the handle `total`.
 
     `tf.custom_gradient` would keep the step's graph, and all its variables, alive for good.
     """
     with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": _GRADIENT}):
         result = tf.identity_n([values, total])[0]  # for the graphs of loops and branches
+
+    def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+        # A pass for other sources, such as a GAN's generator or an input, does not train the layer.
+        return [_add(total, gradient) if _internals.is_asked_of_tape(blocks) else gradient]
+
     # A tape does not see the override, so it gets a record of its own.
-    _internals.record_call([result], [values], lambda gradient: [_add(total, gradient)])
+    _internals.record_call([result], [values], backward)
     return result
 
 
