@@ -66,7 +66,7 @@ PanelJob JobOfImage(PanelJob job, int64_t image, bool has_one_scale) {
 void LaunchInt8Images(PanelJob job, Context& context) {
   const int64_t images = job.patches.window.geometry.batch;
   const float* const peaks = job.patches.peaks = FindPeaks(job, context);
-  // Every launch takes the same part of the workspace.
+  // Every launch takes its part of the workspace from the same start, just after the peaks.
   const auto launch = [&context, start = context](const PanelJob& part) {
     Context own = start;
     LaunchPanelProduct(part, own);

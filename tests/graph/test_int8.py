@@ -69,7 +69,13 @@ def test_inputs_far_from_zero_stay_so_through_other_ops(select):
 
 
 @pytest.mark.parametrize(
-    "distance", [tf.math.squared_difference, lambda x, y: abs(x - y), lambda x, y: (y - x) ** 2]
+    "distance",
+    [
+        tf.math.squared_difference,
+        lambda x, y: abs(x - y),
+        lambda x, y: ((y - x) / np.linspace(1, 2, 256, dtype=np.float32)) ** 2,
+        lambda x, y: tf.square(x - 100 * tf.tanh(y / 100)),
+    ],
 )
 def test_the_error_of_a_reconstruction(distance):
     basis = np.float32(np.linalg.qr(normal(256, 64))[0])
@@ -141,6 +147,27 @@ def test_a_residual_stream_that_starts_at_the_input_is_quantised():
     assert error < 0.03 and "11  product: packed as int8" in report
 
 
+def test_a_stream_with_something_added_to_it_is_quantised():
+    weights = [weight(64, 64, seed=seed) for seed in range(12)]
+    gains = np.linspace(0.2, 0.4, 64, dtype=np.float32)
+
+    def function(x, *weights):
+        x += tf.tanh(x)
+        for each in weights:
+            x += tf.nn.relu((x @ each) * gains - gains)
+        return x
+
+    error, report = in_int8(function, normal(50, 64), *weights)
+    assert error < 0.03 and "11  product with its bias and relu: packed as int8" in report
+
+
+@pytest.mark.parametrize("positive", [tf.square, tf.nn.softplus])
+def test_the_root_of_what_cannot_be_negative_is_quantised(positive):
+    weights = weight(256, 256), tf.zeros(256), weight(256, 256, seed=2), weight(256, 256, seed=3)
+    error, report = in_int8(lambda *all: tf.sqrt(positive(mlp(*all))), normal(50, 256), *weights)
+    assert error < 0.05 and "stays float" not in report
+
+
 def test_a_constant_that_is_spread_over_the_batch_is_no_raw_input():
     token, first, second = weight(1, 1, 64), weight(64, 64), weight(64, 64, seed=2)
     lines = []
@@ -169,6 +196,12 @@ TABLE, COLUMN = normal(4096, 32), np.arange(32) == 5
             lambda y: y * np.float32(1 + 99 * COLUMN) - np.float32(300 * COLUMN),
             id="one column far from zero, and standardised",
         ),
+        pytest.param(
+            np.concatenate([np.where(TABLE < -2, -9999, TABLE), TABLE[:1] * 1e5]),
+            tf.identity,
+            id="masked, and one larger row",
+        ),
+        pytest.param(abs(TABLE), lambda y: tf.math.xlogy(1.0, y), id="xlogy"),
         pytest.param(abs(TABLE), tf.math.log, id="logarithm"),
         pytest.param(np.round(1000 * TABLE), lambda y: tf.cast(y, tf.int32), id="integers"),
     ],
@@ -180,8 +213,8 @@ def test_a_table_that_int8_would_harm_stays_float(table, reader):
 
 @pytest.mark.parametrize(
     "table",
-    [TABLE, np.maximum(TABLE - 1, 0), np.where(COLUMN, 1 + TABLE / 1000, TABLE), np.sign(TABLE)],
-    ids=["normal", "mostly zeros", "a steady column", "signs"],
+    [TABLE, np.maximum(TABLE - 1, 0), np.where(COLUMN, 1 + TABLE / 1000, TABLE)],
+    ids=["normal", "mostly zeros", "a steady column"],
 )
 def test_other_tables_are_quantised(table):
     lines = []

@@ -429,16 +429,36 @@ def test_the_export_of_a_signature_refuses_a_dense_table(tmp_path):
 
 def test_an_export_names_its_inputs_after_keys_and_parameters(tmp_path):
     def score(user, item, pair, *more, context):
-        return user["id"] + user["Home town"] + item["id"] + pair[0] + pair[1] + more[0] + context
+        return (
+            user["id"]
+            + user["Home town"]
+            + item["id"]
+            + pair[0]
+            + pair[1]
+            + more[0]["class"]
+            + context
+        )
 
     values = [X * 2.0**power for power in range(7)]
     fast = optimize(score)
     user = {"id": values[0], "Home town": values[1]}
-    fast(user, {"id": values[2]}, values[3:5], values[5], context=values[6])
-    names = "user_id", "Home_town", "item_id", "pair_0", "pair_1", "args_3", "context"
+    fast(user, {"id": values[2]}, values[3:5], {"class": values[5]}, context=values[6])
+    names = "user_id", "Home_town", "item_id", "pair_0", "pair_1", "input_class", "context"
     served = exported(fast, tmp_path)
     (y,) = served.signatures["serve"](**dict(zip(names, values, strict=True))).values()
     assert_close(y, 127 * X)
+
+
+def test_an_export_names_the_inputs_of_a_subclassed_model(tmp_path):
+    class Scorer(keras.Model):
+        def call(self, query, document):
+            return query - document
+
+    fast = optimize(Scorer())
+    fast(X, X)
+    served = exported(fast, tmp_path)
+    (y,) = served.signatures["serve"](document=X, query=3 * X).values()
+    assert_close(y, 2 * X)
 
 
 def test_a_check_before_a_loop_and_in_it_still_compiles():

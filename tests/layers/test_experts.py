@@ -119,6 +119,12 @@ def test_all_matrices_start_different_and_at_a_dense_layers_scale(name, seed):
     np.testing.assert_allclose(matrices.std(1), np.std(initializer((64, 64))), rtol=0.1)
 
 
+def test_experts_differ_under_an_initializer_with_a_generator_of_its_own():
+    layer = Experts(4, 64, kernel_initializer=tf.random_normal_initializer(seed=1))
+    layer.build((64,))
+    assert abs(np.corrcoef(layer.up.numpy().reshape(4, -1)) - np.eye(4)).max() < 0.15
+
+
 def test_each_expert_starts_as_a_dense_layer_does():
     layer = Experts(16, 64)
     layer.build((None, 128))

@@ -97,7 +97,11 @@ def _needs_sizes(layer: Any) -> bool:
 def positional_parameters(model: Any) -> list[str]:
     """The names of the arguments that the model takes by position, up to any `*args`."""
     model = original_of(model)
-    signature = getattr(model, "function_type", None) or inspect.signature(model)
+    function = model.call if hasattr(model, "layers") else model
+    try:
+        signature = getattr(function, "function_type", None) or inspect.signature(function)
+    except ValueError:  # as for a function that is written in C
+        return []
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     return [name for name, each in signature.parameters.items() if each.kind in kinds]
 

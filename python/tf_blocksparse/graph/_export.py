@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
+import keyword
 import os
 import re
 import types
@@ -69,20 +70,27 @@ def _named_specs(call: Call, parameters: Sequence[str]) -> list[tf.TypeSpec]:
     arguments = {**dict(zip(parameters, args, strict=False)), **kwargs}
     arguments |= {f"args_{i}": args[i] for i in range(len(parameters), len(args))}
     paths = {x: path for path, x in leaves_by_path(arguments) if isinstance(x, Input)}
-    ends = collections.Counter(path[-1] for path in paths.values())
+    uses_of_key = collections.Counter(path[-1] for path in paths.values())
 
     def named(x: Input) -> tf.TypeSpec:
         if not isinstance(x.given, tf.TensorSpec) or x.given.name or x not in paths:
             return x.given
-        end = paths[x][-1]
-        name = end if isinstance(end, str) and ends[end] == 1 else "_".join(map(str, paths[x]))
-        name = re.sub(r"\W", "_", name, flags=re.ASCII)
-        return tf.TensorSpec.from_spec(x.given, name if name[:1].isalpha() else f"input_{name}")
+        key = paths[x][-1]
+        is_enough = isinstance(key, str) and uses_of_key[key] == 1
+        name = key if is_enough else "_".join(map(str, paths[x]))
+        return tf.TensorSpec.from_spec(x.given, _as_identifier(name))
 
     specs = [named(x) for x in call.inputs]
-    # TensorFlow refuses two names that differ only in case.
+    # TensorFlow refuses names that are equal but for their case. It then numbers the inputs.
     names = [spec.name.lower() for spec in specs if getattr(spec, "name", None)]
     return specs if len(set(names)) == len(names) else [x.given for x in call.inputs]
+
+
+def _as_identifier(name: str) -> str:
+    """A signature's input must have a name that both a parameter and a node could have."""
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    is_allowed = name[:1].isalpha() and not keyword.iskeyword(name) and name != "self"
+    return name if is_allowed else f"input_{name}"
 
 
 def save(trace: Trace, call: Call, owner: Any, parameters: Sequence[str], path: str) -> None:

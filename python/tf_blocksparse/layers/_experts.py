@@ -18,6 +18,14 @@ from tf_blocksparse.ops._matmul import grouped_matmul
 from tf_blocksparse.ops._routing import Routing
 
 _LABEL = "MixtureOfExperts"
+# A copy of one of these can be given another seed. That need not hold for any other initialiser.
+_RANDOM_INITIALIZERS = (
+    keras.initializers.Orthogonal,
+    keras.initializers.RandomNormal,
+    keras.initializers.RandomUniform,
+    keras.initializers.TruncatedNormal,
+    keras.initializers.VarianceScaling,
+)
 
 
 def _with_own_seed(initializer: Any, weight_name: str, expert: int) -> Any:
@@ -30,10 +38,15 @@ def _with_own_seed(initializer: Any, weight_name: str, expert: int) -> Any:
 
 
 def _seen_tokens(inputs: tf.Tensor, mask: Any) -> tf.Tensor:
-    """`[tokens, 1]`: which tokens the mask keeps. As in Keras, it has the inputs' first axes."""
+    """`[tokens, 1]`: which tokens the mask keeps. It may have only the inputs' first axes."""
     seen = tf.cast(True if mask is None else mask, tf.bool)
-    seen = seen[(..., *[None] * (inputs.shape.rank - seen.shape.rank))]
-    return tf.reshape(seen & tf.ones_like(inputs[..., :1], tf.bool), [-1, 1])
+    rank = seen.shape.rank
+    if rank is not None and rank < inputs.shape.rank:
+        pairs = zip(seen.shape, inputs.shape, strict=False)
+        if all(own in (1, None, other) or other is None for own, other in pairs):
+            seen = seen[(..., *[None] * (inputs.shape.rank - rank))]
+            seen &= tf.ones_like(inputs[..., :1], tf.bool)
+    return tf.reshape(seen, [-1, 1])
 
 
 @serializable
@@ -109,7 +122,7 @@ class MixtureOfExperts(WeightOptions):
     def _experts(self, name: str, inputs: int, outputs: int) -> Any:
         def initialize(shape: Sequence[int], dtype: str) -> tf.Tensor:
             given = self.kernel_initializer
-            if not hasattr(given, "seed"):
+            if not isinstance(given, _RANDOM_INITIALIZERS):
                 return given(shape, dtype=dtype)
             # One matrix at a time, or Keras would count the experts into the fans.
             own = (_with_own_seed(given, name, expert) for expert in range(self.num_experts))

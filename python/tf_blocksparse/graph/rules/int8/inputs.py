@@ -73,15 +73,22 @@ def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:
 
 
 def _partly_raw_values(nodes: list[Node], raw: set[Value]) -> set[Value]:
+    """It takes one mixture to be partly raw. After another, as in a residual stream, little is."""
     found: set[Value] = set()
     for node in nodes:
         if _sets_scales(node) or node.type == "Norm":
             continue
-        # A mask has one value for all of a row's features, and so leaves their ratios alone.
-        features = [x for x in _float_data(node) if x.rank and (x.shape or [0])[-1] != 1]
-        if any(x in raw or x in found for x in features):
+        features = [x for x in _float_data(node) if not _is_same_for_all_features(x)]
+        mixes = any(x in raw for x in features)
+        passes_on = bool(features) and all(x in found for x in features)
+        if mixes or passes_on:
             found.update(node.outputs)
     return found
+
+
+def _is_same_for_all_features(x: Value) -> bool:
+    """As a padding mask is, which therefore leaves the ratios of a row's features alone."""
+    return x.shape is not None and x.shape[-1:] in ((), (1,))
 
 
 def _expects_uneven_inputs(linear: Linear, context: Context) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -24,26 +23,41 @@ _CHOICES = (
     *("ArgMax", "ArgMin", "Bucketize", "Ceil", "Floor", "FloorDiv", "FloorMod", "Round", "Sign"),
     *("TopKV2", *stock_ops.COMPARISONS),
 )
-# These turn noise on a small value, on a large angle or at the edge of their domain into a large
-# error, or into NaN.
+# These turn noise on a small value, or on a large angle, into a large error.
 _MAGNIFYING = (
-    *("Acos", "Acosh", "Asin", "Atanh", "Cos", "Inv", "Log", "Log1p", "Reciprocal", "Rsqrt"),
-    *("Sin", "Sqrt", "Tan"),
+    *("Cos", "Digamma", "Inv", "Lgamma", "Log", "Log1p", "Reciprocal", "Rsqrt", "Sin", "Tan"),
 )
-_DISTANCES = ("Abs", "EuclideanNorm", "L2Loss", "Square")
+_MAGNIFYING_THE_SECOND = (*stock_ops.DIVISIONS, "DivNoNan", "Xdivy", "Xlog1py", "Xlogy")
+# These give NaN if noise takes a value past the edge of their domain.
+_WITH_AN_EDGE = ("Acos", "Acosh", "Asin", "Atanh", "Sqrt")
+_MAGNITUDES = ("Abs", "EuclideanNorm", "L2Loss", "Square")
 # After these, features have a scale that the model set.
 BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
+_AVERAGING = (*stock_ops.REDUCTIONS, "Attention", "Norm", "Sizes", "Softmax")
 
 
 class Readers:
     """`raw` holds the values that come from the model's inputs through no layer."""
 
     def __init__(self, nodes: list[Node], raw: set[Value]) -> None:
-        self._magnified = _reaching(nodes, _magnified_inputs)
-        self._reconstructions = _reaching(nodes, functools.partial(_reconstructions, raw))
+        evening_out = (*_AVERAGING, *BOUNDED, "Exp")
+        self._magnified = _reaching(nodes, _magnified_inputs, evening_out)
+        # Only the last layer can take a value past an edge, and not through these.
+        away_from_edges = (*evening_out, *_MAGNITUDES, "Linear", "Softplus")
+        self._magnified |= _reaching(nodes, _inputs_with_an_edge, away_from_edges)
+        measured = _reaching(nodes, _inputs_of_magnitude, (*evening_out, "Linear"))
+
+        def compared_with_raw(node: Node) -> list[Value]:
+            """An autoencoder's anomaly score is such a distance."""
+            is_distance = node.type == "SquaredDifference" or (
+                node.type == "Sub" and node.outputs[0] in measured
+            )
+            return node.inputs if is_distance and not raw.isdisjoint(node.inputs) else []
+
+        self._reconstructions = _reaching(nodes, compared_with_raw, _AVERAGING)
 
     def why_lookup_needs_float(self, node: Node) -> str | None:
-        return self._why_needs_float(node, _decides(node.outputs[0], is_narrow=False))
+        return self._why_needs_float(node, decides=False)
 
     def why_product_needs_float(self, node: Node, linear: Linear) -> str | None:
         y, outputs = node.outputs[0], linear.weight.shape[-1]
@@ -63,38 +77,32 @@ class Readers:
         return None
 
 
-def _reaching(nodes: list[Node], sensitive_inputs: Callable[[Node], list[Value]]) -> set[Value]:
-    """The values that reach a sensitive input of some node before their noise is evened out."""
+def _reaching(
+    nodes: list[Node], sensitive_inputs: Callable[[Node], list[Value]], stops: tuple[str, ...]
+) -> set[Value]:
+    """The values that reach a sensitive input of some node, through none of the types `stops`."""
     found: set[Value] = set()
     for node in reversed(nodes):
-        stops = node.type in (*BOUNDED, *stock_ops.REDUCTIONS, "Exp", "Norm", "Sizes")
-        passes_on = not stops and not found.isdisjoint(node.outputs)
+        passes_on = node.type not in stops and not found.isdisjoint(node.outputs)
         inputs = node.inputs if passes_on else sensitive_inputs(node)
         found.update(x for x in inputs if x.dtype.is_floating)
     return found
 
 
 def _magnified_inputs(node: Node) -> list[Value]:
-    is_root = node.type == "Pow" and (node.inputs[1].scalar() or 1) < 1
-    if node.type in _MAGNIFYING or is_root:
+    if node.type in _MAGNIFYING:
         return node.inputs
-    return node.inputs[1:] if node.type in stock_ops.DIVISIONS else []
+    return node.inputs[1:] if node.type in _MAGNIFYING_THE_SECOND else []
 
 
-def _reconstructions(raw: set[Value], node: Node) -> list[Value]:
-    """The node's operands, if it takes the distance of one from a raw value.
-
-    An autoencoder's anomaly score is such a distance.
-    """
-    is_distance = node.type == "SquaredDifference" or (
-        node.type == "Sub" and any(map(_takes_magnitude, node.outputs[0].data_readers))
-    )
-    return node.inputs if is_distance and not raw.isdisjoint(node.inputs) else []
+def _inputs_with_an_edge(node: Node) -> list[Value]:
+    is_root = node.type == "Pow" and (node.inputs[1].scalar() or 1) < 1
+    return node.inputs if is_root or node.type in _WITH_AN_EDGE else []
 
 
-def _takes_magnitude(node: Node) -> bool:
-    is_square = node.type == "Mul" and node.inputs[0] is node.inputs[1]
-    return is_square or node.type in (*_DISTANCES, "Pow")
+def _inputs_of_magnitude(node: Node) -> list[Value]:
+    is_square = node.type in ("Mul", *stock_ops.CONTRACTIONS) and len(set(node.inputs)) == 1
+    return node.inputs if is_square or node.type in (*_MAGNITUDES, "Pow") else []
 
 
 def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:

@@ -29,6 +29,8 @@ def _why_values_need_float(values: Array) -> str | None:
     sample = sample[sample.any(1)]
     if not len(sample):
         return None
+    if (sample == sample.round()).all():
+        return "it holds whole numbers, such as ids or counts"
     if _has_fill_value(values):
         return "it has a fill value, which would drown the rest of a row"
     peaks = abs(sample).max(1, keepdims=True)
@@ -42,13 +44,18 @@ def _why_values_need_float(values: Array) -> str | None:
 
 
 def _has_fill_value(values: Array) -> bool:
-    """Whether the largest magnitude recurs, and dwarfs the other values of the rows with it."""
+    """Tries the largest of the rows' peaks, and the most frequent one."""
     peaks = np.maximum(values.max(1), -values.min(1)).astype(np.float64)
-    least_fill = 0.999 * peaks.max()  # since a mask may have been added to other values
-    sizes = abs(values[np.flatnonzero(peaks >= least_fill)[:_FEWEST_ROWS]].astype(np.float64))
-    others = sizes[(sizes > 0) & (sizes < least_fill)]
-    recurs = np.count_nonzero(sizes >= least_fill) > 1
-    return bool(recurs and others.size and least_fill > _FILL_RATIO * np.median(others))
+    distinct, counts = np.unique(peaks[peaks > 0], return_counts=True)
+    for peak in distinct[-1], distinct[counts.argmax()]:
+        # Nearly equal ones count too, since a mask may have been added to other values.
+        rows = np.flatnonzero(np.isclose(peaks, peak, 1e-3, 0))[:_FEWEST_ROWS]
+        sizes = abs(values[rows].astype(np.float64))
+        is_fill = np.isclose(sizes, peak, 1e-3, 0)
+        others = sizes[~is_fill & (sizes > 0)]
+        if is_fill.sum() > 1 and others.size and peak > _FILL_RATIO * np.median(others):
+            return True
+    return False
 
 
 def _column_errors(rows: Array) -> Array:

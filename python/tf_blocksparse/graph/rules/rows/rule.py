@@ -61,7 +61,7 @@ class _Rewriter:
     def _rows_of(self, need: Need) -> Rows:
         if need not in self._rows:
             # LiteRT and ONNX Runtime refuse some ops on empty tensors.
-            self._rows[need] = Rows(self._graph, need, self._context.target != "stock")
+            self._rows[need] = Rows(self._graph, need, may_be_empty=self._context.target != "stock")
         return self._rows[need]
 
     def _taken(self, x: Value, demand: Demand) -> Value:
