@@ -168,6 +168,19 @@ def test_the_root_of_what_cannot_be_negative_is_quantised(positive):
     assert error < 0.05 and "stays float" not in report
 
 
+def test_a_conditional_and_a_narrow_gated_layer_are_quantised():
+    def function(x, first, second, third):
+        hidden = tf.tanh(x @ first)
+        hidden = tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * hidden, lambda: hidden)
+        gate, up = tf.split(hidden @ second, 2, 1)
+        return (gate * tf.sigmoid(gate) * up) @ third
+
+    error, report = in_int8(
+        function, normal(50, 64), weight(64, 64), weight(64, 128), weight(64, 64)
+    )
+    assert error < 0.03 and "2  product: packed as int8" in report
+
+
 def test_a_constant_that_is_spread_over_the_batch_is_no_raw_input():
     token, first, second = weight(1, 1, 64), weight(64, 64), weight(64, 64, seed=2)
     lines = []

@@ -305,3 +305,24 @@ def test_a_sum_over_no_inputs_with_both_operands_transposed():
     """Where TensorFlow uses oneDNN, it aborts on this product unless it is rewritten."""
     w, b = tf.Variable(tf.zeros((16, 0))), tf.Variable(normal(16))
     assert_unchanged(lambda x: tf.matmul(x, w, True, True) + b, normal(0, 3), unknown=(0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "number"), [(np.float32, 41), (np.float64, 49)])
+@pytest.mark.parametrize(
+    "step",
+    [tf.floor, lambda y: tf.cast(y[None] + 0, tf.int32), lambda y: tf.cast(y >= 1, tf.int32)],
+)
+def test_a_whole_quotient_by_a_variable(step, dtype, number):
+    divisor = tf.Variable(dtype(number))
+    y = assert_unchanged(lambda x: step(x / divisor), np.full(3, number, dtype))
+    assert (y.numpy() == 1).all()
+
+
+@pytest.mark.parametrize(("width", "expected"), [(7, 1), (0, np.inf)])
+def test_a_whole_quotient_of_sizes(width, expected):
+    def windows(x):
+        side = tf.minimum(tf.shape(x)[2], 7)
+        side = tf.cond(side <= 7, lambda: side, lambda: 7)
+        return tf.floor(tf.shape(x)[1] / (side * side))
+
+    assert assert_unchanged(windows, np.ones((1, 49, width), np.float32), unknown=(1,)) == expected

@@ -310,3 +310,15 @@ def test_the_command_removes_a_function_that_pruning_may_have_ruined(tmp_path, c
     assert not hasattr(loaded, "embed")
     assert_close(loaded.double(UNSEEN), 2 * UNSEEN)
     assert_close(loaded.serve(UNSEEN), *loaded.signatures["serving_default"](x=UNSEEN).values())
+
+
+def test_a_whole_quotient_by_a_variable_stays_whole():
+    first, second = (tf.Variable(normal(64, 64, seed=seed) / 8) for seed in range(2))
+    divisor = tf.Variable(41.0)
+
+    def function(x):
+        ones = tf.cast(tf.cast(x[:, :1] < 99, tf.float32) * 41 / divisor, tf.int32)
+        return tf.nn.relu(x @ first) @ second, ones
+
+    pruned = bs.prune(function, normal(64, 64), 0.75, report=None)
+    assert (pruned(normal(5, 64))[1].numpy() == 1).all()

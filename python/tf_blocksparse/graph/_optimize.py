@@ -18,7 +18,7 @@ from tf_blocksparse.graph._calls import (
     positional_parameters,
 )
 from tf_blocksparse.graph._context import TARGETS, Context, Int8Choices
-from tf_blocksparse.graph._pipeline import Pass
+from tf_blocksparse.graph._pipeline import FROZEN, Pass
 from tf_blocksparse.graph._traces import Trace, Traces
 from tf_blocksparse.graph.rules.weights import NewWeights
 from tf_blocksparse.ops._arguments import Arguments
@@ -222,11 +222,11 @@ class Optimized:
 class Reweighted(Optimized, StandIn):
     """What `prune` returns for a function.
 
-    It runs the original's graph with the new weights, and applies none of the other rewrites.
+    It runs the original's graph with the new weights, and leaves its layers as stock ops.
     """
 
     def __init__(self, original: Any, new_weights: NewWeights) -> None:
-        super().__init__(original, "cpu", None, None, [{"weights": new_weights}])
+        super().__init__(original, "cpu", None, None, [{"weights": new_weights}, FROZEN])
         self.original, self.new_weights = original, new_weights
 
 

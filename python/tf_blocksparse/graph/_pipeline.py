@@ -23,6 +23,7 @@ from tf_blocksparse.graph.rules import (
     merging,
     norms,
     products,
+    quotients,
     simplify,
     units,
 )
@@ -54,6 +55,7 @@ RECOGNISE: dict[str, Pass] = {
     "convolutions": convolutions.RULE,
     "sparse_layers": sparse_layers.RULE,
     "embeddings": embeddings.RULE,
+    "quotients": quotients.RULE,  # after all that matches a division
     "tidy": simplify.tidy,  # merges equal nodes, so products of one input read the same value
 }
 TRANSFORM: dict[str, Pass] = {
@@ -78,6 +80,8 @@ TRANSFORM: dict[str, Pass] = {
 }
 # The passes that skipping rows needs. `prune` runs them so that padding counts for nothing.
 ROWS = {name: TRANSFORM[name] for name in ("masks", "bounds", "rows")}
+# The passes that any graph with frozen weights needs, to give the results that it gave.
+FROZEN = {name: RECOGNISE[name] for name in ("simplify", "quotients")}
 LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.lower}
 
 

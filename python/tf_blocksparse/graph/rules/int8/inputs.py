@@ -21,6 +21,7 @@ _SMALL_SHARE = 0.1
 # A ratio above this, among a weight's rows or of its bias to them, shows uneven scales.
 _UNEVEN = 3
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_SETTING_SCALES = (*BOUNDED, "Cos", "Linear", "Lookup", "OneHot", "Sin")
 
 
 class Inputs:
@@ -50,11 +51,15 @@ def _sets_scales(node: Node) -> bool:
     """Whether the model, and not its inputs, decides the scales of the node's features."""
     is_table = node.type == "GatherV2" and node.inputs[0].constant
     has_kernel = node.type in _CONVOLUTIONS and node.inputs[1].constant
-    return bool(is_table or has_kernel) or node.type in (*BOUNDED, "Linear", "Lookup", "OneHot")
+    return bool(is_table or has_kernel) or node.type in _SETTING_SCALES
 
 
 def _float_data(node: Node) -> list[Value]:
-    return [x for x in node.inputs if x.dtype.is_floating and not x.constant]
+    """Of a conditional, these are what its branches give."""
+    values = node.inputs
+    if node.type == "If":
+        values = [y for body in node.bodies for y in body.results.inputs]
+    return [x for x in values if x.dtype.is_floating and not x.constant]
 
 
 def _raw_values(graph: Graph, nodes: list[Node]) -> set[Value]:

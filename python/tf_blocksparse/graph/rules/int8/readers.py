@@ -11,7 +11,7 @@ from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.graph.rules import algebra
-from tf_blocksparse.graph.rules.epilogues import through_reshapes
+from tf_blocksparse.graph.rules.epilogues import activation_of, through_reshapes
 
 # A product stays float if it has at most `_MOST_CHOICES` outputs and a choice is made from it, or
 # at most `_MOST_CLASSES` and a softmax or a sigmoid follows. A product onto a vocabulary has more,
@@ -110,6 +110,8 @@ def _decides(value: Value, is_narrow: bool, depth: int = 8) -> bool:
 
     If the value `is_narrow`, a softmax or a sigmoid counts too.
     """
+    if activation := activation_of(value):  # The sigmoid in a silu chooses nothing.
+        value = activation[1]
     for node in value.data_readers:
         truncates = node.type == "Cast" and not node.outputs[0].dtype.is_floating
         classifies = is_narrow and node.type in ("Sigmoid", "Softmax")
