@@ -326,3 +326,42 @@ def test_a_whole_quotient_of_sizes(width, expected):
         return tf.floor(tf.shape(x)[1] / (side * side))
 
     assert assert_unchanged(windows, np.ones((1, 49, width), np.float32), unknown=(1,)) == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [
+        pytest.param(lambda x, v: tf.math.log(1.0 - x + v), 1e-8, id="an epsilon"),
+        pytest.param(lambda x, v: 1.7e9 * x - 1.7e9 + v, 30.0, id="a timestamp"),
+        pytest.param(lambda x, v: x[:, None] ** v, [2.0, 2.0, 2.0], id="equal exponents"),
+        pytest.param(lambda x, v: tf.sqrt(41 * x / v - 1), 41.0, id="a quotient of one"),
+        pytest.param(lambda x, v: 1e38 * x / v, 2e38, id="a huge divisor"),
+    ],
+)
+def test_arithmetic_on_a_variable_is_done_as_it_is_written(function, value):
+    variable = tf.Variable(value)
+    y = assert_unchanged(lambda x: function(x, variable), np.ones(2, np.float32))
+    assert np.isfinite(y).all()
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda k, first, second: tf.cond(k > 0, first, second),
+        lambda k, first, second: tf.switch_case(k + 0, [first, first, second]),
+    ],
+)
+def test_a_branch_that_a_variable_turns_off_may_be_invalid(choose):
+    k = tf.Variable(-1)
+    assert_unchanged(lambda x: choose(k, lambda: tf.math.top_k(x, k)[0], lambda: -x), normal(2, 4))
+
+
+def test_a_shape_from_a_quotient_compiles():
+    side = tf.Variable(2.0)
+
+    def function(x):
+        rows = tf.cast(tf.cast(tf.size(x), tf.float32) / side, tf.int32)
+        return tf.reshape(x, [rows, -1])
+
+    fast = bs.optimize(tf.function(function, [tf.TensorSpec([None])]), report=None)
+    assert tf.function(lambda x: fast(x), jit_compile=True)(tf.ones(6)).shape == (3, 2)

@@ -474,3 +474,47 @@ def test_a_check_before_a_loop_and_in_it_still_compiles():
     fast = optimize(tf.function(lambda x: function(x, w)[1], [tf.TensorSpec([None, 32])]))
     exact = function(tf.cast(X, tf.float64), tf.cast(w, tf.float64))[1]
     assert_close(tf.function(lambda x: fast(x), jit_compile=True)(X), exact)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_function_that_has_been_trained(jit_compile):
+    w = weight(32, 32)
+    function = tf.function(lambda x: tf.nn.relu(x @ w) @ w, jit_compile=jit_compile)
+    with tf.GradientTape() as tape:
+        y = function(X)
+    w.assign_sub(0.1 * tape.gradient(y, w))
+    exact = np.maximum(np.float64(X) @ w.numpy(), 0) @ w.numpy()
+    assert_close(optimize(function)(X), exact)
+
+
+def test_a_batch_norm_behind_an_unfed_switch_is_folded():
+    kernel, statistics = weight(3, 3, 16, 16), [abs(normal(16, seed=i)) + 1 for i in range(4)]
+
+    def function(x):
+        y = tf.nn.conv2d(x, tf.cast(kernel, x.dtype), 1, "SAME")
+        if x.dtype == tf.float64:
+            gain, offset, mean, variance = statistics
+            return tf.nn.relu((y - mean) / np.sqrt(variance + 1e-3) * gain + offset)
+        normalised = tf.cond(
+            v1.placeholder_with_default(False, []),
+            lambda: v1.nn.fused_batch_norm(y, *statistics[:2])[0],
+            lambda: v1.nn.fused_batch_norm(y, *statistics, is_training=False)[0],
+        )
+        return tf.nn.relu(normalised)
+
+    lines, x = [], normal(2, 5, 5, 16)
+    assert_close(
+        bs.optimize(function, report=lines.append)(x), function(tf.constant(x, tf.float64))
+    )
+    assert "convolution with its bias and relu: packed" in lines[0]
+
+
+def test_examples_allow_a_step_of_fake_quantisation():
+    w, gain = weight(32, 512), 1 + abs(normal(512))
+
+    def function(x):
+        return tf.quantization.fake_quant_with_min_max_args(x @ w * gain, -8, 8)
+
+    x = normal(2000, 32)
+    fast = bs.optimize(function, examples=x, report=None)
+    assert np.abs(fast(x) - function(x)).max() < 1.01 * 16 / 255

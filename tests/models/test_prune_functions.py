@@ -322,3 +322,15 @@ def test_a_whole_quotient_by_a_variable_stays_whole():
 
     pruned = bs.prune(function, normal(64, 64), 0.75, report=None)
     assert (pruned(normal(5, 64))[1].numpy() == 1).all()
+
+
+def test_captured_tensors_are_named_after_their_layers():
+    kernels, seen = [tf.constant(normal(64, 64, seed=seed) / 8) for seed in range(2)], []
+
+    def function(x):
+        return tf.matmul(tf.nn.relu(tf.matmul(x, kernels[0], name="up")), kernels[1], name="down")
+
+    bs.prune(
+        function, normal(64, 64), 0.75, layer_filter=lambda w: not seen.append(w.name), report=None
+    )
+    assert {*seen} == {"up", "down"}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Graph
 from tf_blocksparse.graph.ir.verify import verify
-from tf_blocksparse.graph.lowering import lower
+from tf_blocksparse.graph.lowering import hiding, lower
 from tf_blocksparse.graph.rules import (
     attention,
     bounds,
@@ -23,7 +23,6 @@ from tf_blocksparse.graph.rules import (
     merging,
     norms,
     products,
-    quotients,
     simplify,
     units,
 )
@@ -55,7 +54,6 @@ RECOGNISE: dict[str, Pass] = {
     "convolutions": convolutions.RULE,
     "sparse_layers": sparse_layers.RULE,
     "embeddings": embeddings.RULE,
-    "quotients": quotients.RULE,  # after all that matches a division
     "tidy": simplify.tidy,  # merges equal nodes, so products of one input read the same value
 }
 TRANSFORM: dict[str, Pass] = {
@@ -81,8 +79,12 @@ TRANSFORM: dict[str, Pass] = {
 # The passes that skipping rows needs. `prune` runs them so that padding counts for nothing.
 ROWS = {name: TRANSFORM[name] for name in ("masks", "bounds", "rows")}
 # The passes that any graph with frozen weights needs, to give the results that it gave.
-FROZEN = {name: RECOGNISE[name] for name in ("simplify", "quotients")}
-LOWER: dict[str, Pass] = {"leftovers": leftovers.note_leftovers, "lower": lower.lower}
+FROZEN: dict[str, Pass] = {"simplify": simplify.simplify, "hiding": hiding.hide_constants}
+LOWER: dict[str, Pass] = {
+    "leftovers": leftovers.note_leftovers,
+    "lower": lower.lower,
+    "hiding": hiding.hide_constants,
+}
 
 
 def run(graph: Graph, context: Context, *stages: dict[str, Pass]) -> None:

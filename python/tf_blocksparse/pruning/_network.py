@@ -20,6 +20,7 @@ from tf_blocksparse.graph._snapshots import Captured, Snapshots
 from tf_blocksparse.graph.ir import sizes
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.write import Writer
+from tf_blocksparse.graph.lowering.hiding import hide_constants
 from tf_blocksparse.graph.lowering.linear import apply_weight
 from tf_blocksparse.graph.lowering.lower import lower
 from tf_blocksparse.graph.rules.simplify import tidy
@@ -169,6 +170,7 @@ class Network:
         context = Context(self._store, "stock")
         _pipeline.run(graph, context, _pipeline.ROWS)
         lower(graph, context)
+        hide_constants(graph, context)
         return context
 
     def _part(self, nodes: list[Node], arguments: list[Value], results: list[Value]) -> Any:

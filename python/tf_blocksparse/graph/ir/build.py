@@ -152,12 +152,14 @@ def elementwise(graph: Graph, op: str, *inputs: Value, **options: Any) -> Value:
     return stock(graph, op, inputs, sizes.broadcast_shapes(x.axes for x in inputs), **options)
 
 
-def inline(call: Node) -> None:
-    """Moves the nodes of a call's body into the caller's graph. Only its results are kept."""
-    (body,) = call.bodies
+def inline(call: Node, index: int = 0) -> None:
+    """Moves the nodes of one of a call's bodies into its own graph. Only the results are kept."""
+    body = call.bodies[index]
     for node in body.nodes[:-1]:
+        for inner in node.bodies:
+            inner.parent = call.graph
         node.graph = call.graph
         for y in node.outputs:
             y.graph = call.graph
-    for old, new in zip(call.outputs, body.results.inputs, strict=True):
+    for old, new in zip(call.outputs, body.results.inputs, strict=False):
         old.replace(new)

@@ -42,6 +42,7 @@ class Constant:
     view: Rearrangement | None = None  # set if it only rearranges its first operand
     variable: Hashable = None  # the key of the variable that it is a snapshot of
     name: str = ""  # of the weight that it comes from, for reports
+    is_hidden: bool = False  # from TensorFlow's optimiser; see `lowering/hiding.py`
     _kept: Array | None = None
 
     @classmethod
@@ -158,4 +159,4 @@ def is_held_in_variable(constant: Constant) -> bool:
     # Grappler folds a constant into the bias or the kernel before it, and fails if that constant
     # is a column. It leaves a variable alone.
     is_column = constant.size > 1 and constant.shape[-1] == 1
-    return constant.size > SMALL or (is_column and constant.dtype.is_floating)
+    return constant.size > SMALL or constant.is_hidden or (is_column and constant.dtype.is_floating)

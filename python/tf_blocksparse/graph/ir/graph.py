@@ -175,6 +175,15 @@ class Node:
         """Of its two inputs, the one that is not `value`."""
         return self.inputs[1] if self.inputs[0] is value else self.inputs[0]
 
+    def taken_branch(self) -> int | None:
+        """The index of the body that runs, if the node is a conditional on a constant."""
+        choice = self.inputs[0].scalar() if self.type in ("Case", "If") else None
+        if choice is None:
+            return None
+        if self.type == "If":
+            return 0 if choice else 1
+        return int(choice) if 0 <= choice < len(self.bodies) else len(self.bodies) - 1
+
     def values_read(self) -> list[Value]:
         """Its inputs, and then the outer values that its bodies read."""
         return [*self.inputs, *(x for body in self.bodies for x in body.outer)]

@@ -63,6 +63,8 @@ class Linear:
     def description(self) -> str:
         """Its name in the report, such as "convolution with its bias and relu"."""
         kind = "depthwise convolution" if self.is_depthwise else self.kind
+        if self.is_depthwise and math.prod(self.weight.shape[:-1]) == 1:
+            kind = "scale for each channel"
         extras = []
         if self.expansion:
             extras.append("an expansion")

@@ -99,14 +99,21 @@ class _Reader:
     # For each op that has been read, the nodes that a control edge from it must wait for.
     ends: dict[tf.Operation, list[Node]] = dataclasses.field(default_factory=dict)
 
-    def read_function(self, function: Any, inputs: Sequence[Value]) -> tuple[list[Value], Any]:
-        """Returns its results, and the nodes that must run whether or not those are read."""
+    def read_function(
+        self, function: Any, inputs: Sequence[Value], count: int | None = None
+    ) -> tuple[list[Value], Any]:
+        """Returns its results, and the nodes that must run whether or not those are read.
+
+        A call gives the `count` of its own outputs. Once a function's gradient has been taken, its
+        graph has more: the intermediate values that the gradient reads.
+        """
+        outputs = function.outputs[:count]
         for tensor, value in zip(function.inputs, inputs, strict=True):
             self.values[tensor.ref()], self.ends[tensor.op] = value, []
             self._learn_shape(value, tensor)
         effects = [function.as_graph_element(each) for each in function.control_outputs]
-        self.read([*effects, *(y.op for y in function.outputs)])
-        results = [self.values[y.ref()] for y in function.outputs]
+        self.read([*effects, *(y.op for y in outputs)])
+        results = [self.values[y.ref()] for y in outputs]
         return results, [node for op in effects for node in self.ends[op]]
 
     def read(self, roots: Sequence[tf.Operation]) -> None:
@@ -162,7 +169,7 @@ class _Reader:
                 *functions["then_branch"],
                 *functions["else_branch"],
             ]
-            bodies = [self._body(branch, inputs[1:]) for branch in branches]
+            bodies = [self._callee(branch, op, inputs[1:]) for branch in branches]
             node = self._with_bodies(kind, op, inputs[:1], bodies)
         elif "_gradient_op_type" in attributes and op.type == "IdentityN" and not _is_silu(op):
             node = self._custom_gradient(op, inputs)
@@ -177,7 +184,7 @@ class _Reader:
         """The node for a call that must not be inlined, and None for any other."""
         hints = _internals.attributes_of_callee(op) | attributes
         if "_XlaMustCompile" in hints and hints["_XlaMustCompile"].b:
-            return self._with_bodies("Compiled", op, [], [self._body(function, inputs)])
+            return self._with_bodies("Compiled", op, [], [self._callee(function, op, inputs)])
         if "api_implements" not in hints:
             return None
         # Keras 2 marks its RNNs so. On a GPU, Grappler replaces the call with cuDNN's form.
@@ -185,7 +192,7 @@ class _Reader:
             return self._plain(op, inputs, attributes)
         # On the CPU the call stays too. If it were inlined, the two directions of an RNN would
         # share one thread.
-        return self._with_bodies("Call", op, [], [self._body(function, inputs)])
+        return self._with_bodies("Call", op, [], [self._callee(function, op, inputs)])
 
     def _plain(self, op: tf.Operation, inputs: list[Value], attributes: dict[str, Any]) -> Node:
         """A node that is a copy of the op."""
@@ -216,7 +223,7 @@ class _Reader:
         The function's effects and results wait for the call's control inputs.
         """
         reader = _Reader(self.graph, self.on_gpu, controls + self.after)
-        results, effects = reader.read_function(function, inputs)
+        results, effects = reader.read_function(function, inputs, len(op.outputs))
         if controls:
             results = [build.stock(self.graph, "Identity", [y], y.shape) for y in results]
             for y in results:
@@ -226,10 +233,14 @@ class _Reader:
             self._learn_shape(y, tensor)
         return results, effects + controls
 
-    def _body(self, function: Any, inputs: Sequence[Value], body: Graph | None = None) -> Graph:
-        body = body or Graph(self.graph)
-        body.set_results(*_Reader(body, self.on_gpu).read_function(function, inputs))
+    def _body(
+        self, function: Any, inputs: Sequence[Value], body: Graph, count: int | None = None
+    ) -> Graph:
+        body.set_results(*_Reader(body, self.on_gpu).read_function(function, inputs, count))
         return body
+
+    def _callee(self, function: Any, op: tf.Operation, inputs: Sequence[Value]) -> Graph:
+        return self._body(function, inputs, Graph(self.graph), len(op.outputs))
 
     def _with_bodies(
         self, kind: str, op: tf.Operation, inputs: list[Value], bodies: list[Graph]

@@ -124,6 +124,9 @@ class Writer:
             results = tf.function(
                 lambda: bodies[0](), autograph=False, experimental_attributes=not_inlined
             )()
+        elif (taken := node.taken_branch()) is not None:
+            # Another branch may be invalid for the frozen values, as `top_k` is for a k of -1.
+            results = bodies[taken]()
         elif node.type == "If":
             results = tf.cond(inputs[0], *bodies)
         else:

@@ -17,6 +17,7 @@ from tf_blocksparse.graph.rules.images.convolutions import CONVOLUTIONS
 _SIZEABLE = 256  # weights
 _OTHER_CONVOLUTIONS = ("Conv", "Conv2DBackpropInput", "Conv3DBackpropInputV2")
 _FUSED_BY_GRAPPLER = {"_FusedConv2D": "convolution", "_FusedMatMul": "product"}
+_FAKE_QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 _MOVES = ("Cast", "Enter", "Identity", "RefEnter", "RefSwitch", "Reshape", "Switch", "Transpose")
 
 
@@ -25,6 +26,8 @@ def note_leftovers(graph: Graph, context: Context) -> None:
         for y in node.outputs:
             if y.dtype in (tf.float16, tf.bfloat16) and context.least_precise != tf.bfloat16:
                 context.least_precise = y.dtype
+        if node.type.startswith(_FAKE_QUANTIZERS):
+            context.least_precise = tf.bfloat16  # which has as many digits
         if not node.graph.is_gradient and (found := _leftover(node, context)):
             kind, usual_reason = found
             reason = node.obstacle or ("it has a control dependency" if node.controls else "")
@@ -43,6 +46,8 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
             return kind, "its weights pass through an op that cannot be folded"
         if any(map(_is_variable, sources)):
             return kind, "its weights are a variable that the model writes or passes on"
+        if kind == "convolution" and not node.inputs[1].constant:
+            return kind, "its kernel is computed in each call"
     if node.type in _OTHER_CONVOLUTIONS:
         return "convolution", "it is transposed or of the general kind"
     if node.type in _FUSED_BY_GRAPPLER:

@@ -31,24 +31,38 @@ def tidy(graph: Graph, context: Context) -> None:
 
 def _simplify(graph: Graph, known: _Known, follows_loops: bool) -> None:
     for node in graph.nodes:
-        node.controls = _without_idle_nodes(node.controls)
-        for index, value in enumerate(node.inputs):
-            if value.constant:
-                _set_input(node, index, known.setdefault(value.constant.key, value))
-        if node.type == "CustomGradient":
-            _drop_frozen_weights(node)
-        for body in node.bodies:
-            _simplify(body, dict(known), follows_loops)
-        shapes.infer(node)
-        if node.type == "While" and follows_loops:
-            _keep_sizes_round_loop(node, known)
-        if node.op and node.outputs and not node.bodies and not node.is_stateful:
-            simpler = _simpler(node) or _equal_node(node, known).outputs
-            for old, new in zip(node.outputs, simpler, strict=True):
-                old.replace(_merged(new, known))
+        _simplify_node(node, known, follows_loops)
     if graph.parent:
         _unwrap_results(graph.results)
     graph.results.controls = [node for node in graph.results.controls if _has_effect(node)]
+
+
+def _simplify_node(node: Node, known: _Known, follows_loops: bool) -> None:
+    node.controls = _without_idle_nodes(node.controls)
+    for index, value in enumerate(node.inputs):
+        if value.constant:
+            _set_input(node, index, known.setdefault(value.constant.key, value))
+    if node.type == "CustomGradient":
+        _drop_frozen_weights(node)
+    # A conditional on a constant gives way to its branch, as for a batch norm's `is_training`.
+    taken = node.taken_branch()
+    if taken is not None and node.op and not any(n.is_stateful for n in node.bodies[taken].walk()):
+        body = node.bodies[taken]
+        moved, body.results.controls = body.nodes[:-1], []
+        build.inline(node, taken)
+        body.nodes = [body.results]
+        for inner in moved:
+            _simplify_node(inner, known, follows_loops)
+        return
+    for body in node.bodies:
+        _simplify(body, dict(known), follows_loops)
+    shapes.infer(node)
+    if node.type == "While" and follows_loops:
+        _keep_sizes_round_loop(node, known)
+    if node.op and node.outputs and not node.bodies and not node.is_stateful:
+        simpler = _simpler(node) or _equal_node(node, known).outputs
+        for old, new in zip(node.outputs, simpler, strict=True):
+            old.replace(_merged(new, known))
 
 
 def _drop_frozen_weights(node: Node) -> None:
@@ -136,7 +150,9 @@ def _has_effect(node: Node) -> bool:
 def _simpler(node: Node) -> list[Value] | None:
     """Simpler values that equal the node's outputs, if there are any."""
     graph, result = node.graph, node.outputs[0]
-    if node.op in ("Identity", "IdentityN", "Snapshot"):
+    # Only a `Session` can feed a placeholder, and only by a name that is kept.
+    is_unfed = node.op == "PlaceholderWithDefault" and not node.keeps_name
+    if is_unfed or node.op in ("Identity", "IdentityN", "Snapshot"):
         return list(node.inputs)
     if folded := folding.fold(node):
         return folded

@@ -21,7 +21,8 @@ def _by_value(graph: Graph) -> Iterator[tuple[Value, Constant]]:
         if not value.dtype.is_floating or (value.size or 0) < 2:
             continue
         if value.constant:
-            yield value, Constant.of(value.constant.array(), name=value.constant.name)
+            name = value.constant.name or value.readers[0].name  # A captured tensor has none.
+            yield value, Constant.of(value.constant.array(), name=name)
         elif value.node and value.op == "Const":
             array = tf.make_ndarray(value.node.attributes["value"].tensor)
             yield value, Constant.of(array, name=value.node.name)

@@ -57,7 +57,7 @@ def _sets_scales(node: Node) -> bool:
 def _float_data(node: Node) -> list[Value]:
     """Of a conditional, these are what its branches give."""
     values = node.inputs
-    if node.type == "If":
+    if node.type in ("Case", "If"):
         values = [y for body in node.bodies for y in body.results.inputs]
     return [x for x in values if x.dtype.is_floating and not x.constant]
 
