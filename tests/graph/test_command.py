@@ -268,3 +268,19 @@ def test_the_report_names_each_signature_that_has_a_product(optimized):
 
 def test_the_softmax_of_a_classifier_is_not_reported_as_attention(optimized):
     assert "attention" not in optimized("estimator").report.lower()
+
+
+def test_a_division_by_a_variable_stays_exact(tmp_path):
+    module = tf.Module()
+    module.divisor, module.w = tf.Variable(41.0), tf.Variable(tf.ones((64, 64)))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 64], name="x")])
+    def serve(x):
+        return {"y": x @ module.w, "whole": tf.floor(x / module.divisor)}
+
+    tf.saved_model.save(module, tmp_path / "source", serve)
+    assert main(["optimize", str(tmp_path / "source"), str(tmp_path / "new")]) == 0
+    loaded = tf.saved_model.load(tmp_path / "new")
+    assert (
+        loaded.signatures["serving_default"](x=tf.fill((2, 64), 41.0))["whole"].numpy() == 1
+    ).all()

@@ -365,3 +365,14 @@ def test_a_shape_from_a_quotient_compiles():
 
     fast = bs.optimize(tf.function(function, [tf.TensorSpec([None])]), report=None)
     assert tf.function(lambda x: fast(x), jit_compile=True)(tf.ones(6)).shape == (3, 2)
+
+
+def test_a_shape_from_literals_compiles_inside_a_loop():
+    def halved(image):
+        size = tf.cast(tf.cast(tf.shape(image)[:2], tf.float32) / 4 * 2, tf.int32)
+        return tf.image.resize(image, size)
+
+    fast = bs.optimize(tf.function(halved, [tf.TensorSpec([None, None, 1])]), report=None)
+    assert not fast.get_concrete_function(tf.TensorSpec([None, None, 1])).variables
+    mapped = tf.function(lambda x: tf.map_fn(fast, x), jit_compile=True)
+    assert mapped(tf.ones((3, 4, 4, 1))).shape == (3, 2, 2, 1)

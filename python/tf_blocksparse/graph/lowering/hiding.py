@@ -7,6 +7,7 @@ Grappler rewrites arithmetic on constants in ways that change results:
 - `x ** [2, 2, 2]` becomes `square(x)`, which loses the broadcast.
 
 The original was safe from that wherever such an operand was a variable. So it is one again here.
+Other constants stay as they are, because XLA may need them for a shape.
 """
 
 from __future__ import annotations
@@ -27,10 +28,20 @@ def hide_constants(graph: Graph, context: Context) -> None:
         if node.obstacle or node.graph.is_gradient:
             continue
         for index, x in enumerate(node.inputs):
-            if x.constant and x.dtype.is_floating and _would_be_misused(node, index):
+            if not (x.constant and x.dtype.is_floating and _would_be_misused(node, index)):
+                continue
+            if any(part.variable for part in x.constant.parts()):
                 key = "hidden", x.constant.key
                 hidden = dataclasses.replace(x.constant, key=key, is_hidden=True)
                 node.inputs[index] = Value.of(hidden)
+            elif _divides_sizes(node, index):
+                node.type = "DivNoNan"  # the same division, which Grappler leaves alone
+
+
+def _divides_sizes(node: Node, index: int) -> bool:
+    """Whether it divides one number by a constant that may come from a size, as Swin does."""
+    is_divisor = index == 1 and node.type in stock_ops.DIVISIONS and node.outputs[0].size == 1
+    return is_divisor and abs(node.inputs[1].scalar() or 0) >= 1
 
 
 def _would_be_misused(node: Node, index: int) -> bool:

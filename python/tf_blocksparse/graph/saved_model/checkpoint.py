@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,8 @@ class Checkpoint:
         if not is_number or entry.key not in self.dtypes:
             return None
         shape = self.read(entry).shape if entry.slice else self._shapes[entry.key]
-        return Constant(entry, entry.dtype, tuple(shape), lambda: self.read(entry), name=name)
+        read = functools.partial(self.read, entry)
+        return Constant(entry, entry.dtype, tuple(shape), read, variable=entry, name=name)
 
     def add(self, constant: Constant) -> str:
         """Adds the constant to the new checkpoint, and returns the name of its variable."""
