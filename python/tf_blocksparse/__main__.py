@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_blocksparse._self_check import check
 from tf_blocksparse.graph._context import TARGETS
+from tf_blocksparse.graph._optimize import DEFAULT_TOLERANCE
 from tf_blocksparse.graph.saved_model.command import optimize_folder
 from tf_blocksparse.pruning._folder import prune_folder
 
@@ -37,9 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument(
         "--tolerance",
         type=float,
-        default=0.05,
+        default=DEFAULT_TOLERANCE,
         metavar="E",
-        help="with --quantize and --examples, the most error of any output (default: 0.05)",
+        help="with --quantize and --examples, the most error of any output (default: %(default)s)",
     )
     amount = optimize.add_mutually_exclusive_group()
     amount.add_argument(

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_blocksparse._internals.resizing import _replicas
+
 
 def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
     """A list with the optimiser's moving average of `variable`, or empty if it keeps none.
@@ -41,13 +43,11 @@ def is_asked_of_tape(variable: Any) -> bool:
 
     A tape runs all the backward functions behind its target, and does not tell them its sources.
     """
+    forms = {id(each) for each in (variable, variable._value, *_replicas(variable._value))}
     for frame in _frames():
-        tape = frame.f_locals.get("self")
-        if frame.f_code.co_name == "gradient" and issubclass(type(tape), tf.GradientTape):
-            forms = variable, variable._value, *getattr(variable._value, "values", ())
-            return any(
-                x is form for x in tf.nest.flatten(frame.f_locals["sources"]) for form in forms
-            )
+        is_named_so = frame.f_code.co_name == "gradient"
+        if is_named_so and issubclass(type(frame.f_locals.get("self")), tf.GradientTape):
+            return any(id(x) in forms for x in tf.nest.flatten(frame.f_locals["sources"]))
     return True
 
 

@@ -33,7 +33,7 @@ from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 
 # The square of this is still a normal float32, even when divided by a large mean squared gradient.
 _LEAST_ADAFACTOR_EPSILON = 1e-16
-# How the names end of the state that Keras's optimisers keep of gradients or of weights themselves.
+# Keras's optimiser state with these endings holds gradients or weights, and not their squares.
 _SIGNED_STATE = ("average", "average_gradient", "gradient_accumulator", "linear", "momentum")
 
 
@@ -284,8 +284,8 @@ def _move_state(optimizer: Any, blocks: Blocks, old: Packing, new: Packing) -> N
         values = state.numpy()
         if values.shape[: len(leading)] != leading:
             continue
-        # Any other state with no negative entry sums squares, and divides the step. From zero, a
-        # new block would take steps several times too large, so it starts from the mean.
+        # A sum of squares divides the step. From zero, a new block would take steps several times
+        # too large, so it starts from the mean.
         is_scale = values.size and values.min() >= 0 and not state.name.endswith(_SIGNED_STATE)
         fill = values.mean(dtype=np.float64) if is_scale else 0
         _internals.replace_value(state, new.take_from(old, tf.constant(values), fill))

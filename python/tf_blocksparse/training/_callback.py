@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -102,17 +102,14 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
             return obstacle(layer)
 
         reasons = {x: why_not(x) for x in obstacles.paths if isinstance(x, kinds)}
+
+        def listed(layers: Iterable[Any]) -> str:
+            return "".join(f"\n  {obstacles.paths[x]}: {reasons[x]}" for x in layers)
+
         if all(reasons.values()):
-            lines = "".join(f"\n  {obstacles.paths[x]}: {reason}" for x, reason in reasons.items())
-            raise ValueError(f"{self._owner}: '{self.model.name}' has no {wanted}{lines}")
-        unexpected = "".join(
-            f"\n  {obstacles.paths[x]}: {reason}"
-            for x, reason in reasons.items()
-            if isinstance(x, BlockSparseLayer) and x.trainable and not obstacles.is_left_out(x)
-            if obstacles.to_blocks(x)
-        )
-        if unexpected:
-            warnings.warn(
-                f"{self._owner} leaves these sparse layers alone:{unexpected}", stacklevel=2
-            )
+            raise ValueError(f"{self._owner}: '{self.model.name}' has no {wanted}{listed(reasons)}")
+        sparse = [x for x, reason in reasons.items() if reason and isinstance(x, BlockSparseLayer)]
+        wanted_by_user = [x for x in sparse if x.trainable and not obstacles.is_left_out(x)]
+        if lines := listed(filter(obstacles.to_blocks, wanted_by_user)):
+            warnings.warn(f"{self._owner} leaves these sparse layers alone:{lines}", stacklevel=2)
         return [layer for layer, reason in reasons.items() if not reason]
