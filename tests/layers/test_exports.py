@@ -59,6 +59,17 @@ each_way = pytest.mark.parametrize(
 )
 
 
+@each_way
+def test_a_loaded_saved_model_can_be_saved_again(save, tmp_path):
+    save(0, tmp_path / "first")
+    tf.saved_model.save(tf.saved_model.load(tmp_path / "first"), tmp_path / "second")
+    first, second = (
+        {shape for _, dims in tf.train.list_variables(path) if (shape := tuple(dims))}
+        for path in (str(tmp_path / name / "variables/variables") for name in ("first", "second"))
+    )
+    assert first and first == second
+
+
 def warnings_of_loading(folder, caplog):
     gc.collect()  # TensorFlow warns when it frees the record of a restore
     caplog.clear()

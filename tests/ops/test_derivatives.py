@@ -91,6 +91,24 @@ def test_forward_over_reverse(name, rng):
     assert_all_close(accumulator.jvp(gradients, tf.UnconnectedGradients.ZERO), exact)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_forward_over_reverse_of_groups_in_a_function(dtype, rng):
+    x, direction, weights = (normal(rng, s, dtype) for s in [(4, 6), (4, 6), (2, 6, 7)])
+
+    @tf.function(autograph=False)
+    def curvature(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.constant(direction)) as accumulator:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(bs.grouped_matmul(x, weights, [1, 3]) ** 2) / 2
+            gradient = tape.gradient(loss, x)
+        return accumulator.jvp(gradient)
+
+    own = wide(weights)[[0, 1, 1, 1]]
+    exact = np.einsum("ri,rio,rjo->rj", wide(direction), own, own)
+    np.testing.assert_allclose(curvature(x), exact, atol=1e-4)
+
+
 @pytest.mark.parametrize(("how", "products"), [("eager", 2), ("function", 2), ("called", 3)])
 def test_preactivation_is_recomputed_only_if_no_tape_saw_the_op(how, products, rng):
     case = CASES["matmul-gelu"]

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -110,10 +111,56 @@ def test_it_is_saved_with_its_module(rng, quantize, tmp_path):
     tf.saved_model.save(saved, tmp_path / "model")
     path = tf.train.Checkpoint(saved).write(str(tmp_path / "checkpoint"))
     tf.train.Checkpoint(same).read(path)
-    for loaded in tf.saved_model.load(tmp_path / "model"), same:
+    tf.saved_model.save(tf.saved_model.load(tmp_path / "model"), tmp_path / "again")
+    for loaded in *(tf.saved_model.load(tmp_path / name) for name in ("model", "again")), same:
         np.testing.assert_array_equal(loaded.serve(x), saved.serve(x))
+    before = other.serve(x)
+    for file in path, str(tmp_path / "model/variables/variables"):
+        with pytest.raises(ValueError, match="different layout"):
+            tf.train.Checkpoint(other).read(file).expect_partial()
+        np.testing.assert_array_equal(other.serve(x), before)
+
+
+def test_a_checkpoint_of_other_taps_is_refused(tmp_path):
+    row, column = (bs.prepack(tf.ones((*taps, 32, 16))) for taps in ((1, 3), (3, 1)))
+    path = tf.train.Checkpoint(row).write(str(tmp_path / "checkpoint"))
     with pytest.raises(ValueError, match="different layout"):
-        tf.train.Checkpoint(other).read(path)
+        tf.train.Checkpoint(column).read(path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [("float32", None), ("bfloat16", None), ("float32", "int8")]
+)
+def test_it_is_saved_with_its_keras_layer(rng, dtype, quantize, tmp_path):
+    class Holder(keras.Layer):
+        def __init__(self, seed, quantize):
+            super().__init__(dtype=dtype)
+            layout = bs.BlockLayout.random((64, 64), 16, 0.5, seed)
+            blocks = normal(rng, layout.weight_shape, dtype)
+            self.packed = [bs.prepack(blocks, layout, quantize=quantize)]
+
+        def call(self, x):
+            return bs.matmul(x, self.packed[0])
+
+    def model(seed, quantize=quantize):
+        return keras.Sequential([keras.Input([64]), Holder(seed, quantize)])
+
+    saved, same, path = model(0), model(0), tmp_path / "model.weights.h5"
+    x = normal(rng, (3, 64), "float32")
+    saved.save_weights(path)
+    same.load_weights(path)
+    np.testing.assert_array_equal(same(x), saved(x))
+    with pytest.raises(ValueError, match="different layout"):
+        model(1).load_weights(path)
+    with pytest.raises(ValueError, match="cannot take tiles of"):
+        model(0, None if quantize else "int8").load_weights(path)
+
+
+def test_weights_that_stay_blocks_take_float64(rng):
+    layout = bs.BlockLayout.random((64, 64), 8, 0.25)
+    blocks, x = normal(rng, layout.weight_shape, "float32"), rng.normal(size=(3, 64))
+    y = bs.matmul(x, bs.prepack(blocks, layout))
+    np.testing.assert_allclose(y, x @ np.float64(layout.unpack(blocks)), atol=1e-12)
 
 
 @each_form

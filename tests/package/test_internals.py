@@ -174,13 +174,20 @@ def test_wrappers_and_functions():
 
 
 def test_text_in_a_checkpoint(tmp_path):
-    seen, text, module = [], _internals.CheckedText(), tf.Module()
-    text.text, text.check = lambda: "hello", seen.append
+    seen, module = [], tf.Module()
+
+    class Hello(_internals.CheckedText):
+        check = seen.append
+
+        def text(self):
+            return "hello"
+
+    text = Hello()
     _internals.set_checkpoint_children(module, {"text": text})
     assert _internals.checkpoint_children(module) == {"text": text}
     checkpoint = tf.train.Checkpoint(module)
     checkpoint.read(checkpoint.write(str(tmp_path / "saved")))
-    assert seen == [b"hello"]
+    assert seen == [b"hello"] * 2  # as a name, and as a value
     _internals.set_checkpoint_children(module, {"text": None})
     assert not _internals.checkpoint_children(module)
 

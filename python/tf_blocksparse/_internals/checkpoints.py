@@ -1,4 +1,4 @@
-"""TensorFlow: what a checkpoint holds beside a variable."""
+"""TensorFlow and Keras: what their files hold beside a variable."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.tracking import no_automatic_dependency_tracking
 
 
@@ -31,15 +32,42 @@ def set_checkpoint_children(value: Any, children: dict[str, Any]) -> None:
             value._track_trackable(child, name, overwrite=True)
 
 
-class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+class _TextAsName(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Saves some text as the name of an empty child, and gives a restored one to `read`."""
+
+    _PREFIX = "text: "
+
+    def __init__(self, text: Callable[[], str], read: Callable[[bytes], None]) -> None:
+        self._text, self._read, self._empty = text, read, tf.__internal__.tracking.Trackable()
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return {self._PREFIX + self._text(): self._empty}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        """Restoring calls this with the name of each saved child."""
+        if name.startswith(self._PREFIX):
+            self._read(name.removeprefix(self._PREFIX).encode())
+        return self._empty
+
+
+class CheckedText(_TextAsName):
     """Text that a checkpoint saves, and that is checked instead of assigned when it is restored.
 
-    A subclass defines `text` and `check`. The key is that of TensorFlow's `PythonState`, which is
-    not used itself because it cannot be in a SavedModel.
+    It is saved as a name and as a value. Restoring reads all names before any value, so `prepare`
+    can still refuse the checkpoint whole, or give variables the shapes that their values need.
+    Older checkpoints have only the value. Its key is that of TensorFlow's `PythonState`.
+
+    A subclass defines `text` and `check`.
     """
 
     text: Callable[[], str]
     check: Callable[[bytes], None]
+
+    def __init__(self) -> None:
+        super().__init__(self.text, self.prepare)
+
+    def prepare(self, text: bytes) -> None:
+        self.check(text)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         with tf.device("/CPU:0"):
@@ -54,48 +82,36 @@ class CheckedText(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
         object_map[self] = self
 
 
-class _TextAsName(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
-    """Saves a `CheckedText` as the name of an empty child, where it must not have a value.
+class HoldsCheckedText:
+    """A base for trackable objects, which puts their `CheckedText` in a SavedModel as a name only.
 
-    `tf.saved_model.load` does not restore a variable's children, and warns of each with a value.
+    With a value, TensorFlow could not save the loaded model again. It also does not restore a
+    variable's children, and warns of each that has a value.
     """
 
-    PREFIX = "text: "
-
-    def __init__(self, record: CheckedText) -> None:
-        self._record, self._empty = record, tf.__internal__.tracking.Trackable()
-
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        return {self.PREFIX + self._record.text(): self._empty}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        """Restoring calls this with the name of each saved child."""
-        if name.startswith(self.PREFIX):
-            self._record.check(name.removeprefix(self.PREFIX).encode())
-        return self._empty
+    def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> Any:
+        children = super()._trackable_children(save_type, **options)  # type: ignore[misc]
+        if save_type != "savedmodel":
+            return children
+        return {
+            name: _TextAsName(child.text, child.check) if isinstance(child, CheckedText) else child
+            for name, child in children.items()
+        }
 
 
-class AnnouncedText(CheckedText):
-    """Also saves the text as a child's name. Restoring reads all names before any value.
+class SavedByKeras(KerasSaveable):  # type: ignore[misc]
+    """Keras calls its `save_own_variables` and `load_own_variables` for a layer that holds it.
 
-    So `prepare` gets the text while it can still give variables the shapes that their values need.
+    The public classes that get those calls are layers, metrics and optimisers.
     """
 
-    prepare: Callable[[bytes], None]
+    __reduce__ = object.__reduce__  # Keras's would pickle it as a model.
 
-    def __init__(self) -> None:
-        self._empty = tf.__internal__.tracking.Trackable()
-
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        return {_TextAsName.PREFIX + self.text(): self._empty}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        if name.startswith(_TextAsName.PREFIX):
-            self.prepare(name.removeprefix(_TextAsName.PREFIX).encode())
-        return self._empty
+    def _obj_type(self) -> str:
+        return "Operation"
 
 
-class RecordedVariable(keras.Variable):  # type: ignore[misc]
+class RecordedVariable(HoldsCheckedText, keras.Variable):  # type: ignore[misc]
     """Has its `record` beside it in checkpoints, and in exports, which hold the inner variable."""
 
     record: CheckedText
@@ -103,10 +119,5 @@ class RecordedVariable(keras.Variable):  # type: ignore[misc]
     def _initialize(self, value: Any) -> None:
         super()._initialize(value)
         set_checkpoint_children(self, {"record": self.record})
-        set_checkpoint_children(self._value, {"record": _TextAsName(self.record)})
-
-    def _trackable_children(self, save_type: str = "checkpoint", **options: Any) -> Any:
-        children = super()._trackable_children(save_type, **options)
-        if save_type == "savedmodel":
-            children["record"] = _TextAsName(self.record)
-        return children
+        as_name = _TextAsName(self.record.text, self.record.check)
+        set_checkpoint_children(self._value, {"record": as_name})

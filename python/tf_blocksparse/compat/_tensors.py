@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.ops._arguments import Arguments
+from tf_blocksparse.reference._common import ensure_shape
 
 
 def sizes(x: Any) -> list[Any]:
@@ -25,8 +26,7 @@ def shaped(op: str, name: str, value: Any, shape: Sequence[int | None]) -> tf.Te
     tensor = arguments.data(name, value)
     if not tensor.shape.is_compatible_with(shape):
         raise ValueError(arguments.message(name, f"of shape {list(shape)}", tensor.shape))
-    known = tensor.shape.is_subtype_of(tf.TensorShape(shape))
-    return tensor if known else tf.ensure_shape(tensor, shape)
+    return ensure_shape(tensor, shape)
 
 
 def with_features(op: str, name: str, value: Any, axis: int, count: int | None) -> tf.Tensor:

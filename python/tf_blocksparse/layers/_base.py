@@ -41,7 +41,7 @@ def fused_name(activation: Any) -> str | Literal[False] | None:
     return next((name for known, name in _FUSED_ACTIVATIONS.items() if known is activation), False)
 
 
-class BlockSparseLayer(keras.layers.Layer):  # type: ignore[misc]
+class BlockSparseLayer(_internals.HoldsCheckedText, keras.layers.Layer):  # type: ignore[misc]
     """A mixin that stores a Keras layer's kernel as blocks. It comes first among the bases.
 
     Keras's class keeps its arguments, `build`, `kernel` and `enable_lora`. A subclass defines

@@ -72,7 +72,7 @@ class SavedLayout:
         return (self.is_learned or other.is_learned) and ours._grid == theirs._grid
 
 
-class LayoutRecord(_internals.AnnouncedText):
+class LayoutRecord(_internals.CheckedText):
     """Is saved beside the blocks in checkpoints and SavedModels."""
 
     def __init__(self, blocks: Blocks) -> None:

@@ -65,8 +65,10 @@ def matmul(
             return packed_product(
                 arguments, x, tiling, blocks.values, blocks.scales, bias, activation
             )
-        blocks, layout = tf.stop_gradient(blocks.values), blocks.layout
     x = arguments.data("x", x)
+    if isinstance(blocks, PackedWeights):  # `prepack` kept them as blocks.
+        values = tf.cast(blocks.values, x.dtype) if x.dtype == tf.float64 else blocks.values
+        blocks, layout = tf.stop_gradient(values), blocks.layout
     inputs = {"x": x, "blocks": arguments.like(x, "blocks", blocks)}
     inputs |= arguments.parameters(x, bias=bias, gate=gate)
     return block_product(

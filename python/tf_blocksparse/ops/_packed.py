@@ -15,6 +15,7 @@ from tf_blocksparse.layouts import BlockLayout, ChannelGroups
 from tf_blocksparse.layouts._rounding import round_to_int8_grid
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
 from tf_blocksparse.ops._arguments import Arguments, public_op
+from tf_blocksparse.reference._common import present
 
 # Blocks that are not whole tiles are padded with zeros. If that would make the weights more than
 # this many times as large, they are faster unpacked.
@@ -27,25 +28,27 @@ class _Record(_internals.CheckedText):
     Two layouts with equally many tiles have weights of one shape, so nothing else would notice.
     """
 
-    def __init__(self, index: BlockLayout | ChannelGroups) -> None:
+    def __init__(self, index: BlockLayout | ChannelGroups, taps: tuple[int, ...]) -> None:
+        super().__init__()
         self._digest = hashlib.sha256(index._encoded).hexdigest()
+        self._taps = taps
 
     def text(self) -> str:
-        return self._digest
+        return " ".join([self._digest, *map(str, self._taps)])
 
     def check(self, text: bytes) -> None:
-        if text.decode() != self._digest:
+        if text.decode() not in (self.text(), self._digest):  # Older files do not give the taps.
             raise ValueError(
                 "These packed weights were saved with a different layout. Pack weights of the "
                 "same shape and the same zero blocks before restoring them."
             )
 
 
-class PackedWeights(tf.Module):  # type: ignore[misc]
+class PackedWeights(_internals.HoldsCheckedText, _internals.SavedByKeras, tf.Module):  # type: ignore[misc]
     """Weights in the form that the kernels are fastest on. `prepack` makes them.
 
-    They hold variables, which are saved with the `tf.Module` that holds them, in one form for every
-    processor. They have no gradient.
+    They hold variables, which are saved with the `tf.Module` or the Keras layer that holds them, in
+    one form for every processor. They have no gradient.
 
     Examples:
         >>> packed = bs.prepack(np.eye(64, dtype=np.float32))
@@ -71,7 +74,7 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
         self.scales = (
             None if scales is None else tf.Variable(scales, trainable=False, name="scales")
         )
-        self.record = _Record(tiling.index if tiling else self.layout)
+        self.record = _Record(tiling.index if tiling else self.layout, taps)
 
     @property
     def layout(self) -> BlockLayout | ChannelGroups:
@@ -99,8 +102,7 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
     @property
     def nbytes(self) -> int:
         """The bytes that the weights and their scales take."""
-        arrays = [self.values] if self.scales is None else [self.values, self.scales]
-        return sum(math.prod(array.shape) * array.dtype.size for array in arrays)
+        return sum(math.prod(each.shape) * each.dtype.size for each in self._by_name().values())
 
     def unpack(self) -> tf.Tensor:
         """The dense matrix or kernel that it stands for, which for int8 is float32."""
@@ -110,6 +112,26 @@ class PackedWeights(tf.Module):  # type: ignore[misc]
         if self.scales is not None:
             tiles = self._tiling.dequantize(tiles, self.scales)
         return tf.reshape(self._tiling.unpack(tiles), self.shape)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Keras calls this when it saves a layer that holds these weights."""
+        store["layout"] = np.frombuffer(self.record.text().encode(), np.uint8)
+        for name, variable in self._by_name().items():
+            store[name] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        """Keras calls this when it loads a layer that holds these weights."""
+        if "layout" not in store.keys():  # noqa: SIM118 (older files lack them)
+            return
+        self.record.check(np.asarray(store["layout"]).tobytes())
+        saved = np.asarray(store["values"])
+        if (saved.shape, saved.dtype) != (self.values.shape, self.dtype.as_numpy_dtype):
+            raise ValueError(f"{self} cannot take tiles of {saved.dtype} and shape {saved.shape}")
+        for name, variable in self._by_name().items():
+            variable.assign(np.asarray(store[name]))
+
+    def _by_name(self) -> dict[str, tf.Variable]:
+        return present(values=self.values, scales=self.scales)
 
     def __repr__(self) -> str:
         return f"PackedWeights(shape={self.shape}, dtype={self.dtype.name}, nbytes={self.nbytes})"

@@ -12,7 +12,7 @@ from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _matmul as reference
 from tf_blocksparse.reference import _packed as grouped_reference
 from tf_blocksparse.reference._blocks import sides
-from tf_blocksparse.reference._common import Tensors, present, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, present, widen
 
 
 def block_product(
@@ -116,7 +116,7 @@ def grouped_backward(
     outputs = rows.features if attributes.get("transpose") else columns.features
 
     def backward(gradients: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
-        dz = tf.ensure_shape(epilogue(gradients)[0], [None, outputs])
+        dz = ensure_shape(epilogue(gradients)[0], [None, outputs])
         if bias is None:
             return dz, None
         # A product with a column of ones sums each group's rows.
@@ -140,7 +140,7 @@ def _grouped_matmul_gradient(call: Call) -> Backward:
             )
         if "weights" in wanted:
             features = weights.shape[2] if transpose else weights.shape[1]
-            x = tf.ensure_shape(inputs["x"], [None, features])
+            x = ensure_shape(inputs["x"], [None, features])
             a, b = (dz, x) if transpose else (x, dz)
             results["weights"] = _grouped_outer(a, b, sizes)
         return results

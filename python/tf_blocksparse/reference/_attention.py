@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.reference._common import Tensors, pull_back, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, pull_back, widen
 from tf_blocksparse.reference._dropout import drop
 from tf_blocksparse.reference._mask import UNBOUNDED, Node, Program
 
@@ -220,7 +220,7 @@ def attention(
     dropout: float,
     soft_cap: float,
 ) -> Tensors:
-    query, key, value = (tf.ensure_shape(x, [None] * 4) for x in (query, key, value))
+    query, key, value = (ensure_shape(x, [None] * 4) for x in (query, key, value))
     program, queries, keys = Program.decode(mask), _Axis.of(query), _Axis.of(key)
     for axis, limit in zip((queries, keys), program.limits(), strict=True):
         if not isinstance(axis.length, int):
@@ -228,7 +228,7 @@ def attention(
             tf.debugging.assert_less_equal(axis.length, tf.constant(limit, tf.int64), message)
     unpadded = None
     if key_mask is not None:
-        key_mask = tf.ensure_shape(key_mask, [None] * 2)
+        key_mask = ensure_shape(key_mask, [None] * 2)
         unpadded = _unpadded_lengths(key_mask) if program.counts_padding() else None
     rows, columns = tf.unstack(_tiles(program, queries, keys, query_offset, unpadded), 2, axis=1)
     i, j = queries.indices(rows), keys.indices(columns)
@@ -245,7 +245,7 @@ def attention(
     if key_mask is not None:
         kept &= _take(key_mask, j)[:, :, None, None]
     if segment_ids is not None:
-        kept &= _same_segment(tf.ensure_shape(segment_ids, [None] * 2), at, j, keys.length)
+        kept &= _same_segment(ensure_shape(segment_ids, [None] * 2), at, j, keys.length)
 
     batch, heads = _size(query, 0), _size(query, 2)
     # A hidden key or value may hold NaN, which a weight of zero would not remove. So the products

@@ -1,6 +1,6 @@
 """Small helpers that the plain forms and the ops' wrappers share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +12,12 @@ Size = Any  # an int, or a scalar int64 tensor
 def widen(tensor: tf.Tensor) -> tf.Tensor:
     """The tensor in the dtype that sums are made in."""
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def ensure_shape(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
+    """`tf.ensure_shape`, only where it is needed, as it fails in forward mode inside a graph."""
+    is_known = tensor.shape.is_subtype_of(tf.TensorShape(shape))
+    return tensor if is_known else tf.ensure_shape(tensor, shape)
 
 
 def present(**tensors: tf.Tensor | None) -> Tensors:

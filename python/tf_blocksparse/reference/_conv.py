@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_blocksparse.reference import _conv_geometry as geometry
 from tf_blocksparse.reference._blocks import clear_unused
-from tf_blocksparse.reference._common import Tensors, pull_back, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, pull_back, widen
 from tf_blocksparse.reference._conv_geometry import Axis, larger, sizes_of, spatial_sizes
 from tf_blocksparse.reference._epilogue import activate
 from tf_blocksparse.reference._tiles import Tiling, tiling
@@ -44,7 +44,7 @@ def conv(
     # On the CPU, TensorFlow's convolutions take only channels-last data.
     first = data_format == "channels_first"
     x = tf.transpose(widen(x), [0, *range(2, rank + 2), 1]) if first else widen(x)
-    x = tf.ensure_shape(x, [None] * (rank + 1) + [channels])
+    x = ensure_shape(x, [None] * (rank + 1) + [channels])
     rows = [*sizes_of(x, 0, 1), *sizes]
 
     def gathered() -> tf.Tensor:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_blocksparse.layouts._groups import cells, describes_groups, from_attribute
 from tf_blocksparse.reference._blocks import clear_overhang, sides
-from tf_blocksparse.reference._common import Tensors, present, pull_back, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, present, pull_back, widen
 
 
 def l2_normalize(
@@ -28,7 +28,7 @@ def _normalize_groups(
     groups, (_, outputs) = from_attribute(layout)
     owners = cells(groups, 1)
     squares = tf.reduce_sum(tf.square(weights), tf.range(tf.rank(weights) - 1))
-    sums = tf.math.unsorted_segment_sum(tf.ensure_shape(squares, owners.shape), owners, outputs)
+    sums = tf.math.unsorted_segment_sum(ensure_shape(squares, owners.shape), owners, outputs)
     return weights * tf.gather(_factors(sums, gain, epsilon), owners)
 
 

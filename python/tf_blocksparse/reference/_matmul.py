@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from tf_blocksparse.reference._blocks import Side, clear_overhang, clear_unused, pack, sides, unpack
-from tf_blocksparse.reference._common import Size, Tensors, widen
+from tf_blocksparse.reference._common import Size, Tensors, ensure_shape, widen
 from tf_blocksparse.reference._conv_geometry import sizes_of
 from tf_blocksparse.reference._cost import Cost
 from tf_blocksparse.reference._epilogue import activate
@@ -24,7 +24,7 @@ def matmul(
 ) -> Tensors:
     inputs, outputs = sides(layout)
     source, target = (outputs, inputs) if transpose else (inputs, outputs)
-    blocks = tf.ensure_shape(widen(blocks), [len(inputs.lines), inputs.block, outputs.block])
+    blocks = ensure_shape(widen(blocks), [len(inputs.lines), inputs.block, outputs.block])
     blocks = clear_overhang(blocks, inputs, outputs)
     if gate is not None:
         blocks = tf.math.multiply_no_nan(blocks, widen(gate)[:, None, None])
@@ -40,7 +40,7 @@ def matmul(
 
     z = _cost(inputs, outputs).cheaper(sizes, gathered, dense)
     if bias is not None:
-        z += widen(bias)
+        z += ensure_shape(widen(bias), [target.features])
     z = tf.reshape(z, tf.concat([tf.shape(x, tf.int64)[:-1], [target.features]], 0))
     z.set_shape(x.shape[:-1].concatenate([target.features]))
     return {"y": activate(z, activation), "preactivation": z}

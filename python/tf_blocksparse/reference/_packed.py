@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tf_blocksparse.layouts._tiling import tiling_of
 from tf_blocksparse.reference import _matmul
-from tf_blocksparse.reference._common import Tensors, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, widen
 from tf_blocksparse.reference._conv_geometry import sizes_of
 from tf_blocksparse.reference._epilogue import activate
 
@@ -109,7 +109,7 @@ def grouped_matmul(
     activation: str,
     **_: object,
 ) -> Tensors:
-    x = tf.ensure_shape(x, [None, None])
+    x = ensure_shape(x, [None, None])
     if weights.shape[0] == 0:
         outputs = weights.shape[1] if transpose else weights.shape[2]
         z = tf.zeros([*sizes_of(x, 0, 1), outputs], x.dtype)

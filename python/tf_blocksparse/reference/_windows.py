@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_blocksparse.layouts._tiling import tiling_of
 from tf_blocksparse.reference import _conv_geometry as geometry
-from tf_blocksparse.reference._common import Tensors, widen
+from tf_blocksparse.reference._common import Tensors, ensure_shape, widen
 from tf_blocksparse.reference._conv import dense_conv
 from tf_blocksparse.reference._conv_geometry import larger, sizes_of
 from tf_blocksparse.reference._epilogue import activate
@@ -105,7 +105,7 @@ def packed_conv(
     kernel = tf.reshape(
         tiling.unpack(tf.cast(tiles, x.dtype)), [math.prod(taps), channels, outputs]
     )
-    x = tf.ensure_shape(x, [None] * (rank + 1) + [channels])
+    x = ensure_shape(x, [None] * (rank + 1) + [channels])
     if gains is not None:
         x *= tf.reshape(widen(gains), [-1, *[1] * rank, channels])
     axes = geometry.axes_of(sizes_of(x, 1, rank), taps, **options)
