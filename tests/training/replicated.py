@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import keras
+import pytest
 import tensorflow as tf
 
 sys.path[:0] = map(str, Path(__file__).parents[1:3])
@@ -15,6 +16,7 @@ from examples.data_parallel import make_strategy
 
 strategy = make_strategy(sys.argv[1])  # before any op runs
 
+import tf_blocksparse as bs
 from training.runs import CALLBACKS, X, Y, fit, layouts, sparse_model
 
 
@@ -50,8 +52,21 @@ for name in "pruning", "gradient":
     density, callback = CALLBACKS[name]
     model, restored = replicated(density), replicated(density)
     (fit if sys.argv[1] == "mirrored" else own_loop)(model, callback())
+    alone = replicated(density)
     with tempfile.TemporaryDirectory() as folder:
-        tf.train.Checkpoint(restored).read(tf.train.Checkpoint(model).write(f"{folder}/saved"))
+        path = tf.train.Checkpoint(model).write(f"{folder}/saved")
+        tf.train.Checkpoint(restored).read(path)
+        if not getattr(strategy.cluster_resolver, "task_id", 0):  # which the others do not wait for
+            tf.train.Checkpoint(alone).read(path)
+            assert layouts(alone) == layouts(model)
     masks = [layout.mask.tolist() for layout in layouts(restored)]
     results[name] = masks, restored(X[:1]).numpy().tolist()
+if sys.argv[1] == "mirrored":
+    with strategy.scope(), pytest.raises(ValueError, match="outside the scope"):
+        bs.optimize(model, report=None)(X)
+    central = tf.distribute.experimental.CentralStorageStrategy(strategy.extended.worker_devices)
+    with central.scope():
+        model = sparse_model(0.5)
+    with pytest.raises(ValueError, match="not CentralStorageStrategy"):
+        fit(model, callback())
 print(json.dumps(results))

@@ -140,6 +140,31 @@ def test_no_update_is_made_twice_when_a_run_resumes(frequency, execution, accumu
     assert_same_run(resumed, whole)
 
 
+def test_an_own_loop_that_accumulates_gradients_resumes_its_schedule(tmp_path):
+    def start():
+        model = sparse_model(0.5, keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    def train(model, batches):
+        callback = bs.BlockRegrowth(0.6, 8, frequency=2)
+        callback.set_model(model)
+        callback.on_train_begin()
+        for batch in range(batches):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(X) ** 2)
+            model.optimizer.apply(tape.gradient(loss, model.trainable_variables))
+            callback.on_train_batch_end(batch)
+
+    whole, first, resumed = start(), start(), start()
+    train(whole, 16)
+    train(first, 8)
+    weights_file(first, tmp_path)(resumed)
+    train(resumed, 8)
+    assert layouts(whole) != layouts(first)
+    assert_same_run(resumed, whole)
+
+
 def test_a_checkpoint_restored_before_the_build(tmp_path):
     source = trained("pruning", 2).layers[1]
     layer = bs.layers.BlockSparseDense(32, density=1.0, block_size=8)

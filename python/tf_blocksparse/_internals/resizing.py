@@ -93,11 +93,24 @@ def _refuse_saving(path: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _starting_from(value: Any) -> Any:
+    """A scope in which each replica of a new variable gets `value` directly.
+
+    Across workers, a strategy would broadcast it, and so fail if only one of them loads weights.
+    The public `tf.variable_creator_scope` cannot act after the strategy's creator.
+    """
+
+    def create(next_creator: Any, **options: Any) -> Any:
+        return next_creator(**{**options, "initial_value": value})
+
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(create, priority=0)
+
+
 def replace_value(variable: Any, value: Any) -> None:
     """Puts a new `tf.Variable` inside a Keras variable."""
     old_replicas = _replicas(variable._value)
     variable._value._trackable_children = functools.partial(_refuse_saving, variable.path)
-    with tf.init_scope(), placed_like(variable):
+    with tf.init_scope(), placed_like(variable), _starting_from(value):
         variable._shape = tuple(value.shape)
         variable._initialize(value)
         for old, new in zip(old_replicas, _replicas(variable._value), strict=True):

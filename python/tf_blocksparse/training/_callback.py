@@ -7,12 +7,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_blocksparse.layers._base import BlockSparseLayer
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.models._objects import walk
 from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filter
 from tf_blocksparse.training._fit import TrainStep, optimizers_of
+
+_CENTRAL = tf.distribute.experimental.CentralStorageStrategy
+
+
+def _accumulates(optimizer: Any) -> bool:
+    """Whether it sums the gradients of several batches for each step."""
+    return bool(getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps)
 
 
 class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -44,6 +52,9 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         raise NotImplementedError
 
     def on_train_begin(self, logs: Any = None) -> None:
+        strategy = getattr(self.model, "distribute_strategy", None)
+        if isinstance(strategy, _CENTRAL) and strategy.num_replicas_in_sync > 1:
+            raise ValueError(f"{self._owner} needs MirroredStrategy, not CentralStorageStrategy")
         self._has_started = self._calls_batch_begin = False
         self._optimizers = optimizers_of(self.model)
         self._first_iterations = self._count_iterations()
@@ -68,7 +79,8 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # If Keras's step did not run during this batch, the user's own loop trained the model.
         is_own_loop = step is None or self._calls in (None, step.calls)
         taken = iterations - (self._iterations or 0)
-        if is_own_loop or not any(optimizer.built for optimizer in self._optimizers):
+        built = [optimizer for optimizer in self._optimizers if optimizer.built]
+        if not built or (is_own_loop and not any(map(_accumulates, built))):
             taken = taken or 1  # The model may not know the optimiser that trains it.
         self._step, self._iterations = self._step + taken, iterations
         self._after_step(is_own_loop, taken)
