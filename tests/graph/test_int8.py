@@ -1,5 +1,6 @@
 """With no examples, int8 keeps away from the products that it would harm."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -50,6 +51,18 @@ def test_inputs_far_from_zero_that_only_a_later_batch_norm_removes(features):
 
     error, report = in_int8(function, x, first, second, *tf.nn.moments(hidden, 0), weight(64, 4096))
     assert error < 0.03 and "about a large mean" in report and "as int8" in report
+
+
+@pytest.mark.parametrize("groups", [64, 4], ids=["instance norm", "group norm"])
+def test_an_image_with_little_contrast_before_a_norm(groups):
+    keras.utils.set_random_seed(0)
+    convolutions = [keras.layers.Conv2D(64, 3, activation=name) for name in ("relu", None)]
+    norm = keras.layers.GroupNormalization(groups, epsilon=1e-6)
+    model = keras.Sequential([keras.Input([None, None, 3]), *convolutions, norm])
+    x, lines = 0.6 + 0.01 * normal(2, 16, 16, 3), []
+    y = bs.optimize(model, quantize="int8", report=lines.append)(x)
+    assert np.linalg.norm(y - model(x)) < 0.03 * np.linalg.norm(model(x))
+    assert ("an instance norm" if groups == 64 else "as int8") in lines[0]
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,28 @@ def test_a_model_that_needs_to_know_its_sizes_is_traced_for_each(layer):
         assert_close(fast(x), model(x))
 
 
+def test_layers_that_train_by_default_do_not(tmp_path):
+    """Called plainly, `Resizing` hands its `training=True` on to the batch norm."""
+    x = keras.Input([8, 8, 3])
+    y = layers.Resizing(16, 16)(layers.RandomFlip()(layers.Conv2D(16, 3)(x)))
+    model = keras.Model(x, keras.Sequential([layers.Conv2D(16, 1), layers.BatchNormalization()])(y))
+    images, lines = normal(4, 8, 8, 3), []
+    expected, weights = model.predict(images, verbose=0), model.get_weights()
+    fast = bs.optimize(model, examples=images, report=lines.append)
+    assert_close(fast(images), expected)
+    fast.export(tmp_path)
+    assert_close(tf.saved_model.load(tmp_path).serve(images), expected)
+    np.testing.assert_equal(model.get_weights(), weights)
+    fast(images, training=True)
+    assert "training=False" in lines[-1] and "training=False" not in lines[0]
+
+
+def test_a_dropout_that_is_meant_to_stay_on_does():
+    x = keras.Input([32])
+    model = keras.Model(x, layers.Dropout(0.5)(layers.Dense(48)(x), training=True))
+    assert (bs.optimize(model, report=None)(X[0]).numpy() == 0).any()
+
+
 class MeanAtInference(layers.Layer):
     def call(self, x, training=False):
         return tf.reduce_sum(x, 1) / (1 if training else x.shape[1] or 1)

@@ -46,10 +46,10 @@ class Declared:
     def of(cls, model: Any) -> Declared:
         model = original_of(model)
         if signature := getattr(model, "structured_input_signature", None):
-            return cls(signature[0], signature[1], True, _parameters(model))
+            return cls(signature[0], signature[1], True, positional_parameters(model))
         signature = getattr(model, "input_signature", None)
         if isinstance(signature, Sequence):
-            return cls(signature, {}, True, _parameters(model))
+            return cls(signature, {}, True, positional_parameters(model))
         owner = getattr(model, "__self__", model)
         if isinstance(signature := getattr(owner, "input_signature", None), Mapping):
             return cls([dict(signature)], signature, is_own=owner is model)  # as transformers has
@@ -59,7 +59,8 @@ class Declared:
 
     @classmethod
     def _of_keras_model(cls, owner: Any, is_own: bool) -> Declared:
-        if any(None in x.shape[1:] for x in owner.inputs) and _needs_sizes(owner):
+        needs_sizes = _has_layer(owner, lambda layer: isinstance(layer, _NEED_SIZES))
+        if needs_sizes and any(None in x.shape[1:] for x in owner.inputs):
             return cls()
         is_sequential = hasattr(owner, "add")  # Its batch size is just that of its first call.
 
@@ -88,10 +89,12 @@ def original_of(model: Any) -> Any:
     return model
 
 
-def _needs_sizes(layer: Any) -> bool:
-    """Whether it has one of the Keras 3 layers that give other results for unknown sizes."""
-    inner = _internals.sublayers(layer) if isinstance(layer, keras.Layer) else []
-    return isinstance(layer, _NEED_SIZES) or any(map(_needs_sizes, inner))
+def _has_layer(model: Any, is_wanted: Callable[[keras.Layer], bool]) -> bool:
+    """Whether it is, or holds, such a Keras 3 layer."""
+    if not isinstance(model, keras.Layer):
+        return False
+    inner = _internals.sublayers(model)
+    return is_wanted(model) or any(_has_layer(layer, is_wanted) for layer in inner)
 
 
 def positional_parameters(model: Any) -> list[str]:
@@ -106,8 +109,21 @@ def positional_parameters(model: Any) -> list[str]:
     return [name for name, each in signature.parameters.items() if each.kind in kinds]
 
 
-def _parameters(function: Any) -> list[str]:
-    return list(getattr(getattr(function, "function_type", None), "parameters", ()))
+def infer(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls the model, for inference unless the arguments say otherwise.
+
+    Keras 3's image layers, such as `Resizing`, train by default, and later layers inherit that from
+    them. Other models get no `training`, which would overrule a dropout that is meant to stay on.
+    """
+    is_given = "training" in (*kwargs, *positional_parameters(model)[: len(args)])
+    if not is_given and _has_layer(model, _trains_by_default):
+        kwargs = {**kwargs, "training": False}
+    return model(*args, **kwargs)
+
+
+def _trains_by_default(layer: keras.Layer) -> bool:
+    training = inspect.signature(layer.call).parameters.get("training")
+    return training is not None and training.default is True
 
 
 @dataclasses.dataclass(eq=False)

@@ -47,7 +47,7 @@ class Captured:
         graph, values = read_function(function.graph, len(tensors), on_gpu)
         captured = cls(graph, dict(zip(values, tensors, strict=True)), {}, set())
         names: dict[Hashable, str] = {
-            id(each.handle): each.name.removesuffix(":0") for each in function.variables
+            id(_handle_of(each)): each.name.removesuffix(":0") for each in function.variables
         }
         keys: dict[Value, Hashable] = {value: id(x) for value, x in captured.outer.items()}
         keys |= variables.declared_in(graph)
@@ -86,6 +86,16 @@ class Captured:
             read = functools.partial(read_handle, tensor, dtype)
         if dtype is not None and (dtype.is_numeric or dtype.is_bool):
             self.readable[value] = Source(key, read, name)
+
+
+def _handle_of(weight: Any) -> tf.Tensor | None:
+    try:
+        return getattr(weight, "handle", None)
+    except ValueError as error:  # A mirrored variable has none in its strategy's scope.
+        raise ValueError(
+            "Use `optimize`, `prune` and their results outside the scope of a tf.distribute "
+            "strategy. The model may have been built inside it."
+        ) from error
 
 
 def is_variable(value: Value) -> bool:
@@ -146,7 +156,7 @@ class Snapshots:
         """Takes a snapshot of all the model's weights, also those that only a later trace reads."""
         weights = getattr(owner, "weights", None) if hasattr(owner, "trainable_weights") else None
         for weight in weights or (owner.variables if isinstance(owner, tf.Module) else ()):
-            if tf.is_tensor(handle := getattr(weight, "handle", None)):
+            if tf.is_tensor(handle := _handle_of(weight)):
                 read = functools.partial(read_handle, handle, tf.as_dtype(weight.dtype))
                 name = getattr(weight, "path", weight.name).removesuffix(":0")
                 self.take(Source(id(handle), read, name))

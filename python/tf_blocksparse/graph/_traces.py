@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _pipeline
-from tf_blocksparse.graph._calls import Call
+from tf_blocksparse.graph._calls import Call, infer
 from tf_blocksparse.graph._context import Context, Int8Choices, Store
 from tf_blocksparse.graph._eager import EagerCall
 from tf_blocksparse.graph._snapshots import Captured, Snapshots
@@ -136,8 +136,7 @@ class Traces:
         model, call = self._model, call.without_values()
 
         def flat(*inputs: Any) -> Any:
-            args, kwargs = call.with_inputs(inputs)
-            return model(*args, **kwargs)
+            return infer(model, *call.with_inputs(inputs))
 
         scope = portable() if self._target == "stock" else contextlib.nullcontext()
         with _internals.unwatched(), scope:

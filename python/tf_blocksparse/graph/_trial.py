@@ -12,7 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph import _batches, _comparison
-from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, original_of, output_name
+from tf_blocksparse.graph._calls import (
+    Call,
+    Declared,
+    infer,
+    leaves_by_path,
+    original_of,
+    output_name,
+)
 from tf_blocksparse.graph._comparison import Difference, Outputs
 from tf_blocksparse.graph._context import Int8Choices
 from tf_blocksparse.graph._snapshots import table_contents
@@ -157,7 +164,7 @@ def agrees_with_model(trace: Trace, call: Call, values: list[Any], model: Any) -
     """
     args, kwargs = call.with_inputs(values)
     with _state_restored(trace):
-        expected = _outputs_by_name(model(*args, **kwargs))
+        expected = _outputs_by_name(infer(model, args, kwargs))
     try:
         with _state_restored(trace):
             actual = _outputs_by_name(trace.original(*values))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tf_blocksparse import _internals
 from tf_blocksparse.graph import _batches, _trial
-from tf_blocksparse.graph._calls import Call, Declared, leaves_by_path, output_name
+from tf_blocksparse.graph._calls import Call, Declared, infer, leaves_by_path, output_name
 from tf_blocksparse.graph._optimize import Reweighted, title_of
 from tf_blocksparse.graph._snapshots import Snapshots
 from tf_blocksparse.graph.ir.constants import Constant
@@ -143,7 +143,7 @@ class FunctionSubject:
 
     def call(self, model: Any, batch: Any) -> Outputs:
         args, kwargs = self._call.with_inputs([batch[name] for name in self._names])
-        return _by_name(model(*args, **kwargs))
+        return _by_name(infer(model, args, kwargs))
 
     def weights(self, graph: Graph, snapshots: Snapshots) -> dict[Hashable, Weight]:
         """The graph's weights. This also changes the graph, so that each is known by its values."""

@@ -46,7 +46,18 @@ def _match(node: Node, context: Context) -> _Found | None:
             is_after_root = y.dtype in FLOATS and node.outputs[0] in region.behind(y)
             if is_after_root and (norm := _as_norm(form, x.axes[-1])):
                 return _Found(x, y, norm)
+    if (variance := reduction_before(node)) and _is_stored(variance.outputs[0]):
+        raise NoMatch("it updates its statistics; for inference, call with training=False")
     raise NoMatch("it is not LayerNorm or RMSNorm over a last axis of known size")
+
+
+def _is_stored(value: Value, depth: int = 6) -> bool:
+    """Whether it goes into a variable within so many ops, as a variance does in training."""
+    return any(
+        node.type.startswith("Assign")
+        or (depth and node.outputs and _is_stored(node.outputs[0], depth - 1))
+        for node in value.data_readers
+    )
 
 
 def reduction_before(root: Node) -> Node | None:

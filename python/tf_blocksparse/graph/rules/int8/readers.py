@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir import sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
@@ -42,6 +44,7 @@ class Readers:
     def __init__(self, nodes: list[Node], raw: set[Value]) -> None:
         evening_out = (*_AVERAGING, *BOUNDED, "Exp")
         self._magnified = _reaching(nodes, _magnified_inputs, evening_out)
+        self._normalised = _by_count_of_spreads(nodes, self._magnified, (*evening_out, "Linear"))
         # Only the last layer can take a value past an edge, and not through these.
         away_from_edges = (*evening_out, *_MAGNITUDES, "Linear", "Softplus")
         self._magnified |= _reaching(nodes, _inputs_with_an_edge, away_from_edges)
@@ -61,6 +64,8 @@ class Readers:
 
     def why_product_needs_float(self, node: Node, linear: Linear) -> str | None:
         y, outputs = node.outputs[0], linear.weight.shape[-1]
+        if y in self._normalised.get(outputs, ()):
+            return "an instance norm would magnify its errors wherever an input has little contrast"
         decides = outputs <= _MOST_CHOICES and _decides(y, is_narrow=outputs <= _MOST_CLASSES)
         return self._why_needs_float(node, decides)
 
@@ -87,6 +92,28 @@ def _reaching(
         inputs = node.inputs if passes_on else sensitive_inputs(node)
         found.update(x for x in inputs if x.dtype.is_floating)
     return found
+
+
+def _by_count_of_spreads(
+    nodes: list[Node], magnified: set[Value], stops: tuple[str, ...]
+) -> dict[Any, set[Value]]:
+    """The values that are divided by their own spread, by how many spreads an example has.
+
+    An instance norm has one for each channel.
+    """
+    counts = {
+        node: sizes.product(node.outputs[0].axes[1:])
+        for node in nodes
+        if node.type == "Mean" and node.outputs[0] in magnified and node.outputs[0].rank > 1
+    }
+
+    def measured(count: Any, node: Node) -> list[Value]:
+        return node.inputs if counts.get(node) == count else []
+
+    return {
+        count: _reaching(nodes, functools.partial(measured, count), stops)
+        for count in set(counts.values())
+    }
 
 
 def _magnified_inputs(node: Node) -> list[Value]:
