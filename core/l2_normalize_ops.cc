@@ -1,6 +1,4 @@
 // The op that normalises the weights of each output feature, and its gradient.
-#include <cmath>
-
 #include "core/connections.h"
 #include "core/schemas.h"
 
@@ -10,10 +8,7 @@ namespace {
 class L2NormalizeBase : public Op {
  protected:
   Status Configure(const Attributes& attributes) override {
-    epsilon_ = attributes.Get<float>("epsilon");
-    if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
-      return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
-    }
+    TFBS_RETURN_IF_ERROR(attributes.GetEpsilon(epsilon_));
     return connections_.Configure(attributes.plan());
   }
 

@@ -106,10 +106,7 @@ class Norm : public NormBase {
  private:
   Status Configure(const Attributes& attributes) override {
     TFBS_RETURN_IF_ERROR(NormBase::Configure(attributes));
-    epsilon_ = attributes.Get<float>("epsilon");
-    if (!(epsilon_ >= 0 && std::isfinite(epsilon_))) {
-      return InvalidArgument("epsilon must be finite and not negative, got ", epsilon_);
-    }
+    TFBS_RETURN_IF_ERROR(attributes.GetEpsilon(epsilon_));
     int quantize = 0;
     TFBS_RETURN_IF_ERROR(
         attributes.GetChoice("quantize", {"none", "int8", "float8_e4m3fn"}, quantize));

@@ -41,6 +41,12 @@ Status Attributes::GetActivation(Activation& activation, std::string_view name) 
                    activation);
 }
 
+Status Attributes::GetEpsilon(float& epsilon) const {
+  epsilon = Get<float>("epsilon");
+  if (epsilon >= 0 && std::isfinite(epsilon)) return {};
+  return InvalidArgument("epsilon must be finite and not negative, got ", epsilon);
+}
+
 Status Attributes::GetDropout(Dropout& dropout) const {
   const float rate = Get<float>("dropout");
   if (!(rate >= 0 && rate < 1)) return InvalidArgument("dropout must be in [0, 1), got ", rate);
@@ -75,6 +81,7 @@ const std::vector<OpSchema>& OpSchemas() {
       ExpandedDepthwiseConvSchema(),
       PoolSchema(),
       ConcatSchema(),
+      GroupNormSchema(),
   };
   return *schemas;
 }

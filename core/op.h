@@ -44,6 +44,7 @@ class Attributes {
 
   Status GetActivation(Activation& activation, std::string_view name = "activation") const;
   // Reads the rate in "dropout"; the seed is an input, and is left absent.
+  Status GetEpsilon(float& epsilon) const;
   Status GetDropout(Dropout& dropout) const;
 
  private:

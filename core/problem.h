@@ -6,6 +6,7 @@
 
 #include "core/attention_args.h"
 #include "core/conv_args.h"
+#include "core/group_norm.h"
 #include "core/matmul_args.h"
 #include "core/norm_args.h"
 
@@ -13,10 +14,11 @@ namespace tfbs {
 
 // One checked call of an op. A back end has an overload for each alternative. It must write every
 // element of every output that is present, also when the batch is empty.
-using Problem = std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
-                             L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs,
-                             ConvFilterGradArgs, PackedConvArgs, ChannelwiseArgs,
-                             ExpandedDepthwiseArgs, ConcatArgs, AttentionArgs, AttentionGradArgs>;
+using Problem =
+    std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
+                 L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs, ConvFilterGradArgs,
+                 PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs, GroupNormArgs,
+                 AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

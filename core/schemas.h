@@ -23,6 +23,7 @@ OpSchema DepthwiseConvSchema();
 OpSchema ExpandedDepthwiseConvSchema();
 OpSchema PoolSchema();
 OpSchema ConcatSchema();
+OpSchema GroupNormSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();
 

@@ -23,6 +23,8 @@
   X(DepthwiseLines, ChannelwiseJob)          \
   X(ExpandedDepthwise, ExpandedDepthwiseJob) \
   X(ImageMean, ChannelwiseJob)               \
+  X(RunMoments, GroupNormJob)                \
+  X(NormalizeRun, GroupNormJob)              \
   X(L2Normalize, L2NormalizeJob)             \
   X(EpilogueGrad, EpilogueGradJob)           \
   X(StageParameter, StageParameterJob)       \

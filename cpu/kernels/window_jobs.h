@@ -2,6 +2,7 @@
 #ifndef TFBS_CPU_KERNELS_WINDOW_JOBS_H_
 #define TFBS_CPU_KERNELS_WINDOW_JOBS_H_
 
+#include "core/group_norm.h"
 #include "cpu/kernels/matmul_jobs.h"
 
 namespace tfbs::cpu {
@@ -29,6 +30,9 @@ struct ChannelwiseJob {
   const void* zeros;             // one for each channel
   Scratch<const void*> sources;  // [taps, kPositions]
 };
+
+// A task of group norm takes up to this many channels of one run of positions.
+inline constexpr int kGroupNormChannels = 128;
 
 }  // namespace tfbs::cpu
 

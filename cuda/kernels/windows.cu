@@ -113,6 +113,49 @@ TFBS_DEVICE void Channelwise(const ChannelwiseArgs& p) {
   StoreOne<T>(p.y, id, value[0]);
 }
 
+// The three steps of group norm, which core/group_norm.h describes.
+template <class T>
+TFBS_DEVICE void FindRunMoments(const GroupNormJob& job) {
+  const GroupNormArgs& p = job.args;
+  const int64_t id = OwnElement(), run = id / p.channels % p.runs();
+  const int64_t image = id / p.channels / p.runs();
+  if (image >= p.batch) return;
+  const int64_t first =
+      (image * p.positions + run * GroupNormArgs::kRunPositions) * p.channels + id % p.channels;
+  const int count = p.PositionsIn(run);
+  float rough_mean = 0, sum = 0, sum_of_squares = 0;
+  TFBS_ROLLED
+  for (int i = 0; i < count; ++i) rough_mean += LoadOne<T>(p.x, first + i * p.channels);
+  rough_mean /= count;
+  // The second sweep also finds the rounding error of the first.
+  TFBS_ROLLED
+  for (int i = 0; i < count; ++i) {
+    const float distance = LoadOne<T>(p.x, first + i * p.channels) - rough_mean;
+    sum += distance;
+    sum_of_squares += distance * distance;
+  }
+  const float error = sum / count;
+  job.run_means[id] = rough_mean + error;
+  job.run_squares[id] = Relu(sum_of_squares - error * sum);
+}
+
+TFBS_DEVICE void CombineGroup(const GroupNormJob& job) {
+  if (OwnElement() >= job.args.batch * job.args.groups) return;
+  job.Combine(OwnElement(), [](float x) { return rsqrtf(x); });
+}
+
+template <class T>
+TFBS_DEVICE void NormalizeGroups(const GroupNormJob& job) {
+  const GroupNormArgs& p = job.args;
+  const int64_t id = OwnElement(), channel = id % p.channels, image = id / p.channels / p.positions;
+  if (image >= p.batch) return;
+  const int64_t own = image * p.channels + channel;
+  float value[1] = {(LoadOne<T>(p.x, id) - job.means[own]) * job.scales[own] +
+                    p.offset.as<const float>()[channel]};
+  Activate(p.activation, value);
+  StoreOne<T>(p.y, id, value[0]);
+}
+
 TFBS_WINDOWS_KERNELS(TFBS_DEFINE_KERNEL)
 
 }  // namespace tfbs::cuda

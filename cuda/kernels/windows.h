@@ -1,8 +1,9 @@
 // Parameters and catalog of windows.cu: what packed convolutions need round their product, and
-// depthwise convolution, pooling and concatenation. A thread makes one element.
+// depthwise convolution, pooling, concatenation and group norm. A thread makes one element.
 #ifndef TFBS_CUDA_KERNELS_WINDOWS_H_
 #define TFBS_CUDA_KERNELS_WINDOWS_H_
 
+#include "core/group_norm.h"
 #include "cuda/kernels/product.h"
 
 namespace tfbs::cuda {
@@ -25,10 +26,13 @@ struct ResidualParameters {
 
 }  // namespace tfbs::cuda
 
-#define TFBS_WINDOWS_FOR(X, suffix, T)                                        \
-  X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)   \
-  X(residual_##suffix, ResidualParameters, kHelperThreads, 1, AddResidual<T>) \
-  X(concat_##suffix, ConcatArgs, kHelperThreads, 1, TakeFromParts<T>)         \
+#define TFBS_WINDOWS_FOR(X, suffix, T)                                             \
+  X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)        \
+  X(residual_##suffix, ResidualParameters, kHelperThreads, 1, AddResidual<T>)      \
+  X(concat_##suffix, ConcatArgs, kHelperThreads, 1, TakeFromParts<T>)              \
+  X(group_moments_##suffix, GroupNormJob, kHelperThreads, 1, FindRunMoments<T>)    \
+  X(group_combine_##suffix, GroupNormJob, kHelperThreads, 1, CombineGroup)         \
+  X(group_normalize_##suffix, GroupNormJob, kHelperThreads, 1, NormalizeGroups<T>) \
   X(channelwise_##suffix, ChannelwiseArgs, kHelperThreads, 1, Channelwise<T>)
 #define TFBS_WINDOWS_KERNELS(X) TFBS_FOR_DTYPES(TFBS_WINDOWS_FOR, X)
 

@@ -1,4 +1,4 @@
-// Packed convolution, as a packed product on copies of its rows; depthwise convolution; pooling.
+// Packed convolution, as a packed product on copies of its rows; and the other ops on images.
 #include "cuda/kernels/windows.h"
 
 #include <algorithm>
@@ -101,6 +101,19 @@ void Reserve(const ConcatArgs&, Workspace&) {}
 Status Launch(const ConcatArgs& args, Workspace, const Queue& queue) {
   return queue.Launch(ForEachElement("concat_", args.y.dtype, args.positions * args.channels),
                       args);
+}
+
+void Reserve(const GroupNormArgs& args, Workspace& workspace) { GroupNormJob::In(workspace, args); }
+
+Status Launch(const GroupNormArgs& args, Workspace workspace, const Queue& queue) {
+  if (args.positions == 0) return {};
+  const GroupNormJob job = GroupNormJob::In(workspace, args);
+  const auto launch = [&](const char* kernel, int64_t threads_of_image) {
+    return queue.Launch(ForEachElement(kernel, args.x.dtype, args.batch * threads_of_image), job);
+  };
+  TFBS_RETURN_IF_ERROR(launch("group_moments_", args.runs() * args.channels));
+  TFBS_RETURN_IF_ERROR(launch("group_combine_", args.groups));
+  return launch("group_normalize_", args.positions * args.channels);
 }
 
 }  // namespace tfbs::cuda

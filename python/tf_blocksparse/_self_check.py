@@ -38,6 +38,8 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     tiling, tiles = tile_matrix(rng.integers(-8, 9, (40, 40)) / 64)
     weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(filters, x.dtype)}
     y = _windows.expanded_depthwise_conv({"x": y, **weights}, tiling, window, "silu", "none")
+    gain = tf.cast(rng.integers(1, 9, 40) / 4, tf.float32)
+    y = _windows.group_norm(y, gain, gain - 1, 10, 1e-3, "silu")
     return _windows.pool(_windows.concat([y, y[..., :3]]), "mean", window)
 
 

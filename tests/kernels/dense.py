@@ -227,3 +227,10 @@ def norm_grad(
         "dbeta": rows.as_parameter(dz),
         "dbias": rows.as_parameter(dx),
     }
+
+
+def group_norm(x, gain, offset, groups, epsilon):
+    z = wide(x).reshape(len(x), np.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    if z.size:
+        z = (z - z.mean((1, 3), keepdims=True)) / np.sqrt(z.var((1, 3), keepdims=True) + epsilon)
+    return z.reshape(x.shape) * wide(gain) + wide(offset)

@@ -169,6 +169,36 @@ class Windows(Case):
         }
 
 
+class GroupNorm(Case):
+    ops = frozenset({"GroupNorm"})
+    groups, epsilon = 3, 0.125
+
+    def inputs(self, rng, dtype, batch):
+        arrays = {name: normal(rng, 18, parameter_dtype(dtype)) for name in ("gain", "offset")}
+        return {"x": normal(rng, (batch, 5, 4, 18), dtype, mean=0.5), **arrays}
+
+    def __call__(self, x, gain, offset):
+        return {"y": windows.group_norm(x, gain, offset, self.groups, self.epsilon, "none")}
+
+    def exact(self, **inputs):
+        return {"y": dense.group_norm(**inputs, groups=self.groups, epsilon=self.epsilon)}
+
+    def exact_gradients(self, inputs, seeds):
+        x, gain, dy = map(dense.wide, (inputs["x"], inputs["gain"], seeds["y"]))
+        unit = dense.group_norm(x, 1, 0, self.groups, self.epsilon)
+
+        def mean(values):
+            means = values.reshape(len(x), 20, self.groups, 6).mean((1, 3))
+            return np.repeat(means, 6, -1)[:, None, None]
+
+        spread = np.sqrt(mean((x - mean(x)) ** 2) + self.epsilon)
+        return {
+            "x": (dy * gain - mean(dy * gain) - unit * mean(dy * gain * unit)) / spread,
+            "gain": (dy * unit).sum((0, 1, 2)),
+            "offset": dy.sum((0, 1, 2)),
+        }
+
+
 class GroupedMatmul(Case):
     ops = frozenset({"GroupedMatmul", "GroupedMatmulGrad", "EpilogueGrad"})
 
@@ -423,6 +453,7 @@ CASES = {
     ),
     "packed_matmul": PackedMatmul(),
     "windows": Windows(),
+    "group_norm": GroupNorm(),
     "grouped_matmul": GroupedMatmul(),
     "l2_normalize": L2Normalize(taps=(2,), gain=True),
     "layer_norm": PlainNorm("layer", "gamma", "beta"),

@@ -123,6 +123,7 @@ class Ops(tf.Module):
             "depthwise": windows.depthwise_conv(x, normal(2, 8), self.gain, WINDOW, "relu6"),
             "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
             "concat": windows.concat([x, x[..., :3], x]),
+            "group_norm": windows.group_norm(x, self.gain, tf.ones(8), 4, 1e-3, "silu"),
             "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
             "attention": bs.attention(heads, heads, heads, MASK, **noise),

@@ -25,16 +25,19 @@ from tf_blocksparse.graph.rules import (
     products,
     simplify,
     units,
+    wide_softmax,
 )
 from tf_blocksparse.graph.rules.images import (
     convolutions,
     dilations,
     fusions,
+    group_norms,
     layouts,
     padding,
     pools,
     sparse_layers,
     strides,
+    transposed,
 )
 from tf_blocksparse.graph.rules.int8.rule import choose_precisions
 from tf_blocksparse.graph.rules.masks.rule import split_masks
@@ -47,6 +50,7 @@ RECOGNISE: dict[str, Pass] = {
     "simplify": simplify.simplify,  # first, since every rule needs constants and symbolic sizes
     "caches": caches.split_loop_state,
     "norms": norms.RULE,
+    "wide_softmax": wide_softmax.RULE,
     "attention": attention.RULE,
     "experts": experts.RULE,  # before `products`, which would take the experts' first product
     "empty_sums": empty_sums.RULE,
@@ -58,6 +62,7 @@ RECOGNISE: dict[str, Pass] = {
 }
 TRANSFORM: dict[str, Pass] = {
     "compiled": convolutions.unwrap_compiled,
+    "transposed": transposed.RULE,
     "dilations": dilations.RULE,
     "pools": pools.RULE,
     "layouts": layouts.move_channels_last,  # before all that looks at a window's neighbours
@@ -69,6 +74,7 @@ TRANSFORM: dict[str, Pass] = {
     "masks": split_masks,
     "bounds": bounds.bound_scores,  # before `int8` and `merging`, which hide the norms' products
     "int8": choose_precisions,  # after narrowing, which may make a product too small for it
+    "group_norms": group_norms.RULE,  # after `units` and `int8`, which read its arithmetic
     "means": pools.take_image_means,
     "strides": strides.move_strides_up,
     "fusions": fusions.fuse,  # after all that takes a convolution to have one input

@@ -1,4 +1,4 @@
-"""The ops that `optimize` makes for images: convolutions, pooling and concatenation.
+"""The ops that `optimize` makes for images: convolutions, pooling, concatenation and group norm.
 
 They have no gradient kernels of their own. Their gradients use those of `conv`, or plain ops.
 """
@@ -57,6 +57,14 @@ def concat(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     """Joins from two to six images on their last axis."""
     inputs = dict(zip(reference.CONCAT_INPUTS[: len(parts)], parts, strict=True))
     return _CONCAT(inputs, {"y": parts[0].dtype}, {})["y"]
+
+
+def group_norm(
+    x: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor, groups: int, epsilon: float, activation: str
+) -> tf.Tensor:
+    """`gain` and `offset` are float32, with a number for each channel."""
+    attributes = {"groups": groups, "epsilon": epsilon, "activation": activation}
+    return _GROUP_NORM({"x": x, "gain": gain, "offset": offset}, {"y": x.dtype}, attributes)["y"]
 
 
 def _before_activation(op: Op, call: Call, dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -173,4 +181,5 @@ _EXPANDED_DEPTHWISE_CONV: Op = Op(
     "ExpandedDepthwiseConv", _one_by_one, None, _by_image, fixed_rank=True
 )
 _CONCAT = Op("Concat", reference.concat, None, lambda *_: reference.CONCAT_INPUTS, fixed_rank=True)
+_GROUP_NORM = Op("GroupNorm", reference.group_norm, None, _by_image, fixed_rank=True)
 _POOL = Op("Pool", reference.pool, _pool_gradient, _by_image, fixed_rank=True)

@@ -142,6 +142,26 @@ def pool(x: tf.Tensor, *, kind: str, **options: Any) -> Tensors:
     return {"y": reduce(widen(x), list(window.taps), list(window.strides), padding)}
 
 
+def group_norm(
+    x: tf.Tensor,
+    gain: tf.Tensor,
+    offset: tf.Tensor,
+    *,
+    groups: int,
+    epsilon: float,
+    activation: str,
+) -> Tensors:
+    shape, channels = tf.shape(x), tf.size(gain)
+    positions, width = tf.reduce_prod(shape[1:-1]), channels // groups
+    z = tf.reshape(widen(x), [shape[0], positions, groups, width])
+    # Grappler would multiply by the reciprocal anyway, and so give other bits than a division.
+    share = 1 / (tf.cast(positions, z.dtype) * tf.cast(width, z.dtype))
+    z -= tf.reduce_sum(z, (1, 3), keepdims=True) * share
+    z *= tf.math.rsqrt(tf.reduce_sum(tf.square(z), (1, 3), keepdims=True) * share + epsilon)
+    z = tf.reshape(z, shape) * tf.cast(gain, z.dtype) + tf.cast(offset, z.dtype)
+    return {"y": activate(z, activation)}
+
+
 def concat(**parts: tf.Tensor) -> Tensors:
     return {"y": tf.concat([parts[name] for name in CONCAT_INPUTS if name in parts], -1)}
 

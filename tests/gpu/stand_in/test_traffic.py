@@ -32,7 +32,11 @@ LIMITS = [
     (r"^attention_merge", 3.06, 1.42),  # a few hundred bytes for each query of a decoding step
     (r"^attention_(resident|chunked)", 1.01, 1.21),  # the logsumexp, and the parts for that merge
     (r"^attention_", 1.03, 1),
-    (r"^(channelwise|concat|patches|residual|sum_partials|transpose)_", 1, 1),
+    (
+        r"^(channelwise|concat|group_(moments|combine|normalize)|patches|residual|sum_partials|transpose)_",
+        1,
+        1,
+    ),
 ]
 
 

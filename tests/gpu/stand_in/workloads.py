@@ -9,6 +9,7 @@ from kernels import (
     test_attention,
     test_conv,
     test_epilogue_grad,
+    test_group_norm,
     test_matmul,
     test_norm,
     test_packed,
@@ -69,6 +70,7 @@ def packed(gpu, rng, dtype):
     test_windows.check_packed(gpu, rng, small, images, 64, int8=False, residual=True)
     test_windows.check_depthwise(gpu, rng, small, 64, dtype)
     test_windows.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
+    test_group_norm.check(gpu, rng, (1, 8, 8, 64), 64, dtype)
 
 
 def norms(gpu, rng, dtype):

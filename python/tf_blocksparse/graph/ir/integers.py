@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir import sizes, stock_ops
 from tf_blocksparse.graph.ir.graph import Value
 
 
@@ -26,6 +26,40 @@ def integer_at(value: Value, index: tuple[int, ...]) -> tuple[int, Hashable]:
         if a_unknown is None or b_unknown is None:
             return a + b, a_unknown or b_unknown
     return 0, (value, index)
+
+
+def linear_in(value: Value, index: tuple[int, ...], size: sizes.Size) -> tuple[int, int] | None:
+    """The factor and the term with which the element at `index` is `factor * size + term`.
+
+    This follows differences too, which symbolic sizes cannot hold.
+    """
+    if value.constant:
+        return 0, int(value.constant.array()[index])
+    known = value.elements[index[0] if index else 0] if value.elements else None
+    if known is not None and (found := _size_linear_in(known, size)):
+        return found
+    if source := _moved_from(value, index):
+        return linear_in(*source, size)
+    if value.op not in (*stock_ops.ADDITIONS, "Mul", "Sub") or index:
+        return None
+    first, second = (linear_in(x, (), size) for x in value.inputs)
+    if not (first and second):
+        return None
+    (a, b), (c, d) = first, second
+    if value.op == "Mul":
+        return None if a and c else (a * d + b * c, b * d)
+    return (a - c, b - d) if value.op == "Sub" else (a + c, b + d)
+
+
+def _size_linear_in(known: sizes.Size, size: sizes.Size) -> tuple[int, int] | None:
+    if isinstance(known, int):
+        return 0, known
+    if isinstance(factor := sizes.divide(known, size), int):
+        return factor, 0
+    if isinstance(symbol := sizes.lone_symbol(known), sizes.Sum):
+        parts: list[Any] = [_size_linear_in(part, size) for part in symbol.parts]
+        return (sum(a for a, _ in parts), sum(b for _, b in parts)) if all(parts) else None
+    return None
 
 
 def _moved_from(value: Value, index: tuple[int, ...]) -> tuple[Value, tuple[int, ...]] | None:

@@ -115,6 +115,17 @@ class Norm:
 
 
 @dataclasses.dataclass(frozen=True)
+class GroupNorm:
+    """Normalises each group of neighbouring channels over all positions of each image."""
+
+    groups: int
+    epsilon: float
+    gain: Constant
+    offset: Constant
+    activation: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Positions:
     """A mask that depends only on positions.
 
@@ -260,4 +271,4 @@ class Sizes:
     origins: tuple[AxisOf, ...]
 
 
-Operation = Linear | Pool | Lookup | Norm | Attention | Indexing | Route | Sizes
+Operation = Linear | Pool | Lookup | Norm | GroupNorm | Attention | Indexing | Route | Sizes

@@ -18,7 +18,15 @@ from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.integers import integer_at
-from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Pool, Sizes
+from tf_blocksparse.graph.ir.operations import (
+    Attention,
+    GroupNorm,
+    Linear,
+    Lookup,
+    Norm,
+    Pool,
+    Sizes,
+)
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.ir.stock_ops import Contraction, axes_of
 
@@ -146,7 +154,7 @@ def _of_stock_op(node: Node) -> Inferred:
 def _of_operation(node: Node) -> Inferred:
     """A typed operation got its shape from a rule, but more may be known of its inputs by now."""
     operation = node.operation
-    if isinstance(operation, Norm):
+    if isinstance(operation, Norm | GroupNorm):
         return _broadcast(node)
     if isinstance(operation, Linear | Pool) and (window := operation.window):
         batch, *given, channels = node.inputs[0].axes
@@ -341,6 +349,7 @@ _SHAPES: dict[str, Callable[[Node], Inferred]] = {
     **dict.fromkeys((*stock_ops.POOLS, "Conv2D", "Conv3D"), _same_batch),
     **dict.fromkeys(("BiasAdd", *stock_ops.BATCH_NORMS), _same),
     **dict.fromkeys(("BatchToSpaceND", "SpaceToBatchND"), _space_and_batch),
+    **dict.fromkeys(stock_ops.TRANSPOSED_CONVOLUTIONS, lambda node: _as_sizes(node.inputs[0])),
     "BroadcastTo": lambda node: _as_sizes(node.inputs[1]),
     "ConcatV2": _concat,
     "DepthwiseConv2dNative": _same_batch,

@@ -13,6 +13,7 @@ CONTRACTIONS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Eins
 REDUCTIONS = ("All", "Any", "Max", "Mean", "Min", "Prod", "Sum")
 # Each pooling op, with its `Pool.kind`.
 POOLS = {"AvgPool": "mean", "AvgPool3D": "mean", "MaxPool": "max", "MaxPool3D": "max"}
+TRANSPOSED_CONVOLUTIONS = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 COMPARISONS = ("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual")
 

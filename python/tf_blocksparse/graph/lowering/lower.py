@@ -12,7 +12,15 @@ import tensorflow as tf
 from tf_blocksparse._library import RAW_OPS
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm, Pool, Route
+from tf_blocksparse.graph.ir.operations import (
+    Attention,
+    GroupNorm,
+    Linear,
+    Lookup,
+    Norm,
+    Pool,
+    Route,
+)
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup
@@ -20,6 +28,7 @@ from tf_blocksparse.graph.rules.images.windows import window_of
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._routing import Routing
+from tf_blocksparse.ops._windows import group_norm
 
 
 def lower(graph: Graph, context: Context) -> None:
@@ -39,6 +48,8 @@ def lower(graph: Graph, context: Context) -> None:
         elif isinstance(operation, Norm):
             emit_norm = _emit_plain_norm if context.target == "stock" else _emit_norm
             node.emit = functools.partial(emit_norm, operation)
+        elif isinstance(operation, GroupNorm):
+            node.emit = functools.partial(_emit_group_norm, operation)
         elif isinstance(operation, Pool):
             node.emit = convolution.lower_pool(operation, context)
         elif isinstance(operation, Route):
@@ -107,6 +118,11 @@ def _emit_plain_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any
     y *= tf.cast(read(norm.gain), tf.float32)
     y = tf.cast(y + tf.cast(read(norm.offset), tf.float32) if norm.offset else y, x.dtype)
     return y if residual is None else (y, total)
+
+
+def _emit_group_norm(norm: GroupNorm, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
+    gain, offset = read(norm.gain), read(norm.offset)
+    return group_norm(x, gain, offset, norm.groups, norm.epsilon, norm.activation or "none")
 
 
 def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:

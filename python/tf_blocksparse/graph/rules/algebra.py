@@ -13,14 +13,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_blocksparse.graph.ir import stock_ops
+from tf_blocksparse.graph.ir import sizes, stock_ops
 from tf_blocksparse.graph.ir.graph import Node, Value
 
 _MOST_NODES, _MOST_TERMS = 48, 16  # of a region, and of a polynomial
@@ -185,7 +186,7 @@ def sigmoid(argument: Polynomial) -> Polynomial:
 
 
 def mean(argument: Polynomial) -> Polynomial:
-    """The mean over the last axis. Factors that are constant along a row move out of it."""
+    """The mean over a row. Factors that are constant along a row move out of it."""
     result = Polynomial({})
     for term, coefficient in argument.terms.items():
         if np.ndim(coefficient):
@@ -277,23 +278,34 @@ _OPS: dict[str, Callable[..., Polynomial]] = {
 }
 
 
-def is_row_reduction(node: Node) -> bool:
-    """Whether it is a mean or a sum over the last axis, which keeps that axis."""
-    if node.op not in ("Mean", "Sum") or not node.attribute("keep_dims"):
-        return False
-    rank = node.inputs[0].rank
-    return rank > 0 and stock_ops.axes_of(node.inputs[1], rank) == [rank - 1]
+class Rows(NamedTuple):
+    """What a region takes for a row. Usually that is the last axis."""
+
+    axes: list[int]  # in order
+    features: tuple[int, ...]  # the sizes of the last axes, along which a constant may vary
+
+    def are_reduced_by(self, node: Node) -> bool:
+        """Whether it is a mean or a sum over each row, which keeps those axes."""
+        if node.op not in ("Mean", "Sum") or not node.attribute("keep_dims"):
+            return False
+        return sorted(stock_ops.axes_of(node.inputs[1], node.inputs[0].rank) or ()) == self.axes
+
+
+def last_axis_of(x: Value) -> Rows | None:
+    """The rows along the last axis, if its size is known."""
+    width = x.axes[-1] if x.rank > 0 else None
+    return Rows([x.rank - 1], (width,)) if isinstance(width, int) else None
 
 
 class Region:
     """All that is computed from `x` and from constants alone, with each value's normal form.
 
-    Only elementwise ops and scalar constants count. With `by_row`, so do means and sums over the
-    last axis, and constants that vary along it.
+    Only elementwise ops and scalar constants count. With `rows`, so do means and sums over those,
+    and constants that vary along their features.
     """
 
-    def __init__(self, x: Value, by_row: bool = False) -> None:
-        self.x, self._by_row = x, by_row
+    def __init__(self, x: Value, rows: Rows | None = None) -> None:
+        self.x, self._rows = x, rows
         self.forms = {x: X}  # each value after those that it is computed from
         queue = [x]
         while queue and len(self.forms) < _MOST_NODES:
@@ -313,11 +325,13 @@ class Region:
         is_exact = dtype == self.x.dtype or (dtype.is_floating and dtype.size > self.x.dtype.size)
         if not is_exact:
             raise NotUnderstood
-        if self._by_row and is_row_reduction(node):
-            width = node.inputs[0].axes[-1]
-            if width != self.x.axes[-1] or not isinstance(width, int):
+        if self._rows and self._rows.are_reduced_by(node):
+            form = self._operand(node.inputs[0])
+            own, whole = ([x.axes[i] for i in self._rows.axes] for x in (node.inputs[0], self.x))
+            count = sizes.product(whole) if node.op == "Sum" else 1
+            if own != whole or not isinstance(count, int):
                 raise NotUnderstood
-            return mean(self._operand(node.inputs[0])) * (width if node.op == "Sum" else 1)
+            return mean(form) * count
         if node.op not in _OPS or not stock_ops.is_elementwise(node):
             raise NotUnderstood
         return _OPS[node.op](*map(self._operand, node.inputs))
@@ -327,13 +341,16 @@ class Region:
             return self.forms[value]
         if value.constant is None or value.rank > self.x.rank:
             raise NotUnderstood
-        is_row = self._by_row and value.axes[-1:] == (value.size,) == self.x.axes[-1:]
-        if value.size != 1 and not is_row:
+        features = self._rows.features if self._rows else ()
+        shape = value.constant.shape[-len(features) :] if features else ()
+        if math.prod(shape) != value.size or sizes.broadcast_shapes([shape, features]) != features:
             raise NotUnderstood
-        numbers = value.constant.array().astype(np.float64).ravel()
+        numbers = value.constant.array().astype(np.float64).reshape(shape)
         if not np.isfinite(numbers).all():
             raise NotUnderstood
-        return Polynomial.of(numbers.item() if value.size == 1 else numbers)
+        return Polynomial.of(
+            numbers.item() if value.size == 1 else np.broadcast_to(numbers, features).ravel()
+        )
 
     def results(self) -> Iterator[tuple[Value, Polynomial]]:
         """Each value with its form, those farthest from `x` first."""

@@ -67,21 +67,28 @@ def activation_of(x: Value) -> tuple[str, Value] | None:
 
 
 def _match(uses: collections.Counter[Hashable], node: Node, context: Context) -> _Found | None:
-    linear, result = node.operation, node.outputs[0]
-    assert isinstance(linear, Linear)
-    if linear.activation:
+    assert isinstance(node.operation, Linear)
+    if node.operation.activation:
         return None
+    linear, result = with_epilogue(node.operation, node.outputs[0], uses)
+    return None if result is node.outputs[0] else _Found(node, linear, result)
+
+
+def with_epilogue(
+    layer: Linear, y: Value, uses: collections.Counter[Hashable]
+) -> tuple[Linear, Value]:
+    """The layer that gives `y`, with the epilogue that follows, and what it then gives."""
+    linear, result = layer, y
     if linear.kind != "experts":
         outputs = linear.weight.shape[-1]
-        found = affine.after(result, outputs, result.sole_reader)
+        found = affine.after(y, outputs, y.sole_reader)
         if found.scale is not None and not _may_scale(linear.weight, found.scale, uses):
-            found = affine.after(result, outputs, result.sole_reader, may_scale=False)
+            found = affine.after(y, outputs, y.sole_reader, may_scale=False)
         linear, result = _folded(linear, found), found.result
     if activation := activation_of(through_reshapes(result)):
         name, result = activation
         linear = dataclasses.replace(linear, activation=name)
-    is_local = result.graph is node.graph
-    return _Found(node, linear, result) if result is not node.outputs[0] and is_local else None
+    return (linear, result) if result.graph is y.graph else (layer, y)
 
 
 def _may_scale(weight: Constant, scale: Array, uses: collections.Counter[Hashable]) -> bool:
@@ -125,14 +132,20 @@ def _build(found: _Found, context: Context) -> None:
     assert isinstance(node.operation, Linear)
     if linear.weight is not node.operation.weight:
         context.notes.gained("batch norm or other fixed scale: folded into the weights")
-    reshapes = _reshapes_between(node.outputs[0], result)
+    replace_with_epilogue(node.outputs[0], result, y)
+
+
+def replace_with_epilogue(old: Value, result: Value, y: Value) -> None:
+    """Puts `y`, which has the shape of `old`, in the place of the `result` of its epilogue."""
+    reshapes = _reshapes_between(old, result)
     # What reads the old result's sizes would otherwise keep the old layer running too.
-    node.outputs[0].replace(y)
+    old.replace(y)
     # The reshapes on the way may have sizes that only they can tell, so they are made again.
     for reshape in reshapes:
         (y,) = reshape.copy([y, *reshape.inputs[1:]], [reshape.outputs[0].shape]).outputs
         reshape.outputs[0].replace(y)
-    result.replace(y)
+    if result is not old:
+        result.replace(y)
 
 
 def _reshapes_between(first: Value, last: Value) -> list[Node]:

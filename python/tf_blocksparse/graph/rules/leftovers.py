@@ -15,7 +15,7 @@ from tf_blocksparse.graph.rules import norms, products
 from tf_blocksparse.graph.rules.images.convolutions import CONVOLUTIONS
 
 _SIZEABLE = 256  # weights
-_OTHER_CONVOLUTIONS = ("Conv", "Conv2DBackpropInput", "Conv3DBackpropInputV2")
+_OTHER_CONVOLUTIONS = ("Conv", *stock_ops.TRANSPOSED_CONVOLUTIONS)
 _FUSED_BY_GRAPPLER = {"_FusedConv2D": "convolution", "_FusedMatMul": "product"}
 _FAKE_QUANTIZERS = ("FakeQuant", "QuantizeAndDequantize")
 _MOVES = ("Cast", "Enter", "Identity", "RefEnter", "RefSwitch", "Reshape", "Switch", "Transpose")

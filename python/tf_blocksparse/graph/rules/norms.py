@@ -10,6 +10,7 @@ Keras 2 spells LayerNorm with a batch norm instead, which has a pattern of its o
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,24 +32,33 @@ _MEAN_SQUARE = algebra.mean(X**2)
 _EXACT = 1e-12  # for coefficients that are products of the same constants, in float64
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     x: Value
     y: Value
     norm: Norm
 
 
-def _match(node: Node, context: Context) -> _Found | None:
+def _match(node: Node, context: Context) -> Found | None:
     if node.op in stock_ops.BATCH_NORMS:
         return _match_batch_norm(node)
-    for x in _possible_inputs(node):
-        region = Region(x, by_row=True)
-        for y, form in region.results():
-            is_after_root = y.dtype in FLOATS and node.outputs[0] in region.behind(y)
-            if is_after_root and (norm := _as_norm(form, x.axes[-1])):
-                return _Found(x, y, norm)
-    if (variance := reduction_before(node)) and _is_stored(variance.outputs[0]):
+    reduction = reduction_before(node)
+    rows = algebra.last_axis_of(reduction.inputs[0]) if reduction else None
+    if reduction and rows and rows.features[0] > 1 and (found := find(node, reduction, rows)):
+        return found
+    if reduction and _is_stored(reduction.outputs[0]):
         raise NoMatch("it updates its statistics; for inference, call with training=False")
     raise NoMatch("it is not LayerNorm or RMSNorm over a last axis of known size")
+
+
+def find(root: Node, reduction: Node, rows: algebra.Rows) -> Found | None:
+    """The norm of these rows that takes this root of this reduction, if there is one."""
+    for x in _possible_inputs(reduction) if rows.are_reduced_by(reduction) else ():
+        region = Region(x, rows)
+        for y, form in region.results():
+            is_after_root = y.dtype in FLOATS and root.outputs[0] in region.behind(y)
+            if is_after_root and (norm := _as_norm(form, math.prod(rows.features))):
+                return Found(x, y, norm)
+    return None
 
 
 def _is_stored(value: Value, depth: int = 6) -> bool:
@@ -72,11 +82,8 @@ def reduction_before(root: Node) -> Node | None:
     return None
 
 
-def _possible_inputs(root: Node) -> list[Value]:
-    """The values that may be the input of the norm that takes this root, the earliest first."""
-    reduction = reduction_before(root)
-    if reduction is None or not algebra.is_row_reduction(reduction):
-        return []
+def _possible_inputs(reduction: Node) -> list[Value]:
+    """The values that may be the input of the norm with this reduction, the earliest first."""
     found: list[Value] = []
     value = reduction.inputs[0]
     while len(found) < 5:
@@ -85,8 +92,7 @@ def _possible_inputs(root: Node) -> list[Value]:
         if not before or value.op not in _BEFORE_MEAN:
             break
         value = before[0]
-    is_wide = isinstance(value.axes[-1], int) and value.axes[-1] > 1
-    return [x for x in reversed(found) if is_wide and x.dtype in FLOATS]
+    return [x for x in reversed(found) if x.dtype in FLOATS]
 
 
 def _as_norm(form: Polynomial, width: Any) -> Norm | None:
@@ -123,7 +129,7 @@ def _vector(numbers: Any, width: int) -> Constant:
     return Constant.of(np.broadcast_to(numbers, [width]), tf.float32)
 
 
-def _match_batch_norm(node: Node) -> _Found | None:
+def _match_batch_norm(node: Node) -> Found | None:
     """Keras 2 spells LayerNorm as a batch norm in training, with a channel for each row."""
     rows, gain, offset = node.inputs[:3]
     back = node.outputs[0].sole_reader
@@ -139,11 +145,11 @@ def _match_batch_norm(node: Node) -> _Found | None:
     if not (is_by_row and is_plain and isinstance(width, int)) or has_readers or y.shape != x.shape:
         return None
     # The batch norm's own gain and offset are ones and zeros. The real ones follow it.
-    for result, form in Region(y, by_row=True).results():
+    for result, form in Region(y, algebra.last_axis_of(y)).results():
         (x_term,) = X.terms
         if result.dtype == x.dtype and form.terms.keys() - {ONE} == {x_term}:
             gains, offsets = (_vector(form.terms.get(term, 0), width) for term in (x_term, ONE))
-            return _Found(x, result, Norm("layer", node.attribute("epsilon"), gains, offsets))
+            return Found(x, result, Norm("layer", node.attribute("epsilon"), gains, offsets))
     return None
 
 
@@ -159,7 +165,7 @@ def _is_residual_sum(x: Value) -> bool:
     return is_sum and all(sizes.static(term.shape) == sizes.static(x.shape) for term in x.inputs)
 
 
-def _build(found: _Found, context: Context) -> None:
+def _build(found: Found, context: Context) -> None:
     x, y, norm = found
     assert y.node
     graph = y.node.graph

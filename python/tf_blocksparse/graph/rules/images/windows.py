@@ -10,8 +10,7 @@ from tf_blocksparse.graph.ir.operations import Linear, Operation, Pool, Window
 from tf_blocksparse.graph.ir.sizes import Size
 
 # Besides elementwise ops, these give an image if they read one.
-_KEEP_IMAGES = ("ConcatV2", "Pad", "BiasAdd", *stock_ops.BATCH_NORMS)
-_MAKE_IMAGES = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+_KEEP_IMAGES = ("ConcatV2", "GroupNorm", "Pad", "BiasAdd", *stock_ops.BATCH_NORMS)
 
 
 def window_of(node: Node | None) -> Window | None:
@@ -117,7 +116,8 @@ def images_in(graph: Graph) -> set[Value]:
         return node.op in _KEEP_IMAGES or stock_ops.is_elementwise(node)
 
     for node in nodes:
-        is_made = window_of(node) or (node.op in _MAKE_IMAGES and not has_channels_first(node))
+        is_transposed = node.op in stock_ops.TRANSPOSED_CONVOLUTIONS
+        is_made = window_of(node) or (is_transposed and not has_channels_first(node))
         if is_made or (passes_on(node) and not images.isdisjoint(node.inputs)):
             images.add(node.outputs[0])
     read: set[Value] = set()

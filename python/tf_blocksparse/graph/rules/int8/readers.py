@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tf_blocksparse.graph.ir import sizes, stock_ops
+from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.constants import Array
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
@@ -44,7 +42,13 @@ class Readers:
     def __init__(self, nodes: list[Node], raw: set[Value]) -> None:
         evening_out = (*_AVERAGING, *BOUNDED, "Exp")
         self._magnified = _reaching(nodes, _magnified_inputs, evening_out)
-        self._normalised = _by_count_of_spreads(nodes, self._magnified, (*evening_out, "Linear"))
+
+        def spread_of_channel(node: Node) -> list[Value]:
+            """An instance norm divides by that."""
+            is_divisor = _is_mean_of_each_channel(node) and node.outputs[0] in self._magnified
+            return node.inputs if is_divisor else []
+
+        self._normalised = _reaching(nodes, spread_of_channel, (*evening_out, "Linear"))
         # Only the last layer can take a value past an edge, and not through these.
         away_from_edges = (*evening_out, *_MAGNITUDES, "Linear", "Softplus")
         self._magnified |= _reaching(nodes, _inputs_with_an_edge, away_from_edges)
@@ -64,7 +68,7 @@ class Readers:
 
     def why_product_needs_float(self, node: Node, linear: Linear) -> str | None:
         y, outputs = node.outputs[0], linear.weight.shape[-1]
-        if y in self._normalised.get(outputs, ()):
+        if y in self._normalised:
             return "an instance norm would magnify its errors wherever an input has little contrast"
         decides = outputs <= _MOST_CHOICES and _decides(y, is_narrow=outputs <= _MOST_CLASSES)
         return self._why_needs_float(node, decides)
@@ -94,26 +98,12 @@ def _reaching(
     return found
 
 
-def _by_count_of_spreads(
-    nodes: list[Node], magnified: set[Value], stops: tuple[str, ...]
-) -> dict[Any, set[Value]]:
-    """The values that are divided by their own spread, by how many spreads an example has.
-
-    An instance norm has one for each channel.
-    """
-    counts = {
-        node: sizes.product(node.outputs[0].axes[1:])
-        for node in nodes
-        if node.type == "Mean" and node.outputs[0] in magnified and node.outputs[0].rank > 1
-    }
-
-    def measured(count: Any, node: Node) -> list[Value]:
-        return node.inputs if counts.get(node) == count else []
-
-    return {
-        count: _reaching(nodes, functools.partial(measured, count), stops)
-        for count in set(counts.values())
-    }
+def _is_mean_of_each_channel(node: Node) -> bool:
+    """Whether it is a mean over positions, which mixes no channels."""
+    if node.type != "Mean" or (x := node.inputs[0]).rank < 3:
+        return False
+    axes = stock_ops.axes_of(node.inputs[1], x.rank) or ()
+    return 1 in axes and (x.rank - 1 not in axes or x.axes[-1] == 1)
 
 
 def _magnified_inputs(node: Node) -> list[Value]:
@@ -158,7 +148,8 @@ def standardisation_after(node: Node) -> Array | None:
     if isinstance(node.operation, Linear) and node.operation.standardising_offset:
         return node.operation.standardising_offset.array()
     (linear_term,) = algebra.X.terms
-    for _, form in algebra.Region(through_reshapes(node.outputs[0]), by_row=True).results():
+    y = through_reshapes(node.outputs[0])
+    for _, form in algebra.Region(y, algebra.last_axis_of(y)).results():
         if form.terms.keys() == {linear_term, algebra.ONE} and np.ndim(form.terms[algebra.ONE]):
             return np.asarray(form.terms[algebra.ONE])
     return None
