@@ -164,3 +164,13 @@ def test_an_export_names_the_inputs_of_a_subclassed_model(tmp_path):
     served = exported(fast, tmp_path)
     (y,) = served.signatures["serve"](document=X, query=3 * X).values()
     assert_close(y, 2 * X)
+
+
+@pytest.mark.parametrize("kind", ["ragged", "sparse"])
+def test_ragged_and_sparse_inputs_take_any_batch_size(kind, tmp_path):
+    convert = tf.RaggedTensor.from_tensor if kind == "ragged" else tf.sparse.from_dense
+    fast = optimize(lambda x: 2 * (x.to_tensor() if kind == "ragged" else tf.sparse.to_dense(x)))
+    fast(convert(tf.ones((2, 4))))
+    fast.export(tmp_path)
+    y = tf.saved_model.load(tmp_path).serve(convert(tf.ones((3, 4))))
+    np.testing.assert_array_equal(y, np.full((3, 4), 2))

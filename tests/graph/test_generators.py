@@ -1,5 +1,7 @@
 """`optimize` on what U-Nets and generators have: transposed convolutions and group norms."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -118,6 +120,11 @@ def by_moments(x, gain, axes=(1, 2), variance_axes=None):
     return tf.nn.batch_normalization(x, mean, variance, gain, gain, 2.0**-10)
 
 
+def by_weighted_moments(x, gain, weights):
+    mean, variance = tf.nn.weighted_moments(x, [1, 2], weights, keepdims=True)
+    return tf.nn.batch_normalization(x, mean, variance, gain, gain, 2.0**-10)
+
+
 def in_groups(x, shape):
     return tf.reshape(x, [-1, *shape])
 
@@ -133,12 +140,16 @@ SPELLINGS = {
     ),
     "a gain that groups share": lambda x, g: by_moments(in_groups(x, (15, 4, 4)), g[:4], (1, 3)),
     "interleaved groups": lambda x, g: by_moments(in_groups(x, (15, 2, 8)), g[:8], (1, 2)),
+    "weights of one": lambda x, g: by_weighted_moments(x, g, tf.ones_like(x)),
+    "a scale of one in a silu": lambda x, g: tf.nn.silu(by_moments(x, g)),
+    "a result and its negative": lambda x, g: [y := by_moments(x, g), -y],
     "a second reader": lambda x, g: [y := by_moments(x, g), tf.nn.relu(y)],
 }
 NEAR_MISSES = {
     "one of two axes": lambda x, g: by_moments(x, g, (1,)),
     "the batch too": lambda x, g: by_moments(x, g, (0, 1, 2)),
     "two sets of axes": lambda x, g: by_moments(x, g, (1,), (1, 2)),
+    "real weights": lambda x, g: by_weighted_moments(x, g, tf.ones_like(x) + x * x),
     "no centring": lambda x, g: x * tf.math.rsqrt(tf.reduce_mean(x * x, (1, 2), True) + 1),
     "a gain for each position": lambda x, g: by_moments(x, g[:3, None]),
     "an epsilon outside": lambda x, g: (
@@ -151,7 +162,8 @@ NEAR_MISSES = {
 def test_other_spellings_of_group_norm(name):
     function = (SPELLINGS | NEAR_MISSES)[name]
     report = rewritten(function, [1 + normal(2, 5, 3, 16)], [tf.Variable(normal(16, seed=3))])
-    assert ("norm: fused" in report) == (name in SPELLINGS)
+    assert (bool(re.search("norm( with silu)?: fused", report))) == (name in SPELLINGS)
+    assert name in NEAR_MISSES or "norm: left" not in report
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
@@ -166,3 +178,14 @@ def test_attention_over_an_image(size, is_masked):
     model, x = trained(build()), normal(2, 4, 4, 16)
     with runs_natively("Attention"):
         assert_close(bs.optimize(model, report=None)(x), in_float64(build, model, x))
+
+
+def test_a_softmax_by_logsumexp_whose_hidden_rows_are_kept_is_left():
+    """There the formula rounds each weight to 1, where a softmax gives their mean."""
+
+    def weights(q, mask):
+        scores = tf.where(mask, tf.matmul(q, q, transpose_b=True), -1e9)
+        return tf.where(mask, 0.0, tf.exp(scores - tf.reduce_logsumexp(scores, -1, True)))
+
+    q, mask = normal(4, 8), np.tri(4, k=-1, dtype=bool)
+    assert_close(bs.optimize(weights, report=None)(q, mask), weights(q, mask))

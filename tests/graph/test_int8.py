@@ -267,3 +267,17 @@ def test_a_few_examples_hold_the_tolerance(count):
 def test_a_tolerance_needs_examples():
     with pytest.raises(ValueError, match="a tolerance needs examples"):
         bs.optimize(tf.identity, quantize="int8", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("has_embedding", [True, False])
+def test_only_an_rnn_on_the_models_own_inputs_keeps_its_first_product_float(has_embedding):
+    keras.utils.set_random_seed(0)
+    first = [keras.Input([None], dtype="int32"), keras.layers.Embedding(50, 64)]
+    first = first if has_embedding else [keras.Input([None, 64])]
+    rnn = keras.layers.LSTM(512, return_sequences=True)
+    model, lines = keras.Sequential([*first, rnn, keras.layers.Dense(2000)]), []
+    x = np.arange(10, dtype="int32").reshape(2, 5) if has_embedding else normal(2, 5, 64)
+    y = bs.optimize(model, quantize="int8", report=lines.append)(x)
+    assert np.linalg.norm(y - model(x)) < 0.05 * np.linalg.norm(model(x))
+    assert ("1  product: stays float, as it is a small one" in lines[0]) == (not has_embedding)
+    assert ("own inputs" in lines[0]) == (not has_embedding)

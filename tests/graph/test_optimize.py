@@ -138,11 +138,21 @@ def test_layers_that_train_by_default_do_not(tmp_path):
     expected, weights = model.predict(images, verbose=0), model.get_weights()
     fast = bs.optimize(model, examples=images, report=lines.append)
     assert_close(fast(images), expected)
+    assert_close(bs.optimize(model.__call__, report=None)(images, training=None), expected)
     fast.export(tmp_path)
     assert_close(tf.saved_model.load(tmp_path).serve(images), expected)
     np.testing.assert_equal(model.get_weights(), weights)
     fast(images, training=True)
     assert "training=False" in lines[-1] and "training=False" not in lines[0]
+
+
+def test_a_model_whose_own_call_takes_no_training():
+    class Plain(keras.Sequential):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    model, images = Plain([layers.Resizing(4, 4), layers.Dense(48)]), normal(2, 8, 8, 3)
+    assert_close(model(images), bs.optimize(model, report=None)(images))
 
 
 def test_a_dropout_that_is_meant_to_stay_on_does():

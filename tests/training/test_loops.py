@@ -136,3 +136,15 @@ def test_adafactor_trains_blocks_that_have_rows_and_columns_without_a_gradient(j
     x = X[:, 0, :20]
     losses = model.fit(x, x, epochs=5, verbose=0).history["loss"]
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_an_own_loop_with_another_optimiser_than_the_models_counts_its_calls():
+    model = sparse_model(1.0, keras.optimizers.SGD(gradient_accumulation_steps=2))
+    model.optimizer.build(model.trainable_variables)
+    callback = bs.BlockPruning(0.5, end_step=2, frequency=1)
+    callback.set_model(model)
+    callback.on_train_begin()
+    for batch in range(3):
+        callback.on_train_batch_end(batch)
+    callback.on_train_end()
+    assert [layout.density for layout in layouts(model)] == [0.5, 0.5]

@@ -15,6 +15,11 @@ from keras.src.saving.serialization_lib import serialize_with_public_class
 from tf_blocksparse._internals.checkpoints import checkpoint_children, set_checkpoint_children
 
 
+def is_layer(value: Any) -> bool:
+    """Whether it is a layer of Keras 3 or of tf-keras, which share no public class."""
+    return hasattr(type(value), "_flatten_layers")
+
+
 def sublayers(layer: Any) -> list[Any]:
     """A layer's direct children. The public `layers` exists only on a model."""
     return list(layer._flatten_layers(include_self=False, recursive=False))

@@ -22,6 +22,11 @@ def moving_averages(optimizer: Any, variable: Any) -> list[Any]:
     return [average for source, average in pairs if source is variable and average is not None]
 
 
+def batches_seen(optimizer: Any) -> int:
+    """How often it was given gradients. The public `iterations` counts whole accumulations."""
+    return int(getattr(optimizer, "inner_optimizer", optimizer)._iterations.numpy())
+
+
 def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:

@@ -90,8 +90,8 @@ def original_of(model: Any) -> Any:
 
 
 def _has_layer(model: Any, is_wanted: Callable[[keras.Layer], bool]) -> bool:
-    """Whether it is, or holds, such a Keras 3 layer."""
-    if not isinstance(model, keras.Layer):
+    """Whether it is, or holds, such a layer of Keras 3 or of tf-keras."""
+    if not _internals.is_layer(model):
         return False
     inner = _internals.sublayers(model)
     return is_wanted(model) or any(_has_layer(layer, is_wanted) for layer in inner)
@@ -112,13 +112,22 @@ def positional_parameters(model: Any) -> list[str]:
 def infer(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Calls the model, for inference unless the arguments say otherwise.
 
-    Keras 3's image layers, such as `Resizing`, train by default, and later layers inherit that from
-    them. Other models get no `training`, which would overrule a dropout that is meant to stay on.
+    Keras's image layers, such as `RandomFlip` and `Resizing`, train by default, and later layers
+    may inherit that from them. Other models get no `training`, which would overrule a dropout that
+    is meant to stay on.
     """
-    is_given = "training" in (*kwargs, *positional_parameters(model)[: len(args)])
-    if not is_given and _has_layer(model, _trains_by_default):
+    is_call = inspect.ismethod(model) and model.__name__ == "__call__"
+    layer = model.__self__ if is_call else model
+    by_position = dict(zip(positional_parameters(layer), args, strict=False))
+    is_open = "training" not in by_position and kwargs.get("training") is None
+    if is_open and _has_layer(layer, _trains_by_default) and _takes_training(layer):
         kwargs = {**kwargs, "training": False}
     return model(*args, **kwargs)
+
+
+def _takes_training(layer: Any) -> bool:
+    parameters = inspect.signature(layer.__call__).parameters.values()
+    return any(each.name == "training" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _trains_by_default(layer: keras.Layer) -> bool:

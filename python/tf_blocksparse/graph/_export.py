@@ -45,6 +45,11 @@ def _spec(x: Input, declared: Declared) -> tf.TypeSpec:
         return x.declared if declared.is_own else x.general
     if isinstance(x.given, tf.TensorSpec) and x.given.shape.rank:
         return tf.TensorSpec([None, *x.given.shape[1:]], x.given.dtype)
+    if isinstance(x.given, tf.SparseTensorSpec) and x.given.shape.rank:
+        return tf.SparseTensorSpec([None, *x.given.shape[1:]], x.given.dtype)
+    if isinstance(ragged := x.given, tf.RaggedTensorSpec):
+        shape = [None, *ragged.shape[1:]]
+        return tf.RaggedTensorSpec(shape, ragged.dtype, ragged.ragged_rank, ragged.row_splits_dtype)
     return x.given
 
 

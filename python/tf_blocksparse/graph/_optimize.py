@@ -26,6 +26,7 @@ from tf_blocksparse.ops._payoff import has_gpu
 from tf_blocksparse.ops._portable import is_portable
 
 Report = Callable[[str], Any] | None
+_PREPROCESS = "Pass inputs through the model's preprocessor first, as for the model's own call."
 _MOST_SHORTCUTS = 1024
 
 DEFAULT_TOLERANCE = 0.05
@@ -127,7 +128,8 @@ class Optimized:
     ) -> None:
         self._model, self._owner = model, _owner_of(model)
         self._declared = Declared.of(model)
-        self._reporter = _Reporter(title_of(model), report)
+        has_preprocessor = getattr(model, "preprocessor", None) is not None
+        self._reporter = _Reporter(title_of(model), report, _PREPROCESS if has_preprocessor else "")
         self._traces = Traces(model, target, int8, self._reporter.tell, stages)
         # `_as_call` compares the trace for the declared shapes with the model, unless those shapes
         # are trusted. We trust them for a signature, which is traced for them anyway, and for
@@ -233,8 +235,8 @@ class Reweighted(Optimized, StandIn):
 class _Reporter:
     """Passes tables on to the user's `report`, each only once."""
 
-    def __init__(self, title: str, report: Report) -> None:
-        self._title, self.report = title, report
+    def __init__(self, title: str, report: Report, reminder: str) -> None:
+        self._title, self.report, self._reminder = title, report, reminder
         self._told: set[str] = set()
 
     def tell(self, *contexts: Context, ending: str = "") -> None:
@@ -242,7 +244,7 @@ class _Reporter:
         new = [table for table in tables if table not in self._told]
         if self.report and (new or ending):
             self._told.update(new)
-            self.report("\n".join(filter(None, [*new, ending])))
+            self.report("\n".join(filter(None, [*new, self._reminder, ending])))
 
 
 def _owner_of(model: Any) -> Any:

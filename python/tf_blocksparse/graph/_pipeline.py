@@ -25,6 +25,7 @@ from tf_blocksparse.graph.rules import (
     products,
     simplify,
     units,
+    weighted_means,
     wide_softmax,
 )
 from tf_blocksparse.graph.rules.images import (
@@ -49,6 +50,7 @@ Pass = Callable[[Graph, Context], None]
 RECOGNISE: dict[str, Pass] = {
     "simplify": simplify.simplify,  # first, since every rule needs constants and symbolic sizes
     "caches": caches.split_loop_state,
+    "weighted_means": weighted_means.RULE,
     "norms": norms.RULE,
     "wide_softmax": wide_softmax.RULE,
     "attention": attention.RULE,

@@ -47,8 +47,8 @@ class _Record(_internals.CheckedText):
 class PackedWeights(_internals.HoldsCheckedText, _internals.SavedByKeras, tf.Module):  # type: ignore[misc]
     """Weights in the form that the kernels are fastest on. `prepack` makes them.
 
-    They hold variables, which are saved with the `tf.Module` or the Keras layer that holds them, in
-    one form for every processor. They have no gradient.
+    They hold variables, which are saved with the `tf.Module` that holds them, or in Keras's files
+    with its layer, in one form for every processor. They have no gradient.
 
     Examples:
         >>> packed = bs.prepack(np.eye(64, dtype=np.float32))

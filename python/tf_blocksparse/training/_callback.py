@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_blocksparse import _internals
 from tf_blocksparse.layers._base import BlockSparseLayer
 from tf_blocksparse.layers._dense_kernel import variable_of
 from tf_blocksparse.models._objects import walk
@@ -16,11 +17,6 @@ from tf_blocksparse.models._obstacles import LayerFilter, Obstacles, check_filte
 from tf_blocksparse.training._fit import TrainStep, optimizers_of
 
 _CENTRAL = tf.distribute.experimental.CentralStorageStrategy
-
-
-def _accumulates(optimizer: Any) -> bool:
-    """Whether it sums the gradients of several batches for each step."""
-    return bool(getattr(optimizer, "inner_optimizer", optimizer).gradient_accumulation_steps)
 
 
 class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -39,6 +35,7 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._step = 0  # where the schedule stands
         self._iterations: int | None = None  # the optimiser's count when `_step` was last set
         self._first_iterations = 0  # the optimiser's count before the first step of this run
+        self._batches = 0  # that the optimisers had seen after the last one
         self._calls: int | None = None  # how often Keras's step had run when this batch began
 
     def _start(self, latest_step: int) -> None:
@@ -57,7 +54,7 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(f"{self._owner} needs MirroredStrategy, not CentralStorageStrategy")
         self._has_started = self._calls_batch_begin = False
         self._optimizers = optimizers_of(self.model)
-        self._first_iterations = self._count_iterations()
+        self._first_iterations, self._batches = self._count_iterations(), self._count_batches()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._calls_batch_begin = True
@@ -79,8 +76,9 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # If Keras's step did not run during this batch, the user's own loop trained the model.
         is_own_loop = step is None or self._calls in (None, step.calls)
         taken = iterations - (self._iterations or 0)
-        built = [optimizer for optimizer in self._optimizers if optimizer.built]
-        if not built or (is_own_loop and not any(map(_accumulates, built))):
+        before, self._batches = self._batches, self._count_batches()
+        is_built = any(optimizer.built for optimizer in self._optimizers)
+        if (is_own_loop and self._batches == before) or not is_built:
             taken = taken or 1  # The model may not know the optimiser that trains it.
         self._step, self._iterations = self._step + taken, iterations
         self._after_step(is_own_loop, taken)
@@ -91,6 +89,9 @@ class BlockCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _count_iterations(self) -> int:
         return max((int(each.iterations.numpy()) for each in self._optimizers), default=0)
+
+    def _count_batches(self) -> int:
+        return sum(map(_internals.batches_seen, self._optimizers))
 
     def _start_run(self) -> None:
         # If the optimiser has not moved since this callback last ran, the schedule goes on from its

@@ -57,7 +57,7 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
     if context.target == "stock":  # There norms and attention stay stock ops anyway.
         return None
     if node.type in norms.ROOTS and norms.reduction_before(node) and _divides(node.outputs[0]):
-        return "norm", "it is not LayerNorm or RMSNorm over a last axis of known size"
+        return "norm", norms.NOT_FUSED
     if node.type == "Softmax" and _weighs_values(node.outputs[0]):
         return "attention", "its scores are not a product with scales, masks and biases"
     return None

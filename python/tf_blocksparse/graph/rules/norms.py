@@ -26,6 +26,7 @@ from tf_blocksparse.graph.rules.algebra import ONE, Polynomial, Region, X
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 
 ROOTS = ("Pow", "Rsqrt", "Sqrt")
+NOT_FUSED = "it is not of a supported form, such as LayerNorm over a last axis of known size"
 # The ops that may lie between a norm's input and the mean of its squares.
 _BEFORE_MEAN = ("Cast", "Mul", "Pow", "Square", "SquaredDifference", "Sub")
 _MEAN_SQUARE = algebra.mean(X**2)
@@ -47,17 +48,23 @@ def _match(node: Node, context: Context) -> Found | None:
         return found
     if reduction and _is_stored(reduction.outputs[0]):
         raise NoMatch("it updates its statistics; for inference, call with training=False")
-    raise NoMatch("it is not LayerNorm or RMSNorm over a last axis of known size")
+    raise NoMatch(NOT_FUSED)
 
 
 def find(root: Node, reduction: Node, rows: algebra.Rows) -> Found | None:
     """The norm of these rows that takes this root of this reduction, if there is one."""
     for x in _possible_inputs(reduction) if rows.are_reduced_by(reduction) else ():
         region = Region(x, rows)
-        for y, form in region.results():
+        best = None
+        for y, form in region.forms.items():
             is_after_root = y.dtype in FLOATS and root.outputs[0] in region.behind(y)
-            if is_after_root and (norm := _as_norm(form, math.prod(rows.features))):
-                return Found(x, y, norm)
+            if not (is_after_root and (norm := _as_norm(form, math.prod(rows.features)))):
+                continue
+            # It takes in a further scale only if nothing else needs its result without that.
+            if best is None or set(best.y.data_readers) <= {v.node for v in (*region.behind(y), y)}:
+                best = Found(x, y, norm)
+        if best:
+            return best
     return None
 
 

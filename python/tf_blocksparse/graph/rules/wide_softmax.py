@@ -11,7 +11,6 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, sizes, stock_ops
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.rules.rule import Rule
-from tf_blocksparse.graph.rules.scores import SELECTS
 
 
 def _source(value: Value, *ops: str) -> Value | None:
@@ -47,9 +46,17 @@ def _match(node: Node, context: Context) -> tuple[Node, Value, int] | None:
     axes = _axes_of_logsumexp(node.inputs[0].inputs[1], x)
     if not axes or axes != list(range(axes[0], x.rank)):
         return None
-    reader = node.outputs[0].sole_reader
-    is_zeroed = x.op in SELECTS and reader and reader.op == x.op and reader.inputs[0] is x.inputs[0]
-    return (node, x, axes[0]) if x.op in stock_ops.CONTRACTIONS or is_zeroed else None
+    is_safe = x.op in stock_ops.CONTRACTIONS or _is_masked_twice(x, node.outputs[0])
+    return (node, x, axes[0]) if is_safe else None
+
+
+def _is_masked_twice(scores: Value, weights: Value) -> bool:
+    """Whether the mask that hid some scores then replaces their weights too."""
+    reader = weights.sole_reader
+    if not (reader and reader.op == scores.op == "SelectV2"):
+        return False
+    mask, kept, _ = scores.inputs
+    return kept.op in stock_ops.CONTRACTIONS and reader.inputs[:2] == [mask, weights]
 
 
 def _build(found: tuple[Node, Value, int], context: Context) -> None:

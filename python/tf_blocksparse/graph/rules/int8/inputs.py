@@ -54,9 +54,24 @@ def _sets_scales(node: Node) -> bool:
     return bool(is_table or has_kernel) or node.type in _SETTING_SCALES
 
 
+def _in_list(value: Value) -> list[Value]:
+    """The tensors that are known to be in a tensor list, as an RNN's steps are."""
+    node = value.node
+    if node is None:
+        return []
+    if node.type == "While":
+        index = node.outputs.index(value)
+        return _in_list(node.inputs[index]) + _in_list(node.bodies[-1].results.inputs[index])
+    if node.type in ("Identity", "TensorListSetItem"):
+        return _in_list(node.inputs[0]) + node.inputs[2:]
+    return node.inputs[:1] if node.type == "TensorListFromTensor" else []
+
+
 def _float_data(node: Node) -> list[Value]:
     """Of a conditional, these are what its branches give."""
     values = node.inputs
+    if node.type in ("TensorListGetItem", "TensorListStack"):
+        values = _in_list(node.inputs[0])
     if node.type in ("Case", "If"):
         values = [y for body in node.bodies for y in body.results.inputs]
     return [x for x in values if x.dtype.is_floating and not x.constant]
