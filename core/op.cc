@@ -82,6 +82,7 @@ const std::vector<OpSchema>& OpSchemas() {
       PoolSchema(),
       ConcatSchema(),
       GroupNormSchema(),
+      RecurrenceSchema(),
   };
   return *schemas;
 }

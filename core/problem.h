@@ -9,6 +9,7 @@
 #include "core/group_norm.h"
 #include "core/matmul_args.h"
 #include "core/norm_args.h"
+#include "core/recurrence_args.h"
 
 namespace tfbs {
 
@@ -18,7 +19,7 @@ using Problem =
     std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
                  L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs, ConvFilterGradArgs,
                  PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs, GroupNormArgs,
-                 AttentionArgs, AttentionGradArgs>;
+                 RecurrenceArgs, AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

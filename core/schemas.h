@@ -24,6 +24,7 @@ OpSchema ExpandedDepthwiseConvSchema();
 OpSchema PoolSchema();
 OpSchema ConcatSchema();
 OpSchema GroupNormSchema();
+OpSchema RecurrenceSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();
 

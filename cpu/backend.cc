@@ -34,7 +34,7 @@ std::chrono::microseconds PatienceAfter(const Problem& problem) {
   const bool is_in_optimized_models =
       product ? product->weights.packing == Packing::kTiles
               : IsOneOf<PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs,
-                        GroupNormArgs, NormArgs, AttentionArgs>(problem);
+                        GroupNormArgs, RecurrenceArgs, NormArgs, AttentionArgs>(problem);
   return std::chrono::microseconds(is_in_optimized_models ? 200 : 10);
 }
 

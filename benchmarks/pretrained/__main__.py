@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.pretrained import images, optimized, pruned
+from benchmarks.pretrained import images, optimized, other_networks, pruned
 
-PARTS: dict[str, Any] = optimized.PARTS | images.PARTS | pruned.PARTS
+PARTS: dict[str, Any] = optimized.PARTS | images.PARTS | other_networks.PARTS | pruned.PARTS
 
 
 def main() -> None:

@@ -25,6 +25,7 @@
   X(ImageMean, ChannelwiseJob)               \
   X(RunMoments, GroupNormJob)                \
   X(NormalizeRun, GroupNormJob)              \
+  X(Cell, RecurrenceStep)                    \
   X(L2Normalize, L2NormalizeJob)             \
   X(EpilogueGrad, EpilogueGradJob)           \
   X(StageParameter, StageParameterJob)       \

@@ -2,6 +2,7 @@
 #ifndef TFBS_CPU_KERNELS_PANEL_JOBS_H_
 #define TFBS_CPU_KERNELS_PANEL_JOBS_H_
 
+#include "core/recurrence_args.h"
 #include "cpu/kernels/window_jobs.h"
 
 namespace tfbs::cpu {
@@ -131,6 +132,9 @@ struct WinogradJob {
   Scratch<float> weights;  // [4 points, joined panels, tiles, kTileSize]
   Scratch<float> sums;     // [points, joined panels, rows, kTileSide]
 };
+
+// A task of a recurrence's cell takes up to this many units of one example.
+inline constexpr int kCellUnits = 128;
 
 }  // namespace tfbs::cpu
 

@@ -29,6 +29,7 @@ void Launch(const ChannelwiseArgs& args, Context& context);
 void Launch(const ExpandedDepthwiseArgs& args, Context& context);
 void Launch(const ConcatArgs& args, Context& context);
 void Launch(const GroupNormArgs& args, Context& context);
+void Launch(const RecurrenceArgs& args, Context& context);
 void Launch(const L2NormalizeArgs& args, Context& context);
 void Launch(const L2NormalizeGradArgs& args, Context& context);
 void Launch(const EpilogueGradArgs& args, Context& context);

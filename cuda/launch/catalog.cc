@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "cuda/kernels/attention.h"
+#include "cuda/kernels/cell.h"
 #include "cuda/kernels/columns.h"
 #include "cuda/kernels/int8.h"
 #include "cuda/kernels/norm.h"
@@ -31,6 +32,7 @@ const std::deque<Kernel>& Catalog() {
     TFBS_ADD_MODULE(norm_forward, TFBS_NORM_FORWARD_KERNELS)
     TFBS_ADD_MODULE(sampled, TFBS_SAMPLED_KERNELS)
     TFBS_ADD_MODULE(windows, TFBS_WINDOWS_KERNELS)
+    TFBS_ADD_MODULE(cell, TFBS_CELL_KERNELS)
     return kernels;
   }();
   return *catalog;

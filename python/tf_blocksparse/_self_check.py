@@ -10,6 +10,8 @@ import tensorflow as tf
 import tf_blocksparse as bs
 from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows
+from tf_blocksparse.ops._recurrence import recurrence
+from tf_blocksparse.reference._recurrence import Instruction, Kind
 from tf_blocksparse.reference._windows import Window
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
@@ -43,6 +45,17 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     return _windows.pool(_windows.concat([y, y[..., :3]]), "mean", window)
 
 
+def _recurrent_layer(x: tf.Tensor, initial: tf.Tensor) -> tf.Tensor:
+    """The op that `optimize` makes of an RNN, which takes no 16-bit floats."""
+    wide = tf.float64 if x.dtype == tf.float64 else tf.float32
+    tiling, tiles = tile_matrix(np.random.default_rng(3).integers(-8, 9, (20, 20)) / 64)
+    inputs = {"x": x, "initial": initial, "tiles": tiles, "constants": np.zeros((0, 20))}
+    inputs = {name: tf.cast(value, wide) for name, value in inputs.items()}
+    cell = [(Kind.INPUT, 0, 0), (Kind.PRODUCT, 0, 0), (Kind.ADD, 0, 1), (Kind.TANH, 2, 0)]
+    y = recurrence(inputs, tiling, [Instruction(*each) for each in cell], [3, 3])["y"]
+    return tf.cast(y, x.dtype)
+
+
 _CHECKS = {
     "matmul": _Check(
         lambda x, blocks, bias: bs.matmul(x, blocks, _LAYOUT, bias=bias, activation="gelu"),
@@ -62,6 +75,7 @@ _CHECKS = {
         [(2, 7, 9, 96), (3, 2, *_LAYOUT.weight_shape), (150,)],
     ),
     "packed conv": _Check(_image_network, [(2, 7, 9, 32)]),
+    "recurrence": _Check(_recurrent_layer, [(4, 3, 20), (1, 3, 20)]),
     "conv_transpose": _Check(
         lambda x, filters: bs.conv_transpose(
             x, filters, _GROUPS, strides=2, dilations=3, data_format="channels_first"

@@ -29,7 +29,6 @@ SESSION_ONLY = {
     "counter, writer first",
 }
 FOR_PYTHON = [name for name in MODELS if name not in SESSION_ONLY]
-WORTH_PACKING = [name for name in MODELS if name != "keras 2 lstm"]
 
 
 class Source(NamedTuple):
@@ -85,7 +84,7 @@ def contents(folder):
 # ---- Outputs
 
 
-@pytest.mark.parametrize("name", WORTH_PACKING)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_session_gives_the_same_outputs_from_packed_products(name, source, optimized):
     folder = optimized(name).folder
     with runs_natively("PackedMatmul"):
@@ -98,7 +97,7 @@ def test_so_does_the_python_loader(name, source, optimized):
     assert_same(from_python(optimized(name).folder, requests), from_python(old, requests))
 
 
-@pytest.mark.parametrize("name", WORTH_PACKING)
+@pytest.mark.parametrize("name", MODELS)
 def test_int8_gives_nearly_the_same_outputs(name, source, optimized):
     folder = optimized(name, *INT8).folder
     with runs_natively("PackedMatmul"):
@@ -179,16 +178,11 @@ def test_a_made_up_waveform_is_long_enough_for_its_convolutions(tmp_path, capsys
     assert "on made-up inputs, against the source" in capsys.readouterr().out
 
 
-def test_the_steps_of_a_small_lstm_are_left_as_they_are(source, optimized):
-    def packed_products():
-        return sum(counts["PackedMatmul"] for counts in _native.call_counts().values())
-
+def test_the_lstm_of_keras_2_is_fused(source, optimized):
     _, requests, expected = source("keras 2 lstm")
     folder = optimized("keras 2 lstm").folder
-    before = packed_products()
-    assert_same(from_session(folder, requests), expected)
-    steps = requests[0].inputs["x"].shape[1]
-    assert packed_products() - before < steps
+    with runs_natively("Recurrence"):
+        assert_same(from_session(folder, requests), expected)
 
 
 # ---- The interface

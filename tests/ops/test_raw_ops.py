@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, assume, event, given, settings
 from hypothesis import strategies as st
 
 from kernels import checks
-from tf_blocksparse import _native, masks
+from tf_blocksparse import _native, _self_check, masks
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference._attention import attention
 from tf_blocksparse.reference._norms import norm
@@ -75,6 +75,8 @@ def valid_calls():
     quantized = Norm("rms", "gamma", "smooth_scale", quantize="int8")
     with mock.patch.object(Op, "__call__", record):
         quantized(**quantized.inputs(rng, "float32", 5))
+        self_check = _self_check._CHECKS["recurrence"]
+        self_check.function(*map(tf.zeros, self_check.shapes))
         for case in [*CASES.values(), *VARIANTS.values(), *more_cases()]:
             MODES["eager"](case, *case.make(rng))
     return found

@@ -17,6 +17,8 @@ from layers.checks import normal, randomize
 from tf_blocksparse import compat, layers, masks
 from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows as windows
+from tf_blocksparse.ops._recurrence import recurrence
+from tf_blocksparse.reference._recurrence import Instruction, Kind
 from tf_blocksparse.reference._windows import Window
 
 from .parent import OwnConfig, Parent
@@ -24,6 +26,10 @@ from .parent import OwnConfig, Parent
 LAYOUT = bs.BlockLayout([[1, 0], [1, 1]], (4, 5), (8, 8))
 GROUPS = bs.ChannelGroups([([0, 3], [1, 2, 7]), ([3, 7, 5], [2, 0])])
 WINDOW = Window((2,), (2,), (1,), ((1, 0),))
+CELL = [
+    Instruction(*each)
+    for each in [(Kind.INPUT, 0), (Kind.PRODUCT, 4), (Kind.ADD, 0, 1), (Kind.TANH, 2)]
+]
 MASK = masks.PerHead(
     [
         masks.Causal() & (masks.Window(1) | masks.Global(1) | masks.Strided(4, 2)),
@@ -108,6 +114,9 @@ class Ops(tf.Module):
         morton = compat.BlocksparseMatMul([[1, 1], [1, 0]], 4, feature_axis=1)
         tiling, tiles = tile_matrix(normal(8, 20))
         expanded = {"x": x, "tiles": tf.constant(tiles), "filters": tf.constant(normal(2, 20))}
+        steps = tf.stop_gradient(x)  # XLA compiles no gradient of a loop of unknown length.
+        recurrent = {"x": steps, "initial": steps[0][None], "constants": tf.zeros((0, 8))}
+        recurrent["tiles"] = expanded["tiles"]
         return {
             "matmul": bs.matmul(x, self.blocks, LAYOUT, bias=self.gain, activation="silu"),
             "morton": morton(x, self.blocks[..., :4], self.gain[:3], gate_grad=True),
@@ -124,6 +133,7 @@ class Ops(tf.Module):
             "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
             "concat": windows.concat([x, x[..., :3], x]),
             "group_norm": windows.group_norm(x, self.gain, tf.ones(8), 4, 1e-3, "silu"),
+            "recurrence": recurrence(recurrent, tiling, CELL, [3, 3])["y"],
             "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),
             "attention": bs.attention(heads, heads, heads, MASK, **noise),

@@ -23,6 +23,7 @@ from tf_blocksparse.graph.rules import (
     merging,
     norms,
     products,
+    recurrence,
     simplify,
     units,
     weighted_means,
@@ -64,6 +65,7 @@ RECOGNISE: dict[str, Pass] = {
 }
 TRANSFORM: dict[str, Pass] = {
     "compiled": convolutions.unwrap_compiled,
+    "recurrence": recurrence.RULE,  # before `epilogues`, since it takes plain products
     "transposed": transposed.RULE,
     "dilations": dilations.RULE,
     "pools": pools.RULE,

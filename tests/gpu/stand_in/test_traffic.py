@@ -32,11 +32,9 @@ LIMITS = [
     (r"^attention_merge", 3.06, 1.42),  # a few hundred bytes for each query of a decoding step
     (r"^attention_(resident|chunked)", 1.01, 1.21),  # the logsumexp, and the parts for that merge
     (r"^attention_", 1.03, 1),
-    (
-        r"^(channelwise|concat|group_(moments|combine|normalize)|patches|residual|sum_partials|transpose)_",
-        1,
-        1,
-    ),
+    (r"^cell", 1.25, 1),  # The test's cell reads a slice that starts in the middle of a sector.
+    (r"^group_(moments|combine|normalize)_", 1, 1),
+    (r"^(channelwise|concat|patches|residual|sum_partials|transpose)_", 1, 1),
 ]
 
 

@@ -13,6 +13,7 @@ from kernels import (
     test_matmul,
     test_norm,
     test_packed,
+    test_recurrence,
     test_windows,
 )
 from kernels.backends import Emulator
@@ -70,6 +71,7 @@ def packed(gpu, rng, dtype):
     test_windows.check_packed(gpu, rng, small, images, 64, int8=False, residual=True)
     test_windows.check_depthwise(gpu, rng, small, 64, dtype)
     test_windows.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
+    test_recurrence.check(gpu, rng, batch=8, units=64)
     test_group_norm.check(gpu, rng, (1, 8, 8, 64), 64, dtype)
 
 

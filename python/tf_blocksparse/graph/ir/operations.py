@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.sizes import AxisOf, Size
+from tf_blocksparse.reference._recurrence import Instruction
 from tf_blocksparse.reference._windows import Window as Window
 
 # With "either", both forms are written and a switch chooses between them when the graph runs.
@@ -91,6 +92,23 @@ class Pool:
 
     kind: str  # "max", "mean", or "image_mean", which is over all positions
     window: Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A recurrent layer over a whole sequence, as core/recurrence_args.h describes it.
+
+    Its inputs are `[steps, batch, columns]`, any mask `[steps, batch, 1]`, and each initial state.
+    Its outputs are `[steps, batch, units]`, or only the last step of that, and each final state.
+    """
+
+    weight: Constant  # multiplies the first state
+    cell: tuple[Instruction, ...]
+    results: tuple[int, ...]  # the instructions that give each new state, and then the output
+    constants: Constant
+    has_mask: bool
+    keeps_all_steps: bool
+    precision: Precision = "float"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -271,4 +289,6 @@ class Sizes:
     origins: tuple[AxisOf, ...]
 
 
-Operation = Linear | Pool | Lookup | Norm | GroupNorm | Attention | Indexing | Route | Sizes
+Operation = (
+    Linear | Pool | Recurrence | Lookup | Norm | GroupNorm | Attention | Indexing | Route | Sizes
+)

@@ -19,6 +19,8 @@ from tf_blocksparse.ops._packed_matmul import packed_product, packed_products
 from tf_blocksparse.reference._epilogue import activate
 from tf_blocksparse.reference._packed import in_parts
 
+_MOST_STOCK_IN_STEP = 1 << 20  # weights
+
 
 def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
     if linear.precision == "either":
@@ -40,6 +42,19 @@ def lower_linear(linear: Linear, name: str, context: Context) -> switches.Emit:
     if isinstance(packed, Tiles):
         return functools.partial(_emit_tiles, linear, packed)
     return _split_afterwards(functools.partial(_emit_blocks, packed), linear)
+
+
+def lower_step(linear: Linear, name: str, context: Context) -> switches.Emit:
+    """The same in the loop of an RNN.
+
+    After one of our ops its threads wait for the next, and hold up the stock ops of the gates. That
+    costs more than packing gains, unless the product is large or in int8.
+    """
+    is_small = linear.kind == "product" and linear.weight.size <= _MOST_STOCK_IN_STEP
+    if not (is_small and linear.precision == "float" and linear.weight.dtype == tf.float32):
+        return lower_linear(linear, name, context)
+    context.notes.left(f"{linear.description}: left, as it is faster so in an RNN's loop", name)
+    return _split_afterwards(emit_stock, linear)
 
 
 def _split_afterwards(emit: switches.Emit, linear: Linear) -> switches.Emit:

@@ -19,11 +19,12 @@ from tf_blocksparse.graph.ir.operations import (
     Lookup,
     Norm,
     Pool,
+    Recurrence,
     Route,
 )
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
-from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup
+from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup, recurrence
 from tf_blocksparse.graph.rules.images.windows import window_of
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.ops._portable import is_portable
@@ -34,10 +35,12 @@ from tf_blocksparse.ops._windows import group_norm
 def lower(graph: Graph, context: Context) -> None:
     nodes = list(graph.walk())
     products = {node: node.operation for node in nodes if isinstance(node.operation, Linear)}
+    steps = {node.bodies[1] for node in nodes if _is_unfused_rnn(node, context)}
     # Packing needs a few copies of a weight for a moment. The largest go first, while the others
     # take no memory yet, which keeps the peak low.
     for node in sorted(products, key=lambda node: -products[node].weight.size):
-        node.emit = linear.lower_linear(products[node], node.name, context)
+        lower_one = linear.lower_step if node.graph in steps else linear.lower_linear
+        node.emit = lower_one(products[node], node.name, context)
     for node in nodes:
         operation = node.operation
         if isinstance(operation, Lookup):
@@ -50,6 +53,8 @@ def lower(graph: Graph, context: Context) -> None:
             node.emit = functools.partial(emit_norm, operation)
         elif isinstance(operation, GroupNorm):
             node.emit = functools.partial(_emit_group_norm, operation)
+        elif isinstance(operation, Recurrence):
+            node.emit = recurrence.lower_recurrence(operation, context)
         elif isinstance(operation, Pool):
             node.emit = convolution.lower_pool(operation, context)
         elif isinstance(operation, Route):
@@ -63,6 +68,12 @@ def lower(graph: Graph, context: Context) -> None:
         # Each of our ops uses all the cores, so two that ran at once would fight over them.
         _order_products([node for node, each in products.items() if each.kind == "product"])
         _order_windows(graph)
+
+
+def _is_unfused_rnn(node: Node, context: Context) -> bool:
+    """A transformer's decoding loop may look like one, but its steps are mostly our ops."""
+    was_tried = node.type == "While" and node in context.reasons
+    return was_tried and not any(each.type == "Attention" for each in node.bodies[1].walk())
 
 
 def _order_products(products: list[Node]) -> None:

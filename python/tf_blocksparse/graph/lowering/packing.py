@@ -77,6 +77,17 @@ def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
     return context.store.once(key, make)
 
 
+def pack_in_tiles(matrix: Constant, is_int8: bool, context: Context) -> Tiles:
+    """For an op that takes no other form."""
+    key = "tiles", matrix.key, is_int8
+
+    def make() -> Tiles:
+        with _internals.eagerly():
+            return _tiles(key, *tile_matrix(matrix.array()), is_int8)
+
+    return context.store.once(key, make)
+
+
 def _tiles(key: Hashable, tiling: Tiling, tiles: Array, is_int8: bool) -> Tiles:
     if not is_int8:
         return Tiles(tiling, as_tensor_constant(key, tiles), None)

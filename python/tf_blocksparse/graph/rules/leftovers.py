@@ -52,6 +52,8 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
         return "convolution", "it is transposed or of the general kind"
     if node.type in _FUSED_BY_GRAPPLER:
         return _FUSED_BY_GRAPPLER[node.type], "Grappler has fused it already"
+    if node.type == "While" and node in context.reasons:
+        return "recurrent layer", ""
     if node.type == "Sum" and node in context.reasons:
         return "mixture of experts", ""
     if context.target == "stock":  # There norms and attention stay stock ops anyway.

@@ -131,8 +131,8 @@ def _without_idle_nodes(controls: list[Node]) -> list[Node]:
     for node in controls:
         is_empty = node.type in ("Const", "Identity", "NoOp") and not node.obstacle
         is_empty = is_empty and all(x.constant for x in node.inputs)
-        # Such a call was ordered only for its reads of variables, which have become constants.
-        is_pure = node.type == "Compiled" and not _has_effect(node)
+        # This was ordered only for its reads of variables, which have become constants.
+        is_pure = node.type in ("Compiled", "While") and not _has_effect(node)
         flat += node.controls if is_empty or is_pure else [node]
     return list(dict.fromkeys(flat))
 

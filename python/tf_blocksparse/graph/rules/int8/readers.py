@@ -32,7 +32,7 @@ _MAGNIFYING_THE_SECOND = (*stock_ops.DIVISIONS, "DivNoNan", "Xdivy", "Xlog1py", 
 _WITH_AN_EDGE = ("Acos", "Acosh", "Asin", "Atanh", "Sqrt")
 _MAGNITUDES = ("Abs", "EuclideanNorm", "L2Loss", "Square")
 # After these, features have a scale that the model set.
-BOUNDED = ("Attention", "Sigmoid", "Softmax", "Tanh")
+BOUNDED = ("Attention", "Recurrence", "Sigmoid", "Softmax", "Tanh")
 _AVERAGING = (*stock_ops.REDUCTIONS, "Attention", "Norm", "Sizes", "Softmax")
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
-from tf_blocksparse.graph.ir.operations import Linear, Lookup
+from tf_blocksparse.graph.ir.operations import Linear, Lookup, Recurrence
 from tf_blocksparse.graph.rules.int8.equalising import equalise
 from tf_blocksparse.graph.rules.int8.inputs import Inputs
 from tf_blocksparse.graph.rules.int8.readers import Readers
@@ -19,6 +19,8 @@ _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
 # A convolution gains only with this many weights for each of its input and output channels. It was
 # measured on AVX2, where int8 gains least.
 _FEWEST_WEIGHTS_A_CHANNEL = 50
+_FEWEST_RECURRENT_WEIGHTS = 1 << 15
+_TOO_SMALL = "it is too small to gain"
 
 
 def choose_precisions(graph: Graph, context: Context) -> None:
@@ -39,6 +41,10 @@ def choose_precisions(graph: Graph, context: Context) -> None:
             table = node.operation.table
             reason = why_table_stays(table, context) or readers.why_lookup_needs_float(node)
             _choose(node, table, "embedding", reason, context)
+        elif isinstance(node.operation, Recurrence):
+            weight = node.operation.weight
+            reason = _TOO_SMALL if weight.size < _FEWEST_RECURRENT_WEIGHTS else None
+            _choose(node, weight, "recurrent layer", reason, context)
         elif linear := products.get(node):
             reason = (
                 _why_no_gain(linear)
@@ -59,7 +65,7 @@ def _has_int8_form(linear: Linear, target: str) -> bool:
 
 def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context: Context) -> bool:
     """Sets the node's precision: float if there is a `reason`. Returns whether it may be int8."""
-    assert context.int8 and isinstance(node.operation, Linear | Lookup)
+    assert context.int8 and isinstance(node.operation, Linear | Lookup | Recurrence)
     precision = "float" if reason else context.int8.precision(weight, node.name)
     node.operation = dataclasses.replace(node.operation, precision=precision)
     if precision == "float":
@@ -71,7 +77,7 @@ def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context
 def _why_no_gain(linear: Linear) -> str | None:
     *_, inputs, outputs = linear.weight.shape
     has_few_inputs = _is_thin(linear) if linear.window else inputs < _FEWEST_INPUTS
-    return "it is too small to gain" if outputs < TILE or has_few_inputs else None
+    return _TOO_SMALL if outputs < TILE or has_few_inputs else None
 
 
 def _is_thin(convolution: Linear) -> bool:
