@@ -13,7 +13,6 @@ import pytest
 import tensorflow as tf
 
 from layers.checks import runs_natively
-from tf_blocksparse import _native
 from tf_blocksparse.__main__ import main
 
 from .saved_models import MODELS, X

@@ -59,6 +59,7 @@ class _Totals:
     def __init__(self) -> None:
         self._rows = self._agreeing = 0
         self._error = 0.0
+        self._is_sorted = True  # as scores are after `top_k`, whose first is always the largest
         self._columns: dict[int, _ColumnSums] = {}  # by width, which may differ between batches
 
     def add(self, old: Any, new: Any) -> None:
@@ -67,6 +68,7 @@ class _Totals:
             self._agreeing += int((old == new).sum())
             return
         self._agreeing += int((_decisions(old, old) == _decisions(new, old)).sum())
+        self._is_sorted &= old.shape[1] > 2 and bool((old[:, 1:] <= old[:, :-1]).all())
         new, old = without_masked(new, old)
         self._error += float(np.square(new - old).sum(dtype=np.float64))
         if len(old):
@@ -83,7 +85,7 @@ class _Totals:
             error = np.inf
         else:
             error = 0
-        return f"relative error {error:.3f}, top-1 {agreement}"
+        return f"relative error {error:.3f}" + ("" if self._is_sorted else f", top-1 {agreement}")
 
 
 def _decisions(y: Any, original: Any) -> Any:

@@ -20,7 +20,7 @@ from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Node, Value
-from tf_blocksparse.graph.ir.operations import Attention, GroupNorm, Linear, Norm, Pool
+from tf_blocksparse.graph.ir.operations import Attention, GroupNorm, Linear, Norm, Pool, Recurrence
 from tf_blocksparse.graph.ir.write import Writer
 from tf_blocksparse.layouts._tiling import TILE
 from tf_blocksparse.pruning._matrices import Matrix
@@ -234,6 +234,10 @@ def _time_of_other(node: Node, shapes: Shapes) -> float:
         return _time_of_attention(node, operation, shapes)
     if isinstance(operation, Norm | GroupNorm):
         return _NORM * made * math.sqrt(len(node.inputs))
+    if isinstance(operation, Recurrence):
+        steps, batch, _ = shapes[node.inputs[0]]
+        per_step = operation.weight.size * (batch * _multiply_add() + _READ_ROWS / 2)
+        return steps * per_step + _ACTIVATIONS["silu"] * given
     if node.op in stock_ops.CONTRACTIONS and node.inputs[0] in shapes:
         return made * shapes[node.inputs[0]][-1] * _multiply_add()
     if stock_ops.is_reshape(node):

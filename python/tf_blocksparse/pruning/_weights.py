@@ -83,7 +83,7 @@ class Weights:
             views.insert(0, constant.view)
             constant = constant.operands[0]
         if constant.variable not in self.by_source or not constant.dtype.is_floating:
-            return "its kernel is computed, as a quantised, sparse or LoRA layer's is"
+            return "its kernel is computed, as a quantised, sparse, masked or LoRA layer's is"
         if self.readers[constant.variable] - set(readers):
             return "its kernel has another use, as a tied embedding has"
         return StoredWeight(self.by_source[constant.variable], views)
