@@ -71,6 +71,44 @@ def test_keras_layers(case):
     assert not any("While" in op for op in ops_of(fast))
 
 
+@pytest.mark.parametrize("masks", [False, True])
+def test_stacked_layers_of_unknown_length(masks):
+    rnns = [layers.Bidirectional(layers.GRU(8, return_sequences=True)) for _ in range(3)]
+    model = keras.Sequential([keras.Input([None, 12]), *[layers.Masking()] * masks, *rnns])
+    fast, x = bs.optimize(model, report=None), sequences(3, 5)
+    assert_close(fast(x), model(x))
+    assert ops_of(fast).count("TfBlocksparseRecurrence") == 6
+
+
+def test_a_state_of_one_example_keeps_its_shape():
+    def decaying(x, first, second):
+        def step(states, item):
+            state, decay = states
+            return tf.tanh(item @ first + state @ second) * decay, decay * 0.5
+
+        items = tf.TensorArray(x.dtype, 4).unstack(x)
+
+        def body(index, states, outputs):
+            states = step(states, items.read(index))
+            return index + 1, states, outputs.write(index, states[0])
+
+        start = 0, (x[0], x[0, :1]), tf.TensorArray(x.dtype, 4, element_shape=[3, 16])
+        _, states, outputs = tf.while_loop(lambda index, *_: index < 4, body, start)
+        return *states, outputs.stack()
+
+    weights = [weight(16, 16, seed=seed) for seed in (1, 2)]
+    report = rewritten(tf.function(decaying), [normal(4, 3, 16)], weights, unknown=())
+    assert "differ in their batch sizes" in report
+
+
+def test_relu_steps_stay_float():
+    model, lines = keras.Sequential([keras.Input([5, 12]), layers.SimpleRNN(256, "relu")]), []
+    assert_close(
+        bs.optimize(model, quantize="int8", report=lines.append)(x := sequences(3, 5)), model(x)
+    )
+    assert "no tanh" in lines[0]
+
+
 def test_every_way_of_running(tmp_path):
     model, x = network(direction="both", masks=True), tf.constant(sequences(3, 5))
     fast = bs.optimize(model, report=None)
@@ -121,7 +159,9 @@ def test_a_loop_that_stays_keeps_stock_products():
     x, lines = sequences(3, 5), []
     fast = bs.optimize(model, report=lines.append)
     assert_close(fast(x), model(x))
-    assert "recurrent layer: left" in lines[0] and "TfBlocksparsePackedMatmul" not in ops_of(fast)
+    assert "loop over a sequence: left" in lines[0] and "TfBlocksparsePackedMatmul" not in ops_of(
+        fast
+    )
 
 
 def loop(x, first, second, step=None, start=0, stride=1, limit=0, read=None, write=None):
@@ -144,6 +184,9 @@ def loop(x, first, second, step=None, start=0, stride=1, limit=0, read=None, wri
 
 SPELLINGS = {
     "plain": lambda x, a, b: loop(x, a, b),
+    "a dropout mask of ones": lambda x, a, b: (
+        lambda ones: loop(x, a, b, lambda u, h, x: -tf.tanh(u + (h * ones) @ b))
+    )(tf.ones_like(x[0])),
     "a tensor from outside": lambda x, a, b: (
         lambda first: loop(x, a, b, lambda u, h, x: tf.tanh(u + h @ b) * first)
     )(x[0]),

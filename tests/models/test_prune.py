@@ -294,6 +294,12 @@ def test_the_report_is_of_examples_that_the_fit_never_saw():
     )
 
 
+def test_sorted_scores_get_no_agreement():
+    model, lines = built(stack, 64), []
+    bs.prune(lambda x: tf.math.top_k(model(x), 3).values, X, 0.5, report=lines.append)
+    assert "relative error" in lines[-1] and "agreement" not in lines[-1]
+
+
 def test_an_interruption_leaves_the_model_untouched():
     def report(line):
         if "refitting" in line:

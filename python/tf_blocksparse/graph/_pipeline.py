@@ -65,7 +65,7 @@ RECOGNISE: dict[str, Pass] = {
 }
 TRANSFORM: dict[str, Pass] = {
     "compiled": convolutions.unwrap_compiled,
-    "recurrence": recurrence.RULE,  # before `epilogues`, since it takes plain products
+    "recurrence": recurrence.fuse_loops,  # before `epilogues`, as it takes plain products
     "transposed": transposed.RULE,
     "dilations": dilations.RULE,
     "pools": pools.RULE,

@@ -57,6 +57,18 @@ def is_inference_batch_norm(node: Node) -> bool:
     return not node.attribute("is_training") and not any(y.readers for y in node.outputs[1:])
 
 
+def uniform(value: Value) -> float | None:
+    """The number that all its elements are, if it is a constant, a `Fill` or ones made of those."""
+    if value.constant:
+        array = value.constant.array()
+        return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
+    if value.op == "Fill":
+        return value.inputs[1].scalar()
+    if value.op in ("Cast", "Reshape") and uniform(value.inputs[0]) == 1:
+        return 1
+    return 1 if value.op in ADDITIONS and list(map(uniform, value.inputs)) == [1, 0] else None
+
+
 def scaled(value: Value) -> tuple[Value, float] | None:
     """Returns `x` and `c`, if the value is `x * c` for a finite constant other than zero."""
     if not value.dtype.is_floating or value.op not in ("Mul", *DIVISIONS):

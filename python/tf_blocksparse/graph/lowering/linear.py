@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
@@ -48,10 +49,11 @@ def lower_step(linear: Linear, name: str, context: Context) -> switches.Emit:
     """The same in the loop of an RNN.
 
     After one of our ops its threads wait for the next, and hold up the stock ops of the gates. That
-    costs more than packing gains, unless the product is large or in int8.
+    costs more than packing gains, unless the product is large, sparse or in int8.
     """
     is_small = linear.kind == "product" and linear.weight.size <= _MOST_STOCK_IN_STEP
-    if not (is_small and linear.precision == "float" and linear.weight.dtype == tf.float32):
+    is_float32 = linear.precision == "float" and linear.weight.dtype == tf.float32
+    if not (is_small and is_float32) or np.mean(linear.weight.array() == 0) > 0.5:
         return lower_linear(linear, name, context)
     context.notes.left(f"{linear.description}: left, as it is faster so in an RNN's loop", name)
     return _split_afterwards(emit_stock, linear)

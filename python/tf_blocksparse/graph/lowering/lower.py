@@ -72,8 +72,10 @@ def lower(graph: Graph, context: Context) -> None:
 
 def _is_unfused_rnn(node: Node, context: Context) -> bool:
     """A transformer's decoding loop may look like one, but its steps are mostly our ops."""
-    was_tried = node.type == "While" and node in context.reasons
-    return was_tried and not any(each.type == "Attention" for each in node.bodies[1].walk())
+    if node.type != "While" or node not in context.reasons:
+        return False
+    types = {each.type for each in node.bodies[1].walk()}
+    return "Attention" not in types and not types.isdisjoint(("Sigmoid", "Tanh"))
 
 
 def _order_products(products: list[Node]) -> None:

@@ -53,7 +53,7 @@ def _leftover(node: Node, context: Context) -> tuple[str, str] | None:
     if node.type in _FUSED_BY_GRAPPLER:
         return _FUSED_BY_GRAPPLER[node.type], "Grappler has fused it already"
     if node.type == "While" and node in context.reasons:
-        return "recurrent layer", ""
+        return "loop over a sequence", ""
     if node.type == "Sum" and node in context.reasons:
         return "mixture of experts", ""
     if context.target == "stock":  # There norms and attention stay stock ops anyway.

@@ -12,19 +12,6 @@ from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.rules.rule import Rule
 
 
-def _uniform(value: Value) -> float | None:
-    """The number that all its elements are, if they are known to be equal."""
-    if value.constant:
-        array = value.constant.array()
-        return float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
-    if value.op == "Fill":
-        return value.inputs[1].scalar()
-    if value.op in ("Cast", "Reshape") and _uniform(value.inputs[0]) == 1:
-        return 1
-    is_sum = value.op in stock_ops.ADDITIONS
-    return 1 if is_sum and list(map(_uniform, value.inputs)) == [1, 0] else None
-
-
 def _match(node: Node, context: Context) -> tuple[Node, Value, Value] | None:
     total, count = node.inputs
     if total.op != "Sum" or total.inputs[0].op != "Mul" or total.shape != count.shape:
@@ -37,10 +24,12 @@ def _match(node: Node, context: Context) -> tuple[Node, Value, Value] | None:
     if count.op == "Sum":
         ones, own_axes = count.inputs
         is_alike = ones.shape == x.shape and stock_ops.axes_of(own_axes, x.rank) == reduced
-        is_count = is_alike and _uniform(ones) == 1
+        is_count = is_alike and stock_ops.uniform(ones) == 1
     else:
-        is_count = _uniform(count) == elements
-    is_mean = is_count and isinstance(elements, int) and elements > 0 and _uniform(weights) == 1
+        is_count = stock_ops.uniform(count) == elements
+    is_mean = (
+        is_count and isinstance(elements, int) and elements > 0 and stock_ops.uniform(weights) == 1
+    )
     return (node, x, axes) if is_mean and total.rank == x.rank else None
 
 

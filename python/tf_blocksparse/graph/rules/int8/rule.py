@@ -14,6 +14,7 @@ from tf_blocksparse.graph.rules.int8.inputs import Inputs
 from tf_blocksparse.graph.rules.int8.readers import Readers
 from tf_blocksparse.graph.rules.int8.tables import why_table_stays
 from tf_blocksparse.layouts._tiling import TILE
+from tf_blocksparse.reference._recurrence import Kind
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
 # A convolution gains only with this many weights for each of its input and output channels. It was
@@ -42,9 +43,8 @@ def choose_precisions(graph: Graph, context: Context) -> None:
             reason = why_table_stays(table, context) or readers.why_lookup_needs_float(node)
             _choose(node, table, "embedding", reason, context)
         elif isinstance(node.operation, Recurrence):
-            weight = node.operation.weight
-            reason = _TOO_SMALL if weight.size < _FEWEST_RECURRENT_WEIGHTS else None
-            _choose(node, weight, "recurrent layer", reason, context)
+            reason = _why_recurrence_stays(node.operation)
+            _choose(node, node.operation.weight, "recurrent layer", reason, context)
         elif linear := products.get(node):
             reason = (
                 _why_no_gain(linear)
@@ -72,6 +72,13 @@ def _choose(node: Node, weight: Constant, kind: str, reason: str | None, context
         reason = reason or "the tolerance demands it"
         context.notes.left(f"{kind}: stays float, as {reason}", node.name)
     return precision != "float"
+
+
+def _why_recurrence_stays(layer: Recurrence) -> str | None:
+    if layer.weight.size < _FEWEST_RECURRENT_WEIGHTS:
+        return _TOO_SMALL
+    has_tanh = any(instruction.kind == Kind.TANH for instruction in layer.cell)
+    return None if has_tanh else "no tanh keeps the units of its state to one scale"
 
 
 def _why_no_gain(linear: Linear) -> str | None:

@@ -15,6 +15,7 @@ from tf_blocksparse.graph.ir import sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Array, Constant, side_by_side
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.rules.rule import NoMatch
 from tf_blocksparse.reference._recurrence import MOST_INSTRUCTIONS, Instruction, Kind
 
@@ -37,10 +38,10 @@ class Products:
         self.x: Value | None = None
         self._weights: dict[Node, Constant] = {}
 
-    def first_column(self, node: Node, weight: Constant) -> int:
-        if self.x not in (None, node.inputs[0]):
+    def first_column(self, node: Node, x: Value, weight: Constant) -> int:
+        if self.x not in (None, x):
             raise NoMatch("its step multiplies more than one input and one state")
-        self.x = node.inputs[0]
+        self.x = x
         self._weights.setdefault(node, weight)
         before = list(self._weights)[: list(self._weights).index(node)]
         return sum(self._weights[each].shape[1] for each in before)
@@ -60,6 +61,7 @@ class Cell:
         self.constants: list[Array] = []
         self.of_input, self.of_state = Products(), Products()
         self.mask: Value | None = None  # one boolean for each example
+        self.ones: list[Value] = []  # from outside the loop, and left out
 
     def translate(self, value: Value, start: int = 0) -> int:
         """The number of the instruction that gives the value's columns from `start` on."""
@@ -98,9 +100,10 @@ class Cell:
     def _translate_op(self, node: Node, value: Value, start: int) -> int:
         operand = functools.partial(self.translate, start=start)
         if weight := _weight_of(node):
-            is_of_state = node.inputs[0] in self.states
+            x = self._without_ones(node.inputs[0])
+            is_of_state = x in self.states
             products = self.of_state if is_of_state else self.of_input
-            column = products.first_column(node, weight) + start
+            column = products.first_column(node, x, weight) + start
             return self.add(Kind.PRODUCT if is_of_state else Kind.INPUT, column)
         if source := _sliced_from(node, value):
             return self.translate(source[0], source[1] + start)
@@ -113,12 +116,38 @@ class Cell:
             return self.add(Kind.SELECT, *map(operand, node.inputs[1:]))
         if scaled := stock_ops.scaled(value):  # a division, as in a hard sigmoid
             return self.add(Kind.MULTIPLY, operand(scaled[0]), self._constant(scaled[1]))
+        if node.op == "Neg":
+            return self.add(Kind.MULTIPLY, operand(node.inputs[0]), self._constant(-1))
         if node.op in _LIMITS:
             result = operand(node.inputs[0])
             for kind, limit in zip((Kind.MAXIMUM, Kind.MINIMUM), _LIMITS[node.op], strict=False):
                 result = self.add(kind, result, self._constant(limit))
             return result
         raise NoMatch(f"its step has the op {node.type}")
+
+    def _without_ones(self, x: Value) -> Value:
+        """Keras 2 multiplies by ones where dropout is off."""
+        if x.op != "Mul" or stock_ops.uniform(ones := x.inputs[1]) != 1:
+            return x
+        if ones.rank != 2 or x.inputs[0].axes[1:] != x.axes[1:]:
+            return x
+        self.ones += [] if ones.graph is self._body else [ones]
+        return x.inputs[0]
+
+    def batches(self, of_input: Size, of_mask: Size, of_states: list[Size]) -> list[Size]:
+        """The batch size that each instruction broadcasts to, given those of what it may read."""
+        found: list[Size] = []
+        for kind, first, second in self.instructions:
+            if kind == Kind.STATE:
+                parts = [of_states[first]]
+            elif kind <= Kind.CONSTANT:
+                parts = [{Kind.INPUT: of_input, Kind.PRODUCT: of_states[0]}.get(kind, 1)]
+            elif kind in (Kind.SIGMOID, Kind.TANH):
+                parts = [found[first]]
+            else:
+                parts = [found[first], found[second], of_mask if kind == Kind.SELECT else 1]
+            found.append(sizes.broadcast(parts))
+        return found
 
     def _take_mask(self, mask: Value) -> None:
         while mask.op in ("BroadcastTo", "Tile") and mask.inputs[0].axes[1:] == (1,):

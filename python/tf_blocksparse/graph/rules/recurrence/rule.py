@@ -15,9 +15,10 @@ import tensorflow as tf
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, shapes, sizes, stock_ops
 from tf_blocksparse.graph.ir.constants import Constant
-from tf_blocksparse.graph.ir.graph import Node, Value
+from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Recurrence
 from tf_blocksparse.graph.ir.sizes import Size
+from tf_blocksparse.graph.rules import simplify
 from tf_blocksparse.graph.rules.recurrence.cell import Cell
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 from tf_blocksparse.reference._recurrence import Kind
@@ -46,6 +47,7 @@ class _Found(NamedTuple):
     x: Value  # [steps, batch, features]
     mask: Value | None  # [steps, batch, 1]
     initial: list[Value]
+    batch: Size  # that they all broadcast to
     states: list[_Carried]  # in the order of the first of `initial`
     outputs: _Carried  # the list
 
@@ -144,16 +146,28 @@ def _with_cell(
         keeps_all_steps=keeps_all_steps,
     )
     initial = [*(each.start for each in states), *fixed]
-    return _Found(loop, recurrence, cell.of_input.weight(), x, mask, initial, states, outputs)
+    used = [output, *(result for result, x in zip(results, states, strict=False) if x.last.readers)]
+    batch = _batch_of(cell, used, x, mask, initial)
+    weight = cell.of_input.weight()
+    return _Found(loop, recurrence, weight, x, mask, initial, batch, states, outputs)
+
+
+def _batch_of(
+    cell: Cell, results: list[int], x: Value, mask: Value | None, initial: list[Value]
+) -> Size:
+    """The step's ops would broadcast a batch of one. The op gives all results the largest batch."""
+    of_mask, of_states = mask.axes[1] if mask else 1, [each.axes[0] for each in initial]
+    batch = sizes.broadcast([x.axes[1], of_mask, *of_states, *(each.axes[0] for each in cell.ones)])
+    own = cell.batches(x.axes[1], of_mask, of_states)
+    if any(own[result] != batch for result in results):
+        raise NoMatch("its results may differ in their batch sizes")
+    return batch
 
 
 def _build(found: _Found, context: Context) -> None:
     graph, recurrence, weight = found.loop.graph, found.recurrence, found.input_weight
     masks = [found.mask] if found.mask else []
-    steps, units = found.x.axes[0], recurrence.weight.shape[0]
-    # The step's ops would broadcast a batch of one.
-    batches = [x.axes[1] for x in (found.x, *masks)] + [x.axes[0] for x in found.initial]
-    batch = sizes.broadcast(batches)
+    steps, batch, units = found.x.axes[0], found.batch, recurrence.weight.shape[0]
     x = build.broadcast_to(graph, found.x, (steps, batch, weight.shape[0]))
     x = build.typed(graph, Linear(weight), [x], weight.name).add_output(
         x.dtype, (steps, batch, weight.shape[1])
@@ -169,4 +183,18 @@ def _build(found: _Found, context: Context) -> None:
         state.last.replace(value)
 
 
-RULE = Rule(["While"], _match, _build)
+def fuse_loops(graph: Graph, context: Context) -> None:
+    """A loop's result has unknown sizes until it is fused, so stacked layers take turns."""
+
+    def loops() -> list[Node]:
+        return [node for node in graph.walk() if node.type == "While"]
+
+    while before := loops():
+        for loop in before:
+            context.reasons.pop(loop, None)
+        Rule(["While"], _match, _build)(graph, context)
+        graph.refresh()
+        if loops() == before:
+            return
+        simplify.tidy(graph, context)
+        graph.refresh()
