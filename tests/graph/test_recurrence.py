@@ -109,8 +109,11 @@ def test_relu_steps_stay_float():
     assert "no tanh" in lines[0]
 
 
-def test_every_way_of_running(tmp_path):
-    model, x = network(direction="both", masks=True), tf.constant(sequences(3, 5))
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_every_way_of_running(is_fused, tmp_path):
+    inputs, x = keras.Input([5, 12], 3), tf.constant(sequences(3, 5))
+    unfused = keras.Model(inputs, layers.GRU(8, reset_after=False, return_state=True)(inputs))
+    model = network(direction="both", masks=True) if is_fused else unfused
     fast = bs.optimize(model, report=None)
     fast.export(tmp_path)
     loaded = tf.saved_model.load(tmp_path)

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph.ir import old_control_flow, sizes
+from tf_blocksparse.graph.ir import loops, old_control_flow, sizes
 from tf_blocksparse.graph.ir.constants import Constant, is_held_in_variable
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value, is_back_edge
 from tf_blocksparse.graph.ir.operations import Indexing, Sizes
@@ -114,6 +114,7 @@ class Writer:
                 inputs,
                 [tf.TensorShape(sizes.static(value.shape)) for value in node.outputs],
                 parallel_iterations=node.attribute("parallel_iterations") or 10,
+                maximum_iterations=self._most_steps(node),
             )
         elif node.type == "CustomGradient":
             results = _with_gradient(node, bodies[0], inputs)
@@ -132,6 +133,13 @@ class Writer:
         else:
             results = tf.switch_case(inputs[0], bodies)
         return list(tf.nest.flatten(results))
+
+    def _most_steps(self, loop: Node) -> tf.Tensor | None:
+        """XLA needs that for the gradient of a loop, as of an RNN's. The test says it already."""
+        has_lists = any(value.dtype == tf.variant for value in loop.outputs)
+        limit = next((x for x in loops.limits(loop) if x and x.dtype == tf.int32), None)
+        # A negative maximum would stand for none.
+        return tf.maximum(self.tensor(limit), 0) if has_lists and limit else None
 
 
 def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:

@@ -13,31 +13,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
-from tf_blocksparse.graph.ir import build, shapes, sizes, stock_ops
+from tf_blocksparse.graph.ir import build, loops, shapes, sizes
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.loops import Carried
 from tf_blocksparse.graph.ir.operations import Linear, Recurrence
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.rules import simplify
 from tf_blocksparse.graph.rules.recurrence.cell import Cell
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
 from tf_blocksparse.reference._recurrence import Kind
-
-
-class _Carried(NamedTuple):
-    """One of the values that a loop hands from step to step."""
-
-    start: Value
-    in_test: Value
-    old: Value
-    new: Value
-    last: Value
-
-    @property
-    def is_counter(self) -> bool:
-        is_sum = self.new.op in stock_ops.ADDITIONS and self.old in self.new.inputs
-        step = self.new.node.other_input(self.old) if is_sum and self.new.node else None
-        return bool(step and step.integers() == [1] and self.start.integers() == [0])
 
 
 class _Found(NamedTuple):
@@ -48,8 +33,8 @@ class _Found(NamedTuple):
     mask: Value | None  # [steps, batch, 1]
     initial: list[Value]
     batch: Size  # that they all broadcast to
-    states: list[_Carried]  # in the order of the first of `initial`
-    outputs: _Carried  # the list
+    states: list[Carried]  # in the order of the first of `initial`
+    outputs: Carried  # the list
 
 
 def _number(value: Value) -> Size | None:
@@ -57,15 +42,7 @@ def _number(value: Value) -> Size | None:
     return None if elements is None else elements.item()
 
 
-def _limits(test: Value, counters: list[_Carried]) -> set[Size | None]:
-    """The numbers of steps at which the loop's test ends it. None stands for any other reason."""
-    if test.op == "LogicalAnd":
-        return {limit for each in test.inputs for limit in _limits(each, counters)}
-    is_count = test.op == "Less" and any(test.inputs[0] is each.in_test for each in counters)
-    return {_number(test.inputs[1]) if is_count else None}
-
-
-def _sequence_of(item: Value | None, counters: list[_Carried], steps: Size | None) -> Value:
+def _sequence_of(item: Value | None, counters: list[Carried], steps: Size | None) -> Value:
     """The tensor `[steps, batch, features]` of which each step takes its own part as `item`."""
     if item and item.op == "TensorListGetItem" and item.inputs[0].op == "TensorListFromTensor":
         sequence = item.inputs[0].inputs[0]
@@ -76,7 +53,7 @@ def _sequence_of(item: Value | None, counters: list[_Carried], steps: Size | Non
     raise NoMatch("its step multiplies or selects by something other than its input and its state")
 
 
-def _keeps_all_steps(outputs: _Carried, counters: list[_Carried], steps: Size | None) -> bool:
+def _keeps_all_steps(outputs: Carried, counters: list[Carried], steps: Size | None) -> bool:
     """Whether each step writes its own place in the list, and not the only one."""
     is_written = outputs.new.op == "TensorListSetItem" and outputs.new.inputs[0] is outputs.old
     is_stacked = all(node.op == "TensorListStack" for node in outputs.last.readers)
@@ -90,15 +67,13 @@ def _keeps_all_steps(outputs: _Carried, counters: list[_Carried], steps: Size | 
 
 
 def _match(loop: Node, context: Context) -> _Found | None:
-    test, body = loop.bodies
-    ports = loop.inputs, test.arguments, body.arguments, body.results.inputs, loop.outputs
-    carried = list(map(_Carried, *ports))
+    carried = loops.carried_by(loop)
     counters = [each for each in carried if each.is_counter]
     lists = [each for each in carried if each.old.dtype == tf.variant]
     states = [each for each in carried if each.old.dtype.is_floating and each.old.rank == 2]
     if context.target != "cpu" or len(lists) != 1 or not states:
         return None
-    limits = _limits(test.results.inputs[0], counters)
+    limits = {_number(limit) if limit else None for limit in loops.limits(loop)}
     is_plain = len(counters) + len(states) + 1 == len(carried) and len(limits) == 1
     has_effects = any(each.results.controls for each in loop.bodies)
     if not is_plain or None in limits or has_effects or any(x.last.readers for x in counters):
@@ -114,9 +89,9 @@ def _is_product(node: Node) -> bool:
 
 def _with_cell(
     loop: Node,
-    counters: list[_Carried],
-    states: list[_Carried],
-    outputs: _Carried,
+    counters: list[Carried],
+    states: list[Carried],
+    outputs: Carried,
     steps: Size | None,
 ) -> _Found:
     units = states[0].old.axes[1]
@@ -186,15 +161,15 @@ def _build(found: _Found, context: Context) -> None:
 def fuse_loops(graph: Graph, context: Context) -> None:
     """A loop's result has unknown sizes until it is fused, so stacked layers take turns."""
 
-    def loops() -> list[Node]:
+    def unfused() -> list[Node]:
         return [node for node in graph.walk() if node.type == "While"]
 
-    while before := loops():
+    while before := unfused():
         for loop in before:
             context.reasons.pop(loop, None)
         Rule(["While"], _match, _build)(graph, context)
         graph.refresh()
-        if loops() == before:
+        if unfused() == before:
             return
         simplify.tidy(graph, context)
         graph.refresh()
