@@ -146,6 +146,12 @@ def test_layers_that_train_by_default_do_not(tmp_path):
     assert "training=False" in lines[-1] and "training=False" not in lines[0]
 
 
+def test_the_report_says_that_a_preprocessor_is_left_out(model):
+    model.preprocessor, lines = np.negative, []
+    assert_close(bs.optimize(model, report=lines.append)(X), model(X))
+    assert "through the model's preprocessor first" in lines[0]
+
+
 def test_a_model_whose_own_call_takes_no_training():
     class Plain(keras.Sequential):
         def __call__(self, x):
