@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -11,6 +12,17 @@ def weight(*shape, seed=1):
 
 def to_float64(x):
     return tf.cast(x, tf.float64) if tf.as_dtype(x.dtype).is_floating else tf.constant(x)
+
+
+def copy_in_float64(build, model):
+    """What `build` gives in float64, with the model's weights."""
+    keras.config.set_dtype_policy("float64")
+    try:
+        copy = build()
+    finally:
+        keras.config.set_dtype_policy("float32")
+    copy.set_weights(model.get_weights())
+    return copy
 
 
 def rewritten(function, inputs, weights=(), unknown=(0,)):

@@ -14,7 +14,7 @@ from layers.checks import assert_close, normal
 from ops.harness import calls
 from tf_blocksparse.__main__ import main
 
-from .checks import ops_of, rewritten, weight
+from .checks import copy_in_float64, ops_of, rewritten, weight
 from .serving import Request, from_session
 
 OURS = {f"TfBlocksparse{name}" for name in ("PackedConv", "DepthwiseConv", "Pool", "PackedMatmul")}
@@ -41,12 +41,7 @@ def trained(model):
 
 def in_float64(build, model, x):
     """The model's result, from a copy of it that is in float64 and has its channels last."""
-    keras.config.set_dtype_policy("float64")
-    try:
-        copy = build()
-    finally:
-        keras.config.set_dtype_policy("float32")
-    copy.set_weights(model.get_weights())
+    copy = copy_in_float64(build, model)
     return np.asarray(tf.function(copy, jit_compile=True)(np.float64(x)))
 
 

@@ -10,7 +10,7 @@ import tf_blocksparse as bs
 from kernels.checks import case_id, pairwise
 from layers.checks import assert_close, normal, runs_natively
 
-from .checks import ops_of, rewritten, weight
+from .checks import copy_in_float64, ops_of, rewritten, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
@@ -38,16 +38,6 @@ def sequences(batch, steps):
     return x
 
 
-def exact(build, model, x):
-    keras.config.set_dtype_policy("float64")
-    try:
-        copy = build()
-    finally:
-        keras.config.set_dtype_policy("float32")
-    copy.set_weights(model.get_weights())
-    return copy(np.float64(x))
-
-
 @pytest.mark.parametrize(
     "case",
     pairwise(
@@ -63,11 +53,11 @@ def exact(build, model, x):
 def test_keras_layers(case):
     model = network(**case)
     model.set_weights([w + normal(*w.shape) / 30 for w in model.get_weights()])
-    fast = bs.optimize(model, report=None)
+    fast, exact = bs.optimize(model, report=None), copy_in_float64(lambda: network(**case), model)
     for x in sequences(3, 5), sequences(1, case["steps"] or 1):
         with runs_natively("Recurrence"):
             y = fast(x)
-        tf.nest.map_structure(assert_close, y, exact(lambda: network(**case), model, x))
+        tf.nest.map_structure(assert_close, y, exact(np.float64(x)))
     assert not any("While" in op for op in ops_of(fast))
 
 

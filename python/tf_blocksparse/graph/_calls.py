@@ -59,8 +59,8 @@ class Declared:
 
     @classmethod
     def _of_keras_model(cls, owner: Any, is_own: bool) -> Declared:
-        needs_sizes = _has_layer(owner, lambda layer: isinstance(layer, _NEED_SIZES))
-        if needs_sizes and any(None in x.shape[1:] for x in owner.inputs):
+        has_unknown_sizes = any(None in x.shape[1:] for x in owner.inputs)
+        if has_unknown_sizes and _has_layer(owner, lambda layer: isinstance(layer, _NEED_SIZES)):
             return cls()
         is_sequential = hasattr(owner, "add")  # Its batch size is just that of its first call.
 
@@ -118,10 +118,10 @@ def infer(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """
     is_call = inspect.ismethod(model) and model.__name__ == "__call__"
     layer = model.__self__ if is_call else model
-    by_position = dict(zip(positional_parameters(layer), args, strict=False))
-    is_open = "training" not in by_position and kwargs.get("training") is None
-    if is_open and _has_layer(layer, _trains_by_default) and _takes_training(layer):
-        kwargs = {**kwargs, "training": False}
+    if _has_layer(layer, _trains_by_default) and _takes_training(layer):
+        is_positional = "training" in positional_parameters(layer)[: len(args)]
+        if not is_positional and kwargs.get("training") is None:
+            kwargs = {**kwargs, "training": False}
     return model(*args, **kwargs)
 
 

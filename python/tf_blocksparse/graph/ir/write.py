@@ -135,11 +135,12 @@ class Writer:
         return list(tf.nest.flatten(results))
 
     def _most_steps(self, loop: Node) -> tf.Tensor | None:
-        """XLA needs that for the gradient of a loop, as of an RNN's. The test says it already."""
-        has_lists = any(value.dtype == tf.variant for value in loop.outputs)
+        """The limit in the test of a loop with tensor lists. XLA needs it for the gradient."""
+        if not any(value.dtype == tf.variant for value in loop.outputs):
+            return None
         limit = next((x for x in loops.limits(loop) if x and x.dtype == tf.int32), None)
         # A negative maximum would stand for none.
-        return tf.maximum(self.tensor(limit), 0) if has_lists and limit else None
+        return tf.maximum(self.tensor(limit), 0) if limit else None
 
 
 def _stock_op(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:

@@ -19,6 +19,7 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build, stock_ops
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
+from tf_blocksparse.graph.ir.loops import carried_by
 from tf_blocksparse.graph.ir.operations import Attention, Linear, Lookup, Norm
 
 _SLACK = 1.1  # for the rounding of 16-bit floats
@@ -34,14 +35,8 @@ _MOVES = {
 
 def bound_scores(graph: Graph, context: Context) -> None:
     nodes = list(graph.walk())
-    loops: dict[Value, tuple[Value, Value]] = {}
-    for loop in nodes:
-        if loop.op == "While":
-            _, step = loop.bodies
-            for state, start, result in zip(
-                step.arguments, loop.inputs, step.results.inputs, strict=True
-            ):
-                loops[state] = start, result
+    carried = (each for node in nodes if node.op == "While" for each in carried_by(node))
+    loops = {each.old: (each.start, each.new) for each in carried}
     for node in nodes:
         attention = node.operation
         if isinstance(attention, Attention) and any(s.terms or s.hides for s in attention.steps):

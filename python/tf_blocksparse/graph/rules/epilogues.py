@@ -144,8 +144,7 @@ def replace_with_epilogue(old: Value, result: Value, y: Value) -> None:
     for reshape in reshapes:
         (y,) = reshape.copy([y, *reshape.inputs[1:]], [reshape.outputs[0].shape]).outputs
         reshape.outputs[0].replace(y)
-    if result is not old:
-        result.replace(y)
+    result.replace(y)
 
 
 def _reshapes_between(first: Value, last: Value) -> list[Node]:

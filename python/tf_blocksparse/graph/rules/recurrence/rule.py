@@ -107,13 +107,11 @@ def _with_cell(
     results += [cell.add(Kind.STATE, cell.states.index(each)) for each in fixed]
     x = _sequence_of(cell.of_input.x, counters, steps)
     mask = cell.mask and _sequence_of(cell.mask, counters, steps)
-    if (
-        cell.of_state.x is not states[0].old
-        or not np.isfinite(cell.of_state.weight().array()).all()
-    ):
+    state_weight = cell.of_state.weight() if cell.of_state.x is states[0].old else None
+    if not (state_weight and np.isfinite(state_weight.array()).all()):
         raise NoMatch("its step does not multiply its state by finite weights")
     recurrence = Recurrence(
-        cell.of_state.weight(),
+        state_weight,
         tuple(cell.instructions),
         (*results, output),
         Constant.of(np.reshape(cell.constants, (-1, units)), tf.float32),
