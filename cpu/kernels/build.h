@@ -14,6 +14,9 @@
   X(Matmul, MatmulJob)                       \
   X(PackSampled, SampledMatmulJob)           \
   X(SampledMatmul, SampledMatmulJob)         \
+  X(TransposeBlocks, ThinMatmulJob)          \
+  X(ThinMatmul, ThinMatmulJob)               \
+  X(ThinSampledMatmul, ThinSampledMatmulJob) \
   X(Conv, ConvJob)                           \
   X(ConvFilterGrad, ConvFilterGradJob)       \
   X(DirectProduct, DirectProductJob)         \

@@ -68,6 +68,27 @@ struct SampledMatmulJob {
   float* carried;  // the blocks' sums between passes
 };
 
+// A thin layer has so few weights for each feature that copying its rows, as the two jobs above do,
+// would take about as long as multiplying them. So these two read and write them in place. They
+// take only float32, and whole blocks of whole tiles.
+struct ThinMatmulJob {
+  static constexpr int kRows = 12;  // of a microkernel, and the fewest of a task
+
+  MatmulArgs args;
+  Lines lines;
+  int64_t tasks;
+  float* transposed;    // for a transposed product, a copy with each block transposed
+  const float* blocks;  // that copy, or else the weights
+};
+
+// The rows are cut into splits, each with its own sums. A task is a share of one split's lines.
+struct ThinSampledMatmulJob {
+  SampledMatmulArgs args;
+  Lines lines;
+  int64_t splits, shares;
+  float* sums;  // [splits, weights]
+};
+
 // The forward op, or with `dy` its gradient. A task is a strip.
 struct L2NormalizeJob {
   Strips strips;

@@ -26,14 +26,60 @@ int64_t NumElements(const LayoutPlan& plan, int64_t rows) {
   return rows * (int64_t{plan.inputs()} + plan.outputs()) + NumWeights({&plan, nullptr});
 }
 
+double ProductCost(const Context& context, const LayoutPlan& plan, int64_t rows) {
+  return (static_cast<double>(rows) * NumWeights({&plan, nullptr}) + 8 * NumElements(plan, rows)) /
+         context.build.lanes;
+}
+
 // As many workers as the product pays for, and as have room for scratch in `spare_bytes`.
 int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
                    int64_t scratch_floats, int64_t spare_bytes) {
-  const double cost =
-      (static_cast<double>(rows) * NumWeights({&plan, nullptr}) + 8 * NumElements(plan, rows)) /
-      context.build.lanes;
   const int64_t room = spare_bytes / (4 * scratch_floats + 8 * Workspace::kAlignment);
-  return std::clamp<int64_t>(room, 1, context.Workers(cost));
+  return std::clamp<int64_t>(room, 1, context.Workers(ProductCost(context, plan, rows)));
+}
+
+// Whether the kernels for thin layers (matmul_jobs.h) can take this product, and are faster.
+bool IsThin(const Build& build, const LayoutPlan& plan, int64_t rows, DType dtype) {
+  // The weights must stay in L2, and the rows must pay for transposing them or adding their sums.
+  constexpr int64_t kMostWeights = kCachedFloats * 3 / 4, kMostForFeature = 40, kFewestRows = 512;
+  const int64_t weights = NumWeights({&plan, nullptr});
+  const auto is_whole = [](int64_t features, int64_t block) {
+    return features % block == 0 && block % kTileSide == 0;
+  };
+  return build.lanes == kTileSide && dtype == DType::kFloat32 && rows >= kFewestRows &&
+         is_whole(plan.inputs(), plan.block_rows()) &&
+         is_whole(plan.outputs(), plan.block_columns()) && weights > 0 &&
+         weights <=
+             std::min(kMostWeights, kMostForFeature * (int64_t{plan.inputs()} + plan.outputs()));
+}
+
+void LaunchThin(const MatmulArgs& args, const Lines& lines, Context& context) {
+  const int64_t weights = NumWeights({args.weights.index, nullptr});
+  const int workers = context.Workers(ProductCost(context, *args.weights.index, args.rows));
+  const int64_t tasks = std::min(args.rows / ThinMatmulJob::kRows, kTasksPerWorker * workers);
+  ThinMatmulJob job{args, lines, tasks, nullptr, args.weights.values.as<const float>()};
+  if (args.weights.transpose) {
+    job.blocks = job.transposed = context.workspace.Take<float>(weights);
+    context.RunInShares(context.build.TransposeBlocks, job, lines.outputs / lines.out_block,
+                        context.Workers(weights / 4.0));
+  }
+  context.RunInShares(context.build.ThinMatmul, job, tasks, workers);
+}
+
+void LaunchThin(const SampledMatmulArgs& args, const Lines& lines, Context& context) {
+  // The splits depend on the shape alone, so that any number of threads gives the same bits.
+  constexpr int64_t kMostSplits = 32, kSplitRows = 512;
+  int64_t splits = 2;
+  while (splits < kMostSplits && args.rows >= 2 * splits * kSplitRows) splits *= 2;
+  const int64_t weights = NumWeights({args.plan, nullptr});
+  const int workers = context.Workers(ProductCost(context, *args.plan, args.rows));
+  const int64_t shares = EvenShares(splits, workers, lines.outputs / lines.out_block);
+  const ThinSampledMatmulJob job{args, lines, splits, shares,
+                                 context.workspace.Take<float>(splits * weights)};
+  context.RunInShares(context.build.ThinSampledMatmul, job, splits * shares, workers);
+  context.Run(context.build.SumPartials,
+              Partials{weights, splits, weights, {job.sums}, {args.blocks}},
+              CeilDiv(weights, Partials::kTaskFeatures), context.Workers(splits * weights / 8.0));
 }
 
 }  // namespace
@@ -41,6 +87,10 @@ int ProductWorkers(const Context& context, const LayoutPlan& plan, int64_t rows,
 void LaunchBlocks(const MatmulArgs& args, Context& context, bool by_feature) {
   const Lines lines = View(args.weights.index->lines(args.weights.transpose));
   if (args.rows == 0 || lines.outputs == 0) return;
+  if (!by_feature && !args.weights.gate &&
+      IsThin(context.build, *args.weights.index, args.rows, args.x.dtype)) {
+    return LaunchThin(args, lines, context);
+  }
   MatmulJob job{};
   job.args = args;
   job.lines = lines;
@@ -96,6 +146,7 @@ void LaunchBlocks(const SampledMatmulArgs& args, Context& context) {
   const LayoutPlan& plan = *args.plan;
   if (plan.num_blocks() == 0) return;
   const Lines lines = View(plan.lines(false));
+  if (IsThin(context.build, plan, args.rows, args.a.dtype)) return LaunchThin(args, lines, context);
   const int64_t size = SizeOf(args.a.dtype);
   SampledMatmulJob job{};
   job.args = args;

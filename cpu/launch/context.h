@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/workspace.h"
 #include "cpu/kernels/build.h"
@@ -20,6 +21,13 @@ inline RowTasks CutRowBlocks(int64_t blocks, int64_t columns, int workers) {
   const int64_t shares = std::min<int64_t>(blocks, workers);
   const int64_t parts = workers == 1 ? 1 : CeilDiv(kTasksPerWorker * workers, shares);
   return {blocks, columns, shares, std::min(columns, parts)};
+}
+
+// Into how many shares to cut each of `tasks`, so that workers end together. It is no more than
+// that needs, since each share reads its task's input again.
+inline int64_t EvenShares(int64_t tasks, int workers, int64_t most) {
+  const int64_t even = workers / std::gcd<int64_t>(tasks, workers);
+  return std::min({even, CeilDiv(kTasksPerWorker * workers, tasks), most});
 }
 
 // What a launcher works with. It is called once without a team, to size the workspace, so the

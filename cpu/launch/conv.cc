@@ -1,6 +1,4 @@
 // Cuts a convolution on unpacked filters, its adjoint and its filter gradient into tasks.
-#include <numeric>
-
 #include "cpu/builds.h"
 #include "cpu/launch/launchers.h"
 #include "cpu/launch/strip_tables.h"
@@ -89,13 +87,6 @@ class ConvCut {
   Boxes boxes_;
 };
 
-// Into how many shares to cut each of `tasks`, so that workers end together. Each share fills the
-// patch again.
-int64_t Shares(int64_t tasks, int workers, int64_t most) {
-  const int64_t even = workers / std::gcd<int64_t>(tasks, workers);
-  return std::min({even, CeilDiv(8 * workers, tasks), most});
-}
-
 // One tap on one channels-first image is a matrix product, whose kernel need not stage weights.
 bool IsProduct(const ConvArgs& args) {
   const ConvGeometry& geometry = args.geometry;
@@ -121,7 +112,7 @@ void Launch(const ConvArgs& args, Context& context) {
   const ConvCut cut(args.geometry, args.transpose, strips, args.x.dtype);
   const int workers = cut.Workers(context, cut.room());
   const ConvJob job{args, strips, cut.boxes(),
-                    Shares(cut.boxes().size(), workers, strips.num_strips),
+                    EvenShares(cut.boxes().size(), workers, strips.num_strips),
                     context.TakeScratch<float>(workers, cut.patch())};
   context.Run(BuildForLanes(context.build, strips.widest).Conv, job, job.boxes.size() * job.shares,
               workers);
@@ -146,7 +137,7 @@ void Launch(const ConvFilterGradArgs& args, Context& context) {
   const int workers = cut.Workers(
       context, cut.room() + weights * SizeOf(args.x.dtype) / 4 - context.workspace.bytes() / 4);
   job.patch = context.TakeScratch<float>(workers, cut.patch());
-  job.shares = Shares(job.splits, workers, strips.num_pieces);
+  job.shares = EvenShares(job.splits, workers, strips.num_pieces);
 
   if (strips.overhangs) context.Clear({job.sums, DType::kFloat32}, job.splits * weights);
   context.Run(BuildForLanes(context.build, strips.widest).ConvFilterGrad, job,

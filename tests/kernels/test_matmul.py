@@ -186,11 +186,32 @@ def test_more_tiles_than_processors(backend, rng, dtype, block):
     check_sampled(backend, rng, layout, dtype, batch)
 
 
+THIN_OPTIONS = pairwise(
+    block=[16, 32, 48, (16, 64), (64, 16)],
+    batch=[512, 523, 2051],
+    transpose=[False, True],
+    bias=[None, "same"],
+    activation=["none", "relu", "gelu", "silu"],
+    keep_preactivation=[False, True],
+    offset=[False, True],
+)
+
+
+@pytest.mark.parametrize("case", THIN_OPTIONS, ids=case_id)
+def test_thin_layers_on_many_rows(backend, rng, case):
+    """AVX-512 has kernels for these. A row and a column of the blocks are empty."""
+    case = dict(case)
+    layout = Layout.of([[1, 0, 1, 0], [0, 0, 0, 0], [1, 0, 0, 1]], case.pop("block"))
+    layout.places = rng.permutation(layout.weight_shape[0])
+    check_matmul(backend, rng, layout, "float32", **case)
+    check_sampled(backend, rng, layout, "float32", case["batch"], case["offset"])
+
+
 @each_dtype
-@pytest.mark.parametrize("block", [3, 8, 32])
-def test_nan_stays_in_the_blocks_that_read_it(backend, rng, dtype, block):
+@pytest.mark.parametrize(("block", "batch"), [(3, 19), (8, 19), (32, 19), (16, 515)])
+def test_nan_stays_in_the_blocks_that_read_it(backend, rng, dtype, block, batch):
     layout = Layout.of(np.eye(3), block)
-    x = normal(rng, (19, 3 * block), dtype)
+    x = normal(rng, (batch, 3 * block), dtype)
     x[5, block] = np.nan
     inputs = {"x": x, "blocks": layout.weights(rng, dtype)}
     y = backend.run("Matmul", inputs, {"layout": layout.encode()})["y"]
