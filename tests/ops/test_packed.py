@@ -156,6 +156,42 @@ def test_it_is_saved_with_its_keras_layer(rng, dtype, quantize, tmp_path):
         model(0, None if quantize else "int8").load_weights(path)
 
 
+CONTAINERS = {
+    "attribute": lambda packed: packed,
+    "tuple": lambda packed: (packed,),
+    "list": lambda packed: [packed],
+    "dict": lambda packed: {"packed": packed},
+}
+
+
+def model_holding(container, matrix):
+    class Holder(keras.Layer):
+        def build(self, shape):
+            self.held = CONTAINERS[container](bs.prepack(matrix))
+
+        def call(self, x):
+            return bs.matmul(x, *tf.nest.flatten(self.held))
+
+    return keras.Sequential([keras.Input([32]), Holder()])
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_it_is_exported_with_its_keras_layer(rng, container, tmp_path):
+    x, matrix = normal(rng, (2, 32, 32), "float32")
+    model_holding(container, matrix).export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close(loaded.serve(x).numpy(), np.float64(x) @ matrix)
+
+
+@pytest.mark.parametrize("container", ["attribute", "tuple"])
+def test_it_is_in_the_checkpoint_of_its_keras_layer(rng, container, tmp_path):
+    x, matrix, other = normal(rng, (3, 32, 32), "float32")
+    path = tf.train.Checkpoint(model_holding(container, matrix)).write(str(tmp_path / "saved"))
+    model = model_holding(container, other)
+    tf.train.Checkpoint(model).read(path).assert_consumed()
+    assert_close(model(x).numpy(), np.float64(x) @ matrix)
+
+
 def test_weights_that_stay_blocks_take_float64(rng):
     layout = bs.BlockLayout.random((64, 64), 8, 0.25)
     blocks, x = normal(rng, layout.weight_shape, "float32"), rng.normal(size=(3, 64))
