@@ -1,5 +1,6 @@
 """A SavedModel with sparse weights loads without warnings, and still names their layouts."""
 
+import copy
 import gc
 
 import keras
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 import tf_blocksparse as bs
 
-from .checks import normal
+from .checks import assert_close, f64, normal
 
 X = normal(3, 32)
 
@@ -134,3 +135,89 @@ def test_so_is_a_checkpoint_of_the_inner_variables(tmp_path):
     same.read(path).assert_consumed()
     with pytest.raises(ValueError, match="different layout"):
         other.read(path).expect_partial()
+
+
+def sparse_layer(layout, blocks):
+    layer = bs.layers.BlockSparseDense(32, layout=layout, use_bias=False)
+    layer.build(X.shape)
+    layer.blocks.assign(blocks)
+    return layer
+
+
+class Packed(keras.Layer):
+    def __init__(self, layout, blocks):
+        super().__init__()
+        self.packed = bs.prepack(blocks, layout)
+
+    def call(self, x):
+        return bs.matmul(x, self.packed)
+
+
+def copied_packed(layout, blocks):
+    layer = Packed(layout, blocks)
+    layer.packed = copy.deepcopy(layer.packed)
+    return layer
+
+
+def export(model, folder):
+    model.export(folder, verbose=False)
+
+
+def export_a_copy(model, folder):
+    export(bs.accelerate(model, report=None), folder)
+
+
+def export_and_save_again(model, folder):
+    export(model, folder / "first")
+    tf.saved_model.save(tf.saved_model.load(folder / "first"), folder)
+
+
+def save_with_its_layers(model, folder):
+    serve = tf.function(lambda x: model(x), [tf.TensorSpec(X.shape)])
+    tf.saved_model.save(holding(model=model, serve=serve), folder)
+
+
+@pytest.mark.parametrize(
+    "save", [export, export_a_copy, export_and_save_again, save_with_its_layers]
+)
+@pytest.mark.parametrize("make", [sparse_layer, Packed, copied_packed])
+def test_a_loaded_saved_model_takes_weights_of_its_own_layout_only(make, save, tmp_path):
+    def saved(name, mask, seed):
+        layout, blocks = bs.BlockLayout(mask, 16), normal(2, 16, 16, seed=seed)
+        save(keras.Sequential([keras.Input([32]), make(layout, blocks)]), tmp_path / name)
+        loaded = tf.saved_model.load(tmp_path / name)
+        variables = str(tmp_path / name / "variables/variables")
+        checkpoint = tf.train.Checkpoint(loaded).write(str(tmp_path / name / "checkpoint"))
+        return loaded, (variables, checkpoint), f64(X) @ f64(layout.unpack(blocks))
+
+    diagonal = np.eye(2, dtype=bool)
+    loaded, own_files, own_result = saved("own", diagonal, 1)
+    _, same_files, same_result = saved("same", diagonal, 2)
+    _, other_files, _ = saved("other", ~diagonal, 3)
+    for own, same, other in zip(own_files, same_files, other_files, strict=True):
+        with pytest.raises(ValueError, match="different layout"):
+            tf.train.Checkpoint(loaded).read(other).expect_partial()
+        assert_close(loaded.serve(X), own_result)
+        tf.train.Checkpoint(loaded).read(same).assert_consumed()
+        assert_close(loaded.serve(X), same_result)
+        tf.train.Checkpoint(loaded).read(own)
+
+
+@pytest.mark.parametrize("save", [whole_model, packed_weights])
+def test_it_checks_the_checkpoint_of_a_live_model_too(save, tmp_path):
+    same, other = (
+        tf.train.Checkpoint(save(seed, tmp_path / str(seed))).write(str(tmp_path / f"at{seed}"))
+        for seed in (1, 2)
+    )
+    checkpoint = tf.train.Checkpoint(tf.saved_model.load(tmp_path / "1"))
+    checkpoint.read(same).expect_partial().assert_nontrivial_match()
+    with pytest.raises(ValueError, match="different layout"):
+        checkpoint.read(other).expect_partial()
+
+
+def test_the_export_of_a_copy_holds_its_weights_once(tmp_path):
+    model = sparse_model(0)
+    export_a_copy(model, tmp_path)
+    saved = tf.train.list_variables(str(tmp_path / "variables/variables"))
+    export(model, tmp_path)
+    assert saved == tf.train.list_variables(str(tmp_path / "variables/variables"))

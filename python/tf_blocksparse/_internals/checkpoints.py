@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -57,11 +58,13 @@ class CheckedText(_TextAsName):
     can still refuse the checkpoint whole, or give variables the shapes that their values need.
     Older checkpoints have only the value. Its key is that of TensorFlow's `PythonState`.
 
-    A subclass defines `text` and `check`.
+    A subclass defines `text` and `check`. For SavedModels it also defines `agree`, which says
+    whether two texts stand for the same layout, and is given to `check_in_loaded_models`.
     """
 
     text: Callable[[], str]
     check: Callable[[bytes], None]
+    agree: Callable[[bytes, bytes], bool]
 
     def __init__(self) -> None:
         super().__init__(self.text, self.prepare)
@@ -82,6 +85,77 @@ class CheckedText(_TextAsName):
         object_map[self] = self
 
 
+class _ExportedText(_TextAsName):
+    """A `CheckedText` as a name only, which is its form in a SavedModel.
+
+    The loader does not let checkpoints reach a variable's children. So if the text is the child of
+    a variable, it saves a link back to it, through which `_LoadedText` makes up for that.
+    """
+
+    def __init__(self, record: CheckedText, parent: Any) -> None:
+        super().__init__(record.text, record.check)
+        self.kind = type(record)
+        is_variable = isinstance(parent, tf.Variable | keras.Variable)
+        # A cycle would keep the weights in memory until the garbage collector runs.
+        self._variable = weakref.ref(parent) if is_variable else None
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        children = super()._trackable_children()
+        if save_type == "savedmodel" and self._variable:
+            children["variable"] = self._variable()
+        return children
+
+
+class _LoadedText(_ExportedText):
+    """What `tf.saved_model.load` makes of an `_ExportedText`. The graph's layout cannot change."""
+
+    def __init__(self, kind: type[CheckedText]) -> None:
+        _TextAsName.__init__(self, self._get_text, self._check)
+        self.kind, self._variable, self._loaded = kind, None, ""
+
+    def add_child(self, name: str, child: Any) -> None:
+        if name == "variable":
+            self._variable = weakref.ref(child)
+            set_checkpoint_children(child, {"record": self})
+        else:
+            self._loaded = name.removeprefix(self._PREFIX)
+
+    def _get_text(self) -> str:
+        return self._loaded
+
+    def _check(self, text: bytes) -> None:
+        ours = self._loaded.encode()
+        if text != ours and not self.kind.agree(ours, text):
+            raise ValueError(
+                "These weights were saved with a different layout than the one in this SavedModel, "
+                "whose graph cannot change. Restore them into the model that they came from, and "
+                "export that."
+            )
+
+
+def check_in_loaded_models(kind: type[CheckedText], identifier: str) -> None:
+    """Has loaded SavedModels check text of this kind. Files hold `identifier`: never change it.
+
+    No public function gives a loaded object code. Without this package, it loads as a plain one.
+    """
+    load = tf.__internal__.saved_model.load
+    version = load.VersionedTypeRegistration(
+        lambda proto: _LoadedText(kind),
+        version=1,
+        min_producer_version=1,
+        min_consumer_version=1,
+        setter=_LoadedText.add_child,
+    )
+    load.register_revived_type(
+        identifier, lambda value: isinstance(value, _ExportedText) and value.kind is kind, [version]
+    )
+
+
+def attach_record(variable: tf.Variable, record: CheckedText) -> None:
+    """Saves `record` wherever `variable` goes, as into Keras's exports, which hold nothing else."""
+    set_checkpoint_children(variable, {"record": _ExportedText(record, variable)})
+
+
 class HoldsCheckedText:
     """A base for trackable objects, which puts their `CheckedText` in a SavedModel as a name only.
 
@@ -94,7 +168,7 @@ class HoldsCheckedText:
         if save_type != "savedmodel":
             return children
         return {
-            name: _TextAsName(child.text, child.check) if isinstance(child, CheckedText) else child
+            name: _ExportedText(child, self) if isinstance(child, CheckedText) else child
             for name, child in children.items()
         }
 
@@ -119,5 +193,4 @@ class RecordedVariable(HoldsCheckedText, keras.Variable):  # type: ignore[misc]
     def _initialize(self, value: Any) -> None:
         super()._initialize(value)
         set_checkpoint_children(self, {"record": self.record})
-        as_name = _TextAsName(self.record.text, self.record.check)
-        set_checkpoint_children(self._value, {"record": as_name})
+        attach_record(self._value, self.record)

@@ -89,6 +89,13 @@ class LayoutRecord(_internals.CheckedText):
         if (saved := SavedLayout.read(text).layout) != self._blocks.packing.layout:
             raise self._blocks.mismatch(f", {saved}")
 
+    @staticmethod
+    def agree(ours: bytes, theirs: bytes) -> bool:
+        return SavedLayout.read(ours).layout == SavedLayout.read(theirs).layout
+
+
+_internals.check_in_loaded_models(LayoutRecord, "tf_blocksparse.layout")
+
 
 class _ArrayShape(tuple[int, ...]):
     """The shape of a `BlocksArray`, which also tells `_VariableShape` the array's layout."""

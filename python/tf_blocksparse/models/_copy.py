@@ -31,7 +31,7 @@ from tf_blocksparse.models._objects import (
 
 def _duplicate(variable: tf.Variable) -> tf.Variable:
     """A new variable with the same value, which shares its memory until either is written."""
-    copy = tf.Variable(
+    return tf.Variable(
         tf.convert_to_tensor(variable),
         trainable=variable.trainable,
         name=variable.name.split(":")[0],
@@ -39,8 +39,6 @@ def _duplicate(variable: tf.Variable) -> tf.Variable:
         aggregation=variable.aggregation,
         synchronization=variable.synchronization,
     )
-    _internals.set_checkpoint_children(copy, _internals.checkpoint_children(variable))
-    return copy
 
 
 def copy_model(model: Any) -> Any:
@@ -133,7 +131,7 @@ class _Copier:
         if isinstance(value, keras.Variable):
             return self.fill(value, object.__new__(kind))
         if isinstance(value, tf.Variable):
-            return _duplicate(value)
+            return self._variable(value)
         if isinstance(value, keras.Optimizer):
             return None
         if isinstance(value, keras.layers.TFSMLayer):  # its graph reads these very variables
@@ -143,6 +141,17 @@ class _Copier:
         if callable(value) and (function := self._function(value)) is not None:
             return function
         return self._object(value)
+
+    def _variable(self, value: tf.Variable) -> tf.Variable:
+        """Its record of a layout is copied too, or an export would name the original's layout."""
+        copy = _duplicate(value)
+
+        def run() -> None:
+            for name, item in _internals.checkpoint_children(value).items():
+                self._dependencies.append((copy, name, self.copy(item)))
+
+        self._unfilled[id(value)] = run
+        return copy
 
     def _object(self, value: Any) -> Any:
         kind = type(value)

@@ -37,11 +37,18 @@ class _Record(_internals.CheckedText):
         return " ".join([self._digest, *map(str, self._taps)])
 
     def check(self, text: bytes) -> None:
-        if text.decode() not in (self.text(), self._digest):  # Older files do not give the taps.
+        if not self.agree(self.text().encode(), text):
             raise ValueError(
                 "These packed weights were saved with a different layout. Pack weights of the "
                 "same shape and the same zero blocks before restoring them."
             )
+
+    @staticmethod
+    def agree(ours: bytes, theirs: bytes) -> bool:
+        return theirs in (ours, ours.split()[0])  # Older files do not give the taps.
+
+
+_internals.check_in_loaded_models(_Record, "tf_blocksparse.packed_layout")
 
 
 class PackedWeights(_internals.HoldsCheckedText, _internals.SavedByKeras, tf.Module):  # type: ignore[misc]
@@ -75,6 +82,12 @@ class PackedWeights(_internals.HoldsCheckedText, _internals.SavedByKeras, tf.Mod
             None if scales is None else tf.Variable(scales, trainable=False, name="scales")
         )
         self.record = _Record(tiling.index if tiling else self.layout, taps)
+        _internals.attach_record(self.values, self.record)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A variable that is pickled or copied keeps only its value."""
+        self.__dict__.update(state)
+        _internals.attach_record(self.values, self.record)
 
     @property
     def layout(self) -> BlockLayout | ChannelGroups:
