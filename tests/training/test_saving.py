@@ -219,6 +219,39 @@ def test_state_matches_its_blocks_whether_it_loads_first_last_or_not_at_all(name
         np.testing.assert_array_equal(momentum[:, 0, 0] == -1, before.mask[after.mask])
 
 
+@pytest.mark.parametrize("name", ["pruning", "random"])
+def test_numpy_does_not_write_blocks_without_their_learned_layout(name, tmp_path):
+    learned, path = trained(name, 2).get_weights(), tmp_path / "weights.npz"
+    path.write_bytes(b"earlier")
+    for write in (
+        lambda: np.savez(path, *with_state(name).get_weights(), *learned),
+        lambda: np.savez_compressed(path, kernel=learned[0]),
+        lambda: np.save(tmp_path / "kernel.npy", learned[0]),
+    ):
+        with pytest.raises(ValueError, match="would lose the layout"):
+            write()
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
+    np.savez(path, *map(np.asarray, learned))
+    np.testing.assert_array_equal(np.load(path)["arr_0"], learned[0])
+
+
+def test_plain_arrays_load_only_until_blocks_have_moved(tmp_path):
+    source, model = with_state("random"), with_state("random")
+    source.set_weights([2 * weight for weight in source.get_weights()])
+    np.savez(tmp_path / "weights.npz", *source.get_weights())
+    early = list(np.load(tmp_path / "weights.npz").values())
+    model.set_weights(early)
+    assert_close(model(X), in_float64(source))
+    moved = trained("random", 2)
+    model.set_weights(moved.get_weights())
+    with pytest.raises(ValueError, match="has moved the blocks"):
+        model.set_weights(early)
+    assert_close(model(X), in_float64(moved))
+    model.layers[1].blocks.assign(np.zeros(model.layers[1].blocks.shape))
+    model.set_weights([tf.constant(weight) for weight in moved.get_weights()])
+    assert_close(model(X), in_float64(moved))
+
+
 def test_weights_of_two_layouts_are_not_averaged():
     first, last = with_state("random").get_weights(), trained("random", 2).get_weights()
     with pytest.raises(ValueError, match="different layouts"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_blocksparse._internals.resizing import _replicas
@@ -63,3 +64,8 @@ def is_loaded_already(optimizer: Any) -> bool:
     """
     loading = (frame for frame in _frames() if frame.f_code.co_name == "_load_state")
     return any(id(optimizer) in frame.f_locals["visited_saveables"] for frame in loading)
+
+
+def is_setting_weights() -> bool:
+    """Whether a `set_weights` is running. A model's assigns to its layers' variables past them."""
+    return any(frame.f_code is keras.Layer.set_weights.__code__ for frame in _frames())

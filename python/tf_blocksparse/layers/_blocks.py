@@ -137,6 +137,18 @@ class BlocksArray(np.ndarray[Any, Any]):
             )
         return array[()] if array.ndim == 0 else super().__array_wrap__(array, context)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # Loading is too late to refuse: nothing would show that the numbers had another layout.
+        if function in (np.save, np.savez, np.savez_compressed):
+            arrays = [each for each in (*args, *kwargs.values()) if isinstance(each, BlocksArray)]
+            if any(each.saved_layout and each.saved_layout.is_learned for each in arrays):
+                raise ValueError(
+                    f"np.{function.__name__} would lose the layout that training gave these "
+                    "blocks, without which they cannot be loaded. Use save_weights, or pickle the "
+                    "weights. To write only the numbers, give np.asarray of each."
+                )
+        return super().__array_function__(function, types, args, kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
         text = self.saved_layout and self.saved_layout.text().encode()
         return _labelled, (np.asarray(self), self.digest, text)
@@ -223,7 +235,18 @@ class Blocks(_internals.RecordedVariable):
             self.load_layout(saved, shape=tuple(value.shape))
         elif digest not in (None, self.saved_layout.digest):
             raise self.mismatch()
+        elif digest is None and isinstance(value, np.ndarray):
+            self._check_plain_array()
         return super().assign(value)
+
+    def _check_plain_array(self) -> None:
+        """Moving blocks keeps their number, so weights from before the move would fit unnoticed."""
+        if self.saved_layout.moved_at is not None and _internals.is_setting_weights():
+            raise ValueError(
+                f"Training has moved the blocks of '{self.path}', and set_weights got a plain "
+                "array, which does not say where its blocks belong. Give it what get_weights gave, "
+                "or use load_weights. If the array is for the present layout, give it as a tensor."
+            )
 
     def load_layout(self, saved: SavedLayout, shape: tuple[int, ...] | None = None) -> None:
         """Makes room for values of the layout `saved`, or refuses them and changes nothing."""
