@@ -10,12 +10,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_blocksparse import _internals
+from tf_blocksparse.layers._remat import repeating_dropout
 from tf_blocksparse.masks import Causal, Dynamic, Mask, Window
 from tf_blocksparse.ops._attention import attention_outputs, sees_a_key
 from tf_blocksparse.reference._conv_geometry import Size, sizes_of
@@ -74,6 +75,11 @@ def _broadcast(x: tf.Tensor, *leading: Size) -> tf.Tensor:
 
 class FusedAttention(_internals.AttentionHooks):
     """A mixin, which comes before one of Keras's attention layers among a class's bases."""
+
+    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _, _, dropout = self.keras_settings()
+        repeating = repeating_dropout(layer_call, dropout.seed_generator if dropout.rate else None)
+        return super().rematerialized_call(repeating, *args, **kwargs)  # type: ignore[misc]
 
     def attend_fused(
         self,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_blocksparse.layers._remat import repeating_dropout
 from tf_blocksparse.layers._saving import serializable
 from tf_blocksparse.layers._weight_options import WeightOptions
 from tf_blocksparse.ops._norms import fused_norm
@@ -144,6 +145,10 @@ class ResidualNormalization(WeightOptions):
             options.update(dropout=self.dropout, seed=self.seed_generator.next())
         result = fused_norm(x, self.gamma, self.beta, bias=self.bias, residual=residual, **options)
         return result.y, x if result.total is None else result.total
+
+    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        repeating = repeating_dropout(layer_call, self.seed_generator)
+        return super().rematerialized_call(repeating, *args, **kwargs)
 
     def compute_output_shape(self, input_shape: Sequence[Any]) -> tuple[Any, Any]:
         return _first_shape(input_shape), _first_shape(input_shape)
