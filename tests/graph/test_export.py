@@ -7,6 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 from layers.checks import assert_close, normal
+from tf_blocksparse.__main__ import main
 
 from .checks import weight
 from .test_state import X, exported, optimize, v1
@@ -174,3 +175,36 @@ def test_ragged_and_sparse_inputs_take_any_batch_size(kind, tmp_path):
     fast.export(tmp_path)
     y = tf.saved_model.load(tmp_path).serve(convert(tf.ones((3, 4))))
     np.testing.assert_array_equal(y, np.full((3, 4), 2))
+
+
+def by_export(model, folder):
+    optimize(model).export(folder)
+
+
+def by_the_command(model, folder):
+    model.export(folder / "source", verbose=False)
+    assert main(["optimize", str(folder / "source"), str(folder / "new")]) == 0
+    return folder / "new"
+
+
+@pytest.mark.parametrize("write", [by_export, by_the_command])
+@pytest.mark.parametrize("differs_in", ["kernel", "bias"])
+def test_a_loaded_model_refuses_the_variables_of_another(write, differs_in, tmp_path):
+    """The bias is in the graph, so restoring could never bring it along."""
+    weights = {"kernel": normal(96, 96) / 10, "bias": normal(96)}
+    x = normal(3, 96)
+    expected = np.float64(x) @ weights["kernel"] + weights["bias"]
+
+    def written(name, weights):
+        model = keras.Sequential([keras.Input([96]), keras.layers.Dense(96)])
+        model.set_weights(list(weights.values()))
+        return write(model, tmp_path / name) or tmp_path / name
+
+    own, same = written("own", weights), written("same", weights)
+    other = written("other", weights | {differs_in: -weights[differs_in]})
+    loaded = tf.saved_model.load(own)
+    with pytest.raises(ValueError, match="different frozen weights"):
+        tf.train.Checkpoint(loaded).read(str(other / "variables/variables")).expect_partial()
+    assert_close(loaded.serve(x), expected)
+    tf.train.Checkpoint(loaded).read(str(same / "variables/variables")).assert_consumed()
+    assert_close(loaded.serve(x), expected)

@@ -89,7 +89,7 @@ class _ExportedText(_TextAsName):
     """A `CheckedText` as a name only, which is its form in a SavedModel.
 
     The loader does not let checkpoints reach a variable's children. So if the text is the child of
-    a variable, it saves a link back to it, through which `_LoadedText` makes up for that.
+    a variable, it saves a link back to it, through which `LoadedText` makes up for that.
     """
 
     def __init__(self, record: CheckedText, parent: Any) -> None:
@@ -106,12 +106,12 @@ class _ExportedText(_TextAsName):
         return children
 
 
-class _LoadedText(_ExportedText):
+class LoadedText(_ExportedText):
     """What `tf.saved_model.load` makes of an `_ExportedText`. The graph's layout cannot change."""
 
-    def __init__(self, kind: type[CheckedText]) -> None:
+    def __init__(self, kind: type[CheckedText], text: str = "") -> None:
         _TextAsName.__init__(self, self._get_text, self._check)
-        self.kind, self._variable, self._loaded = kind, None, ""
+        self.kind, self._variable, self._loaded = kind, None, text
 
     def add_child(self, name: str, child: Any) -> None:
         if name == "variable":
@@ -127,9 +127,9 @@ class _LoadedText(_ExportedText):
         ours = self._loaded.encode()
         if text != ours and not self.kind.agree(ours, text):
             raise ValueError(
-                "These weights were saved with a different layout than the one in this SavedModel, "
-                "whose graph cannot change. Restore them into the model that they came from, and "
-                "export that."
+                "These weights were saved with a different layout, or different frozen weights, "
+                "than this SavedModel has. Its graph cannot change. Restore them into the model "
+                "that they came from, and export that."
             )
 
 
@@ -140,11 +140,11 @@ def check_in_loaded_models(kind: type[CheckedText], identifier: str) -> None:
     """
     load = tf.__internal__.saved_model.load
     version = load.VersionedTypeRegistration(
-        lambda proto: _LoadedText(kind),
+        lambda proto: LoadedText(kind),
         version=1,
         min_producer_version=1,
         min_consumer_version=1,
-        setter=_LoadedText.add_child,
+        setter=LoadedText.add_child,
     )
     load.register_revived_type(
         identifier, lambda value: isinstance(value, _ExportedText) and value.kind is kind, [version]

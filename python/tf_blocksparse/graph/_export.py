@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_blocksparse.graph._calls import Call, Declared, Input, leaves_by_path
+from tf_blocksparse.graph._record import record_of
 from tf_blocksparse.graph._snapshots import read_handle, table_contents
 from tf_blocksparse.graph._traces import Trace
 from tf_blocksparse.graph.ir import variables
@@ -124,8 +125,10 @@ def save(trace: Trace, call: Call, owner: Any, parameters: Sequence[str], path: 
     flat = tf.function(with_arguments(lambda xs: _flat(concrete(*xs))), autograph=False)
     signature = flat.get_concrete_function(*args, **kwargs)
     captured = {id(handle) for handle in concrete.captured_inputs}
-    held = [*trace.context.store.variables.values(), *trace.live_variables()]
-    module.held = [each for each in held if id(each.handle) in captured] + tracked
+    frozen = [each for each in trace.context.store.variables.values() if id(each.handle) in captured]
+    live = [each for each in trace.live_variables() if id(each.handle) in captured]
+    module.held = frozen + live + tracked
+    module.record = record_of(concrete.graph.as_graph_def(), map(tf.convert_to_tensor, frozen))
     tf.saved_model.save(module, path, dict.fromkeys(("serve", "serving_default"), signature))
 
 

@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.read import CALLS
-from tf_blocksparse.graph.saved_model.edit import copy_with_weights, float_constants
+from tf_blocksparse.graph.saved_model.edit import copy_with_weights
+from tf_blocksparse.graph.saved_model.protos import float_constants
 from tf_blocksparse.pruning._prune import check_amount, prune_subject
 from tf_blocksparse.pruning._subjects import FunctionSubject
 

@@ -83,6 +83,9 @@ class Checkpoint:
             self.added[key_of(name)] = constant.tensor()
         return self._names[constant.key]
 
+    def added_weights(self) -> list[tf.Tensor]:
+        return [self.added[key_of(name)] for name in self._names.values()]
+
     def write(self, folder: Path) -> None:
         tensors = {key: self.read(Entry(key, self.dtypes[key])) for key in sorted(self.kept)}
         tensors |= self.added

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +122,7 @@ def copy_with_weights(
         else:
             checkpoint.kept.add(key)
     for meta_graph in saved_model.meta_graphs:
-        for tensor in float_constants(meta_graph.graph_def):
+        for tensor in protos.float_constants(meta_graph.graph_def):
             if new := replacement(tf.make_ndarray(tensor)):
                 tensor.CopyFrom(tf.make_tensor_proto(new.array()))
         if meta_graph.HasField("object_graph_def"):
@@ -143,22 +143,9 @@ def _tables(contexts: Iterable[tuple[str, Context]]) -> list[str]:
     return [context.notes.table(", ".join(titles)) for context, titles in alike.values()]
 
 
-def float_constants(graph_def: Any) -> Iterator[Any]:
-    """The `TensorProto` of each float constant in the graph and in its functions."""
-    for node in _nodes(graph_def):
-        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
-            yield node.attr["value"].tensor
-
-
-def _nodes(graph_def: Any) -> Iterator[Any]:
-    yield from graph_def.node
-    for function in graph_def.library.function:
-        yield from function.node_def
-
-
 def _native_op(meta_graph: Any) -> str | None:
     """The first of this package's ops in the meta graph, if it has one."""
-    ops = (node.op for node in _nodes(meta_graph.graph_def))
+    ops = (node.op for node in protos.all_nodes(meta_graph.graph_def))
     return next((op for op in ops if op.startswith(NATIVE)), None)
 
 

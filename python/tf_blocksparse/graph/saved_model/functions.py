@@ -159,6 +159,7 @@ class Functions:
         graph_def = meta_graph.graph_def
         for trace, function in self._functions.items():
             self._replace(trace, function)
+        objects.add_record(graph_def)
         objects.keep_children(self._children_to_keep())
         signatures = protos.signatures_of(meta_graph).values()
         roots = protos.names_of(y for each in signatures for y in each.outputs.values())

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
+from tf_blocksparse.graph import _record
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.saved_model import protos
 from tf_blocksparse.graph.saved_model.checkpoint import OBJECT_GRAPH, Checkpoint, Entry, key_of
@@ -105,6 +106,13 @@ class Objects:
         self._attributes[len(self.nodes) - 1] = [attribute]
         return len(self.nodes) - 1
 
+    def add_record(self, graph_def: Any) -> None:
+        """Gives the root a record of the graph's constants and of the added variables."""
+        record = _record.record_of(graph_def, self._checkpoint.added_weights())
+        index = self._add_object(0, "record", _record.IDENTIFIER)
+        for text in tf.train.TrackableView.children(record):
+            self._add_object(index, text)
+
     def keep_children(self, names: Iterable[str]) -> None:
         """Keeps these children of the root and all that they need, and renumbers the objects."""
         root, kept = self.nodes[0], set(names)
@@ -136,14 +144,19 @@ class Objects:
                 named.add(index)
                 stack += self.children(index).values()
         orphans = sorted(self.reached_from([0]) - named)
-        holder = self.nodes.add()
-        holder.user_object.identifier = "_generic_user_object"
-        holder.user_object.version.producer = holder.user_object.version.min_consumer = 1
+        holder = self.nodes[self._add_object(0, self._checkpoint.stem)]
         stateful = [i for i in orphans if self.kind(i) in ("variable", "resource", "asset")]
         for place, index in enumerate(stateful):
             holder.children.add(local_name=str(place), node_id=index)
-        name = protos.unused_prefix(self._checkpoint.stem, self.children(0))
-        self.nodes[0].children.add(local_name=name, node_id=len(self.nodes) - 1)
+
+    def _add_object(self, parent: int, name: str, identifier: str = "_generic_user_object") -> int:
+        """Adds an empty object, under a name that its parent does not use yet."""
+        added = self.nodes.add().user_object
+        added.identifier = identifier
+        added.version.producer = added.version.min_consumer = 1
+        name = protos.unused_prefix(name, self.children(parent))
+        self.nodes[parent].children.add(local_name=name, node_id=len(self.nodes) - 1)
+        return len(self.nodes) - 1
 
     def _write_checkpoint(self, attributes: list[list[Any]]) -> None:
         tracked = trackable_object_graph_pb2.TrackableObjectGraph()

@@ -75,6 +75,19 @@ def imported(meta_graph: Any) -> tf.Graph:
     return graph
 
 
+def float_constants(graph_def: Any) -> Iterator[Any]:
+    """The `TensorProto` of each float constant in the graph and in its functions."""
+    for node in all_nodes(graph_def):
+        if node.op == "Const" and tf.as_dtype(node.attr["dtype"].type).is_floating:
+            yield node.attr["value"].tensor
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
+
+
 def function_references(node: Any) -> Iterator[Any]:
     """The messages, each with a `name`, by which a node refers to functions."""
     for attribute in node.attr.values():

@@ -1,0 +1,37 @@
+"""Ties the variables of a SavedModel that `optimize` wrote to its graph.
+
+Its variables hold only the large weights, packed and with scales folded in. Their layouts and the
+small weights are in the graph, which a checkpoint cannot change. So the variables of another such
+model would give wrong results, even if their shapes fit. Each model therefore holds a digest of its
+frozen weights, and once it is loaded it refuses a checkpoint with another.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_blocksparse import _internals
+from tf_blocksparse.graph.saved_model.protos import float_constants
+
+IDENTIFIER = "tf_blocksparse.frozen_weights"
+
+
+class _Digest(_internals.CheckedText):
+    agree = staticmethod(operator.eq)
+
+
+_internals.check_in_loaded_models(_Digest, IDENTIFIER)
+
+
+def record_of(graph_def: Any, weights: Iterable[Any]) -> _internals.LoadedText:
+    """The object that holds the digest of the graph's constants and of these weights."""
+    arrays = [*map(tf.make_ndarray, float_constants(graph_def)), *map(np.asarray, weights)]
+    # They are sorted because the order of a graph's functions differs from run to run.
+    digests = sorted(hashlib.sha256(np.ravel(x).view(np.uint8)).digest() for x in arrays)
+    return _internals.LoadedText(_Digest, hashlib.sha256(b"".join(digests)).hexdigest())
