@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_blocksparse import _internals
-from tf_blocksparse.graph.ir.constants import Constant, is_held_in_variable
+from tf_blocksparse.graph.ir.constants import SMALL, Constant, is_held_in_variable
 from tf_blocksparse.graph.ir.graph import Node, Value
 from tf_blocksparse.graph.ir.operations import Precision
 
@@ -41,11 +41,26 @@ class Store:
         """
         if not is_held_in_variable(constant):
             return tf.constant(constant.array(), constant.dtype)
+        return tf.convert_to_tensor(self._variable(constant))
+
+    def capture(self, constant: Constant) -> tf.Tensor:
+        """As `read`, for a function that is never saved, which can capture a weight as a tensor.
+
+        Passing and reading a variable takes microseconds in each call. The tensor shares the
+        variable's memory. A small one would become a `Const` op, so it stays a variable.
+        """
+        if constant.size <= SMALL or constant.is_hidden:
+            return self.read(constant)
+        with tf.init_scope():
+            value = self.once(("value", constant.key), self._variable(constant).value)
+        return tf.convert_to_tensor(value)
+
+    def _variable(self, constant: Constant) -> tf.Variable:
         if constant.key not in self.variables:
             self.constants[constant.key] = constant
             with tf.init_scope(), tf.variable_creator_scope(_internals.plain_variable):
                 self.variables[constant.key] = tf.Variable(constant.tensor(), trainable=False)
-        return tf.convert_to_tensor(self.variables[constant.key])
+        return self.variables[constant.key]
 
 
 @dataclasses.dataclass

@@ -125,7 +125,9 @@ def save(trace: Trace, call: Call, owner: Any, parameters: Sequence[str], path: 
     flat = tf.function(with_arguments(lambda xs: _flat(concrete(*xs))), autograph=False)
     signature = flat.get_concrete_function(*args, **kwargs)
     captured = {id(handle) for handle in concrete.captured_inputs}
-    frozen = [each for each in trace.context.store.variables.values() if id(each.handle) in captured]
+    frozen = [
+        each for each in trace.context.store.variables.values() if id(each.handle) in captured
+    ]
     live = [each for each in trace.live_variables() if id(each.handle) in captured]
     module.held = frozen + live + tracked
     module.record = record_of(concrete.graph.as_graph_def(), map(tf.convert_to_tensor, frozen))

@@ -157,7 +157,7 @@ class Optimized:
         self._last = call
         if shortcut_key and len(self._traces.shortcuts) < _MOST_SHORTCUTS:
             self._traces.shortcuts[shortcut_key] = call, trace
-        return trace.function(*values)
+        return (trace.eager_function if tf.executing_eagerly() else trace.function)(*values)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """As `tf.function`'s. It holds the packed weights, and nothing of the original."""

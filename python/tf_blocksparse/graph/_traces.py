@@ -18,7 +18,7 @@ from tf_blocksparse.graph._context import Context, Int8Choices, Store
 from tf_blocksparse.graph._eager import EagerCall
 from tf_blocksparse.graph._snapshots import Captured, Snapshots
 from tf_blocksparse.graph.ir.graph import Graph, Value
-from tf_blocksparse.graph.ir.write import write_function
+from tf_blocksparse.graph.ir.write import ReadConstant, write_function
 from tf_blocksparse.ops._portable import is_portable, portable
 from tf_blocksparse.ops._signature import NATIVE
 
@@ -33,12 +33,16 @@ class Trace:
     outer: dict[Value, tf.Tensor]  # the variables and tables that stay live
     frozen: set[Hashable]  # the keys of the variables and tensors that became constants
     context: Context
-    _function: Any = None
 
-    def write(self, inputs: Sequence[Any], handles: dict[int, Any] | None = None) -> Any:
+    def write(
+        self,
+        inputs: Sequence[Any],
+        handles: dict[int, Any] | None = None,
+        read: ReadConstant | None = None,
+    ) -> Any:
         """Writes the graph into the function that is being traced, and returns its results.
 
-        `handles` replaces captured tensors, by their ids.
+        `handles` replaces captured tensors, by their ids, and `read` replaces `Store.read`.
         """
         outer = {value: (handles or {}).get(id(x), x) for value, x in self.outer.items()}
         for variable in self.live_variables():
@@ -47,7 +51,7 @@ class Trace:
             # A Python function that an op calls lives only as long as the graph that made the op.
             tf.compat.v1.get_default_graph().original = self.original
         tensors = tf.nest.flatten(list(inputs), expand_composites=True)
-        results = iter(write_function(self.graph, self.context.store.read, outer, *tensors))
+        results = iter(write_function(self.graph, read or self.context.store.read, outer, *tensors))
         # A concrete function refers to its variables weakly, and may outlive the result.
         tf.compat.v1.get_default_graph().packed = self.context.store.variables
         structure = self.original.structured_outputs
@@ -59,19 +63,24 @@ class Trace:
         live = {id(handle) for handle in self.outer.values()}
         return [each for each in self.original.variables if id(each.handle) in live]
 
-    @property
+    @functools.cached_property
     def function(self) -> Any:
-        """The rewritten `original`."""
-        if self._function is None:
-            specs = self.original.structured_input_signature[0]
-            function = tf.function(lambda *inputs: self.write(inputs), autograph=False)
-            self._function = function.get_concrete_function(*specs)
-        return self._function
+        """The rewritten `original`, to be called by other functions."""
+        return self._traced(self.context.store.read)
+
+    @functools.cached_property
+    def eager_function(self) -> Any:
+        """The same, for eager calls only."""
+        return self._traced(self.context.store.capture)
 
     @functools.cached_property
     def call_eagerly(self) -> EagerCall:
-        """Calls `function` quickly, on a flat list of arrays."""
-        return EagerCall(self.function)
+        """Calls `eager_function` quickly, on a flat list of arrays."""
+        return EagerCall(self.eager_function)
+
+    def _traced(self, read: ReadConstant) -> Any:
+        function = tf.function(lambda *inputs: self.write(inputs, read=read), autograph=False)
+        return function.get_concrete_function(*self.original.structured_input_signature[0])
 
 
 class Traces:

@@ -106,7 +106,7 @@ class _Attempt:
         return results
 
     def differences(self) -> dict[str, Difference]:
-        actual = self._run(lambda trace: trace.function)
+        actual = self._run(lambda trace: trace.eager_function)
         return _comparison.differences(actual, self._expected, self._dtype)
 
     def worst_error(self) -> float:
@@ -115,13 +115,13 @@ class _Attempt:
 
     def set_switches(self, values: Array) -> None:
         for call in self._calls:
-            _ = self._traces.get(call).function  # Writing it makes the variable.
+            _ = self._traces.get(call).eager_function  # Writing it makes the variable.
         self._traces.store.variables[SWITCHES.key].assign(values)
 
     def speed_up(self) -> float:
         return _comparison.speed_up(
             lambda: self._run(lambda trace: trace.original, 1),
-            lambda: self._run(lambda trace: trace.function, 1),
+            lambda: self._run(lambda trace: trace.eager_function, 1),
         )
 
 

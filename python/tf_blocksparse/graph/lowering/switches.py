@@ -15,7 +15,10 @@ from tf_blocksparse.graph.ir.write import ReadConstant
 Emit = Callable[..., Any]
 _MOST_LAYERS = 1 << 16
 # A switch for each of `Int8Choices.candidates`, in their order: 1 for int8, and 0 for float.
-SWITCHES = Constant("switches", tf.int32, (_MOST_LAYERS,), lambda: np.zeros(_MOST_LAYERS, np.int32))
+# It is hidden so that it is always a variable, which the trial assigns.
+SWITCHES = Constant(
+    "switches", tf.int32, (_MOST_LAYERS,), lambda: np.zeros(_MOST_LAYERS, np.int32), is_hidden=True
+)
 
 
 def either(weight: Constant, as_int8: Emit, as_float: Emit, context: Context) -> Emit:
