@@ -68,7 +68,7 @@ int64_t WorkspaceBytesNow(const Op& op, const Tensors& inputs, const Tensors& ou
 }
 
 Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
-           const Threads& threads) {
+           const Threads& threads, void* kept_scratch) {
   const Build* build;
   TFBS_RETURN_IF_ERROR(ActiveBuild(build));
   TFBS_RETURN_IF_ERROR(op.CheckValues(inputs).In(op.schema().label));
@@ -77,7 +77,8 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
   }
   const Problem problem = op.Bind(inputs, outputs);
   Team team(threads, PatienceAfter(problem));
-  Context context{*build, Workspace(workspace), threads.count, &team};
+  Context context{*build, Workspace(workspace), threads.count, &team,
+                  static_cast<char*>(kept_scratch)};
   Dispatch(problem, context);
   ++CallCount(Backend::kCpu, op.schema());
   return {};

@@ -23,8 +23,13 @@ int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outpu
 // The same for the build in use alone, which takes a fraction of the time.
 int64_t WorkspaceBytesNow(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads);
 
+// `kept_scratch` is optional: this many bytes for each thread, aligned as a workspace's parts are,
+// which the caller passes to one op after another. Each worker's scratch then lies where it lay in
+// the op before, and so in that worker's own cache. In a recycled workspace it often lies in
+// another core's, and taking it from there can cost a tenth of a model's time.
+inline constexpr int64_t kKeptScratchBytes = 4 << 20;
 Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* workspace,
-           const Threads& threads);
+           const Threads& threads, void* kept_scratch = nullptr);
 
 // The builds that this machine can run, best first.
 std::vector<std::string> SupportedIsas();

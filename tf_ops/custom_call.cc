@@ -9,6 +9,7 @@
 #include "tensorflow/core/platform/hash.h"
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tf_ops/node.h"
+#include "tf_ops/run_on_cpu.h"
 #include "xla/ffi/api/ffi.h"
 
 struct CUstream_st;
@@ -115,7 +116,7 @@ class Call {
 Status RunOn(ffi::ThreadPool& pool, Call& call, int64_t threads) {
   call.SkipPadding(threads);
   const int count = std::clamp<int64_t>(pool.num_threads(), 1, threads);
-  return cpu::Run(call.node().op(), call.inputs, call.outputs, call.workspace,
+  return RunOnCpu(call.node().op(), call.inputs, call.outputs, call.workspace,
                   {count, [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }});
 }
 

@@ -6,6 +6,7 @@
 #include "tensorflow/core/platform/threadpool.h"
 #include "tf_ops/buffer_pool.h"
 #include "tf_ops/register_kernel.h"
+#include "tf_ops/run_on_cpu.h"
 #include "xla/stream_executor/stream.h"
 
 namespace tfbs::tf_ops {
@@ -126,7 +127,7 @@ class CpuKernel final : public Kernel {
     const auto schedule = [workers = Pool(context).workers](std::function<void()> work) {
       workers->Schedule(std::move(work));
     };
-    return cpu::Run(op, inputs, outputs, workspace, {Pool(context).num_threads, schedule});
+    return RunOnCpu(op, inputs, outputs, workspace, {Pool(context).num_threads, schedule});
   }
 };
 

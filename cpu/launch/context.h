@@ -42,10 +42,16 @@ struct Context {
     return static_cast<int>(std::max(1.0, std::min<double>(cost / kWorkerCost, threads)));
   }
 
+  // It comes from the kept scratch (backend.h) while that has room. The workspace gives up as much
+  // either way, because some launchers decide by how much of it is taken.
   template <class T>
   Scratch<T> TakeScratch(int workers, int64_t count) {
     const int64_t stride = RoundUp(count, Workspace::kAlignment / sizeof(T));
-    return {workspace.Take<T>(workers * stride), stride};
+    T* const in_workspace = workspace.Take<T>(workers * stride);
+    const int64_t start = kept_bytes, end = start + stride * sizeof(T);
+    if (!kept_scratch || end > kKeptScratchBytes) return {in_workspace, stride};
+    kept_bytes = end;
+    return {reinterpret_cast<T*>(kept_scratch + start), kKeptScratchBytes / sizeof(T)};
   }
 
   // For each worker, the row block that it has packed: none so far.
@@ -82,6 +88,8 @@ struct Context {
   Workspace workspace;
   int threads;
   Team* team;
+  char* kept_scratch = nullptr;
+  int64_t kept_bytes = 0;  // that are taken of each worker's part
 };
 
 }  // namespace tfbs::cpu
