@@ -83,6 +83,7 @@ const std::vector<OpSchema>& OpSchemas() {
       ConcatSchema(),
       GroupNormSchema(),
       RecurrenceSchema(),
+      ElementwiseSchema(),
   };
   return *schemas;
 }

@@ -6,6 +6,7 @@
 
 #include "core/attention_args.h"
 #include "core/conv_args.h"
+#include "core/elementwise_args.h"
 #include "core/group_norm.h"
 #include "core/matmul_args.h"
 #include "core/norm_args.h"
@@ -19,7 +20,7 @@ using Problem =
     std::variant<MatmulArgs, SampledMatmulArgs, EpilogueGradArgs, L2NormalizeArgs,
                  L2NormalizeGradArgs, NormArgs, NormGradArgs, ConvArgs, ConvFilterGradArgs,
                  PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs, GroupNormArgs,
-                 RecurrenceArgs, AttentionArgs, AttentionGradArgs>;
+                 RecurrenceArgs, ElementwiseArgs, AttentionArgs, AttentionGradArgs>;
 
 }  // namespace tfbs
 

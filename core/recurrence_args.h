@@ -1,40 +1,16 @@
 // The kernel arguments of a recurrent layer over a whole sequence, in float32.
 //
 // Each step multiplies the first state by packed weights, and then runs the cell. A cell is a small
-// elementwise program, so one op serves an LSTM, a GRU and their variants.
+// elementwise program, so one op serves an LSTM, a GRU and their variants. It gives a value for
+// each unit of each example. Its instructions read the step's input or its product from column
+// `first` on, or the state or the constant of that number.
 #ifndef TFBS_CORE_RECURRENCE_ARGS_H_
 #define TFBS_CORE_RECURRENCE_ARGS_H_
 
+#include "core/instruction.h"
 #include "core/matmul_args.h"
 
 namespace tfbs {
-
-// Gives a value for each unit of each example. Saved models hold the numbers of the kinds.
-struct CellInstruction {
-  enum class Kind : int32_t {
-    // These read the step's input or its product from column `first` on, or the state or the
-    // constant of that number.
-    kInput,
-    kProduct,
-    kState,
-    kConstant,
-    // The others compute. `first` and `second` are the numbers of earlier instructions.
-    kAdd,
-    kSubtract,
-    kMultiply,
-    kMaximum,
-    kMinimum,
-    kSelect,  // `first` where the mask is true, and `second` elsewhere
-    kSigmoid,
-    kTanh,
-  };
-  static constexpr int kMost = 64;  // in a cell
-
-  Kind kind;
-  int32_t first, second;
-
-  TFBS_INLINE bool reads() const { return kind <= Kind::kConstant; }
-};
 
 // `[batch, units]`, with rows that start `stride` floats apart.
 struct CellValue {
@@ -46,7 +22,7 @@ struct RecurrenceArgs {
   MatmulArgs product;  // of one step, without its x and y
   int64_t steps, batch, units, states;
   int64_t input_width, product_width;
-  const CellInstruction* cell;
+  const Instruction* cell;
   int64_t instructions;
   const int64_t* results;  // the instructions that give each new state, and then y
   const float* x;          // [steps, batch, input_width]
@@ -80,8 +56,8 @@ struct RecurrenceStep {
   }
 
   // What an instruction reads.
-  TFBS_INLINE CellValue Read(const CellInstruction& instruction) const {
-    using Kind = CellInstruction::Kind;
+  TFBS_INLINE CellValue Read(const Instruction& instruction) const {
+    using Kind = Instruction::Kind;
     const int64_t first = instruction.first;
     if (instruction.kind == Kind::kInput) {
       return {args.x + index * args.batch * args.input_width + first, args.input_width};

@@ -5,7 +5,7 @@
 namespace tfbs {
 namespace {
 
-using Kind = CellInstruction::Kind;
+using Kind = Instruction::Kind;
 
 class Recurrence : public Op {
   enum { kX, kInitial, kTiles, kConstants, kScales, kMask };
@@ -18,10 +18,9 @@ class Recurrence : public Op {
     const Shape numbers = attributes.Get<Shape>("cell");
     const int64_t count = numbers.size() / 3;
     if (numbers.size() % 3) return InvalidArgument("cell must have three numbers an instruction");
-    TFBS_RETURN_IF_ERROR(
-        CheckRange("the number of instructions", count, 1, CellInstruction::kMost));
+    TFBS_RETURN_IF_ERROR(CheckRange("the number of instructions", count, 1, Instruction::kMost));
     states_ = attributes.Get<int64_t>("states");
-    TFBS_RETURN_IF_ERROR(CheckRange("states", states_, 1, CellInstruction::kMost));
+    TFBS_RETURN_IF_ERROR(CheckRange("states", states_, 1, Instruction::kMost));
     for (int64_t i = 0; i < count; ++i) TFBS_RETURN_IF_ERROR(AddInstruction(&numbers[3 * i]));
     results_ = attributes.Get<Shape>("results");
     TFBS_RETURN_IF_ERROR(
@@ -59,7 +58,7 @@ class Recurrence : public Op {
     TFBS_RETURN_IF_ERROR(
         CheckLike("constants", in[kConstants], DType::kFloat32, {kUnknownSize, units()}));
     TFBS_RETURN_IF_ERROR(CheckLike("mask", in[kMask], DType::kBool, {steps, batch}));
-    for (const CellInstruction& each : cell_) TFBS_RETURN_IF_ERROR(CheckReads(each, in));
+    for (const Instruction& each : cell_) TFBS_RETURN_IF_ERROR(CheckReads(each, in));
     if (static_cast<int64_t>(results_.size()) > states_) {
       out[kY] = {DType::kFloat32, {steps, batch, units()}};
     }
@@ -67,7 +66,7 @@ class Recurrence : public Op {
   }
 
   // Checks that the inputs have what the instruction reads.
-  Status CheckReads(const CellInstruction& instruction, const Tensors& in) const {
+  Status CheckReads(const Instruction& instruction, const Tensors& in) const {
     const int64_t width = in[kX].shape[2], constants = in[kConstants].shape[0];
     if (instruction.kind == Kind::kInput && width != kUnknownSize) {
       return CheckRange("a column of x", instruction.first, 0, width - units());
@@ -111,7 +110,7 @@ class Recurrence : public Op {
 
   std::shared_ptr<const LayoutPlan> plan_;
   int64_t tiles_, states_;
-  std::vector<CellInstruction> cell_;
+  std::vector<Instruction> cell_;
   Shape results_;
 };
 

@@ -25,6 +25,7 @@ OpSchema PoolSchema();
 OpSchema ConcatSchema();
 OpSchema GroupNormSchema();
 OpSchema RecurrenceSchema();
+OpSchema ElementwiseSchema();
 OpSchema AttentionSchema();
 OpSchema AttentionGradSchema();
 

@@ -34,7 +34,8 @@ std::chrono::microseconds PatienceAfter(const Problem& problem) {
   const bool is_in_optimized_models =
       product ? product->weights.packing == Packing::kTiles
               : IsOneOf<PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs,
-                        GroupNormArgs, RecurrenceArgs, NormArgs, AttentionArgs>(problem);
+                        GroupNormArgs, RecurrenceArgs, ElementwiseArgs, NormArgs, AttentionArgs>(
+                    problem);
   return std::chrono::microseconds(is_in_optimized_models ? 200 : 10);
 }
 

@@ -1,4 +1,4 @@
-"""`optimize` on a U-Net, on generators of images and on RNNs, with random weights."""
+"""`optimize` on a U-Net, generators, a detector, a network for faces and RNNs, with random weights."""
 
 from __future__ import annotations
 
@@ -63,6 +63,42 @@ def latent_decoder() -> Any:
     return keras.Model(inputs, convolved(x, 3))
 
 
+def darknet() -> Any:
+    """A small backbone of the kind that YOLOv3 has."""
+
+    def convolved(x: Any, channels: int, taps: int, stride: int = 1) -> Any:
+        x = layers.Conv2D(channels, taps, stride, "same")(x)
+        return layers.LeakyReLU(0.1)(layers.BatchNormalization()(x))
+
+    inputs = keras.Input([256, 256, 3])
+    x = convolved(inputs, 16, 3)
+    for channels, blocks in (32, 1), (64, 2), (128, 3), (256, 3), (512, 1):
+        x = convolved(x, channels, 3, 2)
+        for _ in range(blocks):
+            x += convolved(convolved(x, channels // 2, 1), channels, 3)
+    return keras.Model(inputs, layers.Conv2D(255, 1)(x))
+
+
+def mobilefacenet() -> Any:
+    """The blocks of MobileFaceNet, which have PReLU."""
+
+    def activated(x: Any) -> Any:
+        slopes = keras.initializers.RandomUniform(0, 0.5)
+        return layers.PReLU(slopes, shared_axes=[1, 2])(layers.BatchNormalization()(x))
+
+    inputs = keras.Input([112, 112, 3])
+    x = activated(layers.Conv2D(64, 3, 2, "same")(inputs))
+    x = activated(layers.DepthwiseConv2D(3, 1, "same")(x))
+    stages = (2, 64, 5, 2), (4, 128, 1, 2), (2, 128, 6, 1), (4, 128, 1, 2), (2, 128, 2, 1)
+    for expansion, channels, blocks, stride in stages:
+        for index in range(blocks):
+            y = activated(layers.Conv2D(x.shape[-1] * expansion, 1)(x))
+            y = activated(layers.DepthwiseConv2D(3, 1 if index else stride, "same")(y))
+            y = layers.BatchNormalization()(layers.Conv2D(channels, 1)(y))
+            x = x + y if x.shape == y.shape else y
+    return keras.Model(inputs, activated(layers.Conv2D(512, 1)(x)))
+
+
 def lstm() -> Any:
     return keras.Sequential([keras.Input([100, 128]), layers.LSTM(128), layers.Dense(16)])
 
@@ -92,9 +128,17 @@ def _generators(sst2: Path | None, rounds: int) -> Iterator[str]:
     return (_compare(build, 1, True, rounds) for build in (unet, dcgan, latent_decoder))
 
 
+def _other_activations(sst2: Path | None, rounds: int) -> Iterator[str]:
+    return (_compare(build, 1, True, rounds) for build in (darknet, mobilefacenet))
+
+
 def _rnns(sst2: Path | None, rounds: int) -> Iterator[str]:
     for build in lstm, bidirectional_lstm:
         yield from (_compare(build, batch, False, rounds) for batch in (1, 32))
 
 
-PARTS: dict[str, Any] = {"generators": _generators, "rnns": _rnns}
+PARTS: dict[str, Any] = {
+    "generators": _generators,
+    "activations": _other_activations,
+    "rnns": _rnns,
+}

@@ -73,6 +73,20 @@ TFBS_INLINE Vec Sigmoid(Vec x) {
   return denominator / Fma(numerator, PowerOfTwo(rounded), denominator);
 }
 
+// Near zero e^x - 1 would cancel, so there it is the Taylor series.
+TFBS_INLINE Vec Elu(Vec x) {
+  const Vec near = x * Polynomial(x, 1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f);
+  return x >= 0.0f ? x : x > -0.25f ? near : ExpOfNegative(x) - 1.0f;
+}
+
+// log(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1.
+TFBS_INLINE Vec Softplus(Vec x) {
+  const Vec e = ExpOfNegative(-Abs(x)), s = e / (2.0f + e);
+  const Vec series =
+      Polynomial(s * s, 2 / 13.0f, 2 / 11.0f, 2 / 9.0f, 2 / 7.0f, 2 / 5.0f, 2 / 3.0f, 2.0f);
+  return Fma(s, series, Relu(x));
+}
+
 // Calls `loop` with a function from a vector to its activation, so that the loop has no branch.
 template <class Loop>
 TFBS_INLINE auto WithActivation(Activation activation, Loop loop) {

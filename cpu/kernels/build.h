@@ -29,6 +29,7 @@
   X(RunMoments, GroupNormJob)                \
   X(NormalizeRun, GroupNormJob)              \
   X(Cell, RecurrenceStep)                    \
+  X(Elementwise, ElementwiseJob)             \
   X(L2Normalize, L2NormalizeJob)             \
   X(EpilogueGrad, EpilogueGradJob)           \
   X(StageParameter, StageParameterJob)       \

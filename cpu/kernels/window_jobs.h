@@ -2,6 +2,7 @@
 #ifndef TFBS_CPU_KERNELS_WINDOW_JOBS_H_
 #define TFBS_CPU_KERNELS_WINDOW_JOBS_H_
 
+#include "core/elementwise_args.h"
 #include "core/group_norm.h"
 #include "cpu/kernels/matmul_jobs.h"
 
@@ -33,6 +34,18 @@ struct ChannelwiseJob {
 
 // A task of group norm takes up to this many channels of one run of positions.
 inline constexpr int kGroupNormChannels = 128;
+
+// The images are cut into runs, and those into pieces. With few channels a piece is several whole
+// positions, and a run is an image or the whole batch. With many, a run is one position. A task is
+// some neighbouring pieces.
+struct ElementwiseJob {
+  static constexpr int64_t kMostPiece = 512;
+
+  ElementwiseArgs args;
+  int64_t run_size, piece;  // in elements; a run's last piece may have fewer
+  int64_t runs, run_pieces, tasks;
+  Scratch<float> values;  // [instructions, kMostPiece]
+};
 
 }  // namespace tfbs::cpu
 

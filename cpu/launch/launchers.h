@@ -27,6 +27,7 @@ void Launch(const ConvFilterGradArgs& args, Context& context);
 void Launch(const PackedConvArgs& args, Context& context);
 void Launch(const ChannelwiseArgs& args, Context& context);
 void Launch(const ExpandedDepthwiseArgs& args, Context& context);
+void Launch(const ElementwiseArgs& args, Context& context);
 void Launch(const ConcatArgs& args, Context& context);
 void Launch(const GroupNormArgs& args, Context& context);
 void Launch(const RecurrenceArgs& args, Context& context);

@@ -3,11 +3,11 @@
 #include <unordered_map>
 
 #include "cuda/kernels/attention.h"
-#include "cuda/kernels/cell.h"
 #include "cuda/kernels/columns.h"
 #include "cuda/kernels/int8.h"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/product.h"
+#include "cuda/kernels/programs.h"
 #include "cuda/kernels/windows.h"
 
 namespace tfbs::cuda {
@@ -32,7 +32,7 @@ const std::deque<Kernel>& Catalog() {
     TFBS_ADD_MODULE(norm_forward, TFBS_NORM_FORWARD_KERNELS)
     TFBS_ADD_MODULE(sampled, TFBS_SAMPLED_KERNELS)
     TFBS_ADD_MODULE(windows, TFBS_WINDOWS_KERNELS)
-    TFBS_ADD_MODULE(cell, TFBS_CELL_KERNELS)
+    TFBS_ADD_MODULE(programs, TFBS_PROGRAMS_KERNELS)
     return kernels;
   }();
   return *catalog;

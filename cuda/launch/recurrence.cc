@@ -1,6 +1,6 @@
 // Runs a recurrence with a launch for each product and instruction. That is no faster than
 // TensorFlow's own loop, and serves a model that was optimised for a CPU.
-#include "cuda/kernels/cell.h"
+#include "cuda/kernels/programs.h"
 #include "cuda/launch/launchers.h"
 
 namespace tfbs::cuda {
@@ -21,16 +21,15 @@ Status Compute(const CellParameters& parameters, const Queue& queue) {
 }
 
 Status Copy(CellValue from, int64_t rows, int64_t units, float* to, const Queue& queue) {
-  return Compute({CellInstruction::Kind::kInput, rows * units, units, from, from, nullptr, to},
-                 queue);
+  return Compute({Instruction::Kind::kInput, rows * units, units, from, from, nullptr, to}, queue);
 }
 
 Status RunCell(const RecurrenceStep& step, float* computed, const Queue& queue) {
   const RecurrenceArgs& args = step.args;
   const bool* const mask = args.mask ? args.mask + step.index * args.batch : nullptr;
-  CellValue values[CellInstruction::kMost];
+  CellValue values[Instruction::kMost];
   for (int i = 0; i < args.instructions; ++i, computed += args.state_size()) {
-    const CellInstruction& each = args.cell[i];
+    const Instruction& each = args.cell[i];
     values[i] = each.reads() ? step.Read(each) : CellValue{computed, args.units};
     if (each.reads()) continue;
     TFBS_RETURN_IF_ERROR(Compute({each.kind, args.state_size(), args.units, values[each.first],

@@ -10,8 +10,9 @@ import tensorflow as tf
 import tf_blocksparse as bs
 from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows
+from tf_blocksparse.ops._elementwise import elementwise
 from tf_blocksparse.ops._recurrence import recurrence
-from tf_blocksparse.reference._recurrence import Instruction, Kind
+from tf_blocksparse.reference._elementwise import Instruction, Kind
 from tf_blocksparse.reference._windows import Window
 
 _TOLERANCES = {tf.float32: 1e-5, tf.float16: 2e-3, tf.bfloat16: 1e-2}
@@ -42,6 +43,8 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     y = _windows.expanded_depthwise_conv({"x": y, **weights}, tiling, window, "silu", "none")
     gain = tf.cast(rng.integers(1, 9, 40) / 4, tf.float32)
     y = _windows.group_norm(y, gain, gain - 1, 10, 1e-3, "silu")
+    program = [(Kind.INPUT, 0, 0), (Kind.CONSTANT, 0, 0), (Kind.ELU, 0, 0), (Kind.MULTIPLY, 1, 2)]
+    y = elementwise([y], [Instruction(*each) for each in program], constants=gain[None])
     return _windows.pool(_windows.concat([y, y[..., :3]]), "mean", window)
 
 

@@ -14,7 +14,9 @@ from kernels.layouts import Layout
 from tf_blocksparse.layouts._tiling import tile_matrix
 from tf_blocksparse.ops import _windows as windows
 from tf_blocksparse.ops._arguments import Arguments
+from tf_blocksparse.ops._elementwise import elementwise
 from tf_blocksparse.ops._packed_matmul import packed_product
+from tf_blocksparse.reference._elementwise import Instruction, Kind
 from tf_blocksparse.reference._windows import Window
 
 # With an empty block row and column, and blocks that overhang on both sides.
@@ -196,6 +198,40 @@ class GroupNorm(Case):
             "x": (dy * gain - mean(dy * gain) - unit * mean(dy * gain * unit)) / spread,
             "gain": (dy * unit).sum((0, 1, 2)),
             "offset": dy.sum((0, 1, 2)),
+        }
+
+
+class Elementwise(Case):
+    """tanh(x * gains + residual) * scale"""
+
+    ops = frozenset({"Elementwise"})
+    rows = ("x", "gains", "residual", "y")
+    program = (
+        *[(Kind.INPUT, 0), (Kind.STATE, 0), (Kind.MULTIPLY, 0, 1), (Kind.INPUT, 1)],
+        *[(Kind.ADD, 2, 3), (Kind.TANH, 4), (Kind.CONSTANT, 0), (Kind.MULTIPLY, 5, 6)],
+    )
+
+    def inputs(self, rng, dtype, batch):
+        shapes = {"x": (batch, 5, 4, 18), "gains": (batch, 18), "residual": (batch, 5, 4, 18)}
+        arrays = {name: normal(rng, shape, dtype) for name, shape in shapes.items()}
+        return arrays | {"scale": normal(rng, 18, parameter_dtype(dtype))}
+
+    def __call__(self, x, gains, residual, scale):
+        program = [Instruction(*each) for each in self.program]
+        return {"y": elementwise([x, residual], program, gains[None], scale[None])}
+
+    def exact(self, x, gains, residual, scale):
+        x, gains, residual, scale = map(dense.wide, (x, gains, residual, scale))
+        return {"y": np.tanh(x * gains[:, None, None] + residual) * scale}
+
+    def exact_gradients(self, inputs, seeds):
+        unit, dy = self.exact(**inputs | {"scale": 1})["y"], dense.wide(seeds["y"])
+        dz = dy * dense.wide(inputs["scale"]) * (1 - unit**2)
+        return {
+            "x": dz * dense.wide(inputs["gains"])[:, None, None],
+            "gains": (dz * dense.wide(inputs["x"])).sum((1, 2)),
+            "residual": dz,
+            "scale": (dy * unit).sum((0, 1, 2)),
         }
 
 
@@ -454,6 +490,7 @@ CASES = {
     "packed_matmul": PackedMatmul(),
     "windows": Windows(),
     "group_norm": GroupNorm(),
+    "elementwise": Elementwise(),
     "grouped_matmul": GroupedMatmul(),
     "l2_normalize": L2Normalize(taps=(2,), gain=True),
     "layer_norm": PlainNorm("layer", "gamma", "beta"),

@@ -30,6 +30,7 @@ from tf_blocksparse.graph.rules import (
     wide_softmax,
 )
 from tf_blocksparse.graph.rules.images import (
+    chains,
     convolutions,
     dilations,
     fusions,
@@ -84,7 +85,8 @@ TRANSFORM: dict[str, Pass] = {
     "fusions": fusions.fuse,  # after all that takes a convolution to have one input
     "expansions": fusions.take_expansions,  # after all that takes a convolution to be one layer
     "rows": skip_rows,  # after all that follows features, since its gathers hide where they lead
-    "merging": merging.merge_products,  # last, since only products of one precision and rows merge
+    "merging": merging.merge_products,  # late, since only products of one precision and rows merge
+    "chains": chains.fuse_chains,  # last, since it takes only what the other rules have left
 }
 # The passes that skipping rows needs. `prune` runs them so that padding counts for nothing.
 ROWS = {name: TRANSFORM[name] for name in ("masks", "bounds", "rows")}

@@ -33,5 +33,5 @@ def record_of(graph_def: Any, weights: Iterable[Any]) -> _internals.LoadedText:
     """The object that holds the digest of the graph's constants and of these weights."""
     arrays = [*map(tf.make_ndarray, float_constants(graph_def)), *map(np.asarray, weights)]
     # They are sorted because the order of a graph's functions differs from run to run.
-    digests = sorted(hashlib.sha256(np.ravel(x).view(np.uint8)).digest() for x in arrays)
+    digests = sorted(hashlib.sha256(np.ravel(x).view(np.uint8).data).digest() for x in arrays)
     return _internals.LoadedText(_Digest, hashlib.sha256(b"".join(digests)).hexdigest())

@@ -6,7 +6,7 @@ from tf_blocksparse.layouts._tiling import Tiling
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _recurrence as reference
 from tf_blocksparse.reference._common import Tensors
-from tf_blocksparse.reference._recurrence import Instruction
+from tf_blocksparse.reference._elementwise import Instruction, encode
 
 
 def recurrence(
@@ -20,7 +20,7 @@ def recurrence(
     attributes = {
         "layout": tiling.index._encoded,
         "states": states,
-        "cell": [int(number) for instruction in cell for number in instruction],
+        "cell": encode(cell),
         "results": list(results),
     }
     names = ("last", "y") if len(results) > states else ("last",)

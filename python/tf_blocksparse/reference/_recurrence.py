@@ -2,36 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from tf_blocksparse.layouts._tiling import tiling_of
 from tf_blocksparse.reference._common import Tensors
-
-MOST_INSTRUCTIONS = 64
-Kind = enum.IntEnum(
-    "Kind",
-    "INPUT PRODUCT STATE CONSTANT ADD SUBTRACT MULTIPLY MAXIMUM MINIMUM SELECT SIGMOID TANH",
-    start=0,
-)
-_ARITHMETIC = {
-    Kind.ADD: tf.add,
-    Kind.SUBTRACT: tf.subtract,
-    Kind.MULTIPLY: tf.multiply,
-    Kind.MAXIMUM: tf.maximum,
-    Kind.MINIMUM: tf.minimum,
-    Kind.SIGMOID: lambda first, _: tf.sigmoid(first),
-    Kind.TANH: lambda first, _: tf.tanh(first),
-}
-
-
-class Instruction(NamedTuple):
-    kind: Kind
-    first: int
-    second: int = 0
+from tf_blocksparse.reference._elementwise import ARITHMETIC, Kind, decode
 
 
 def recurrence(
@@ -56,7 +34,7 @@ def recurrence(
     def step(index: tf.Tensor, old: list[tf.Tensor], outputs: tf.TensorArray) -> Any:
         columns = {Kind.INPUT: inputs.read(index), Kind.PRODUCT: old[0] @ weights}
         values: list[tf.Tensor] = []
-        for kind, first, second in zip(map(Kind, cell[::3]), cell[1::3], cell[2::3], strict=True):
+        for kind, first, second in decode(cell):
             if kind in columns:
                 value = columns[kind][:, first : first + units]
             elif kind == Kind.STATE:
@@ -67,7 +45,7 @@ def recurrence(
                 assert mask is not None
                 value = tf.where(mask[index][:, None], values[first], values[second])
             else:
-                value = _ARITHMETIC[kind](values[first], values[second])
+                value = ARITHMETIC[kind](values[first], values[second])
             values.append(value)
         new = [values[result] + tf.zeros_like(old[0]) for result in results]  # A constant is a row.
         for value in new:

@@ -8,6 +8,7 @@ import numpy as np
 from kernels import (
     test_attention,
     test_conv,
+    test_elementwise,
     test_epilogue_grad,
     test_group_norm,
     test_matmul,
@@ -71,6 +72,7 @@ def packed(gpu, rng, dtype):
     test_windows.check_packed(gpu, rng, small, images, 64, int8=False, residual=True)
     test_windows.check_depthwise(gpu, rng, small, 64, dtype)
     test_windows.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
+    test_elementwise.check(gpu, rng, (1, 8, 8, 64), dtype)
     test_recurrence.check(gpu, rng, batch=8, units=64)
     test_group_norm.check(gpu, rng, (1, 8, 8, 64), 64, dtype)
 

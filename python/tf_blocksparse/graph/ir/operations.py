@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_blocksparse.graph.ir.constants import Constant
 from tf_blocksparse.graph.ir.sizes import AxisOf, Size
-from tf_blocksparse.reference._recurrence import Instruction
+from tf_blocksparse.reference._elementwise import Instruction
 from tf_blocksparse.reference._windows import Window as Window
 
 # With "either", both forms are written and a switch chooses between them when the graph runs.
@@ -92,6 +92,19 @@ class Pool:
 
     kind: str  # "max", "mean", or "image_mean", which is over all positions
     window: Window
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
+    """An elementwise program, as core/elementwise_args.h describes it.
+
+    Its first inputs are `images` tensors of the result's shape. Any others are its vectors, each
+    `[batch, 1, ..., channels]`.
+    """
+
+    program: tuple[Instruction, ...]
+    images: int
+    constants: Constant | None  # float32, `[any, channels]`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -290,5 +303,15 @@ class Sizes:
 
 
 Operation = (
-    Linear | Pool | Recurrence | Lookup | Norm | GroupNorm | Attention | Indexing | Route | Sizes
+    Linear
+    | Pool
+    | Elementwise
+    | Recurrence
+    | Lookup
+    | Norm
+    | GroupNorm
+    | Attention
+    | Indexing
+    | Route
+    | Sizes
 )

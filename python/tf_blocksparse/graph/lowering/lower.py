@@ -14,6 +14,7 @@ from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import (
     Attention,
+    Elementwise,
     GroupNorm,
     Linear,
     Lookup,
@@ -26,6 +27,7 @@ from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
 from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup, recurrence
 from tf_blocksparse.graph.rules.images.windows import window_of
+from tf_blocksparse.ops._elementwise import elementwise
 from tf_blocksparse.ops._norms import fused_norm
 from tf_blocksparse.ops._portable import is_portable
 from tf_blocksparse.ops._routing import Routing
@@ -53,6 +55,8 @@ def lower(graph: Graph, context: Context) -> None:
             node.emit = functools.partial(emit_norm, operation)
         elif isinstance(operation, GroupNorm):
             node.emit = functools.partial(_emit_group_norm, operation)
+        elif isinstance(operation, Elementwise):
+            node.emit = functools.partial(_emit_elementwise, operation)
         elif isinstance(operation, Recurrence):
             node.emit = recurrence.lower_recurrence(operation, context)
         elif isinstance(operation, Pool):
@@ -136,6 +140,14 @@ def _emit_plain_norm(norm: Norm, read: ReadConstant, x: tf.Tensor, residual: Any
 def _emit_group_norm(norm: GroupNorm, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     gain, offset = read(norm.gain), read(norm.offset)
     return group_norm(x, gain, offset, norm.groups, norm.epsilon, norm.activation or "none")
+
+
+def _emit_elementwise(operation: Elementwise, read: ReadConstant, *inputs: tf.Tensor) -> tf.Tensor:
+    images, vectors = inputs[: operation.images], inputs[operation.images :]
+    ones = list(range(2, images[0].shape.rank))
+    stacked = tf.squeeze(tf.stack(vectors), ones) if vectors else None
+    constants = operation.constants and read(operation.constants)
+    return elementwise(images, operation.program, stacked, constants)
 
 
 def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:

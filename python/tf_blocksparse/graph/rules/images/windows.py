@@ -10,7 +10,7 @@ from tf_blocksparse.graph.ir.operations import Linear, Operation, Pool, Window
 from tf_blocksparse.graph.ir.sizes import Size
 
 # Besides elementwise ops, these give an image if they read one.
-_KEEP_IMAGES = ("ConcatV2", "GroupNorm", "Pad", "BiasAdd", *stock_ops.BATCH_NORMS)
+_KEEP_IMAGES = ("ConcatV2", "Elementwise", "GroupNorm", "Pad", "BiasAdd", *stock_ops.BATCH_NORMS)
 
 
 def window_of(node: Node | None) -> Window | None:

@@ -14,7 +14,7 @@ from tf_blocksparse.graph.rules.int8.inputs import Inputs
 from tf_blocksparse.graph.rules.int8.readers import Readers
 from tf_blocksparse.graph.rules.int8.tables import why_table_stays
 from tf_blocksparse.layouts._tiling import TILE
-from tf_blocksparse.reference._recurrence import Kind
+from tf_blocksparse.reference._elementwise import Kind
 
 _FEWEST_INPUTS = 32  # under that, a product's time goes on quantising
 # A convolution gains only with this many weights for each of its input and output channels. It was

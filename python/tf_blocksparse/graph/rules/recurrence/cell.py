@@ -17,7 +17,7 @@ from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear
 from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.rules.rule import NoMatch
-from tf_blocksparse.reference._recurrence import MOST_INSTRUCTIONS, Instruction, Kind
+from tf_blocksparse.reference._elementwise import MOST_INSTRUCTIONS, Instruction, Kind
 
 _DIRECT = {
     **dict.fromkeys((*stock_ops.ADDITIONS, "BiasAdd"), Kind.ADD),

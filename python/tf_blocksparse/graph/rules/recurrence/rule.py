@@ -22,7 +22,7 @@ from tf_blocksparse.graph.ir.sizes import Size
 from tf_blocksparse.graph.rules import simplify
 from tf_blocksparse.graph.rules.recurrence.cell import Cell
 from tf_blocksparse.graph.rules.rule import NoMatch, Rule
-from tf_blocksparse.reference._recurrence import Kind
+from tf_blocksparse.reference._elementwise import Kind
 
 
 class _Found(NamedTuple):

@@ -1,0 +1,155 @@
+"""`optimize` on the elementwise ops that no convolution takes in."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import tf_blocksparse as bs
+from layers.checks import assert_close, normal, randomize, runs_natively
+
+from .checks import copy_in_float64, ops_of, rewritten, to_float64
+from .test_images import kernel, work_of
+
+FUSED, OURS = "elementwise ops on images: fused", "TfBlocksparseElementwise"
+X = normal(2, 6, 5, 8)
+KERNEL = kernel(3, 3, 8, 8)
+ACTIVATIONS = {
+    "leaky relu": lambda: layers.LeakyReLU(0.1),
+    "prelu": lambda: layers.PReLU(shared_axes=[1, 2]),
+    "prelu for each position": layers.PReLU,
+    "prelu for each column": lambda: layers.PReLU(shared_axes=[1]),
+    "elu": layers.ELU,
+    "steep elu": lambda: layers.ELU(1.5),
+    "relu with a threshold": lambda: layers.ReLU(3, 0.25, 0.5),
+    **{
+        name: lambda name=name: layers.Activation(name)
+        for name in ("hard_sigmoid", "mish", "selu", "sigmoid", "softplus", "softsign", "tanh")
+    },
+}
+
+
+def conv(x):
+    return tf.nn.conv2d(x, tf.cast(KERNEL, x.dtype), 1, "SAME")
+
+
+def block(activation):
+    x = keras.Input(X.shape[1:])
+    return keras.Model(x, layers.add([x, activation()(layers.Conv2D(8, 3, padding="same")(x))]))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_and_the_sum_after_it_are_one_op(name):
+    model = block(ACTIVATIONS[name])
+    randomize(model)
+    exact, x = copy_in_float64(lambda: block(ACTIVATIONS[name]), model), tf.constant(X)
+    fast = bs.optimize(model, report=None)
+    with tf.GradientTape(persistent=True) as tape, runs_natively("Elementwise"):
+        tape.watch(x)
+        y, expected = fast(x), exact(to_float64(x))
+    assert_close(y, expected)
+    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
+    assert_close(tf.function(fast, jit_compile=True)(x), expected)
+    assert set(work_of(fast, x)) - {"Reshape"} == {"PackedConv", "Elementwise"}
+    assert ops_of(fast, x).count(OURS) == 1
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision(policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        model = block(ACTIVATIONS["prelu"])
+    finally:
+        keras.config.set_dtype_policy("float32")
+    randomize(model)
+    with runs_natively("Elementwise"):
+        y = bs.optimize(model, report=None)(X)
+    exact = copy_in_float64(lambda: block(ACTIVATIONS["prelu"]), model)(np.float64(X))
+    assert_close(y, exact, y.dtype.name)
+
+
+def test_a_vector_for_each_image():
+    """As squeeze-and-excitation has before a residual sum."""
+
+    def excited(x):
+        y = conv(x)
+        return tf.nn.relu(x + y * tf.sigmoid(tf.reduce_mean(y, [1, 2], True)))
+
+    assert f"1  {FUSED}" in rewritten(excited, [X], unknown=(0, 1, 2))
+    assert "Mul" not in ops_of(bs.optimize(excited, report=None), X)
+
+
+def test_a_value_that_others_read_is_computed_once():
+    def both(x):
+        y = tf.nn.elu(conv(x))
+        return y * y, tf.abs(y) - x
+
+    assert f"3  {FUSED}" in rewritten(both, [X])
+
+
+def test_a_chain_too_large_for_one_op_is_cut():
+    def long(x):
+        y = tf.add_n([tf.tanh(conv(x * factor)) for factor in (1, 2, 3)])
+        for index in range(40):
+            y = tf.tanh(y) + conv(x + index % 6)
+        return y
+
+    assert FUSED in rewritten(long, [X])
+
+
+def test_images_that_may_broadcast_stay_apart():
+    fast = bs.optimize(lambda x, other: tf.nn.elu(conv(x) * other), report=None)
+    concrete = fast.get_concrete_function(*[tf.TensorSpec([None, None, None, 8])] * 2)
+    for other in X, X[:1], X[:, :1], X[:, :1, :1]:
+        exact = tf.nn.elu(conv(np.float64(X)) * other)
+        assert_close(concrete(tf.constant(X), tf.constant(other)), exact)
+
+
+def test_a_division_by_a_variable_stays_exact():
+    divisor = tf.Variable(49.0)
+    fast = bs.optimize(lambda x: tf.maximum(tf.tanh(conv(x)), x) / divisor, report=None)
+    with runs_natively("Elementwise"):
+        np.testing.assert_array_equal(fast(np.full_like(X, 49)), 1)
+
+
+@pytest.mark.parametrize("target", ["gpu", "stock"])
+def test_other_targets_keep_stock_ops(target):
+    fast = bs.optimize(lambda x: tf.nn.elu(conv(x)), target=target, report=None)
+    assert OURS not in ops_of(fast, X)
+
+
+# All are continuous, so that rounding cannot make a result jump.
+UNARY = (tf.abs, tf.negative, tf.nn.elu, tf.nn.relu, tf.nn.relu6, tf.nn.selu, tf.nn.softplus)
+UNARY += (tf.nn.softsign, tf.sigmoid, tf.sin, tf.square, tf.tanh)
+BINARY = (
+    *(tf.add, tf.maximum, tf.minimum, tf.multiply, tf.subtract),
+    lambda a, b: a / (tf.abs(b) + 1),
+    lambda a, b: tf.nn.leaky_relu(a, -0.5) + b,
+    lambda a, b: tf.where(a < b, a, b),
+    lambda a, b: tf.where(a >= b, a - b, (b - a) * 2),
+    lambda a, b: tf.cast(a <= b, a.dtype) * (a - b),
+)
+SHAPES = (), (8,), (1, 1, 1, 8), (5, 8), (6, 5, 8), (5, 1), (6, 1, 8)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_chains(seed):
+    def network(x):
+        rng, values = np.random.default_rng(seed), [x, conv(x)]
+
+        def pick(options):
+            return options[rng.integers(len(options))]
+
+        def operand():
+            constant = tf.cast(np.float32(rng.normal(size=pick(SHAPES))), x.dtype)
+            image = pick(values)
+            means = [tf.reduce_mean(image, axes, True) for axes in ([1, 2], [3])]
+            return pick([image, image, conv(image), constant, constant, *means])
+
+        for _ in range(12):
+            operands = [pick(values[-2:]), operand()][:: pick([1, -1])]
+            values.append(pick(UNARY)(pick(BINARY)(*operands)) / 2)
+        return [values[-1] * values[1], pick(values) + x]
+
+    assert FUSED in rewritten(network, [X])
