@@ -1,4 +1,4 @@
-"""`optimize` on a U-Net, generators, a detector, a network for faces and RNNs, with random weights."""
+"""`optimize` on networks other than classifiers, with random weights."""
 
 from __future__ import annotations
 
