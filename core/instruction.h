@@ -15,7 +15,7 @@ struct Instruction {
     kProduct,
     kState,
     kConstant,
-    // The others compute. `first` and `second` are the numbers of earlier instructions.
+    // These compute. `first` and `second` are the numbers of earlier instructions.
     kAdd,
     kSubtract,
     kMultiply,
@@ -39,13 +39,14 @@ struct Instruction {
     // nothing that it is added to.
     kIf,
     kUnless,
+    kSwappedInput,  // as kInput, with the two halves of the channels swapped
   };
   static constexpr int kMost = 64;  // in a program
 
   Kind kind;
   int32_t first, second;
 
-  TFBS_INLINE bool reads() const { return kind <= Kind::kConstant; }
+  TFBS_INLINE bool reads() const { return kind <= Kind::kConstant || kind == Kind::kSwappedInput; }
 };
 
 }  // namespace tfbs

@@ -35,15 +35,12 @@ struct ChannelwiseJob {
 // A task of group norm takes up to this many channels of one run of positions.
 inline constexpr int kGroupNormChannels = 128;
 
-// The images are cut into runs, and those into pieces. With few channels a piece is several whole
-// positions, and a run is an image or the whole batch. With many, a run is one position. A task is
-// some neighbouring pieces.
+// A piece is as many whole rows as fit, or else a slice of one. A task is some neighbouring pieces.
 struct ElementwiseJob {
-  static constexpr int64_t kMostPiece = 512;
+  static constexpr int64_t kMostPiece = 512;  // elements
 
   ElementwiseArgs args;
-  int64_t run_size, piece;  // in elements; a run's last piece may have fewer
-  int64_t runs, run_pieces, tasks;
+  int64_t piece_rows, pieces, tasks;
   Scratch<float> values;  // [instructions, kMostPiece]
 };
 

@@ -60,19 +60,19 @@ TFBS_DEVICE void RunInstruction(const CellParameters& p) {
 template <class T>
 TFBS_DEVICE void RunProgram(const ElementwiseArgs& p) {
   const int64_t id = int64_t{blockIdx.x} * kProgramThreads + threadIdx.x;
-  if (id >= p.size()) return;
-  const int64_t channel = id % p.channels, image = id / p.channels / p.positions;
+  if (id >= p.rows * p.channels) return;
+  const int64_t row = id / p.channels, channel = id % p.channels;
   float* const values = reinterpret_cast<float*>(SharedMemory()) + threadIdx.x;
   float value = 0;
   TFBS_ROLLED
   for (int i = 0; i < p.instructions; ++i) {
     const Instruction each = p.program[i];
-    if (each.kind == Kind::kInput) {
-      value = LoadOne<T>(p.x[each.first], id);
-    } else if (each.kind == Kind::kState) {
-      value = LoadOne<T>(p.vectors, (each.first * p.batch + image) * p.channels + channel);
-    } else if (each.kind == Kind::kConstant) {
+    if (each.kind == Kind::kConstant) {
       value = p.constants[each.first * p.channels + channel];
+    } else if (each.reads()) {
+      const ElementwiseArgs::Operand& x = p.x[each.first];
+      const int64_t shift = each.kind == Kind::kSwappedInput ? p.channels / 2 : 0;
+      value = LoadOne<T>(x.values, x.RowFor(row) * p.channels + (channel + shift) % p.channels);
     } else {
       value = Compute(each.kind, values[each.first * kProgramThreads],
                       values[each.second * kProgramThreads]);

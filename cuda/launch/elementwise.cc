@@ -7,10 +7,10 @@ namespace tfbs::cuda {
 void Reserve(const ElementwiseArgs&, Workspace&) {}
 
 Status Launch(const ElementwiseArgs& args, Workspace, const Queue& queue) {
-  return queue.Launch(
-      {std::string("elementwise_") + Suffix(args.y.dtype), CeilDiv(args.size(), kProgramThreads),
-       kProgramThreads, int64_t{args.instructions} * kProgramThreads * 4},
-      args);
+  return queue.Launch({std::string("elementwise_") + Suffix(args.y.dtype),
+                       CeilDiv(args.rows * args.channels, kProgramThreads), kProgramThreads,
+                       int64_t{args.instructions} * kProgramThreads * 4},
+                      args);
 }
 
 }  // namespace tfbs::cuda

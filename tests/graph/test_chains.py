@@ -1,4 +1,4 @@
-"""`optimize` on the elementwise ops that no convolution takes in."""
+"""`optimize` on the elementwise ops that no product or convolution takes in."""
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ from keras import layers
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, randomize, runs_natively
 
-from .checks import copy_in_float64, ops_of, rewritten, to_float64
+from .checks import copy_in_float64, ops_of, rewritten, to_float64, weight
 from .test_images import kernel, work_of
 
 FUSED, OURS = "elementwise ops on images: fused", "TfBlocksparseElementwise"
@@ -51,7 +51,7 @@ def test_an_activation_and_the_sum_after_it_are_one_op(name):
     assert_close(y, expected)
     assert_close(tape.gradient(y, x), tape.gradient(expected, x))
     assert_close(tf.function(fast, jit_compile=True)(x), expected)
-    assert set(work_of(fast, x)) - {"Reshape"} == {"PackedConv", "Elementwise"}
+    assert set(work_of(fast, x)) == {"PackedConv", "Elementwise"}
     assert ops_of(fast, x).count(OURS) == 1
 
 
@@ -117,6 +117,70 @@ def test_a_division_by_a_variable_stays_exact():
 def test_other_targets_keep_stock_ops(target):
     fast = bs.optimize(lambda x: tf.nn.elu(conv(x)), target=target, report=None)
     assert OURS not in ops_of(fast, X)
+
+
+def turned_by_stacking(x):
+    first, second = tf.split(x, 2, -1)
+    return tf.reshape(tf.stack([-second, first], -2), tf.shape(x))
+
+
+def rotary(turned, has_heads_first=False):
+    def layer(x):
+        positions = tf.cast(tf.range(tf.shape(x)[2 if has_heads_first else 1]), x.dtype)
+        angles = positions[:, None] * np.tile([1, 0.5, 0.25, 0.125], 2)
+        angles = angles if has_heads_first else angles[:, None]
+        return x * tf.cos(angles) + turned(x) * tf.sin(angles)
+
+    return layer
+
+
+@pytest.mark.parametrize("has_heads_first", [False, True])
+@pytest.mark.parametrize(
+    "turned",
+    [
+        turned_by_stacking,
+        lambda x: tf.concat([-x[..., 4:], x[..., :4]], -1),
+        lambda x: tf.concat([x[:, :, :, -4:], -x[..., 0:-4]], 3),
+    ],
+)
+def test_a_rotary_embedding(turned, has_heads_first):
+    layer = rotary(turned, has_heads_first)
+    assert "1  rotary embedding: fused" in rewritten(layer, [X], unknown=(0, 1, 2))
+    fast, x = bs.optimize(layer, report=None), tf.constant(X)
+    assert work_of(fast, x) == ["Elementwise"]
+    with tf.GradientTape(persistent=True) as tape, runs_natively("Elementwise"):
+        tape.watch(x)
+        y, expected = fast(x), layer(to_float64(x))
+    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
+    assert_close(tf.function(fast, jit_compile=True)(x), expected)
+
+
+@pytest.mark.parametrize(
+    "turned",
+    [
+        lambda x: tf.concat([-x[..., :4], x[..., 4:]], -1),
+        lambda x: tf.concat([-x[..., 3:], x[..., :3]], -1),
+        lambda x: tf.concat([-x[..., 4:], x[..., 3::-1]], -1),
+        lambda x: tf.concat([-x[..., 4:], x[::-1, ..., :4]], -1),
+        lambda x: tf.concat([-x[..., 4:], tf.sin(x)[..., :4]], -1),
+        lambda x: tf.concat([-x[:, 3:], x[:, :3]], 1),
+        lambda x: tf.reshape(tf.stack([-x[..., 4:], x[..., :4]], -1), tf.shape(x)),
+        lambda x: tf.reshape(tf.stack([-x[..., 1::2], x[..., ::2]], -1), tf.shape(x)),
+        lambda x: tf.reshape(tf.stack(tf.split(x, 2, -1)[::-1], 2), tf.shape(x)),
+        lambda x: tf.concat(tf.split(x, 4, -1)[::-1], -1),
+    ],
+)
+def test_other_rearrangements_are_not_taken_for_one(turned):
+    assert "rotary" not in rewritten(rotary(turned), [X])
+
+
+@pytest.mark.parametrize(("width", "is_fused"), [(256, True), (64, False)])
+def test_the_gate_of_a_feed_forward_network(width, is_fused):
+    def gated(x, gate, up):
+        return tf.nn.silu(x @ gate) * (x @ up)
+
+    weights = [weight(32, width, seed=seed) for seed in (1, 2)]
+    assert ("gate: fused" in rewritten(gated, [normal(5, 32)], weights)) == is_fused
 
 
 # All are continuous, so that rounding cannot make a result jump.

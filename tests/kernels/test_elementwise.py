@@ -1,4 +1,4 @@
-"""Elementwise programs on images."""
+"""Elementwise programs."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,8 @@ from .checks import DTYPES, assert_close, case_id, normal, pairwise
 
 pytestmark = pytest.mark.packed
 
-INPUT, PRODUCT, VECTOR, CONSTANT, ADD, SUBTRACT, MULTIPLY, _, _, SELECT = range(10)
-LEAKY_RELU, IF, UNLESS = 17, 22, 23
+INPUT, PRODUCT, STATE, CONSTANT, ADD, SUBTRACT, MULTIPLY, _, _, SELECT = range(10)
+LEAKY_RELU, IF, UNLESS, SWAPPED_INPUT = 17, 22, 23, 24
 # By the number of each kind, which saved models hold.
 ARITHMETIC = {
     ADD: np.add,
@@ -32,13 +32,7 @@ ARITHMETIC = {
     IF: lambda a, b: np.where(a != 0, b, 0),
     UNLESS: lambda a, b: np.where(a == 0, b, 0),
 }
-# It reads all that a program can, and each in another way.
-PROGRAM = [
-    *[(INPUT, 3, 0), (VECTOR, 1, 0), (MULTIPLY, 0, 1), (INPUT, 1, 0), (SUBTRACT, 2, 3)],
-    *[(CONSTANT, 1, 0), (LEAKY_RELU, 4, 5), (INPUT, 2, 0), (CONSTANT, 0, 0), (MULTIPLY, 7, 8)],
-    *[(ADD, 6, 9), (VECTOR, 0, 0), (SUBTRACT, 10, 11), (INPUT, 0, 0), (ADD, 12, 13)],
-]
-IMAGES = "x", "second", "third", "fourth"
+OPERANDS = "x", "second", "third", "fourth", "fifth", "sixth"
 
 
 def run(backend, program, inputs, **options):
@@ -47,40 +41,53 @@ def run(backend, program, inputs, **options):
     ]
 
 
-def check(backend, rng, shape, dtype, has_vectors=True, **options):
-    inputs = {name: normal(rng, shape, dtype) for name in IMAGES}
-    inputs["constants"] = normal(rng, (2, shape[-1]), "float32")
-    x, second, third, fourth, constants = map(dense.wide, inputs.values())
-    program, vectors = [(CONSTANT, *e[1:]) if e[0] == VECTOR else e for e in PROGRAM], constants
-    if has_vectors:
-        program, inputs["vectors"] = PROGRAM, normal(rng, (2, shape[0], shape[-1]), dtype)
-        vectors = dense.wide(inputs["vectors"])[:, :, *[None] * (len(shape) - 2)]
-    exact = ARITHMETIC[LEAKY_RELU](fourth * vectors[1] - second, constants[1])
-    exact += third * constants[0] - vectors[0] + x
-    assert_close(run(backend, program, inputs, **options), exact)
+def broadcast_shape(rng, shape):
+    """Some neighbouring axes keep their size, and so do the channels."""
+    first, end = np.sort(rng.integers(0, len(shape), 2))
+    return [size if first <= axis < end else 1 for axis, size in enumerate(shape[:-1])] + [
+        shape[-1]
+    ]
+
+
+def check(backend, rng, shape, dtype, broadcasts=False, **options):
+    """Each operand is added to a leaky relu of the sum so far, with a swap if it can have one."""
+    shapes = [shape, *(broadcast_shape(rng, shape) if broadcasts else shape for _ in range(5))]
+    inputs = {name: normal(rng, each, dtype) for name, each in zip(OPERANDS, shapes, strict=True)}
+    constants = normal(rng, (2, shape[-1]), "float32")
+    program = [(CONSTANT, 0, 0), (CONSTANT, 1, 0), (INPUT, 0, 0)]
+    exact = dense.wide(inputs["x"])
+    for step, index in enumerate([5, 4, 3, 2, 1, 0]):
+        swaps = index % 2 == 0 and shape[-1] % 2 == 0 and shape[-1] <= 512
+        last = len(program) - 1
+        program += [(LEAKY_RELU, last, step % 2), (SWAPPED_INPUT if swaps else INPUT, index, 0)]
+        program += [(ADD, last + 1, last + 2)]
+        operand = np.roll(dense.wide(inputs[OPERANDS[index]]), swaps * shape[-1] // 2, -1)
+        exact = ARITHMETIC[LEAKY_RELU](exact, constants[step % 2]) + operand
+    assert_close(run(backend, program, inputs | {"constants": constants}, **options), exact)
 
 
 @pytest.mark.parametrize(
     "case",
     pairwise(
-        leading=[(3,), (5, 7), (3, 13, 5), (1, 2, 3, 4)],
-        channels=[1, 3, 24, 256, 257, 1100],
+        leading=[(3,), (5, 7), (3, 13, 5), (2, 1, 9), (2, 2, 3, 4)],
+        channels=[1, 6, 25, 64, 258, 512, 1100],
         dtype=DTYPES,
-        has_vectors=[False, True],
+        broadcasts=[False, True],
         offset=[False, True],
-        overwrites=[None, "x", "fourth"],
     ),
     ids=case_id,
 )
 def test_options(backend, rng, case):
     case = dict(case)
-    shape, overwritten = (*case.pop("leading"), case.pop("channels")), case.pop("overwrites")
-    check(backend, rng, shape, **case, aliases=overwritten and {"y": overwritten})
+    check(backend, rng, (*case.pop("leading"), case.pop("channels")), **case)
 
 
-@pytest.mark.parametrize("channels", [5, 600])
-def test_tasks_that_start_within_an_image(backend, rng, channels):
-    check(backend, rng, (3, 21_000 // channels, channels), "float32")
+@pytest.mark.parametrize("channels", [6, 64, 600])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_several_tasks(backend, rng, channels, dtype):
+    """On the CPU, the result lies over x."""
+    aliases = {"y": "x"} if backend.counter == "cpu" else None
+    check(backend, rng, (3, 5, 4200 // channels, channels), dtype, True, aliases=aliases)
 
 
 @pytest.mark.parametrize("kind", ARITHMETIC)
@@ -111,8 +118,8 @@ def test_the_longest_program(backend, rng):
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 8), (2, 0, 8), (2, 4, 0)])
-def test_empty_images(backend, rng, shape):
-    check(backend, rng, shape, "float32")
+def test_empty_tensors(backend, rng, shape):
+    check(backend, rng, shape, "float32", broadcasts=True)
 
 
 @pytest.mark.parametrize(
@@ -122,17 +129,22 @@ def test_empty_images(backend, rng, shape):
         ([], {}, "the number of instructions"),
         ([INPUT, 0, 0] * 64 + [ADD, 0, 0], {}, "the number of instructions"),
         ([INPUT, 0, 0], {}, "must compute"),
-        ([24, 0, 0], {}, "kind"),
+        ([25, 0, 0], {}, "kind"),
         ([PRODUCT, 0, 0], {}, "only for a recurrence"),
         ([INPUT, 0, 0, SELECT, 0, 0], {}, "only for a recurrence"),
         ([INPUT, 0, 0, ADD, 0, 1], {}, "operand"),
-        ([INPUT, 4, 0, ADD, 0, 0], {}, "operand"),
+        ([INPUT, 6, 0, ADD, 0, 0], {}, "operand"),
         ([INPUT, 2, 0, ADD, 0, 0], {}, "reads third, which is not given"),
-        ([VECTOR, 0, 0, ADD, 0, 0], {}, "reads vectors, which is not given"),
-        ([CONSTANT, 1, 0, ADD, 0, 0], {"constants": (1, 8)}, "number 1 of 1 constants"),
+        ([STATE, 0, 0], {}, "only for a recurrence"),
+        ([CONSTANT, 0, 0, ADD, 0, 0], {}, "reads constants, which is not given"),
+        ([CONSTANT, 1, 0, ADD, 0, 0], {"constants": (1, 8)}, "a constant's number"),
+        ([SWAPPED_INPUT, 0, 0, ADD, 0, 0], {"x": (2, 7)}, "must be even"),
+        ([SWAPPED_INPUT, 0, 0, ADD, 0, 0], {"x": (2, 514)}, "at most 512"),
         ([INPUT, 0, 0, ADD, 0, 0], {"constants": (1, 7)}, "constants"),
-        ([INPUT, 0, 0, ADD, 0, 0], {"vectors": (1, 3, 8)}, "vectors"),
-        ([INPUT, 0, 0, ADD, 0, 0], {"second": (2, 1, 8)}, "second"),
+        ([INPUT, 0, 0, ADD, 0, 0], {"second": (2, 2, 8)}, "second"),
+        ([INPUT, 0, 0, ADD, 0, 0], {"second": (2, 3, 1)}, "second"),
+        ([INPUT, 0, 0, ADD, 0, 0], {"second": (3, 8)}, "second"),
+        ([INPUT, 0, 0, ADD, 0, 0], {"x": (2, 3, 4, 8), "third": (2, 1, 4, 8)}, "between two"),
         ([INPUT, 0, 0, ADD, 0, 0], {"x": (8,)}, "the rank of x"),
     ],
 )

@@ -207,7 +207,7 @@ class Elementwise(Case):
     ops = frozenset({"Elementwise"})
     rows = ("x", "gains", "residual", "y")
     program = (
-        *[(Kind.INPUT, 0), (Kind.STATE, 0), (Kind.MULTIPLY, 0, 1), (Kind.INPUT, 1)],
+        *[(Kind.INPUT, 0), (Kind.INPUT, 2), (Kind.MULTIPLY, 0, 1), (Kind.INPUT, 1)],
         *[(Kind.ADD, 2, 3), (Kind.TANH, 4), (Kind.CONSTANT, 0), (Kind.MULTIPLY, 5, 6)],
     )
 
@@ -218,7 +218,7 @@ class Elementwise(Case):
 
     def __call__(self, x, gains, residual, scale):
         program = [Instruction(*each) for each in self.program]
-        return {"y": elementwise([x, residual], program, gains[None], scale[None])}
+        return {"y": elementwise([x, residual, gains[:, None, None]], program, scale[None])}
 
     def exact(self, x, gains, residual, scale):
         x, gains, residual, scale = map(dense.wide, (x, gains, residual, scale))

@@ -32,7 +32,7 @@ CELL = [
     for each in [(Kind.INPUT, 0), (Kind.PRODUCT, 4), (Kind.ADD, 0, 1), (Kind.TANH, 2)]
 ]
 # Each instruction after the reads takes the one before it, and one of the reads.
-READS = [(Kind.INPUT, 1), (Kind.STATE, 0), (Kind.CONSTANT, 0), (Kind.INPUT, 0)]
+READS = [(Kind.INPUT, 1), (Kind.SWAPPED_INPUT, 0), (Kind.CONSTANT, 0), (Kind.INPUT, 0)]
 STEPS = [Kind.LEAKY_RELU, Kind.ELU, Kind.MULTIPLY, Kind.SOFTPLUS, Kind.NEGATE, Kind.ADD, Kind.ABS]
 PROGRAM = [Instruction(*each) for each in READS]
 PROGRAM += [Instruction(kind, 3 + index, (index + 2) % 3) for index, kind in enumerate(STEPS)]
@@ -139,7 +139,7 @@ class Ops(tf.Module):
             "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
             "concat": windows.concat([x, x[..., :3], x]),
             "group_norm": windows.group_norm(x, self.gain, tf.ones(8), 4, 1e-3, "silu"),
-            "elementwise": elementwise([x, x * x], PROGRAM, x[None, :, 0], self.gain[None]),
+            "elementwise": elementwise([x, x[:, :1]], PROGRAM, self.gain[None]),
             "recurrence": recurrence(recurrent, tiling, CELL, [3, 3])["y"],
             "pool": windows.pool(x, "mean", WINDOW),
             "conv_transpose": bs.conv_transpose(x, self.filters, GROUPS, dilations=2),

@@ -14,6 +14,7 @@ from tf_blocksparse.graph.rules import (
     bounds,
     branches,
     caches,
+    chains,
     embeddings,
     empty_sums,
     epilogues,
@@ -30,7 +31,6 @@ from tf_blocksparse.graph.rules import (
     wide_softmax,
 )
 from tf_blocksparse.graph.rules.images import (
-    chains,
     convolutions,
     dilations,
     fusions,

@@ -1,4 +1,4 @@
-"""The op that `optimize` makes of elementwise ops on images. Its gradient is its plain form's."""
+"""The op that `optimize` makes of a chain of elementwise ops. Its gradient is its plain form's."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,23 +8,25 @@ from tf_blocksparse.ops._op import Op
 from tf_blocksparse.ops._signature import Attributes
 from tf_blocksparse.reference import _elementwise as reference
 from tf_blocksparse.reference._common import Tensors, present
-from tf_blocksparse.reference._elementwise import IMAGE_INPUTS, Instruction
+from tf_blocksparse.reference._elementwise import OPERANDS, Instruction
 
 
 def elementwise(
-    images: Sequence[tf.Tensor],
+    operands: Sequence[tf.Tensor],
     program: Sequence[Instruction],
-    vectors: tf.Tensor | None = None,
     constants: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """`vectors` are `[any, batch, channels]`, and `constants` are `[any, channels]`."""
-    inputs = dict(zip(IMAGE_INPUTS[: len(images)], images, strict=True))
-    inputs |= present(vectors=vectors, constants=constants)
-    return _ELEMENTWISE(inputs, {"y": images[0].dtype}, {"program": reference.encode(program)})["y"]
+    """The result has the first operand's shape. `constants` are `[any, channels]`."""
+    inputs = dict(zip(OPERANDS[: len(operands)], operands, strict=True))
+    inputs |= present(constants=constants)
+    attributes = {"program": reference.encode(program)}
+    return _ELEMENTWISE(inputs, {"y": operands[0].dtype}, attributes)["y"]
 
 
 def _row_inputs(inputs: Tensors, attributes: Attributes) -> Collection[str]:
-    return () if "vectors" in inputs else IMAGE_INPUTS
+    """Iterations can join the batch only if no operand is broadcast along it."""
+    others = [inputs[name].shape for name in OPERANDS[1:] if name in inputs]
+    return OPERANDS if all(shape.rank and shape[0] != 1 for shape in others) else ()
 
 
 _ELEMENTWISE = Op("Elementwise", reference.elementwise, None, _row_inputs, fixed_rank=True)

@@ -11,11 +11,12 @@ import tensorflow as tf
 from tf_blocksparse.reference._common import Tensors, widen
 
 MOST_INSTRUCTIONS = 64
-IMAGE_INPUTS = ("x", "second", "third", "fourth")
+OPERANDS = ("x", "second", "third", "fourth", "fifth", "sixth")
 Kind = enum.IntEnum(
     "Kind",
     "INPUT PRODUCT STATE CONSTANT ADD SUBTRACT MULTIPLY MAXIMUM MINIMUM SELECT SIGMOID TANH "
-    "DIVIDE NEGATE ABS RELU RELU6 LEAKY_RELU ELU SOFTPLUS GREATER GREATER_EQUAL IF UNLESS",
+    "DIVIDE NEGATE ABS RELU RELU6 LEAKY_RELU ELU SOFTPLUS GREATER GREATER_EQUAL IF UNLESS "
+    "SWAPPED_INPUT",
     start=0,
 )
 ARITHMETIC: dict[Kind, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
@@ -58,17 +59,15 @@ def decode(numbers: Sequence[int]) -> Iterator[Instruction]:
 
 def elementwise(*, program: Sequence[int], **inputs: tf.Tensor) -> Tensors:
     x = widen(inputs["x"])
-    shape = tf.shape(x)
-    one_position = tf.concat([shape[:1], tf.ones_like(shape[1:-1]), shape[-1:]], 0)
     values: list[tf.Tensor] = []
     for kind, first, second in decode(program):
         if kind == Kind.INPUT:
-            value = inputs[IMAGE_INPUTS[first]]
-        elif kind == Kind.STATE:
-            value = tf.reshape(inputs["vectors"][first], one_position)
+            value = inputs[OPERANDS[first]]
+        elif kind == Kind.SWAPPED_INPUT:
+            value = tf.concat(tf.split(inputs[OPERANDS[first]], 2, -1)[::-1], -1)
         elif kind == Kind.CONSTANT:
             value = inputs["constants"][first]
         else:
             value = ARITHMETIC[kind](values[first], values[second])
         values.append(tf.cast(value, x.dtype))
-    return {"y": tf.broadcast_to(values[-1], shape)}
+    return {"y": tf.broadcast_to(values[-1], tf.shape(x))}

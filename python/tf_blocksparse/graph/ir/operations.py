@@ -96,14 +96,9 @@ class Pool:
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise:
-    """An elementwise program, as core/elementwise_args.h describes it.
-
-    Its first inputs are `images` tensors of the result's shape. Any others are its vectors, each
-    `[batch, 1, ..., channels]`.
-    """
+    """An elementwise program on its inputs, as core/elementwise_args.h describes it."""
 
     program: tuple[Instruction, ...]
-    images: int
     constants: Constant | None  # float32, `[any, channels]`
 
 

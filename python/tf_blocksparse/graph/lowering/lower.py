@@ -143,11 +143,7 @@ def _emit_group_norm(norm: GroupNorm, read: ReadConstant, x: tf.Tensor) -> tf.Te
 
 
 def _emit_elementwise(operation: Elementwise, read: ReadConstant, *inputs: tf.Tensor) -> tf.Tensor:
-    images, vectors = inputs[: operation.images], inputs[operation.images :]
-    ones = list(range(2, images[0].shape.rank))
-    stacked = tf.squeeze(tf.stack(vectors), ones) if vectors else None
-    constants = operation.constants and read(operation.constants)
-    return elementwise(images, operation.program, stacked, constants)
+    return elementwise(inputs, operation.program, operation.constants and read(operation.constants))
 
 
 def _emit_route(route: Route, read: ReadConstant, shares: tf.Tensor) -> Any:

@@ -77,14 +77,16 @@ def apply(graph: Graph, operation: Operation, inputs: Sequence[Value], name: str
 
 
 def have_one_shape(first: Value, second: Value) -> bool:
-    """Whether the two are proved to have the same shape.
+    return first.rank == second.rank and all(map(are_one_size, first.axes, second.axes))
+
+
+def are_one_size(first: Size, second: Size) -> bool:
+    """Whether the two are proved to be equal.
 
     Two unknown sizes count as equal if windows compute both from the same size by the same formula,
     as on a residual block's branch and its shortcut.
     """
-    if first.rank != second.rank:
-        return False
-    return list(map(_formula, first.axes)) == list(map(_formula, second.axes))
+    return _formula(first) == _formula(second)
 
 
 def _formula(size: Size) -> Hashable:
