@@ -22,21 +22,10 @@ int64_t WorkspaceBytes(const Problem& problem, const Build& build, int threads) 
   return context.workspace.bytes();
 }
 
-template <class... Args>
-bool IsOneOf(const Problem& problem) {
-  return (std::holds_alternative<Args>(problem) || ...);
-}
-
 // How long helpers wait for the next op. In an optimised model that is usually one of ours. In
 // training it is often a stock op, which needs the threads that they hold.
-std::chrono::microseconds PatienceAfter(const Problem& problem) {
-  const auto* product = std::get_if<MatmulArgs>(&problem);
-  const bool is_in_optimized_models =
-      product ? product->weights.packing == Packing::kTiles
-              : IsOneOf<PackedConvArgs, ChannelwiseArgs, ExpandedDepthwiseArgs, ConcatArgs,
-                        GroupNormArgs, RecurrenceArgs, ElementwiseArgs, NormArgs, AttentionArgs>(
-                    problem);
-  return std::chrono::microseconds(is_in_optimized_models ? 200 : 10);
+std::chrono::microseconds PatienceAfter(const Op& op) {
+  return std::chrono::microseconds(IsInOptimizedModels(op.schema()) ? 200 : 10);
 }
 
 // malloc maps a buffer of this size afresh each time, and filling it through 4 KiB page faults
@@ -51,6 +40,14 @@ void PreferHugePages(const Tensor& tensor) {
 }
 
 }  // namespace
+
+bool IsInOptimizedModels(const OpSchema& schema) {
+  constexpr std::string_view kNames[] = {"PackedMatmul", "Norm",          "Attention",
+                                         "PackedConv",   "DepthwiseConv", "ExpandedDepthwiseConv",
+                                         "Pool",         "Concat",        "GroupNorm",
+                                         "Elementwise",  "Recurrence"};
+  return std::find(std::begin(kNames), std::end(kNames), schema.name) != std::end(kNames);
+}
 
 int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads) {
   const Problem problem = op.Bind(inputs, outputs);
@@ -77,7 +74,7 @@ Status Run(const Op& op, const Tensors& inputs, const Tensors& outputs, void* wo
     if (output) PreferHugePages(output);
   }
   const Problem problem = op.Bind(inputs, outputs);
-  Team team(threads, PatienceAfter(problem));
+  Team team(threads, PatienceAfter(op));
   Context context{*build, Workspace(workspace), threads.count, &team,
                   static_cast<char*>(kept_scratch)};
   Dispatch(problem, context);

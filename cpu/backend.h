@@ -17,6 +17,9 @@ struct Threads {
   std::function<void(std::function<void()>)> schedule;
 };
 
+// Whether `optimize` makes models of this op, in which our ops follow each other closely.
+bool IsInOptimizedModels(const OpSchema& schema);
+
 // Enough for a run on up to `threads` threads, with any build. The tensors need no data. A compiled
 // function keeps this size even if SetIsa later chooses another build.
 int64_t WorkspaceBytes(const Op& op, const Tensors& inputs, const Tensors& outputs, int threads);

@@ -42,6 +42,7 @@ class Node {
   bool is_eager() const { return !op_; }
   absl::Status SetAttributes(std::string_view options, EncodedPlan plan);
 
+  const OpSchema& schema() const { return *schema_; }
   const Op& op() const { return *op_; }
 
   // The slot of each of the node's inputs and outputs. Absent slots have none.

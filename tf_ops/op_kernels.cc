@@ -37,6 +37,8 @@ class Kernel : public tf::OpKernel {
   }
 
  protected:
+  const OpSchema& schema() const { return node_.schema(); }
+
   virtual bool is_on_cpu() const = 0;
   virtual int64_t WorkspaceBytes(tf::OpKernelContext* context, const Op& op, const Tensors& inputs,
                                  const Tensors& outputs) const = 0;
@@ -109,6 +111,10 @@ class Kernel : public tf::OpKernel {
 class CpuKernel final : public Kernel {
  public:
   using Kernel::Kernel;
+
+  // TensorFlow hands an expensive op to another of its threads whenever two ops are ready. In an
+  // optimised model, waking that thread only takes a core from the op that is running.
+  bool IsExpensive() override { return !cpu::IsInOptimizedModels(schema()); }
 
  private:
   bool is_on_cpu() const override { return true; }

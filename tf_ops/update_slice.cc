@@ -18,6 +18,8 @@ class UpdateSlice final : public tf::OpKernel {
  public:
   using OpKernel::OpKernel;
 
+  bool IsExpensive() override { return false; }  // so that it runs on the thread of the op before
+
   void Compute(tf::OpKernelContext* context) override {
     const tf::Tensor &x = context->input(0), &update = context->input(1),
                      &start = context->input(2);
