@@ -55,6 +55,16 @@ def test_an_activation_and_the_sum_after_it_are_one_op(name):
     assert ops_of(fast, x).count(OURS) == 1
 
 
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_gradient_at_zero_is_that_of_the_stock_ops(name):
+    model, x = randomize(block(ACTIVATIONS[name])), tf.zeros(X.shape)
+    model.layers[1].bias.assign(np.zeros(8))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y, expected = bs.optimize(model, report=None)(x), model(x)
+    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)

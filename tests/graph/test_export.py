@@ -208,3 +208,37 @@ def test_a_loaded_model_refuses_the_variables_of_another(write, differs_in, tmp_
     assert_close(loaded.serve(x), expected)
     tf.train.Checkpoint(loaded).read(str(same / "variables/variables")).assert_consumed()
     assert_close(loaded.serve(x), expected)
+
+
+def test_so_it_does_if_the_same_weights_are_in_another_order(tmp_path):
+    first, second = weight(96, 96), weight(96, 96, seed=2)
+    for name, (a, b) in {"own": (first, second), "other": (second, first)}.items():
+        fast = optimize(lambda x, a=a, b=b: tf.tanh(x @ a) @ b)
+        fast.export(tmp_path / name, [tf.TensorSpec([None, 96])])
+    checkpoint = tf.train.Checkpoint(tf.saved_model.load(tmp_path / "own"))
+    with pytest.raises(ValueError, match="different frozen weights"):
+        checkpoint.read(str(tmp_path / "other/variables/variables")).expect_partial()
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_module_that_calls_the_result_is_saved_with_all_that_it_reads(is_called, tmp_path):
+    embeddings, w, count = weight(3, 96), weight(96, 96), tf.Variable(0)
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2]), 0)
+
+    def model(words):
+        return tf.gather(embeddings, table[words]) @ w, count.assign_add(1)
+
+    module, words = tf.Module(), tf.constant(["B", "?"])
+    module.fast = fast = optimize(model)
+    module.serve = tf.function(
+        lambda x: fast(tf.strings.lower(x)), [tf.TensorSpec([None], "string")]
+    )
+    if is_called:
+        fast(words), module.serve(words)
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    y, counted = loaded.serve(words)
+    assert_close(y, np.float64(embeddings)[[2, 0]] @ np.float64(w))
+    assert counted == count + 1
+    saved = tf.train.list_variables(str(tmp_path / "variables/variables"))
+    assert [96, 96] not in [shape for _, shape in saved]

@@ -43,6 +43,8 @@ def test_every_position_is_as_it_was(name):
             )
     assert not re.search("(?<!convolution): left", "".join(lines))
     assert ("experts: grouped" in lines[0]) == (name == "mixtral")
+    rotates = name in ("gemma", "llama", "mistral", "mixtral", "qwen3")
+    assert not rotates or "rotary embedding: fused" in lines[0]
 
     # In 16 bits both round, so each is held against float32.
     narrow, _ = make(name, "bfloat16")

@@ -173,6 +173,19 @@ class HoldsCheckedText:
         }
 
 
+class PartOfSavedModels(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
+    """Gives a SavedModel the objects that its `_saved_children` names, and a checkpoint none.
+
+    It is asked after the functions of the module that holds it are traced. A public `tf.Module`
+    would have to know its children before that.
+    """
+
+    _saved_children: Callable[[], dict[str, Any]]
+
+    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
+        return self._saved_children() if save_type == "savedmodel" else {}
+
+
 class SavedByKeras(KerasSaveable):  # type: ignore[misc]
     """Keras calls its `save_own_variables` and `load_own_variables` for a layer that holds it.
 

@@ -130,7 +130,7 @@ def save(trace: Trace, call: Call, owner: Any, parameters: Sequence[str], path: 
     ]
     live = [each for each in trace.live_variables() if id(each.handle) in captured]
     module.held = frozen + live + tracked
-    module.record = record_of(concrete.graph.as_graph_def(), map(tf.convert_to_tensor, frozen))
+    module.record = record_of([concrete.graph.as_graph_def()], map(tf.convert_to_tensor, frozen))
     tf.saved_model.save(module, path, dict.fromkeys(("serve", "serving_default"), signature))
 
 
@@ -142,12 +142,20 @@ def _flat(outputs: Any) -> Any:
     return {"_".join(map(str, path)): y for path, y in leaves}
 
 
-def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor]]:
-    """The tables and assets that the export must track, and the handles of those it had to copy.
+def saved_with(traces: Sequence[Trace], owner: Any) -> dict[str, Any]:
+    """What a user's own SavedModel must hold, by name, if its functions call these traces."""
+    if not traces:
+        return {}
+    stores = dict.fromkeys(trace.context.store for trace in traces)
+    frozen = [variable for store in stores for variable in store.variables.values()]
+    live = [x for trace in traces for x in (*trace.live_variables(), *_tracked(trace, owner))]
+    graph_defs = [trace.function.graph.as_graph_def() for trace in traces]
+    record = record_of(graph_defs, map(tf.convert_to_tensor, frozen))
+    return {"record": record} | {str(index): each for index, each in enumerate(frozen + live)}
 
-    A loaded signature has only the handles of its resources, and a bare handle cannot be saved. So
-    such a resource is copied, and the dict gives the copy's handle by the id of the old one.
-    """
+
+def _tracked(trace: Trace, owner: Any) -> list[Any]:
+    """The model's tables and assets that the trace reads."""
     holders = [owner]
     if inspect.isfunction(owner):
         variables_of_closure = inspect.getclosurevars(owner)
@@ -155,7 +163,16 @@ def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor
     parts = [part for holder in holders for part in _parts_of(holder)]
     tracked = [x for x in parts if hasattr(x, "resource_handle") or hasattr(x, "asset_path")]
     captured = {id(tensor) for tensor in trace.outer.values()}
-    tracked = [each for each in tracked if id(_handle(each)) in captured]
+    return [each for each in tracked if id(_handle(each)) in captured]
+
+
+def _resources(trace: Trace, owner: Any) -> tuple[list[Any], dict[int, tf.Tensor]]:
+    """The tables and assets that the export must track, and the handles of those it had to copy.
+
+    A loaded signature has only the handles of its resources, and a bare handle cannot be saved. So
+    such a resource is copied, and the dict gives the copy's handle by the id of the old one.
+    """
+    tracked = _tracked(trace, owner)
     known = {id(_handle(each)) for each in (*tracked, *trace.live_variables())}
     handles = {}
     for value, tensor in trace.outer.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_blocksparse import _internals
 from tf_blocksparse.graph import _declared_shapes, _export, _trial
 from tf_blocksparse.graph._calls import (
     Call,
@@ -115,7 +116,7 @@ _not_converted: Callable[[Callable[..., Any]], Callable[..., Any]] = (
 )
 
 
-class Optimized:
+class Optimized(_internals.PartOfSavedModels):
     """What `optimize` gives. It is called as the original model is."""
 
     def __init__(
@@ -187,6 +188,9 @@ class Optimized:
         call = _export.call_to_export(self._declared, self._last, input_signature)
         parameters = positional_parameters(self._model)
         _export.save(self._traces.get(call), call, self._owner, parameters, os.fspath(path))
+
+    def _saved_children(self) -> dict[str, Any]:
+        return _export.saved_with(self._traces.handed_out, self._owner)
 
     def _trace(self, *args: Any) -> Trace:
         return self._traces.get(self._as_call(args, {}))

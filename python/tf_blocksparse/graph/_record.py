@@ -29,9 +29,13 @@ class _Digest(_internals.CheckedText):
 _internals.check_in_loaded_models(_Digest, IDENTIFIER)
 
 
-def record_of(graph_def: Any, weights: Iterable[Any]) -> _internals.LoadedText:
-    """The object that holds the digest of the graph's constants and of these weights."""
-    arrays = [*map(tf.make_ndarray, float_constants(graph_def)), *map(np.asarray, weights)]
-    # They are sorted because the order of a graph's functions differs from run to run.
-    digests = sorted(hashlib.sha256(np.ravel(x).view(np.uint8).data).digest() for x in arrays)
+def record_of(graph_defs: Iterable[Any], weights: Iterable[Any]) -> _internals.LoadedText:
+    """The object that holds the digest of the graphs' constants and of these weights."""
+    constants = [tf.make_ndarray(x) for each in graph_defs for x in float_constants(each)]
+    # The order of a graph's functions differs from run to run, so its constants are sorted.
+    digests = [*sorted(map(_digest, constants)), *map(_digest, weights)]
     return _internals.LoadedText(_Digest, hashlib.sha256(b"".join(digests)).hexdigest())
+
+
+def _digest(values: Any) -> bytes:
+    return hashlib.sha256(np.asarray(values).ravel().view(np.uint8).data).digest()

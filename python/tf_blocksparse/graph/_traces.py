@@ -23,7 +23,7 @@ from tf_blocksparse.ops._portable import is_portable, portable
 from tf_blocksparse.ops._signature import NATIVE
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Trace:
     """The rewritten graph for one kind of call."""
 
@@ -102,8 +102,8 @@ class Traces:
         self._originals: dict[Hashable, Any] = {}
         self._snapshots = Snapshots()
         self._written: set[Hashable] = set()
-        # The keys of the variables that are constants in a function which the user holds.
-        self._handed_out: set[Hashable] = set()
+        # The traces that are part of a function which the user holds.
+        self.handed_out: list[Trace] = []
         self.start_again(int8)
 
     def start_again(self, int8: Int8Choices | None) -> None:
@@ -119,8 +119,8 @@ class Traces:
         if not (trace := self._traces.get(key)):
             with self._lock:
                 trace = self._get(key, call)
-        if is_handed_out:
-            self._handed_out |= trace.frozen
+        if is_handed_out and trace not in self.handed_out:
+            self.handed_out.append(trace)
         return trace
 
     def _get(self, key: Hashable, call: Call) -> Trace:
@@ -173,7 +173,7 @@ class Traces:
 
     def _note_writes(self, keys: set[Hashable]) -> None:
         """Forgets each trace that took one of these variables for a constant."""
-        if keys & self._handed_out:
+        if any(keys & trace.frozen for trace in self.handed_out):
             raise ValueError(
                 "optimize: this call writes a variable that a concrete function, or a tf.function "
                 "of yours, already holds as a constant. Make the call that writes it first."

@@ -108,7 +108,7 @@ class Objects:
 
     def add_record(self, graph_def: Any) -> None:
         """Gives the root a record of the graph's constants and of the added variables."""
-        record = _record.record_of(graph_def, self._checkpoint.added_weights())
+        record = _record.record_of([graph_def], self._checkpoint.added_weights())
         index = self._add_object(0, "record", _record.IDENTIFIER)
         for text in tf.train.TrackableView.children(record):
             self._add_object(index, text)

@@ -93,6 +93,10 @@ class Program:
         self.constants.append(np.asarray(numbers, np.float32))
         return self._add(Kind.CONSTANT, len(self.constants) - 1)
 
+    def _select(self, condition: int, if_true: int, if_false: int) -> int:
+        parts = self._add(Kind.IF, condition, if_true), self._add(Kind.UNLESS, condition, if_false)
+        return self._add(Kind.ADD, *parts)
+
     def _translate_op(self, node: Node) -> int:
         is_alike = node.graph is self.y.graph and have_one_shape(node.outputs[0], self.y)
         if not (stock_ops.is_elementwise(node) and is_alike):
@@ -110,10 +114,14 @@ class Program:
         if node.op == "LeakyRelu":
             return add(Kind.LEAKY_RELU, x, self._constant(node.attribute("alpha")))
         if node.op in ("Select", "SelectV2") and node.outputs[0].dtype != tf.bool:
-            return add(Kind.ADD, add(Kind.IF, x, operands[1]), add(Kind.UNLESS, x, operands[2]))
+            return self._select(*operands)
         if node.op == "Selu":
-            steeper = add(Kind.LEAKY_RELU, add(Kind.ELU, x), self._constant(_SELU_SLOPE))
-            return add(Kind.MULTIPLY, steeper, self._constant(_SELU_SCALE))
+            # A leaky relu would give the same values, but the steep side's gradient at zero.
+            elu, is_negative = add(Kind.ELU, x), add(Kind.GREATER, self._constant(0), x)
+            steep = add(Kind.MULTIPLY, elu, self._constant(_SELU_SLOPE))
+            return add(
+                Kind.MULTIPLY, self._select(is_negative, steep, elu), self._constant(_SELU_SCALE)
+            )
         if node.op == "Softsign":
             return add(Kind.DIVIDE, x, add(Kind.ADD, add(Kind.ABS, x), self._constant(1)))
         if node.op == "Square":
