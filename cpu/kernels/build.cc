@@ -10,7 +10,7 @@
 namespace tfbs::cpu::TFBS_ISA {
 
 extern const Build kBuild = {
-    TFBS_NAME_OF(TFBS_ISA),        kLanes, kTileLanes, kHasPairs, &kFloatPanels, &kInt8Panels,
-    TFBS_CPU_KERNELS(TFBS_ADDRESS)};
+    TFBS_NAME_OF(TFBS_ISA), kLanes,  kTileLanes,   kHasPairs,
+    &kFloatPanels,          &kSlabs, &kInt8Panels, TFBS_CPU_KERNELS(TFBS_ADDRESS)};
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -75,6 +75,7 @@ struct Build {
   int tile_lanes;  // the most lanes that the tile routine takes at once
   bool has_pairs;  // the tile routine can multiply pairs of bfloat16
   const PanelKernel* floats;
+  const PanelKernel* slabs;  // only with 16 lanes
   const Int8Kernels* int8;
 
 #define TFBS_MEMBER(name, Job) Kernel<Job>* name;
@@ -89,7 +90,7 @@ namespace TFBS_ISA {
 #define TFBS_DECLARE(name, Job) Kernel<Job> name;
 TFBS_CPU_KERNELS(TFBS_DECLARE)
 #undef TFBS_DECLARE
-extern const PanelKernel kFloatPanels;
+extern const PanelKernel kFloatPanels, kSlabs;
 extern const Int8Kernels kInt8Panels;
 }  // namespace TFBS_ISA
 #endif

@@ -67,6 +67,8 @@ struct PanelJob {
   // A span is this many panels. All their first chunks are done before any second one, so that the
   // part of x which those read is still in L2.
   static constexpr int kSpan = 16;
+  // The product by slabs takes this many inputs and outputs of a plain matrix at a time.
+  static constexpr int64_t kSlabSide = 256;
 
   MatmulArgs args;
   int64_t outputs;
@@ -87,6 +89,7 @@ struct PanelJob {
   Scratch<float> row;             // one or two rows of x, as float32 on their way to int8
   Scratch<float> x_scales;        // for int8, the scale of each row of the row block
   Scratch<float> sums;            // [kSpan, rows, kTileSide]
+  Scratch<float> slab;            // a staged one, for the product by slabs
   Scratch<int64_t> packed_block;  // which row block the worker has packed
 };
 

@@ -24,6 +24,8 @@ const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
       args.rows >= 8 * args.groups.count && args.weights.index->inputs() < (1 << 17);
   if (build.amx && suits_amx && args.weights.scales) return build.amx->int8;
   if (build.amx && suits_amx && args.x.dtype == DType::kBFloat16) return build.amx->bfloat16;
+  if (!job.starts && args.x.dtype == DType::kFloat32 && build.lanes == kTileSide)
+    return *build.slabs;
   if (!args.weights.scales) return *build.floats;
   return args.x_scales ? build.int8->int8_rows : build.int8->float_rows;
 }
@@ -106,6 +108,13 @@ class PanelLaunch {
   }
 
   void TakeScratch(int64_t tiles, int64_t words) {
+    if (&kernel_ == context_.build.slabs) {
+      const int64_t inputs = std::min(PanelJob::kSlabSide, tiles * kTileSide);
+      const int64_t outputs =
+          std::min(PanelJob::kSlabSide, RoundUp(job_.outputs, kernel_.joined * kTileSide));
+      job_.slab = context_.TakeScratch<float>(workers_, inputs * outputs);
+      return;
+    }
     const int64_t two_rows = 2 * kTileSide * tiles + 4 * kMostLanes;
     job_.x = context_.TakeScratch<uint32_t>(workers_, most_rows_ * words + kMostLanes);
     job_.row = context_.TakeScratch<float>(workers_, quantizes() ? two_rows : 0);

@@ -379,6 +379,24 @@ def test_groups_and_their_gradient(backend, rng, case):
             assert_close(actual, exact[name], name, tf32 and TOLERANCE_TF32)
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("shape", [(256, 256), (263, 290), (520, 65)], ids=str)
+def test_float32_groups_across_the_edges_of_slabs(backend, rng, shape, transpose):
+    """A slab is 256 by 256, and is staged from 31 rows on. These results have no preactivation."""
+    sizes = np.int64([1, 5, 0, 7, 30, 31])
+    inputs, outputs = shape[::-1] if transpose else shape
+    arrays = {
+        "x": normal(rng, (sizes.sum(), inputs), "float32"),
+        "weights": normal(rng, (len(sizes), *shape), "float32", 0, inputs**-0.5),
+        "group_sizes": sizes,
+        "bias": normal(rng, (len(sizes), outputs), "float32"),
+    }
+    options = {"transpose": transpose, "activation": "relu"}
+    layout = {"layout": Layout.of([[1]], shape).encode()}
+    results = backend.run("GroupedMatmul", arrays, layout | options)
+    assert_close(results["y"], dense.grouped_matmul(**arrays, **options)["y"])
+
+
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("name", SIZES)
 def test_packed_groups(backend, rng, name, int8):
