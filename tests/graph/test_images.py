@@ -403,3 +403,12 @@ def test_a_signature_that_feeds_features_needs_no_image(tmp_path):
     x, geometry = normal(2, 5, 5, 16), Geometry((5, 5), (3, 3), (1, 1), (1, 1), "same")
     (result,) = from_session(tmp_path / "new", [Request("head", {"x": x})])
     assert_close(result["y"], geometry.conv(np.float64(x), 2 * np.float64(filters)))
+
+
+@pytest.mark.parametrize("pool", [tf.nn.avg_pool1d, tf.nn.max_pool1d])
+def test_sizes_after_a_pooling_along_one_axis(pool):
+    def pooled(x):
+        y = pool(x, 2, 2, "VALID")
+        return tf.cast(tf.shape(y), y.dtype), tf.concat([y, tf.zeros_like(y)], -1)
+
+    assert "pooling: threaded" in rewritten(pooled, [normal(2, 6, 3)], unknown=(0, 1, 2))

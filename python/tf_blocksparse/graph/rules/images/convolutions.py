@@ -65,9 +65,10 @@ def replace(found: Found, operation: Linear | Pool, name: str) -> None:
     y = apply_in_layout(node.graph, operation, x, has_channels_first, name)
     result.replace(y)
     if result is not node.outputs[0]:
-        # What reads the stock op's sizes would keep it running, so it gets an image of no channels.
-        batch, length = y.axes[0], y.axes[2 if has_channels_first else 1]
-        shape = (batch, 0, 1, length) if has_channels_first else (batch, 1, length, 0)
+        # What reads the stock op's sizes would keep it running, so it gets an empty image. Only the
+        # added axis may be the empty one, since its size is known and is never read.
+        added = 2 if has_channels_first else 1
+        shape = (*y.axes[:added], 0, *y.axes[added:])
         empty = build.indexing(node.graph, tf.zeros, [build.of_sizes(shape)], tf.float32, shape)
         node.outputs[0].replace(empty)
 
