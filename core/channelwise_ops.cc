@@ -7,10 +7,10 @@ namespace tfbs {
 namespace {
 
 class DepthwiseConv : public WindowOp {
-  enum { kX, kFilters, kBias };
+  enum { kX, kFilters, kBias, kSlopes };
 
   Status Configure(const Attributes& attributes) override {
-    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    TFBS_RETURN_IF_ERROR(activation_.Configure(attributes));
     return ConfigureWindow(attributes);
   }
 
@@ -23,6 +23,7 @@ class DepthwiseConv : public WindowOp {
     const int64_t channels = filters.shape.back();
     TFBS_RETURN_IF_ERROR(CheckImages("x", x, channels, "those of the filters"));
     TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], x.dtype, {channels}));
+    TFBS_RETURN_IF_ERROR(activation_.CheckSlopes("slopes", in[kSlopes], channels));
     return InferResult(x, Leading(filters), channels, out[0]);
   }
 
@@ -35,24 +36,25 @@ class DepthwiseConv : public WindowOp {
                            in[kX].shape.back(),
                            Reduction::kWeightedSum,
                            false,
-                           activation_,
+                           activation_.usual(),
                            in[kX].in(),
                            in[kFilters].in(),
                            in[kBias].in(),
-                           out[0].out()};
+                           out[0].out(),
+                           in[kSlopes].in()};
   }
 
-  Activation activation_;
+  ConvActivation activation_;
 };
 
 // A depthwise convolution of activation(x W + bias), where W is packed. The window's padding is
 // zeros round that result, and not round x.
 class ExpandedDepthwiseConv : public WindowOp {
-  enum { kX, kTiles, kFilters, kExpansionBias, kBias };
+  enum { kX, kTiles, kFilters, kExpansionBias, kBias, kExpansionSlopes, kSlopes };
 
   Status Configure(const Attributes& attributes) override {
-    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
-    TFBS_RETURN_IF_ERROR(attributes.GetActivation(expansion_activation_, "expansion_activation"));
+    TFBS_RETURN_IF_ERROR(activation_.Configure(attributes));
+    TFBS_RETURN_IF_ERROR(expansion_activation_.Configure(attributes, "expansion_activation"));
     TFBS_RETURN_IF_ERROR(GetTiledPlan(attributes, plan_, tiles_));
     return ConfigureWindow(attributes);
   }
@@ -67,7 +69,10 @@ class ExpandedDepthwiseConv : public WindowOp {
         CheckLike("the packed weights", in[kTiles], x.dtype, {tiles_, kTileSide, kTileSide}));
     TFBS_RETURN_IF_ERROR(CheckLike("filters", filters, x.dtype, shape));
     TFBS_RETURN_IF_ERROR(CheckParameter("expansion_bias", in[kExpansionBias], x.dtype, {channels}));
+    TFBS_RETURN_IF_ERROR(
+        expansion_activation_.CheckSlopes("expansion_slopes", in[kExpansionSlopes], channels));
     TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], x.dtype, {channels}));
+    TFBS_RETURN_IF_ERROR(activation_.CheckSlopes("slopes", in[kSlopes], channels));
     return InferResult(x, Leading(filters), channels, out[0]);
   }
 
@@ -80,24 +85,26 @@ class ExpandedDepthwiseConv : public WindowOp {
     ConvGeometry pointwise = geometry;
     for (ConvAxis& axis : pointwise.axes) axis = {axis.input, axis.input};
     const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in()};
-    const MatmulArgs product{weights,     expansion_activation_,   in[kX].rows(),
-                             in[kX].in(), in[kExpansionBias].in(), {},
+    const MatmulArgs product{weights,     expansion_activation_.usual(), in[kX].rows(),
+                             in[kX].in(), in[kExpansionBias].in(),       {},
                              {}};
-    return ExpandedDepthwiseArgs{{product, pointwise, plan_->inputs(), {}, {}},
-                                 {geometry,
-                                  plan_->outputs(),
-                                  Reduction::kWeightedSum,
-                                  false,
-                                  activation_,
-                                  {},
-                                  in[kFilters].in(),
-                                  in[kBias].in(),
-                                  out[0].out()}};
+    return ExpandedDepthwiseArgs{
+        {product, pointwise, plan_->inputs(), {}, {}, in[kExpansionSlopes].in()},
+        {geometry,
+         plan_->outputs(),
+         Reduction::kWeightedSum,
+         false,
+         activation_.usual(),
+         {},
+         in[kFilters].in(),
+         in[kBias].in(),
+         out[0].out(),
+         in[kSlopes].in()}};
   }
 
   std::shared_ptr<const LayoutPlan> plan_;
   int64_t tiles_;
-  Activation expansion_activation_, activation_;
+  ConvActivation expansion_activation_, activation_;
 };
 
 // Max and mean pooling. Explicit padding takes part in the result as zeros, while the padding of
@@ -145,7 +152,7 @@ class Pool : public WindowOp {
 OpSchema DepthwiseConvSchema() {
   return {"DepthwiseConv",
           "depthwise conv",
-          {{"x"}, {"filters"}, {"bias", kOptional}},
+          {{"x"}, {"filters"}, {"bias", kOptional}, {"slopes", kOptional}},
           {{"y"}},
           WindowOp::WithDefaults({{"activation", std::string("none")}}),
           MakeOp<DepthwiseConv>};
@@ -154,7 +161,13 @@ OpSchema DepthwiseConvSchema() {
 OpSchema ExpandedDepthwiseConvSchema() {
   return {"ExpandedDepthwiseConv",
           "expanded depthwise conv",
-          {{"x"}, {"tiles"}, {"filters"}, {"expansion_bias", kOptional}, {"bias", kOptional}},
+          {{"x"},
+           {"tiles"},
+           {"filters"},
+           {"expansion_bias", kOptional},
+           {"bias", kOptional},
+           {"expansion_slopes", kOptional},
+           {"slopes", kOptional}},
           {{"y"}},
           WindowOp::WithDefaults({{"layout", kPlan},
                                   {"expansion_activation", std::string("none")},

@@ -86,6 +86,7 @@ struct ChannelwiseArgs {
   Input filters;  // [taps, channels], for kWeightedSum
   Input bias;     // optional
   Output y;
+  Input slopes = {};  // optional; as in PackedConvArgs
 };
 
 // Lays the channels of some images side by side, position by position.

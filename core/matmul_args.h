@@ -53,6 +53,8 @@ struct PackedConvArgs {
   int64_t channels;
   Input residual;  // optional
   Input gains;     // optional; [batch, channels]
+  // Optional; float32, one for each output. The activation is then a leaky relu with these slopes.
+  Input slopes;
 
   // Whether the images already are the rows of that product, so that nothing need be gathered.
   TFBS_INLINE bool IsProduct() const { return !gains && geometry.IsPointwise(); }

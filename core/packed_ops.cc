@@ -138,11 +138,11 @@ class PackedMatmul : public Op {
 // The weights are those of the matrix [taps * channels, outputs].
 class PackedConv : public WindowOp {
  public:
-  enum { kX, kTiles, kScales, kBias, kResidual, kGains };
+  enum { kX, kTiles, kScales, kBias, kResidual, kGains, kSlopes };
 
  private:
   Status Configure(const Attributes& attributes) override {
-    TFBS_RETURN_IF_ERROR(attributes.GetActivation(activation_));
+    TFBS_RETURN_IF_ERROR(activation_.Configure(attributes));
     TFBS_RETURN_IF_ERROR(ConfigureWindow(attributes));
     TFBS_RETURN_IF_ERROR(GetTaps(attributes, taps_));
     TFBS_RETURN_IF_ERROR(GetTiledPlan(attributes, plan_, tiles_));
@@ -163,6 +163,7 @@ class PackedConv : public WindowOp {
     TFBS_RETURN_IF_ERROR(CheckLike("scales", in[kScales], DType::kFloat32, {outputs}));
     TFBS_RETURN_IF_ERROR(CheckParameter("bias", in[kBias], x.dtype, {outputs}));
     TFBS_RETURN_IF_ERROR(CheckLike("gains", in[kGains], x.dtype, {x.shape[0], channels_}));
+    TFBS_RETURN_IF_ERROR(activation_.CheckSlopes("slopes", in[kSlopes], outputs));
     TFBS_RETURN_IF_ERROR(InferResult(x, taps_, outputs, out[0]));
     return CheckLike("residual", in[kResidual], x.dtype, out[0].shape);
   }
@@ -174,18 +175,24 @@ class PackedConv : public WindowOp {
   Problem Bind(const Tensors& in, const Tensors& out) const override {
     const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in(),
                           {},          in[kScales].in()};
-    return PackedConvArgs{
-        {weights, activation_, out[0].rows(), in[kX].in(), in[kBias].in(), out[0].out(), {}},
-        Geometry(in[kX], taps_),
-        channels_,
-        in[kResidual].in(),
-        in[kGains].in()};
+    return PackedConvArgs{{weights,
+                           activation_.usual(),
+                           out[0].rows(),
+                           in[kX].in(),
+                           in[kBias].in(),
+                           out[0].out(),
+                           {}},
+                          Geometry(in[kX], taps_),
+                          channels_,
+                          in[kResidual].in(),
+                          in[kGains].in(),
+                          in[kSlopes].in()};
   }
 
   std::shared_ptr<const LayoutPlan> plan_;
   Shape taps_;
   int64_t tiles_, channels_;
-  Activation activation_;
+  ConvActivation activation_;
 };
 
 class GroupedMatmul : public Op {
@@ -300,7 +307,8 @@ OpSchema PackedConvSchema() {
            {"scales", kOptional},
            {"bias", kOptional},
            {"residual", kOptional},
-           {"gains", kOptional}},
+           {"gains", kOptional},
+           {"slopes", kOptional}},
           {{"y"}},
           WindowOp::WithDefaults(
               {{"layout", kPlan}, {"taps", Shape{}}, {"activation", std::string("none")}}),

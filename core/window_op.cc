@@ -18,6 +18,19 @@ Status CheckVolume(const char* what, const Shape& sizes) {
 
 }  // namespace
 
+Status ConvActivation::Configure(const Attributes& attributes, const char* name) {
+  const std::string& given = attributes.Get<std::string>(name);
+  has_slopes_ = given == "leaky_relu" || given == "prelu";
+  return has_slopes_ ? Status() : attributes.GetActivation(usual_, name);
+}
+
+Status ConvActivation::CheckSlopes(const char* name, const Tensor& slopes, int64_t channels) const {
+  if (static_cast<bool>(slopes) != has_slopes_) {
+    return InvalidArgument(name, " must be given for leaky_relu and prelu, and only for those");
+  }
+  return CheckLike(name, slopes, DType::kFloat32, {channels});
+}
+
 AttributeMap WindowOp::WithDefaults(AttributeMap own) {
   own.insert({{"strides", Shape{}},
               {"dilations", Shape{}},

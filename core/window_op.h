@@ -6,6 +6,21 @@
 
 namespace tfbs {
 
+// A convolution's activation. Besides the usual ones it may be "leaky_relu" or "prelu", which take
+// a slope for each channel as an input. Those two differ only in their gradient at zero.
+class ConvActivation {
+ public:
+  Status Configure(const Attributes& attributes, const char* name = "activation");
+  Status CheckSlopes(const char* name, const Tensor& slopes, int64_t channels) const;
+
+  // kNone for those with slopes, which the kernels know by that input.
+  Activation usual() const { return usual_; }
+
+ private:
+  Activation usual_ = Activation::kNone;
+  bool has_slopes_ = false;
+};
+
 class WindowOp : public Op {
  public:
   // Adds the attributes that every window has to an op's own. "pads" is (before, after) for each

@@ -60,6 +60,8 @@ TFBS_INLINE Vec Clamp(Vec x, Vec least, Vec most) { return AtMost(AtLeast(x, lea
 TFBS_INLINE Vec Relu(Vec x) { return AtLeast(x, Vec{}); }
 TFBS_INLINE Vec Relu6(Vec x) { return Clamp(x, Vec{}, Splat(6)); }
 
+TFBS_INLINE Vec LeakyRelu(Vec x, Vec slope) { return x > 0.0f ? x : x * slope; }
+
 // e^-x is 2^n 2^r, and 2^r is its Pade approximant of degree 3, (even + r odd) / (even - r odd).
 // That quotient shares the sigmoid's own division, and has far fewer steps in a row than a
 // polynomial.
@@ -134,6 +136,17 @@ TFBS_LOOP inline void ActivateInPlace(Activation activation, float* y, int64_t s
     for (int64_t row = 0; row < rows; ++row) {
       float* const own = y + row * stride;
       ForVectors(size, [=](int64_t i, auto n) { Store(own + i, activate(Load(own + i, n)), n); });
+    }
+  });
+}
+
+// The same for a leaky relu, which has a slope for each float of a row.
+TFBS_LOOP inline void LeakyReluInPlace(const float* slopes, float* y, int64_t size, int64_t rows,
+                                       int64_t stride) {
+  ForVectors(size, [=](int64_t i, auto n) {
+    const Vec slope = Load(slopes + i, n);
+    for (int64_t row = 0, at = i; row < rows; ++row, at += stride) {
+      Store(y + at, LeakyRelu(Load(y + at, n), slope), n);
     }
   });
 }

@@ -106,6 +106,10 @@ class ChannelwiseTask {
       finished[i][v] =
           kReduction == Reduction::kMean ? results[i][v] / divisors_[i] : results[i][v];
     }
+    for (int v = 0; kReduction == Reduction::kWeightedSum && args_.slopes && v < kVectors; ++v) {
+      const Vec slope = Load(args_.slopes.as<const float>() + channel + v * kLanes, lanes);
+      for (int i = 0; i < kPositions; ++i) finished[i][v] = LeakyRelu(finished[i][v], slope);
+    }
     const auto write = [&](auto activate) {
       for (int i = 0; i < count; ++i) {
 #pragma GCC unroll 2

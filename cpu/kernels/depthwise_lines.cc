@@ -53,6 +53,9 @@ class DepthwiseLineTask {
       }
       if (clamp_.rest != Activation::kNone)
         ActivateInPlace(clamp_.rest, y, x_.channels, count, channels_);
+      if (args.slopes) {
+        LeakyReluInPlace(args.slopes.as<const float>() + channel, y, x_.channels, count, channels_);
+      }
       first += count;
       for (int i = 0; i < count; ++i) walk.Next();
     }

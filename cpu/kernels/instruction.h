@@ -38,7 +38,7 @@ TFBS_LOOP inline void RunInstruction(Instruction::Kind kind, const float* first,
     case Kind::kRelu6:
       return apply([](Vec a, Vec) { return Relu6(a); });
     case Kind::kLeakyRelu:
-      return apply([](Vec a, Vec b) { return a > 0.0f ? a : a * b; });
+      return apply([](Vec a, Vec b) { return LeakyRelu(a, b); });
     case Kind::kElu:
       return apply([](Vec a, Vec) { return Elu(a); });
     case Kind::kSoftplus:

@@ -23,6 +23,7 @@ class PanelEpilogue {
     columns_ = Min<int64_t>(kTileSide, stride_ - column);
     x_scales_ = x_scales;
     residual_ = job.residual;
+    is_leaky_ = static_cast<bool>(job.slopes);
     is_direct_ = !args_->preactivation && y_.dtype == DType::kFloat32 && columns_ % kLanes == 0;
     // In a model, the bias and the scales come from main memory in every call, so those of a later
     // panel are prefetched.
@@ -33,6 +34,7 @@ class PanelEpilogue {
       const int64_t at = block.bias + panel * kTileSide + v * kLanes;
       bias_[v] = args_->bias && Count(v) ? Load(args_->bias, at, Count(v)) : Vec{};
       weight_scales_[v] = x_scales && Count(v) ? Load(args_->weights.scales, at, Count(v)) : Vec{};
+      slopes_[v] = is_leaky_ && Count(v) ? Load(job.slopes, at, Count(v)) : Vec{};
     }
   }
 
@@ -48,9 +50,9 @@ class PanelEpilogue {
       PrefetchToWrite(y + row * stride, at);
       if (residual) Prefetch(residual + row * stride, at);
     }
-    WithActivation(activation_, [&](auto activate) {
-      for (int v = 0; v * kLanes < columns_; ++v) {
-        const Vec bias = bias_[v], scale = weight_scales_[v];
+    for (int v = 0; v * kLanes < columns_; ++v) {
+      const Vec bias = bias_[v], scale = weight_scales_[v];
+      WithActivationOf(v, [&](auto activate) {
         for (int64_t row = 0, at = v * kLanes; row < rows; ++row, at += stride) {
           Vec z = Load(sums + row * kTileSide + v * kLanes);
           if (x_scales) z = z * scale * x_scales[row];
@@ -58,8 +60,8 @@ class PanelEpilogue {
           if (residual) z += Load(residual + at);
           Store(y + at, activate(z));
         }
-      }
-    });
+      });
+    }
   }
 
 #if TFBS_LANES == 16
@@ -92,6 +94,9 @@ class PanelEpilogue {
     if (activation_ != Activation::kNone) {
 #pragma GCC unroll 16
       for (Vec& z : square) z = Clamp(z, Splat(clamp.least), Splat(clamp.most));
+    } else if (is_leaky_) {
+#pragma GCC unroll 16
+      for (Vec& z : square) z = LeakyRelu(z, slopes_[0]);
     }
     float* y = y_.as<float>() + start;
 #pragma GCC unroll 16
@@ -104,6 +109,13 @@ class PanelEpilogue {
 
  private:
   int Count(int v) const { return Max(0, Lanes(columns_ - v * kLanes)); }
+
+  // As WithActivation, for vector `v` of the panel.
+  template <class Loop>
+  TFBS_INLINE void WithActivationOf(int v, Loop loop) const {
+    if (!is_leaky_) return WithActivation(activation_, loop);
+    loop([slope = slopes_[v]](Vec z) { return LeakyRelu(z, slope); });
+  }
 
   // The slow path, for any dtype and width. Each stage is a pass of its own over the sums.
   __attribute__((noinline)) void FinishGeneral(int64_t first, int rows, float* sums) const {
@@ -118,9 +130,13 @@ class PanelEpilogue {
       }
     }
     if (args_->preactivation) Write(args_->preactivation, first, rows, sums);
-    WithActivation(activation_, [&](auto activate) {
-      for (int i = 0; i < rows * kTileSide; i += kLanes) Store(sums + i, activate(Load(sums + i)));
-    });
+    for (int v = 0; v < kPanelVectors; ++v) {
+      WithActivationOf(v, [&](auto activate) {
+        for (int i = v * kLanes; i < rows * kTileSide; i += kTileSide) {
+          Store(sums + i, activate(Load(sums + i)));
+        }
+      });
+    }
     Write(y_, first, rows, sums);
   }
 
@@ -136,10 +152,11 @@ class PanelEpilogue {
   Input residual_;
   bool is_direct_;  // whole vectors of float32 go straight to y
   Activation activation_;
+  bool is_leaky_;
   int64_t stride_, start_;
   int columns_;
   const float* x_scales_;
-  Vec bias_[kPanelVectors], weight_scales_[kPanelVectors];
+  Vec bias_[kPanelVectors], weight_scales_[kPanelVectors], slopes_[kPanelVectors];
 };
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -81,6 +81,7 @@ struct PanelJob {
   bool x_transposed;
   bool is_convolution;
   Input residual;  // optional; is added before the activation
+  Input slopes;    // optional; of a leaky relu
   Patches patches;
   const RowBlock* blocks;
   RowTasks tasks;

@@ -244,6 +244,7 @@ class WinogradTask {
     const ActivationAsClamp clamp(job_.args.activation);
     const float* const bias = job_.args.bias.as<const float>();
     const float* const residual = job_.residual.as<const float>();
+    const float* const slopes = job_.slopes.as<const float>();
     float* const y = job_.args.y.as<float>();
     SquareWalk walk(job_.patches.window.geometry, first_);
     for (int64_t row = 0; row < count_; ++row, walk.Next()) {
@@ -276,6 +277,7 @@ class WinogradTask {
             z = z - z == 0 ? z : PlainSums(walk, i / 2, i % 2, begin + c);
           z += added;
           if (residual) z += Load(residual + at, lanes);
+          if (slopes) z = LeakyRelu(z, Load(slopes + begin + c, lanes));
           Store(y + at, Clamp(z, Splat(clamp.least), Splat(clamp.most)), lanes);
         }
       }

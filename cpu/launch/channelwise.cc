@@ -35,6 +35,7 @@ void LaunchJoined(const ChannelwiseArgs& args, int64_t positions, Context& conte
   joined.channels *= kJoinedPositions;
   joined.filters = Repeated(args.filters, args.channels, context);
   joined.bias = Repeated(args.bias, args.channels, context);
+  joined.slopes = Repeated(args.slopes, args.channels, context);
   Launch(joined, context);
 
   ChannelwiseArgs rest = on_one_line(positions % kJoinedPositions);

@@ -42,6 +42,7 @@ void Launch(const ExpandedDepthwiseArgs& args, Context& context) {
   }
   ExpandedDepthwiseJob job{};
   PanelJob& product = job.expansion.panels = PanelJobFor(args.expansion.product);
+  product.slopes = args.expansion.slopes;
   product.patches.window = TakeWindow(args.expansion.geometry, args.expansion.channels, context);
   job.depthwise.args = args.depthwise;
   job.depthwise.window = TakeWindow(geometry, channels, context);

@@ -235,6 +235,7 @@ void Launch(const PackedConvArgs& args, Context& context) {
   if (args.product.rows == 0 || job.outputs == 0) return;
   job.is_convolution = true;
   job.residual = args.residual;
+  job.slopes = args.slopes;
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;

@@ -59,13 +59,19 @@ TFBS_DEVICE void TakePatches(const PatchesParameters& p) {
   StoreOne<T>(p.patches, id, value);
 }
 
+// Without slopes it changes nothing.
+TFBS_DEVICE float LeakyRelu(float x, Input slopes, int64_t channel) {
+  return !slopes || x > 0 ? x : x * slopes.as<const float>()[channel];
+}
+
 template <class T>
 TFBS_DEVICE void AddResidual(const ResidualParameters& p) {
   const int64_t id = OwnElement();
   if (id >= p.size) return;
-  float value[1] = {LoadOne<T>({p.y.data, p.y.dtype}, id) + LoadOne<T>(p.residual, id)};
+  float value[1] = {LoadOne<T>({p.y.data, p.y.dtype}, id)};
+  if (p.residual) value[0] += LoadOne<T>(p.residual, id);
   Activate(p.activation, value);
-  StoreOne<T>(p.y, id, value[0]);
+  StoreOne<T>(p.y, id, LeakyRelu(value[0], p.slopes, id % p.channels));
 }
 
 template <class T>
@@ -110,7 +116,7 @@ TFBS_DEVICE void Channelwise(const ChannelwiseArgs& p) {
   }
   if (p.bias) value[0] += LoadOne<T>(p.bias, channel);
   Activate(p.activation, value);
-  StoreOne<T>(p.y, id, value[0]);
+  StoreOne<T>(p.y, id, LeakyRelu(value[0], p.slopes, channel));
 }
 
 // The three steps of group norm, which core/group_norm.h describes.

@@ -16,11 +16,11 @@ struct PatchesParameters {
   Output patches;
 };
 
-// y = activation(y + residual)
+// y = activation(y + residual), or a leaky relu of that with a slope for each channel.
 struct ResidualParameters {
-  int64_t size;
+  int64_t size, channels;
   Activation activation;
-  Input residual;
+  Input residual, slopes;  // both optional
   Output y;
 };
 

@@ -72,10 +72,11 @@ Status Launch(const PackedConvArgs& args, Workspace workspace, const Queue& queu
     }
     TFBS_RETURN_IF_ERROR(Launch(product, workspace, queue));
   }
-  if (!args.residual) return {};
+  if (!args.residual && !args.slopes) return {};
   const int64_t size = whole.rows * batches.outputs;
   return queue.Launch(ForEachElement("residual_", whole.y.dtype, size),
-                      ResidualParameters{size, whole.activation, args.residual, whole.y});
+                      ResidualParameters{size, batches.outputs, whole.activation, args.residual,
+                                         args.slopes, whole.y});
 }
 
 void Reserve(const ChannelwiseArgs&, Workspace&) {}

@@ -37,7 +37,7 @@ def _image_network(x: tf.Tensor) -> tf.Tensor:
     kernel, filters = (rng.integers(-8, 9, shape) / 64 for shape in ((3, 3, 32, 40), (3, 3, 40)))
     window = Window((3, 3), (2, 2), (1, 1), None)
     y = bs.conv(x, bs.prepack(tf.cast(kernel, dtype)), padding="same")
-    y = _windows.depthwise_conv(y, tf.cast(filters, x.dtype), None, window, "silu")
+    y = _windows.depthwise_conv({"x": y, "filters": tf.cast(filters, x.dtype)}, window, "silu")
     tiling, tiles = tile_matrix(rng.integers(-8, 9, (40, 40)) / 64)
     weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(filters, x.dtype)}
     y = _windows.expanded_depthwise_conv({"x": y, **weights}, tiling, window, "silu", "none")

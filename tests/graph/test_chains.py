@@ -65,17 +65,23 @@ def test_the_gradient_at_zero_is_that_of_the_stock_ops(name):
     assert_close(tape.gradient(y, x), tape.gradient(expected, x))
 
 
+def test_a_leaky_relu_that_follows_no_convolution():
+    assert f"1  {FUSED}" in rewritten(lambda x: conv(tf.nn.leaky_relu(x * x - 1, 0.25)), [X])
+
+
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)
     try:
-        model = block(ACTIVATIONS["prelu"])
+        model = block(ACTIVATIONS["prelu for each column"])
     finally:
         keras.config.set_dtype_policy("float32")
     randomize(model)
     with runs_natively("Elementwise"):
         y = bs.optimize(model, report=None)(X)
-    exact = copy_in_float64(lambda: block(ACTIVATIONS["prelu"]), model)(np.float64(X))
+    exact = copy_in_float64(lambda: block(ACTIVATIONS["prelu for each column"]), model)(
+        np.float64(X)
+    )
     assert_close(y, exact, y.dtype.name)
 
 

@@ -23,7 +23,7 @@ seeded = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-ACTIVATIONS = ["none", "relu", "relu6", "hard_swish", "silu", "gelu"]
+ACTIVATIONS = ["none", "relu", "relu6", "hard_swish", "silu", "gelu", "leaky_relu"]
 GEOMETRIES = {
     "3x3": Geometry((5, 7), (3, 3), (1, 1), (1, 1), "same"),
     "stem": Geometry((11, 9), (5, 5), (2, 2), (1, 1), ((2, 2), (3, 1))),
@@ -44,6 +44,14 @@ def attributes_of(geometry, **more):
         "pads": [] if same else np.ravel(geometry.padding).tolist(),
         **more,
     }
+
+
+def activated(rng, z, activation, inputs, slot="slopes"):
+    """The exact activation of `z`. One that has slopes puts random ones into `inputs`."""
+    if activation not in ("leaky_relu", "prelu"):
+        return dense.activate(z, activation)[0]
+    inputs[slot] = normal(rng, z.shape[-1:], "float32")
+    return np.where(z > 0, z, z * dense.wide(inputs[slot]))
 
 
 def packed_kernel(rng, geometry, channels, outputs, dtype, int8, density=1.0):
@@ -77,12 +85,12 @@ def check_packed(backend, rng, geometry, x, outputs, int8, activation="none", **
     if options.get("residual"):
         inputs["residual"] = normal(rng, z.shape, dtype)
         z = z + dense.wide(inputs["residual"])
-    attributes["activation"] = activation
+    attributes["activation"], exact = activation, activated(rng, z, activation, inputs)
     y = backend.run("PackedConv", inputs, attributes)["y"]
     if options.get("residual") and isinstance(backend, Cpu):
         in_place = backend.run("PackedConv", inputs, attributes, aliases={"y": "residual"})["y"]
         np.testing.assert_array_equal(in_place, y)
-    assert_close(y, dense.activate(z, activation)[0], tolerance=QUANTIZED if int8 else None)
+    assert_close(y, exact, tolerance=QUANTIZED if int8 else None)
 
 
 @pytest.mark.every_dot
@@ -148,11 +156,21 @@ def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
         np.testing.assert_array_equal(alone, y[2:])
 
 
+@pytest.mark.every_dot
+@pytest.mark.parametrize("int8", [False, True])
+def test_slopes_on_an_image_that_fills_the_microkernels(backend, rng, int8):
+    """In float32 it goes by Winograd's method, and in int8 its sums lie transposed."""
+    geometry = Geometry((14, 12), (3, 3), (1, 1), (1, 1), "same")
+    x = normal(rng, (1, *geometry.sizes, 32), "float32")
+    check_packed(backend, rng, geometry, x, 72, int8, "prelu", bias="same", residual=True)
+
+
+@pytest.mark.parametrize("activation", ["relu", "prelu"])
 @pytest.mark.parametrize(("taps", "channels"), [(1, 2600), (3, 272)])
-def test_long_panels_take_their_residual_once(backend, rng, taps, channels):
+def test_long_panels_take_their_epilogue_once(backend, rng, taps, channels, activation):
     geometry = Geometry((5, 6), (taps, taps), (taps // 2 + 1,) * 2, (1, 1), "same")
     x = normal(rng, (2, 5, 6, channels), "float32")
-    check_packed(backend, rng, geometry, x, 72, False, "relu", bias="same", residual=True)
+    check_packed(backend, rng, geometry, x, 72, False, activation, bias="same", residual=True)
 
 
 def test_neighbours_with_the_same_tiles(backend, rng):
@@ -240,8 +258,9 @@ def check_depthwise(backend, rng, geometry, channels, dtype, activation="none", 
     inputs = present(x=x, filters=filters, bias=parameter(rng, (channels,), dtype, bias))
     z = geometry.conv(dense.wide(x), dense.wide(filters)[..., None] * np.eye(channels))
     z = z + dense.wide(inputs.get("bias", np.zeros(())))
+    exact = activated(rng, z, activation, inputs)
     y = backend.run("DepthwiseConv", inputs, attributes_of(geometry, activation=activation))["y"]
-    assert_close(y, dense.activate(z, activation)[0])
+    assert_close(y, exact)
 
 
 @pytest.mark.parametrize(
@@ -260,11 +279,11 @@ def test_depthwise_options(backend, rng, case):
 
 
 @pytest.mark.parametrize(("sizes", "channels"), [((8, 8), 3), ((5, 7), 1), ((21,), 15)])
-@pytest.mark.parametrize("bias", [None, "same"])
-def test_scales_of_few_channels(backend, rng, sizes, channels, bias):
+@pytest.mark.parametrize(("bias", "activation"), [(None, "relu"), ("same", "prelu")])
+def test_scales_of_few_channels(backend, rng, sizes, channels, bias, activation):
     """The CPU joins 16 positions, and takes those that are left one by one."""
     geometry = Geometry(sizes, *[(1,) * len(sizes)] * 3, "same")
-    check_depthwise(backend, rng, geometry, channels, "float32", "relu", bias)
+    check_depthwise(backend, rng, geometry, channels, "float32", activation, bias)
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 30])
@@ -297,12 +316,12 @@ def check_expanded(backend, rng, geometry, inputs, channels, dtype="float32", **
     )
     wide = {"expansion_bias": 0, "bias": 0} | {name: dense.wide(x) for name, x in given.items()}
     z = pointwise.conv(wide["x"], kernel) + wide["expansion_bias"]
-    z = dense.activate(z, activations[0])[0]
+    z = activated(rng, z, activations[0], given, "expansion_slopes")
     z = geometry.conv(z, wide["filters"][..., None] * np.eye(channels)) + wide["bias"]
     attributes = attributes_of(geometry, layout=own["layout"])
     attributes["expansion_activation"], attributes["activation"] = activations
-    y = backend.run("ExpandedDepthwiseConv", given, attributes)["y"]
-    assert_close(y, dense.activate(z, activations[1])[0])
+    exact = activated(rng, z, activations[1], given)
+    assert_close(backend.run("ExpandedDepthwiseConv", given, attributes)["y"], exact)
 
 
 @pytest.mark.parametrize(
@@ -313,7 +332,7 @@ def check_expanded(backend, rng, geometry, inputs, channels, dtype="float32", **
         channels=[24, 77, 144],
         dtype=DTYPES,
         density=[1.0, 0.5],
-        activations=[("relu6", "none"), ("silu", "hard_swish")],
+        activations=[("relu6", "none"), ("silu", "hard_swish"), ("prelu", "leaky_relu")],
         bias=[None, "float32"],
     ),
     ids=case_id,
@@ -404,6 +423,9 @@ def test_concat_refuses_other_positions(backend):
         ({"x": (1, 5, 16)}, {}, "x must have rank 4"),
         ({"residual": (1, 5, 6, 16)}, {}, "residual must"),
         ({"gains": (2, 16)}, {}, "gains must"),
+        ({"slopes": (16,)}, {"activation": "relu"}, "only for those"),
+        ({"slopes": (15,)}, {"activation": "prelu"}, "slopes must have shape"),
+        ({}, {"activation": "leaky_relu"}, "slopes must be given"),
         ({"tiles": (8, 16, 16)}, {}, "the packed weights must"),
         ({}, {"taps": [5, 1]}, "144 inputs must be a multiple of the 5 taps"),
         ({}, {"taps": [9]}, "the number of axes of taps"),

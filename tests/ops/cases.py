@@ -142,9 +142,10 @@ class Windows(Case):
     def __call__(self, x, **others):
         inputs = {"x": x, "tiles": tf.cast(self.tiles, x.dtype), **others}
         y = windows.packed_conv(inputs, self.tiling, self.window, "none")
-        y = windows.depthwise_conv(y, tf.cast(self.filters, x.dtype), None, self.window, "none")
+        filters = tf.cast(self.filters, x.dtype)
+        y = windows.depthwise_conv({"x": y, "filters": filters}, self.window, "none")
         tiling, tiles = tile_matrix(self.expansion)
-        weights = {"tiles": tf.cast(tiles, x.dtype), "filters": tf.cast(self.filters, x.dtype)}
+        weights = {"tiles": tf.cast(tiles, x.dtype), "filters": filters}
         y = windows.expanded_depthwise_conv(
             {"x": y, **weights}, tiling, self.window, "none", "none"
         )

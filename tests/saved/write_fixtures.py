@@ -120,6 +120,7 @@ class Ops(tf.Module):
         morton = compat.BlocksparseMatMul([[1, 1], [1, 0]], 4, feature_axis=1)
         tiling, tiles = tile_matrix(normal(8, 20))
         expanded = {"x": x, "tiles": tf.constant(tiles), "filters": tf.constant(normal(2, 20))}
+        slopes = {"expansion_slopes": tf.constant(normal(20)), "slopes": tf.fill([20], 0.1)}
         steps = tf.stop_gradient(x)  # XLA compiles no gradient of a loop of unknown length.
         recurrent = {"x": steps, "initial": steps[0][None], "constants": tf.zeros((0, 8))}
         recurrent["tiles"] = expanded["tiles"]
@@ -135,8 +136,13 @@ class Ops(tf.Module):
             "l2_normalize": bs.l2_normalize(self.blocks, LAYOUT, self.gain),
             "conv": bs.conv(x, self.filters, GROUPS, strides=2, padding="causal"),
             "packed_conv": bs.conv(tf.sign(x[:, None]), self.kernel, activation="hard_swish"),
-            "depthwise": windows.depthwise_conv(x, normal(2, 8), self.gain, WINDOW, "relu6"),
+            "depthwise": windows.depthwise_conv(
+                {"x": x, "filters": normal(2, 8), "bias": self.gain}, WINDOW, "relu6"
+            ),
             "expanded": windows.expanded_depthwise_conv(expanded, tiling, WINDOW, "silu", "relu"),
+            "sloped": windows.expanded_depthwise_conv(
+                expanded | slopes, tiling, WINDOW, "prelu", "leaky_relu"
+            ),
             "concat": windows.concat([x, x[..., :3], x]),
             "group_norm": windows.group_norm(x, self.gain, tf.ones(8), 4, 1e-3, "silu"),
             "elementwise": elementwise([x, x[:, :1]], PROGRAM, self.gain[None]),

@@ -17,23 +17,24 @@ from tf_blocksparse.ops._conv_ops import adjoint, filter_grad
 from tf_blocksparse.ops._epilogue import activation_backward
 from tf_blocksparse.ops._op import Op
 from tf_blocksparse.reference import _windows as reference
-from tf_blocksparse.reference._common import Tensors, present, widen
+from tf_blocksparse.reference._common import Tensors, present, pull_back, widen
+from tf_blocksparse.reference._epilogue import activate
 from tf_blocksparse.reference._windows import Window
 
 
 def packed_conv(inputs: Tensors, tiling: Tiling, window: Window, activation: str) -> tf.Tensor:
-    """`inputs` has `x` and `tiles`, and may have `scales`, `bias`, `residual` and `gains`."""
+    """`inputs` has `x` and `tiles`, and may have `scales`, `bias`, `residual` and `gains`.
+
+    The activations "leaky_relu" and "prelu" also take `slopes`, one for each output.
+    """
     own = {"layout": tiling.index._encoded, "taps": list(window.taps), "activation": activation}
     return _PACKED_CONV(inputs, {"y": inputs["x"].dtype}, window.attributes() | own)["y"]
 
 
-def depthwise_conv(
-    x: tf.Tensor, filters: tf.Tensor, bias: Any, window: Window, activation: str
-) -> tf.Tensor:
-    """`filters` is `[*taps, channels]`."""
-    inputs = present(x=x, filters=filters, bias=bias)
+def depthwise_conv(inputs: Tensors, window: Window, activation: str) -> tf.Tensor:
+    """`inputs` has `x` and `filters`, `[*taps, channels]`, and may have `bias` and `slopes`."""
     attributes = window.attributes() | {"activation": activation}
-    return _DEPTHWISE_CONV(inputs, {"y": x.dtype}, attributes)["y"]
+    return _DEPTHWISE_CONV(inputs, {"y": inputs["x"].dtype}, attributes)["y"]
 
 
 def expanded_depthwise_conv(
@@ -41,7 +42,8 @@ def expanded_depthwise_conv(
 ) -> tf.Tensor:
     """A packed 1 x 1 convolution, and then a depthwise one with this window.
 
-    `inputs` has `x`, `tiles` and `filters`, and may have `expansion_bias` and `bias`.
+    `inputs` has `x`, `tiles` and `filters`. It may have `bias` and `slopes`, and the same for the
+    first convolution as `expansion_bias` and `expansion_slopes`.
     """
     own = {"expansion_activation": expansion_activation, "activation": activation}
     attributes = window.attributes() | own | {"layout": tiling.index._encoded}
@@ -72,7 +74,12 @@ def _before_activation(op: Op, call: Call, dy: tf.Tensor) -> tuple[tf.Tensor, tf
     activation, y = call.attributes["activation"], call.outputs["y"]
     saved = y if activation == "relu" else None
     if activation not in ("none", "relu"):
-        saved = op(call.inputs, {"y": y.dtype}, {**call.attributes, "activation": "none"})["y"]
+        inputs = {name: x for name, x in call.inputs.items() if name != "slopes"}
+        saved = op(inputs, {"y": y.dtype}, {**call.attributes, "activation": "none"})["y"]
+    if "slopes" in call.inputs:
+        sloped = functools.partial(activate, activation=activation, slopes=call.inputs["slopes"])
+        dz = pull_back(lambda z: {"y": sloped(z)}, {"z": widen(saved)}, {"y": widen(dy)})["z"]
+        dy, saved, activation = tf.cast(dz, dy.dtype), None, "none"
     bias = call.inputs["bias"] if "bias" in call.wanted else None
     return activation_backward(dy, saved, bias, activation, -1)
 
@@ -155,6 +162,8 @@ def _one_by_one(
     filters: tf.Tensor,
     expansion_bias: tf.Tensor | None = None,
     bias: tf.Tensor | None = None,
+    expansion_slopes: tf.Tensor | None = None,
+    slopes: tf.Tensor | None = None,
     *,
     layout: bytes,
     expansion_activation: str,
@@ -162,9 +171,10 @@ def _one_by_one(
 ) -> Tensors:
     """An expanded depthwise convolution as two ops, which give it its plain form and gradient."""
     window = Window.of_one_tap([1] * len(options["strides"]))
-    inputs = present(x=x, tiles=tiles, bias=expansion_bias)
+    inputs = present(x=x, tiles=tiles, bias=expansion_bias, slopes=expansion_slopes)
     expanded = packed_conv(inputs, tiling_of(layout), window, expansion_activation)
-    return _DEPTHWISE_CONV(present(x=expanded, filters=filters, bias=bias), {"y": x.dtype}, options)
+    inputs = present(x=expanded, filters=filters, bias=bias, slopes=slopes)
+    return _DEPTHWISE_CONV(inputs, {"y": x.dtype}, options)
 
 
 def _by_image(*_: object) -> tuple[str, ...]:

@@ -7,7 +7,13 @@ import tensorflow as tf
 from tf_blocksparse.reference._common import Tensors, pull_back, widen
 
 
-def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
+def activate(z: tf.Tensor, activation: str, slopes: tf.Tensor | None = None) -> tf.Tensor:
+    """Only "leaky_relu" and "prelu" have `slopes`, one for each channel on the last axis."""
+    if slopes is not None:
+        slopes = tf.stop_gradient(tf.cast(slopes, z.dtype))
+        if activation == "prelu":  # whose gradient at zero is zero
+            return tf.nn.relu(z) - slopes * tf.nn.relu(-z)
+        return tf.where(z > 0, z, slopes * z)
     if activation == "relu":
         return tf.nn.relu(z)
     if activation == "relu6":

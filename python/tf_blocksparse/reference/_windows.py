@@ -91,6 +91,7 @@ def packed_conv(
     bias: tf.Tensor | None = None,
     residual: tf.Tensor | None = None,
     gains: tf.Tensor | None = None,
+    slopes: tf.Tensor | None = None,
     *,
     layout: bytes,
     taps: Sequence[int],
@@ -114,13 +115,14 @@ def packed_conv(
     z = tf.reshape(z, [tf.cast(size, tf.int32) for size in shape])
     for term in bias, residual:
         z = z if term is None else z + tf.cast(term, z.dtype)
-    return {"y": activate(z, activation)}
+    return {"y": activate(z, activation, slopes)}
 
 
 def depthwise_conv(
     x: tf.Tensor,
     filters: tf.Tensor,
     bias: tf.Tensor | None = None,
+    slopes: tf.Tensor | None = None,
     *,
     activation: str,
     **options: Any,
@@ -130,7 +132,8 @@ def depthwise_conv(
         z = stock_conv(widen(x), widen(filters)[..., None, :], window, filters.shape[-1])
     else:  # A convolution in groups would have no gradient on the CPU.
         z = _depthwise_by_taps(widen(x), widen(filters)[..., None], window)
-    return {"y": activate(z if bias is None else z + widen(bias), activation)}
+    z = z if bias is None else z + widen(bias)
+    return {"y": activate(z, activation, slopes)}
 
 
 def pool(x: tf.Tensor, *, kind: str, **options: Any) -> Tensors:

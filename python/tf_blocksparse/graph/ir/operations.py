@@ -49,6 +49,7 @@ class Linear:
     groups: int = 1
     has_gains: bool = False
     has_residual: bool = False
+    slopes: Constant | None = None  # float32, for each output of "leaky_relu" and "prelu"
     expansion: Linear | None = None
     # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8/`
     # reads from it how large each output's mean is, compared with its spread.

@@ -19,7 +19,6 @@ from tf_blocksparse.graph.rules.images.windows import images_in
 from tf_blocksparse.ops import _windows as ops
 from tf_blocksparse.ops._conv import conv
 from tf_blocksparse.reference import _windows as reference
-from tf_blocksparse.reference._common import present
 from tf_blocksparse.reference._epilogue import activate
 
 
@@ -71,11 +70,16 @@ def _operands(linear: Linear, others: tuple[tf.Tensor, ...]) -> dict[str, tf.Ten
     return dict(zip(names, others, strict=True))
 
 
+def _read_present(read: ReadConstant, **constants: Constant | None) -> dict[str, tf.Tensor]:
+    return {name: read(constant) for name, constant in constants.items() if constant}
+
+
 def _emit_tiles(linear: Linear, tiles: Any, read: ReadConstant, x: tf.Tensor, *others: Any) -> Any:
     assert linear.window
-    scales, bias = (each and read(each) for each in (tiles.scales, linear.bias))
-    inputs = present(x=x, tiles=read(tiles.values), scales=scales, bias=bias)
-    inputs |= _operands(linear, others)
+    inputs = {"x": x, **_operands(linear, others)}
+    inputs |= _read_present(
+        read, tiles=tiles.values, scales=tiles.scales, bias=linear.bias, slopes=linear.slopes
+    )
     return ops.packed_conv(inputs, tiles.tiling, linear.window, linear.activation or "none")
 
 
@@ -86,19 +90,21 @@ def _filters(linear: Linear) -> Constant:
 
 def _emit_depthwise(linear: Linear, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     assert linear.window
-    filters, bias = read(_filters(linear)), linear.bias and read(linear.bias)
-    return ops.depthwise_conv(x, filters, bias, linear.window, linear.activation or "none")
+    weights = _read_present(read, filters=_filters(linear), bias=linear.bias, slopes=linear.slopes)
+    return ops.depthwise_conv({"x": x, **weights}, linear.window, linear.activation or "none")
 
 
 def _emit_expanded(linear: Linear, tiles: Tiles, read: ReadConstant, x: tf.Tensor) -> tf.Tensor:
     expansion = linear.expansion
     assert linear.window and expansion
-    inputs = present(
-        x=x,
-        tiles=read(tiles.values),
-        filters=read(_filters(linear)),
-        expansion_bias=expansion.bias and read(expansion.bias),
-        bias=linear.bias and read(linear.bias),
+    inputs = {"x": x} | _read_present(
+        read,
+        tiles=tiles.values,
+        filters=_filters(linear),
+        expansion_bias=expansion.bias,
+        bias=linear.bias,
+        expansion_slopes=expansion.slopes,
+        slopes=linear.slopes,
     )
     activations = expansion.activation or "none", linear.activation or "none"
     return ops.expanded_depthwise_conv(inputs, tiles.tiling, linear.window, *activations)
@@ -121,7 +127,8 @@ def _emit_blocks(linear: Linear, blocks: Any, read: ReadConstant, x: tf.Tensor) 
 
 def _emit_stock(linear: Linear, on_gpu: bool, read: ReadConstant, x: Any, *others: Any) -> Any:
     bias = linear.bias and read(linear.bias)
-    return apply_kernel(linear, x, read(linear.weight), bias, on_gpu, **_operands(linear, others))
+    operands = _operands(linear, others) | _read_present(read, slopes=linear.slopes)
+    return apply_kernel(linear, x, read(linear.weight), bias, on_gpu, **operands)
 
 
 def apply_kernel(
@@ -132,6 +139,7 @@ def apply_kernel(
     on_gpu: bool = False,
     gains: tf.Tensor | None = None,
     residual: tf.Tensor | None = None,
+    slopes: tf.Tensor | None = None,
 ) -> tf.Tensor:
     """The convolution and its epilogue in stock ops, with this kernel and this bias."""
     assert linear.window
@@ -142,7 +150,7 @@ def apply_kernel(
         # Grappler would fuse `BiasAdd` into an op that takes no groups.
         add = tf.add if linear.groups > 1 else tf.nn.bias_add
         y = add(y, tf.cast(bias, y.dtype))
-    return activate(y if residual is None else y + residual, linear.activation or "none")
+    return activate(y if residual is None else y + residual, linear.activation or "none", slopes)
 
 
 def lower_concats(graph: Graph, context: Context) -> None:

@@ -1,11 +1,12 @@
 """Saves passes over an image, by giving elementwise work to our convolutions on the CPU.
 
-There are four rewrites:
+There are five rewrites:
 
 - A batch norm that follows no convolution becomes a depthwise convolution of one tap, together with
   its activation.
 - A convolution takes in the residual sum after it, and that sum's activation.
 - A convolution takes in the squeeze-and-excitation gains that multiply its input.
+- A convolution takes in the leaky relu or the PReLU after it.
 - A depthwise convolution takes in the 1 x 1 convolution that expands its input.
 """
 
@@ -18,11 +19,11 @@ import tensorflow as tf
 
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir import build
-from tf_blocksparse.graph.ir.constants import Constant
+from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.graph import Graph, Node, Value
 from tf_blocksparse.graph.ir.operations import Linear, Window
-from tf_blocksparse.graph.rules import affine, simplify
-from tf_blocksparse.graph.rules.epilogues import activation_of
+from tf_blocksparse.graph.rules import affine, algebra, simplify
+from tf_blocksparse.graph.rules.epilogues import activation_of, replace_with_epilogue
 from tf_blocksparse.graph.rules.images import windows
 
 # `(x - mean) * scale` is exact near the mean, and `x * scale + offset` is not. The difference is
@@ -46,6 +47,9 @@ def fuse(graph: Graph, context: Context) -> None:
             _take_residual(node)
         elif windows.convolution_of(node):
             _take_gains(node)
+    graph.refresh()
+    for node in list(graph.walk()):
+        _take_sloped_activation(node)
 
 
 def take_expansions(graph: Graph, context: Context) -> None:
@@ -115,6 +119,35 @@ def _take_gains(node: Node) -> None:
             fused = dataclasses.replace(linear, has_gains=True)
             node.outputs[0].replace(windows.apply(node.graph, fused, inputs, node.name))
             return
+
+
+def _take_sloped_activation(node: Node) -> None:
+    """The convolution takes in a leaky relu or a PReLU."""
+    linear = windows.convolution_of(node)
+    if not linear or linear.activation or not (found := _sloped_activation_of(node.outputs[0])):
+        return
+    activation, slopes, result = found
+    if result.graph is node.graph:
+        each = Constant.of(np.broadcast_to(slopes, linear.weight.shape[-1]), tf.float32)
+        fused = dataclasses.replace(linear, activation=activation, slopes=each)
+        replace_with_epilogue(
+            node.outputs[0], result, windows.apply(node.graph, fused, node.inputs, node.name)
+        )
+
+
+def _sloped_activation_of(x: Value) -> tuple[str, Array | float, Value] | None:
+    """The name, the slopes and the result of such an activation, if nothing else reads `x`."""
+    if (reader := x.sole_reader) and reader.op == "LeakyRelu":
+        return "leaky_relu", reader.attribute("alpha"), reader.outputs[0]
+    region = algebra.Region(x, algebra.last_axis_of(x))
+    positive, negative = algebra.relu(algebra.X), algebra.relu(algebra.X * -1)
+    (negative_term,) = negative.terms
+    for y, form in region.results():
+        slopes = -form.terms.get(negative_term, 0)
+        is_prelu = np.any(slopes) and form.matches(positive - negative * slopes, 0)
+        if is_prelu and y.dtype == x.dtype and region.is_private(y):
+            return "prelu", slopes, y
+    return None
 
 
 def _scale_in_one_pass(x: Value, first: Node, images: set[Value]) -> list[Node]:
