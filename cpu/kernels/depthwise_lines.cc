@@ -121,6 +121,9 @@ void RunDepthwiseLines(const ChannelwiseJob& job, const ImagePart& x, int64_t be
 
 void DepthwiseLinesFrom(const ChannelwiseJob& job, const ImagePart& x, int64_t begin, int64_t end,
                         int worker) {
+#if TFBS_LANES == 16
+  if (job.slides) return Depthwise3x3From(job.args, x, begin, end);
+#endif
   const int taps = job.args.geometry.axes[2].taps;
   (taps == 3   ? RunDepthwiseLines<3>
    : taps == 5 ? RunDepthwiseLines<5>

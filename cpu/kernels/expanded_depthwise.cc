@@ -5,6 +5,16 @@
 #include "cpu/kernels/image_parts.h"
 
 namespace tfbs::cpu::TFBS_ISA {
+namespace {
+
+void Expand(const ExpandedDepthwiseJob& job, const ImagePart& y, int64_t end, int worker) {
+#if TFBS_LANES == 16
+  if (job.is_shallow) return ShallowExpansionInto(job.expansion.panels, y, end);
+#endif
+  DirectProductInto(job.expansion, y, end, worker);
+}
+
+}  // namespace
 
 void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker) {
   const ChannelwiseArgs& args = job.depthwise.args;
@@ -30,7 +40,7 @@ void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker
   };
   const ImagePart expanded{job.expanded.of(worker), input_position(top), first_channel,
                            end_channel - first_channel};
-  if (top < bottom) DirectProductInto(job.expansion, expanded, input_position(bottom), worker);
+  if (top < bottom) Expand(job, expanded, input_position(bottom), worker);
   DepthwiseLinesFrom(job.depthwise, expanded, output_position(begin), output_position(end), worker);
 }
 

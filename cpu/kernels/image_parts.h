@@ -21,10 +21,14 @@ struct ImagePart {
 
 // Fills the part up to position `end`. Its first channel must start a panel.
 void DirectProductInto(const DirectProductJob& job, const ImagePart& y, int64_t end, int worker);
+// The same for an expansion that `is_shallow`, into a part of up to four panels.
+void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end);
 
 // Writes the part's channels of the output positions from `begin` to `end`, which read only it.
 void DepthwiseLinesFrom(const ChannelwiseJob& job, const ImagePart& x, int64_t begin, int64_t end,
                         int worker);
+// The same for a job that `slides`. The positions must be whole lines.
+void Depthwise3x3From(const ChannelwiseArgs& args, const ImagePart& x, int64_t begin, int64_t end);
 
 }  // namespace tfbs::cpu::TFBS_ISA
 

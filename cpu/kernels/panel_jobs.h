@@ -116,6 +116,7 @@ struct ExpandedDepthwiseJob {
   DirectProductJob expansion;
   ChannelwiseJob depthwise;
   int64_t bands, slices;  // of an image
+  bool is_shallow;        // whether shallow_expansion.cc takes the expansion
   Scratch<float> expanded;
 };
 

@@ -28,6 +28,7 @@ struct ChannelwiseJob {
   ChannelwiseArgs args;
   ImageWindow window;
   int64_t positions, task_positions;
+  bool slides;                   // whether depthwise_3x3.cc takes it
   const void* zeros;             // one for each channel
   Scratch<const void*> sources;  // [taps, kPositions]
 };

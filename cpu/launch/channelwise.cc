@@ -65,10 +65,12 @@ void Launch(const ChannelwiseArgs& args, Context& context) {
   }
   job.window = TakeWindow(geometry, args.channels, context);
   job.positions = positions;
-  // Tasks of whole lines, unless those are long.
+  job.slides = SuitsSliding(args, args.channels, context.build);
+  // Tasks of whole lines, unless those are long and the kernel can take a part of one.
   const int64_t line = geometry.axes[2].output,
                 share = CeilDiv(positions, kTasksPerWorker * workers);
-  job.task_positions = RoundUp(share, SuitsLines(args) && line <= 4 * share ? line : kPositions);
+  const bool by_lines = job.slides || (SuitsLines(args) && line <= 4 * share);
+  job.task_positions = RoundUp(share, by_lines ? line : kPositions);
   job.zeros = context.TakeZeros(args.channels);
   job.sources = context.TakeScratch<const void*>(workers, geometry.taps() * kPositions);
   context.RunInShares(SuitsLines(args) ? context.build.DepthwiseLines : context.build.Channelwise,

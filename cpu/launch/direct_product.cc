@@ -9,12 +9,10 @@ namespace {
 // With few channels a tile spans several taps. A dense panel is simply [inputs, outputs], however,
 // so the kernel may cut it anywhere, and can then read each run of neighbouring taps in the image.
 void ReadRunsInPlace(const PanelJob& job, DirectProductJob& direct, Context& context) {
-  const int64_t all_tiles = CeilDiv(job.x_stride, kTileSide) * CeilDiv(job.outputs, kTileSide);
   const ImageWindow& window = job.patches.window;
   // A shorter run would take longer to find than to multiply by.
   constexpr int64_t kShortestRun = 8;
-  const bool is_dense = CountWeights(job) == all_tiles * kTileSize;
-  if (!is_dense || window.RunTaps() * window.channels < kShortestRun) return;
+  if (!IsDense(job) || window.RunTaps() * window.channels < kShortestRun) return;
   direct.run_taps = window.RunTaps();
   const int64_t runs = window.geometry.taps() / direct.run_taps;
   direct.pieces = runs * CeilDiv(direct.run_taps * window.channels, kTileSide);

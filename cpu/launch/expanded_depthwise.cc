@@ -17,6 +17,14 @@ bool SuitsOneKernel(const ExpandedDepthwiseArgs& args) {
          args.expansion.channels <= kMostInputs;
 }
 
+// The kernel for few inputs needs dense weights, and a line that fills its microkernel. With more
+// inputs the direct product is faster, since it prefetches the weights.
+bool IsShallow(const PanelJob& product, const ConvGeometry& geometry, const Build& build) {
+  constexpr int64_t kMostInputs = 128;
+  return build.lanes == kTileSide && product.x_stride <= kMostInputs && IsDense(product) &&
+         !product.panels_are_mostly_lone && geometry.axes[2].input >= DirectProductJob::kMostRows;
+}
+
 // How many lines of outputs a band may have. The lines that two bands read are expanded twice, so a
 // band is as tall as L2 allows.
 int64_t MostLinesInBand(const ConvGeometry& geometry, int64_t slice_channels) {
@@ -44,6 +52,7 @@ void Launch(const ExpandedDepthwiseArgs& args, Context& context) {
   PanelJob& product = job.expansion.panels = PanelJobFor(args.expansion.product);
   product.slopes = args.expansion.slopes;
   product.patches.window = TakeWindow(args.expansion.geometry, args.expansion.channels, context);
+  job.is_shallow = IsShallow(product, geometry, context.build);
   job.depthwise.args = args.depthwise;
   job.depthwise.window = TakeWindow(geometry, channels, context);
   const double cost = 1.0 * product.args.rows * CountWeights(product) +
@@ -53,6 +62,7 @@ void Launch(const ExpandedDepthwiseArgs& args, Context& context) {
   const ConvAxis& height = geometry.axes[1];
   const int64_t panels = CeilDiv(channels, kTileSide);
   const int64_t slice_channels = std::min(kMostSlicePanels, panels) * kTileSide;
+  job.depthwise.slides = SuitsSliding(args.depthwise, slice_channels, context.build);
   const int64_t most_lines = MostLinesInBand(geometry, slice_channels);
   job.bands = CeilDiv(height.output, most_lines);
   job.slices = CeilDiv(panels, kMostSlicePanels);

@@ -18,6 +18,11 @@ inline int64_t CountWeights(const PanelJob& job) {
   return int64_t{job.starts[CeilDiv(job.outputs, kTileSide)]} * kTileSize;
 }
 
+// Whether packed weights have all their tiles.
+inline bool IsDense(const PanelJob& job) {
+  return CountWeights(job) == RoundUp(job.x_stride, kTileSide) * RoundUp(job.outputs, kTileSide);
+}
+
 // The product by panels, which takes any job.
 void LaunchPanelProduct(const PanelJob& job, Context& context);
 // That product, for an int8 convolution that is to gather tiles. It first finds the images' scales.

@@ -29,6 +29,16 @@ inline bool SuitsLines(const ChannelwiseArgs& args) {
          (axis.taps == 3 || axis.taps == 5 || axis.taps == 7);
 }
 
+// Whether the still faster one of depthwise_3x3.cc takes them, on an image of so many channels. It
+// goes along the lines a vector at a time. That is slower if a vector is less than a cache line, or
+// if the vectors lie far apart.
+inline bool SuitsSliding(const ChannelwiseArgs& args, int64_t channels, const Build& build) {
+  const ConvAxis &height = args.geometry.axes[1], &width = args.geometry.axes[2];
+  return SuitsLines(args) && args.geometry.IsFlat() && height.taps == 3 && width.taps == 3 &&
+         height.dilation == 1 && height.stride == width.stride && build.lanes == 16 &&
+         channels <= 64;
+}
+
 }  // namespace tfbs::cpu
 
 #endif  // TFBS_CPU_LAUNCH_WINDOW_H_

@@ -296,6 +296,35 @@ def test_depthwise_with_the_usual_filters(backend, rng, taps, stride, width):
         check_depthwise(backend, rng, geometry, 19, "float32", activation, "same")
 
 
+SLIDING = pairwise(
+    sizes=[(1, 1), (2, 7), (5, 6), (9, 20)],
+    stride=[1, 2],
+    padding=["same", ((0, 3), (2, 0)), ((5, 1), (4, 6))],
+    channels=[16, 23, 64],
+    activation=["none", "relu6", "silu", "prelu"],
+)
+
+
+def geometry_3x3(case):
+    return Geometry(case["sizes"], (3, 3), (case["stride"],) * 2, (1, 1), case["padding"])
+
+
+@pytest.mark.parametrize("case", SLIDING, ids=case_id)
+def test_depthwise_3x3(backend, rng, case):
+    """AVX-512 slides along two lines at once."""
+    geometry, activation = geometry_3x3(case), case["activation"]
+    check_depthwise(backend, rng, geometry, case["channels"], "float32", activation, "same")
+
+
+def test_depthwise_3x3_keeps_a_nan_within_its_windows(backend, rng):
+    geometry = Geometry((6, 7), (3, 3), (1, 1), (1, 1), "same")
+    inputs = {"x": normal(rng, (2, 6, 7, 16), "float32"), "filters": np.ones((3, 3, 16), "f")}
+    inputs["x"][0, -1, -1] = np.nan
+    y = backend.run("DepthwiseConv", inputs, attributes_of(geometry))["y"]
+    assert np.isnan(y[0, -2:, -2:]).all()
+    assert np.isnan(y).sum() == 4 * 16
+
+
 @seeded
 @given(geometries(), st.integers(1, 40), st.integers(0, 2**31))
 def test_depthwise_on_any_geometry(backend, geometry, channels, seed):
@@ -339,6 +368,13 @@ def check_expanded(backend, rng, geometry, inputs, channels, dtype="float32", **
 )
 def test_expanded_options(backend, rng, case):
     check_expanded(backend, rng, **case | {"geometry": GEOMETRIES[case["geometry"]]})
+
+
+@pytest.mark.parametrize("case", SLIDING, ids=case_id)
+def test_expanded_3x3(backend, rng, case):
+    """With few inputs, AVX-512 has a kernel for the expansion too."""
+    inputs, activations = case["channels"], [case["activation"]] * 2
+    check_expanded(backend, rng, geometry_3x3(case), inputs, 3 * inputs, activations=activations)
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (3, 2)])
