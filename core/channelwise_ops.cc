@@ -36,7 +36,7 @@ class DepthwiseConv : public WindowOp {
                            in[kX].shape.back(),
                            Reduction::kWeightedSum,
                            false,
-                           activation_.usual(),
+                           activation_.without_slopes(),
                            in[kX].in(),
                            in[kFilters].in(),
                            in[kBias].in(),
@@ -85,8 +85,12 @@ class ExpandedDepthwiseConv : public WindowOp {
     ConvGeometry pointwise = geometry;
     for (ConvAxis& axis : pointwise.axes) axis = {axis.input, axis.input};
     const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in()};
-    const MatmulArgs product{weights,     expansion_activation_.usual(), in[kX].rows(),
-                             in[kX].in(), in[kExpansionBias].in(),       {},
+    const MatmulArgs product{weights,
+                             expansion_activation_.without_slopes(),
+                             in[kX].rows(),
+                             in[kX].in(),
+                             in[kExpansionBias].in(),
+                             {},
                              {}};
     return ExpandedDepthwiseArgs{
         {product, pointwise, plan_->inputs(), {}, {}, in[kExpansionSlopes].in()},
@@ -94,7 +98,7 @@ class ExpandedDepthwiseConv : public WindowOp {
          plan_->outputs(),
          Reduction::kWeightedSum,
          false,
-         activation_.usual(),
+         activation_.without_slopes(),
          {},
          in[kFilters].in(),
          in[kBias].in(),

@@ -176,7 +176,7 @@ class PackedConv : public WindowOp {
     const Weights weights{plan_.get(), Packing::kTiles, false, in[kTiles].in(),
                           {},          in[kScales].in()};
     return PackedConvArgs{{weights,
-                           activation_.usual(),
+                           activation_.without_slopes(),
                            out[0].rows(),
                            in[kX].in(),
                            in[kBias].in(),

@@ -21,7 +21,7 @@ Status CheckVolume(const char* what, const Shape& sizes) {
 Status ConvActivation::Configure(const Attributes& attributes, const char* name) {
   const std::string& given = attributes.Get<std::string>(name);
   has_slopes_ = given == "leaky_relu" || given == "prelu";
-  return has_slopes_ ? Status() : attributes.GetActivation(usual_, name);
+  return has_slopes_ ? Status() : attributes.GetActivation(without_slopes_, name);
 }
 
 Status ConvActivation::CheckSlopes(const char* name, const Tensor& slopes, int64_t channels) const {

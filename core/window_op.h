@@ -13,11 +13,11 @@ class ConvActivation {
   Status Configure(const Attributes& attributes, const char* name = "activation");
   Status CheckSlopes(const char* name, const Tensor& slopes, int64_t channels) const;
 
-  // kNone for those with slopes, which the kernels know by that input.
-  Activation usual() const { return usual_; }
+  // For those two this is kNone. A kernel applies the slopes whenever it is given any.
+  Activation without_slopes() const { return without_slopes_; }
 
  private:
-  Activation usual_ = Activation::kNone;
+  Activation without_slopes_ = Activation::kNone;
   bool has_slopes_ = false;
 };
 

@@ -75,7 +75,7 @@ struct Build {
   int tile_lanes;  // the most lanes that the tile routine takes at once
   bool has_pairs;  // the tile routine can multiply pairs of bfloat16
   const PanelKernel* floats;
-  const PanelKernel* slabs;  // only with 16 lanes
+  const PanelKernel* slabs;  // may be run only with 16 lanes
   const Int8Kernels* int8;
 
 #define TFBS_MEMBER(name, Job) Kernel<Job>* name;

@@ -81,28 +81,29 @@ class SlidingWindow {
       return sum;
     };
     // The sums of the outputs that have met one column of inputs so far, and two.
-    Vec begun[kLines], nearly_done[kLines];
-    const auto begin = [&]() __attribute__((always_inline)) {
+    Vec of_one_column[kLines], of_two_columns[kLines];
+    const auto add_first = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
-      for (int line = 0; line < kLines; ++line) begun[line] = add(bias, line, 0);
+      for (int line = 0; line < kLines; ++line) of_one_column[line] = add(bias, line, 0);
     };
-    const auto go_on = [&]() __attribute__((always_inline)) {
+    const auto add_second = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 2
-      for (int line = 0; line < kLines; ++line) nearly_done[line] = add(begun[line], line, 1);
+      for (int line = 0; line < kLines; ++line)
+        of_two_columns[line] = add(of_one_column[line], line, 1);
     };
     const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
-    load_column(), begin();
-    if (kStride == 1) load_column(), go_on(), begin();
+    load_column(), add_first();
+    if (kStride == 1) load_column(), add_second(), add_first();
     for (int64_t left = width.output; left > 0; --left, y += channels) {
-      if (kStride == 2) load_column(), go_on();
+      if (kStride == 2) load_column(), add_second();
       load_column();
 #pragma GCC unroll 2
       for (int line = 0; line < kLines; ++line) {
-        const Vec sum = add(nearly_done[line], line, 2);
+        const Vec sum = add(of_two_columns[line], line, 2);
         Store(y + line * width.output * channels, Clamp(sum, least, most), lanes);
       }
-      if (kStride == 1) go_on();
-      begin();
+      if (kStride == 1) add_second();
+      add_first();
     }
   }
 

@@ -40,7 +40,9 @@ void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker
   };
   const ImagePart expanded{job.expanded.of(worker), input_position(top), first_channel,
                            end_channel - first_channel};
-  if (top < bottom) Expand(job, expanded, input_position(bottom), worker);
+  // The band may read only padding, or the image may have no width.
+  const int64_t end_position = input_position(bottom);
+  if (expanded.first_position < end_position) Expand(job, expanded, end_position, worker);
   DepthwiseLinesFrom(job.depthwise, expanded, output_position(begin), output_position(end), worker);
 }
 

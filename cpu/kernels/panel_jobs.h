@@ -90,7 +90,7 @@ struct PanelJob {
   Scratch<float> row;             // one or two rows of x, as float32 on their way to int8
   Scratch<float> x_scales;        // for int8, the scale of each row of the row block
   Scratch<float> sums;            // [kSpan, rows, kTileSide]
-  Scratch<float> slab;            // a staged one, for the product by slabs
+  Scratch<float> slab;            // where the product by slabs stages a slab
   Scratch<int64_t> packed_block;  // which row block the worker has packed
 };
 

@@ -1,8 +1,8 @@
 // An expansion by dense float32 weights with few inputs, for 16 lanes.
 //
-// The direct product would take a third as long to set up each microkernel as to run it. Here one
-// microkernel goes down all the positions, with its weights in the cache. Its sums have the same
-// order, and so the same bits.
+// The direct product sets up a microkernel for every six rows, which with few inputs takes a
+// quarter of its time. Here one microkernel goes down all the positions, with its weights in the
+// cache. Its sums have the same order, and so the same bits.
 #include "cpu/kernels/image_parts.h"
 #include "cpu/kernels/panel_product.h"
 

@@ -3,7 +3,7 @@
 // A group's matrix comes from main memory and meets few rows. Going down its panels would read only
 // a few cache lines of each page. So this kernel takes the matrix in square slabs. While all the
 // rows meet one slab in L2, the next is prefetched in the order of memory. The sums wait in the
-// result from one slab to the one below it.
+// result from one slab to the next of the same outputs.
 #include "cpu/kernels/panel_product.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -11,6 +11,10 @@ namespace {
 
 // The microkernel's size.
 constexpr int kSlabRows = 6, kSlabVectors = 4, kSlabColumns = kSlabVectors * kLanes;
+// A slab is staged if this many calls of the microkernel will read it. The first call does that,
+// and only for kSlabRows rows. With so many calls, an even spread of the rows gives it that many.
+constexpr int kCallsToStage = 6;
+static_assert(kCallsToStage >= kSlabRows);
 
 struct Slab {
   int64_t first_input, inputs, first_output, outputs;
@@ -58,12 +62,12 @@ class SlabTask {
     const RowTasks::Task task = job_.tasks[index_];
     const int64_t end = OutputOf(task.end);
     for (Slab slab = SlabAt(block_, 0, OutputOf(task.begin), end); slab.outputs > 0;) {
-      const int64_t below = slab.first_input + slab.inputs;
-      const bool is_lowest = below == block_.inputs;
-      const Slab next = is_lowest ? SlabAt(block_, 0, slab.first_output + slab.outputs, end)
-                                  : SlabAt(block_, below, slab.first_output, end);
+      const int64_t next_input = slab.first_input + slab.inputs;
+      const bool ends_sums = next_input == block_.inputs;
+      const Slab next = ends_sums ? SlabAt(block_, 0, slab.first_output + slab.outputs, end)
+                                  : SlabAt(block_, next_input, slab.first_output, end);
       PlanPrefetching(slab, next.outputs > 0 ? next : FirstSlabOfNextTask());
-      MultiplyBy(slab, is_lowest);
+      MultiplyBy(slab, ends_sums);
       slab = next;
     }
   }
@@ -101,21 +105,20 @@ class SlabTask {
     ahead_lines_ = CeilDiv(rows * CeilDiv(columns, kTileSide), Max<int64_t>(steps, 1));
   }
 
-  void MultiplyBy(const Slab& slab, bool is_lowest) {
+  void MultiplyBy(const Slab& slab, bool ends_sums) {
     is_staged_ = has_transposed_weights();
     if (is_staged_) StageTransposed(slab);
     for (int64_t call = 0, row = 0; call < calls(); ++call) {
       // The rows are spread evenly, since a call with few takes nearly as long as a full one.
       const int rows = block_.rows / calls() + (call < block_.rows % calls() ? 1 : 0);
-      // The rows of a wide matrix may compete for the same sets of the cache. So if many calls will
-      // read the slab, the first one, which then has all kSlabRows rows, stages it.
-      if (!is_staged_ && calls() >= kSlabRows) {
+      // The rows of a wide matrix may compete for the same sets of the cache, unless staged.
+      if (!is_staged_ && calls() >= kCallsToStage) {
         WithRows<kSlabRows, true>(rows, row, slab);
         is_staged_ = true;
       } else {
         WithRows<kSlabRows, false>(rows, row, slab);
       }
-      if (is_lowest) Activate(row, rows, slab);
+      if (ends_sums) Activate(row, rows, slab);
       row += rows;
     }
   }
@@ -168,25 +171,25 @@ class SlabTask {
   }
 
   // Turns the number of rows into a constant, and runs the microkernel across the slab.
-  template <int kRows, bool kStages>
+  template <int kRows, bool kIsStaging>
   void WithRows(int rows, int64_t row, const Slab& slab) {
-    if constexpr (kRows > 1 && !kStages) {
+    if constexpr (kRows > 1 && !kIsStaging) {
       if (rows < kRows) return WithRows<kRows - 1, false>(rows, row, slab);
     }
     for (int64_t column = 0; column < slab.outputs; column += kSlabColumns) {
       const int64_t left = slab.outputs - column;
       const int vectors = Min<int64_t>(CeilDiv(left, kLanes), kSlabVectors);
       const int last = Lanes(left - (vectors - 1) * kLanes);
-      if (vectors == 4) Multiply<kRows, 4, kStages>(row, slab, column, last);
-      if (vectors == 3) Multiply<kRows, 3, kStages>(row, slab, column, last);
-      if (vectors == 2) Multiply<kRows, 2, kStages>(row, slab, column, last);
-      if (vectors == 1) Multiply<kRows, 1, kStages>(row, slab, column, last);
+      if (vectors == 4) Multiply<kRows, 4, kIsStaging>(row, slab, column, last);
+      if (vectors == 3) Multiply<kRows, 3, kIsStaging>(row, slab, column, last);
+      if (vectors == 2) Multiply<kRows, 2, kIsStaging>(row, slab, column, last);
+      if (vectors == 1) Multiply<kRows, 1, kIsStaging>(row, slab, column, last);
     }
   }
 
   // The microkernel: kRows rows of kVectors vectors, from the slab's `column` on. The last vector
-  // has `last` lanes. With kStages it also copies the weights that it reads.
-  template <int kRows, int kVectors, bool kStages>
+  // has `last` lanes. With kIsStaging it also copies the weights that it reads.
+  template <int kRows, int kVectors, bool kIsStaging>
   TFBS_LOOP void Multiply(int64_t first_row, const Slab& slab, int64_t column, int last) {
     const auto load = [last](const float* from, int v) {
       return v + 1 < kVectors ? Load(from + v * kLanes) : Load(from + v * kLanes, last);
@@ -210,7 +213,7 @@ class SlabTask {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         w[v] = load(weights, v);
-        if (kStages) Store(staged + v * kLanes, w[v]);
+        if (kIsStaging) Store(staged + v * kLanes, w[v]);
       }
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
@@ -231,15 +234,15 @@ class SlabTask {
     }
     for (; left > 0; --left) add_input();
     ahead_ = ahead;
-    // The top slab adds the bias, and each later one the sums so far.
-    const bool is_top = slab.first_input == 0;
+    // The first slab adds the bias, and each later one the sums so far.
+    const bool begins_sums = slab.first_input == 0;
     const float* const bias = job_.args.bias.as<const float>();
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
       const int row = i / kVectors, v = i % kVectors;
       Vec sum = sums[row][v];
-      if (!is_top) sum += load(y + row * stride, v);
-      if (is_top && bias) sum += load(bias + block_.bias + output, v);
+      if (!begins_sums) sum += load(y + row * stride, v);
+      if (begins_sums && bias) sum += load(bias + block_.bias + output, v);
       float* const to = y + row * stride + v * kLanes;
       v + 1 < kVectors ? Store(to, sum) : Store(to, sum, last);
     }
@@ -256,7 +259,7 @@ class SlabTask {
   const int64_t index_;
   const RowBlock& block_;
   float* const staged_;
-  bool is_staged_;  // whether the slab in hand is there
+  bool is_staged_;  // whether `staged_` holds the slab that is being multiplied by
   RowPrefetcher ahead_;
   int ahead_lines_;  // in each step
 };
@@ -270,6 +273,7 @@ void SlabProduct([[maybe_unused]] const PanelJob& job, [[maybe_unused]] int64_t 
 }
 
 constexpr PanelKernel SlabKernel() {
+  // No x is packed, so that takes no words.
   constexpr int kPositionUnit = 1, kXWords = 0, kXTiles = 1, kMostBlockRows = 240;
   return {SlabProduct,  nullptr, kSlabRows, kSlabRows,     kPositionUnit,
           kSlabVectors, kXWords, kXTiles,   kMostBlockRows};

@@ -65,7 +65,7 @@ TFBS_DEVICE float LeakyRelu(float x, Input slopes, int64_t channel) {
 }
 
 template <class T>
-TFBS_DEVICE void AddResidual(const ResidualParameters& p) {
+TFBS_DEVICE void ConvEpilogue(const ConvEpilogueParameters& p) {
   const int64_t id = OwnElement();
   if (id >= p.size) return;
   float value[1] = {LoadOne<T>({p.y.data, p.y.dtype}, id)};

@@ -74,9 +74,9 @@ Status Launch(const PackedConvArgs& args, Workspace workspace, const Queue& queu
   }
   if (!args.residual && !args.slopes) return {};
   const int64_t size = whole.rows * batches.outputs;
-  return queue.Launch(ForEachElement("residual_", whole.y.dtype, size),
-                      ResidualParameters{size, batches.outputs, whole.activation, args.residual,
-                                         args.slopes, whole.y});
+  return queue.Launch(ForEachElement("conv_epilogue_", whole.y.dtype, size),
+                      ConvEpilogueParameters{size, batches.outputs, whole.activation, args.residual,
+                                             args.slopes, whole.y});
 }
 
 void Reserve(const ChannelwiseArgs&, Workspace&) {}

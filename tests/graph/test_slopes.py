@@ -97,6 +97,7 @@ def test_a_convolution_that_stays_a_stock_op_keeps_its_slopes():
 NEAR_MISSES = {
     "a scaled positive part": lambda y: 2 * tf.nn.relu(y) - SLOPES * tf.nn.relu(-y),
     "a shifted negative part": lambda y: tf.nn.relu(y) - SLOPES * tf.nn.relu(1e-3 - y),
+    "maxima": lambda y: tf.maximum(y, 0) - SLOPES * tf.maximum(-y, 0),
     "an offset": lambda y: (tf.nn.relu(y) + 1e-3) - SLOPES * tf.nn.relu(-y),
     "slopes along the width": lambda y: tf.nn.relu(y) - SLOPES[:5, None] * tf.nn.relu(-y),
     "a part that is also a result": lambda y: (z := tf.nn.relu(y), z - SLOPES * tf.nn.relu(-y)),

@@ -377,6 +377,13 @@ def test_expanded_3x3(backend, rng, case):
     check_expanded(backend, rng, geometry_3x3(case), inputs, 3 * inputs, activations=activations)
 
 
+@pytest.mark.parametrize("sizes", [(4, 0), (0, 4), (0, 0)], ids=str)
+@pytest.mark.parametrize("taps", [3, 5])
+def test_expanded_on_padding_alone(backend, rng, sizes, taps):
+    geometry = Geometry(sizes, (taps, taps), (1, 1), (1, 1), ((3, 3), (3, 3)))
+    check_expanded(backend, rng, geometry, 8, 32, activations=["relu6", "none"])
+
+
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (3, 2)])
 def test_expanded_in_several_bands(backend, rng, stride, dilation):
     """The padding is so tall that some bands read no line at all."""

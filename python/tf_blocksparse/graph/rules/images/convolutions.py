@@ -66,7 +66,7 @@ def replace(found: Found, operation: Linear | Pool, name: str) -> None:
     result.replace(y)
     if result is not node.outputs[0]:
         # What reads the stock op's sizes would keep it running, so it gets an empty image. Only the
-        # added axis may be the empty one, since its size is known and is never read.
+        # added axis may be the empty one: whatever needs its size already has the constant 1.
         added = 2 if has_channels_first else 1
         shape = (*y.axes[:added], 0, *y.axes[added:])
         empty = build.indexing(node.graph, tf.zeros, [build.of_sizes(shape)], tf.float32, shape)

@@ -146,7 +146,9 @@ def _sloped_activation_of(x: Value) -> tuple[str, Array | float, Value] | None:
         slopes = -form.terms.get(negative_term, 0)
         is_prelu = np.any(slopes) and form.matches(positive - negative * slopes, 0)
         if is_prelu and y.dtype == x.dtype and region.is_private(y):
-            return "prelu", slopes, y
+            # Written with `maximum`, it has the same values but another gradient at zero.
+            has_maximum = any(each.op == "Maximum" for each in region.behind(y))
+            return None if has_maximum else ("prelu", slopes, y)
     return None
 
 
