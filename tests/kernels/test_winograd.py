@@ -9,7 +9,7 @@ from .checks import assert_close, case_id, normal, pairwise, parameter, present
 from .dense_conv import Geometry
 from .layouts import Layout
 from .test_packed import tiles_of
-from .test_windows import ACTIVATIONS, attributes_of
+from .test_windows import ACTIVATIONS, activated, attributes_of
 
 pytestmark = pytest.mark.packed
 
@@ -75,8 +75,9 @@ def test_options(cpu, rng, case):
         residual=normal(rng, z.shape, "float32") if case["residual"] else None,
     )
     aliases = {"y": "residual"} if case["residual"] else {}
-    y = cpu.run("PackedConv", {"x": x, "tiles": tiles, **added}, attributes, aliases=aliases)["y"]
-    assert_close(y, dense.activate(sum(map(dense.wide, added.values()), z), case["activation"])[0])
+    inputs = {"x": x, "tiles": tiles, **added}
+    exact = activated(rng, sum(map(dense.wide, added.values()), z), case["activation"], inputs)
+    assert_close(cpu.run("PackedConv", inputs, attributes, aliases=aliases)["y"], exact)
 
 
 @pytest.mark.parametrize("runs", [[5, 1, 7, 3], [1, 1, 1, 1]], ids=["joined", "lone"])
