@@ -26,13 +26,13 @@ struct ConvEpilogueParameters {
 
 }  // namespace tfbs::cuda
 
-#define TFBS_WINDOWS_FOR(X, suffix, T)                                                  \
-  X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)             \
-  X(conv_epilogue_##suffix, ConvEpilogueParameters, kHelperThreads, 1, ConvEpilogue<T>) \
-  X(concat_##suffix, ConcatArgs, kHelperThreads, 1, TakeFromParts<T>)                   \
-  X(group_moments_##suffix, GroupNormJob, kHelperThreads, 1, FindRunMoments<T>)         \
-  X(group_combine_##suffix, GroupNormJob, kHelperThreads, 1, CombineGroup)              \
-  X(group_normalize_##suffix, GroupNormJob, kHelperThreads, 1, NormalizeGroups<T>)      \
+#define TFBS_WINDOWS_FOR(X, suffix, T)                                                   \
+  X(patches_##suffix, PatchesParameters, kHelperThreads, 1, TakePatches<T>)              \
+  X(image_epilogue_##suffix, ConvEpilogueParameters, kHelperThreads, 1, ConvEpilogue<T>) \
+  X(concat_##suffix, ConcatArgs, kHelperThreads, 1, TakeFromParts<T>)                    \
+  X(group_moments_##suffix, GroupNormJob, kHelperThreads, 1, FindRunMoments<T>)          \
+  X(group_combine_##suffix, GroupNormJob, kHelperThreads, 1, CombineGroup)               \
+  X(group_normalize_##suffix, GroupNormJob, kHelperThreads, 1, NormalizeGroups<T>)       \
   X(channelwise_##suffix, ChannelwiseArgs, kHelperThreads, 1, Channelwise<T>)
 #define TFBS_WINDOWS_KERNELS(X) TFBS_FOR_DTYPES(TFBS_WINDOWS_FOR, X)
 

@@ -74,7 +74,7 @@ Status Launch(const PackedConvArgs& args, Workspace workspace, const Queue& queu
   }
   if (!args.residual && !args.slopes) return {};
   const int64_t size = whole.rows * batches.outputs;
-  return queue.Launch(ForEachElement("conv_epilogue_", whole.y.dtype, size),
+  return queue.Launch(ForEachElement("image_epilogue_", whole.y.dtype, size),
                       ConvEpilogueParameters{size, batches.outputs, whole.activation, args.residual,
                                              args.slopes, whole.y});
 }

@@ -132,7 +132,11 @@ def test_inputs_that_have_not_been_seen_yet_keep_a_block():
     assert layer.layout.density == 0.5 and reaches_every_feature(layer.layout)
 
 
-def test_ctrl_c_waits_until_the_layouts_have_changed(monkeypatch):
+def test_ctrl_c_waits_until_the_layouts_have_changed(monkeypatch, request):
+    # A shell's background job starts with this signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def interrupted(*arguments, replace=_internals.replace_value):
         signal.raise_signal(signal.SIGINT)
         replace(*arguments)
