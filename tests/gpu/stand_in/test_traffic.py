@@ -34,7 +34,7 @@ LIMITS = [
     (r"^attention_", 1.03, 1),
     (r"^cell", 1.25, 1),  # The test's cell reads a slice that starts in the middle of a sector.
     (r"^group_(moments|combine|normalize)_", 1, 1),
-    (r"^(channelwise|concat|elementwise|patches|residual|sum_partials|transpose)_", 1, 1),
+    (r"^(channelwise|concat|elementwise|image_epilogue|patches|sum_partials|transpose)_", 1, 1),
 ]
 
 
