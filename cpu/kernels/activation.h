@@ -140,11 +140,14 @@ TFBS_LOOP inline void ActivateInPlace(Activation activation, float* y, int64_t s
   });
 }
 
-// The same for a leaky relu, which has a slope for each float of a row.
-TFBS_LOOP inline void LeakyReluInPlace(const float* slopes, float* y, int64_t size, int64_t rows,
-                                       int64_t stride) {
+// Applies to such rows what a convolution's clamp has left: the rest of its activation, and any
+// slopes of a leaky relu. The rows start at this channel.
+TFBS_INLINE void ActivateAfterClamp(const ActivationAsClamp& clamp, Input slopes, int64_t channel,
+                                    float* y, int64_t size, int64_t rows, int64_t stride) {
+  if (clamp.rest != Activation::kNone) ActivateInPlace(clamp.rest, y, size, rows, stride);
+  if (!slopes) return;
   ForVectors(size, [=](int64_t i, auto n) {
-    const Vec slope = Load(slopes + i, n);
+    const Vec slope = Load(slopes.as<const float>() + channel + i, n);
     for (int64_t row = 0, at = i; row < rows; ++row, at += stride) {
       Store(y + at, LeakyRelu(Load(y + at, n), slope), n);
     }

@@ -24,14 +24,8 @@ class SlidingWindow {
     float* const y = args_.y.as<float>() + position * args_.channels + x_.first_channel;
     ForVectors(x_.channels,
                [&](int64_t i, auto lanes) { Slide(x_.first_channel + i, lanes, y + i); });
-    const int64_t made = kLines * width.output;
-    if (clamp_.rest != Activation::kNone) {
-      ActivateInPlace(clamp_.rest, y, x_.channels, made, args_.channels);
-    }
-    if (args_.slopes) {
-      const float* const slopes = args_.slopes.as<const float>() + x_.first_channel;
-      LeakyReluInPlace(slopes, y, x_.channels, made, args_.channels);
-    }
+    ActivateAfterClamp(clamp_, args_.slopes, x_.first_channel, y, x_.channels,
+                       kLines * width.output, args_.channels);
   }
 
  private:

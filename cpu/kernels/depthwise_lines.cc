@@ -51,11 +51,7 @@ class DepthwiseLineTask {
       } else {
         convolve(std::false_type{});
       }
-      if (clamp_.rest != Activation::kNone)
-        ActivateInPlace(clamp_.rest, y, x_.channels, count, channels_);
-      if (args.slopes) {
-        LeakyReluInPlace(args.slopes.as<const float>() + channel, y, x_.channels, count, channels_);
-      }
+      ActivateAfterClamp(clamp_, args.slopes, channel, y, x_.channels, count, channels_);
       first += count;
       for (int i = 0; i < count; ++i) walk.Next();
     }

@@ -150,13 +150,10 @@ class DirectTask {
         ++panel;
       }
     }
-    const int64_t column = begin * kTileSide, width = end_column_ - column;
-    float* const y = y_.data + y_.Index(first_row, column);
-    if (clamp_.rest != Activation::kNone)
-      ActivateInPlace(clamp_.rest, y, width, kRows, y_.channels);
-    if (job_.slopes && chunk_ + 1 == direct_.chunks) {
-      LeakyReluInPlace(job_.slopes.as<const float>() + column, y, width, kRows, y_.channels);
-    }
+    if (chunk_ + 1 < direct_.chunks) return;
+    const int64_t column = begin * kTileSide;
+    ActivateAfterClamp(clamp_, job_.slopes, column, y_.data + y_.Index(first_row, column),
+                       end_column_ - column, kRows, y_.channels);
   }
 
   // How many panels from this one on share a microkernel. Five that are alike go as three and two,

@@ -71,10 +71,7 @@ class ShallowExpansion {
         float* const to = y + row * stride + v * kLanes;
         v + 1 < kVectors ? Store(to, result) : Store(to, result, last);
       }
-      if (clamp_.rest != Activation::kNone) ActivateInPlace(clamp_.rest, y, stride, kRows, stride);
-      if (job_.slopes) {
-        LeakyReluInPlace(job_.slopes.as<const float>() + output, y, stride, kRows, stride);
-      }
+      ActivateAfterClamp(clamp_, job_.slopes, output, y, stride, kRows, stride);
     }
   }
 
