@@ -3,7 +3,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_blocksparse as bs
-from layers.checks import assert_close, normal
+from layers.checks import assert_close, normal, runs_natively
 
 
 def weight(*shape, seed=1):
@@ -37,6 +37,17 @@ def rewritten(function, inputs, weights=(), unknown=(0,)):
     for each in fast, fast.get_concrete_function(*specs):
         tf.nest.map_structure(assert_close, each(*map(tf.constant, inputs)), expected)
     return "\n".join(lines)
+
+
+def assert_matches_with_gradient_and_xla(fast, exact, x, native_op):
+    """`exact` takes float64. Returns its result."""
+    with tf.GradientTape(persistent=True) as tape, runs_natively(native_op):
+        tape.watch(x)
+        y, expected = fast(x), exact(to_float64(x))
+    assert_close(y, expected)
+    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
+    assert_close(tf.function(fast, jit_compile=True)(x), expected)
+    return expected
 
 
 def ops_of(fast, *inputs):

@@ -9,7 +9,14 @@ from keras import layers
 import tf_blocksparse as bs
 from layers.checks import assert_close, normal, randomize, runs_natively
 
-from .checks import copy_in_float64, ops_of, rewritten, to_float64, weight
+from .checks import (
+    assert_matches_with_gradient_and_xla,
+    copy_in_float64,
+    ops_of,
+    rewritten,
+    to_float64,
+    weight,
+)
 from .test_images import kernel, work_of
 
 FUSED, OURS = "elementwise ops on images: fused", "TfBlocksparseElementwise"
@@ -45,12 +52,7 @@ def test_an_activation_and_the_sum_after_it_are_one_op(name):
     randomize(model)
     exact, x = copy_in_float64(lambda: block(ACTIVATIONS[name]), model), tf.constant(X)
     fast = bs.optimize(model, report=None)
-    with tf.GradientTape(persistent=True) as tape, runs_natively("Elementwise"):
-        tape.watch(x)
-        y, expected = fast(x), exact(to_float64(x))
-    assert_close(y, expected)
-    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
-    assert_close(tf.function(fast, jit_compile=True)(x), expected)
+    assert_matches_with_gradient_and_xla(fast, exact, x, "Elementwise")
     assert set(work_of(fast, x)) == {"PackedConv", "Elementwise"}
     assert ops_of(fast, x).count(OURS) == 1
 

@@ -7,21 +7,17 @@ import tensorflow as tf
 from keras import layers
 
 import tf_blocksparse as bs
-from layers.checks import assert_close, normal, runs_natively
+from layers.checks import assert_close, normal
 
-from .checks import copy_in_float64, rewritten, to_float64
+from .checks import assert_matches_with_gradient_and_xla, copy_in_float64, rewritten
+from .test_chains import X, conv
 from .test_images import kernel, normed, trained, work_of
 
-X = normal(2, 6, 5, 8)
-KERNEL, SLOPES = kernel(3, 3, 8, 8), normal(8, seed=2)  # Some slopes are negative.
+SLOPES = normal(8, seed=2)  # Some slopes are negative.
 ACTIVATIONS = {
     "leaky_relu": lambda: layers.LeakyReLU(0.125),
     "prelu": lambda: layers.PReLU(keras.initializers.RandomUniform(-1, 1, 0), shared_axes=[1, 2]),
 }
-
-
-def conv(x):
-    return tf.nn.conv2d(x, tf.cast(KERNEL, x.dtype), 1, "SAME")
 
 
 def network(activation):
@@ -43,12 +39,7 @@ def test_convolutions_take_them_in(name, tmp_path):
     exact = copy_in_float64(lambda: network(ACTIVATIONS[name]), model)
     lines = []
     fast = bs.optimize(model, report=lines.append)
-    with tf.GradientTape(persistent=True) as tape, runs_natively("ExpandedDepthwiseConv"):
-        tape.watch(x)
-        y, expected = fast(x), exact(to_float64(x))
-    assert_close(y, expected)
-    assert_close(tape.gradient(y, x), tape.gradient(expected, x))
-    assert_close(tf.function(fast, jit_compile=True)(x), expected)
+    expected = assert_matches_with_gradient_and_xla(fast, exact, x, "ExpandedDepthwiseConv")
     ops = ["PackedConv", "DepthwiseConv", "ExpandedDepthwiseConv", "PackedConv"]
     assert sorted(work_of(fast, x)) == sorted(ops)
     assert f"a residual and {name}" in "\n".join(lines)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kernels import (
     test_attention,
+    test_channelwise,
     test_conv,
     test_elementwise,
     test_epilogue_grad,
@@ -70,8 +71,8 @@ def packed(gpu, rng, dtype):
     images = normal(rng, (1, 8, 8, 64), dtype)
     small = Geometry((8, 8), (3, 3), (1, 1), (1, 1), "same")
     test_windows.check_packed(gpu, rng, small, images, 64, int8=False, residual=True)
-    test_windows.check_depthwise(gpu, rng, small, 64, dtype)
-    test_windows.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
+    test_channelwise.check_depthwise(gpu, rng, small, 64, dtype)
+    test_channelwise.check_concat(gpu, rng, (1, 8, 8), (64, 32), dtype)
     test_elementwise.check(gpu, rng, (1, 8, 8, 64), dtype)
     test_recurrence.check(gpu, rng, batch=8, units=64)
     test_group_norm.check(gpu, rng, (1, 8, 8, 64), 64, dtype)
