@@ -27,6 +27,9 @@ class Store:
         self.variables: dict[Hashable, tf.Variable] = {}  # by the key of the constant
         self.constants: dict[Hashable, Constant] = {}  # what those variables hold, by the same key
 
+    def has_made(self, key: Hashable) -> bool:
+        return key in self._made
+
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """The result of `make`, which is called only the first time that this key is asked for."""
         if key not in self._made:

@@ -54,6 +54,9 @@ class Linear:
     # The part of the bias that came with a folded scale, as a batch norm's does. `rules/int8/`
     # reads from it how large each output's mean is, compared with its spread.
     standardising_offset: Constant | None = None
+    # The mean and the spread that a folded batch norm gives each output, as `[2, outputs]`. A
+    # spread may have either sign. They only guide the rounding to int8 (`lowering/moments.py`).
+    statistics: Constant | None = None
 
     @property
     def kind(self) -> str:

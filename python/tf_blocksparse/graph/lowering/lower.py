@@ -25,7 +25,7 @@ from tf_blocksparse.graph.ir.operations import (
 )
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
-from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup, recurrence
+from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup, packing, recurrence
 from tf_blocksparse.graph.rules.images.windows import window_of
 from tf_blocksparse.ops._elementwise import elementwise
 from tf_blocksparse.ops._norms import fused_norm
@@ -38,6 +38,7 @@ def lower(graph: Graph, context: Context) -> None:
     nodes = list(graph.walk())
     products = {node: node.operation for node in nodes if isinstance(node.operation, Linear)}
     steps = {node.bodies[1] for node in nodes if _is_unfused_rnn(node, context)}
+    packing.pack_int8_convolutions(graph, context)
     # Packing needs a few copies of a weight for a moment. The largest go first, while the others
     # take no memory yet, which keeps the peak low.
     for node in sorted(products, key=lambda node: -products[node].weight.size):

@@ -7,6 +7,7 @@ layout. Where neither would be faster, the weight stays as it is, for a stock op
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,10 @@ import tensorflow as tf
 from tf_blocksparse import _internals
 from tf_blocksparse.graph._context import Context
 from tf_blocksparse.graph.ir.constants import Array, Constant
+from tf_blocksparse.graph.ir.graph import Graph
 from tf_blocksparse.graph.ir.operations import Linear
+from tf_blocksparse.graph.lowering.moments import input_moments
+from tf_blocksparse.graph.rules.images.windows import convolution_of
 from tf_blocksparse.layouts import BlockLayout
 from tf_blocksparse.layouts._rounding import round_to_int8_grid
 from tf_blocksparse.layouts._tiling import TILE, Tiling, tile_matrix
@@ -57,9 +61,28 @@ def as_tensor_constant(key: Hashable, values: Any) -> Constant:
     return Constant(key, tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
 
-def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
-    """The packed weight, or the reason to leave it as it is."""
-    key = "packed", linear.weight.key, linear.kind, linear.precision, linear.groups
+def _key(linear: Linear) -> Hashable:
+    return "packed", linear.weight.key, linear.kind, linear.precision, linear.groups
+
+
+def pack_int8_convolutions(graph: Graph, context: Context) -> None:
+    """Packs those whose inputs' moments can be estimated, ahead of the other weights."""
+    waiting = {}
+    for node in graph.walk():
+        if (linear := convolution_of(node)) and linear.precision != "float" and linear.groups == 1:
+            in_int8 = dataclasses.replace(linear, precision="int8")
+            if not context.store.has_made(_key(in_int8)):
+                waiting[node] = in_int8
+    for node, moments in input_moments(graph, waiting) if waiting else ():
+        pack(waiting[node], context, moments)
+
+
+def pack(linear: Linear, context: Context, moments: Array | None = None) -> Tiles | Blocks | str:
+    """The packed weight, or the reason to leave it as it is.
+
+    `moments` guide the rounding of an int8 kernel, as `round_to_int8_grid` describes.
+    """
+    key, is_int8 = _key(linear), linear.precision == "int8"
 
     def make() -> Tiles | Blocks | str:
         values, on_gpu = linear.weight.array(), context.target == "gpu"
@@ -69,10 +92,11 @@ def pack(linear: Linear, context: Context) -> Tiles | Blocks | str:
             if linear.kind == "convolution" and on_gpu:
                 return _pack_convolution_for_gpu(key, values, linear.groups)
             if linear.kind == "convolution":
-                return _pack_kernel(key, values, linear.groups, linear.precision == "int8")
+                kernel = round_to_int8_grid(values, moments) if is_int8 else values
+                return _tiles(key, *tile_matrix(_matrix_of_kernel(kernel, linear.groups)), is_int8)
             if on_gpu and linear.kind == "product":
-                return _pack_for_gpu(key, values, linear.precision == "int8")
-            return _pack_matrix(key, values, linear.precision == "int8")
+                return _pack_for_gpu(key, values, is_int8)
+            return _pack_matrix(key, values, is_int8)
 
     return context.store.once(key, make)
 
@@ -125,11 +149,6 @@ def _pack_for_gpu(key: Hashable, values: Array, is_int8: bool) -> Tiles | Blocks
                 return _tiles(key, *tile_matrix(values), is_int8)
             return _blocks(key, layout, values, f"in blocks of {side}")
     return "cuBLAS is estimated to be faster at its density"
-
-
-def _pack_kernel(key: Hashable, kernel: Array, groups: int, is_int8: bool) -> Tiles:
-    matrix = _matrix_of_kernel(round_to_int8_grid(kernel) if is_int8 else kernel, groups)
-    return _tiles(key, *tile_matrix(matrix), is_int8)
 
 
 def _matrix_of_kernel(kernel: Array, groups: int) -> Array:

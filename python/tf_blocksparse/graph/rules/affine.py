@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_blocksparse.graph.ir import sizes, stock_ops
-from tf_blocksparse.graph.ir.constants import Array
+from tf_blocksparse.graph.ir.constants import Array, Constant
 from tf_blocksparse.graph.ir.graph import Node, Value
 
 _LARGEST_SCALE = 1e15  # so that no sane weight overflows with it
@@ -36,6 +36,8 @@ class ScaleAndOffset:
     largest_mean: float = 0.0
     # `offset` without a plain bias that was added to `y` first.
     last_offset: Array | None = None
+    # As `Linear.statistics`, for `result`, if one of the nodes is a batch norm.
+    statistics: Array | None = None
 
     def then(self, node: Node) -> ScaleAndOffset:
         """The same scale and offset, with the result one node further on."""
@@ -43,17 +45,26 @@ class ScaleAndOffset:
 
     def scaled(self, factor: Array) -> ScaleAndOffset:
         scale = np.ones_like(factor) if self.scale is None else self.scale
-        offset, last = (None if x is None else x * factor for x in (self.offset, self.last_offset))
+        offset, last, statistics = (
+            None if each is None else each * factor
+            for each in (self.offset, self.last_offset, self.statistics)
+        )
         means = 0 if self.offset is None else self.offset / np.where(scale, scale, np.inf)
         largest = max(self.largest_mean, float(np.max(np.abs(means))))
-        return ScaleAndOffset(self.result, self.nodes, scale * factor, offset, largest, last)
+        return ScaleAndOffset(
+            self.result, self.nodes, scale * factor, offset, largest, last, statistics
+        )
 
     def shifted(self, term: Array, may_be_bias: bool = False) -> ScaleAndOffset:
         offset = term if self.offset is None else self.offset + term
         if may_be_bias and self.scale is None and self.offset is None:
             return dataclasses.replace(self, offset=offset)
         last = term if self.last_offset is None else self.last_offset + term
-        return dataclasses.replace(self, offset=offset, last_offset=last)
+        statistics = None if self.statistics is None else self.statistics + np.outer([1, 0], term)
+        return dataclasses.replace(self, offset=offset, last_offset=last, statistics=statistics)
+
+    def with_statistics(self, mean: Array, spread: Array) -> ScaleAndOffset:
+        return dataclasses.replace(self, statistics=np.stack([mean, spread]))
 
 
 def by_feature(y: Value, term: Value, features: int) -> Array | None:
@@ -121,7 +132,9 @@ def _with_node(found: ScaleAndOffset, node: Node, features: int) -> ScaleAndOffs
     if (numbers := by_feature(x, node.other_input(x), features)) is None:
         return None
     if node.op in stock_ops.ADDITIONS:
-        return found.then(node).shifted(numbers, may_be_bias=True)
+        shifted = found.then(node).shifted(numbers, may_be_bias=True)
+        statistics = _statistics_in_arithmetic(found, node.other_input(x).constant, features)
+        return shifted if statistics is None else shifted.with_statistics(*statistics)
     if node.op == "Mul":
         return found.then(node).scaled(numbers)
     if node.op == "Sub" and node.inputs[0] is x:
@@ -142,4 +155,24 @@ def _batch_norm(found: ScaleAndOffset, node: Node, features: int) -> ScaleAndOff
         return None
     gain, offset, mean, variance = (array.astype(np.float64) for array in arrays)
     scale = gain / np.sqrt(variance + node.attribute("epsilon"))
-    return found.then(node).shifted(-mean).scaled(scale).shifted(offset)
+    normalised = found.then(node).shifted(-mean).scaled(scale).shifted(offset)
+    return normalised.with_statistics(offset, scale * np.sqrt(variance))
+
+
+def _statistics_in_arithmetic(
+    found: ScaleAndOffset, term: Constant | None, features: int
+) -> tuple[Array, Array] | None:
+    """The mean and the spread of `found.result + term`, if that sum ends a batch norm.
+
+    Keras 3 writes one as `x * factor + (offset - mean * factor)`, where the factor is
+    `gain * rsqrt(variance + epsilon)`. The term still shows how it was computed.
+    """
+    parts = [each for each in term.parts() if each.size == features] if term else []
+    root = next((each for each in parts if each.op == "Rsqrt"), None)
+    if root is None or found.scale is None:
+        return None
+    variance = [each for each in root.parts() if each.size == features][-1]
+    offset = next((each.operands[0] for each in parts if each.op == "Sub"), None)
+    mean = offset.array().astype(np.float64).ravel() if offset else 0
+    spread = found.scale * np.sqrt(variance.array().astype(np.float64).ravel())
+    return mean + np.zeros(features), spread

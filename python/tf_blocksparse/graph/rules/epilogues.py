@@ -115,8 +115,13 @@ def _folded(linear: Linear, found: affine.ScaleAndOffset) -> Linear:
     if found.scale is not None:
         weight, scale = linear.weight, Constant.of(found.scale, tf.float32)
         scaled = weight.derive("Scale", None, weight.shape, _scaled, [scale])
-        offset = None if found.last_offset is None else Constant.of(found.last_offset, tf.float32)
-        linear = dataclasses.replace(linear, weight=scaled, standardising_offset=offset)
+        offset, statistics = (
+            None if each is None else Constant.of(each, tf.float32)
+            for each in (found.last_offset, found.statistics)
+        )
+        linear = dataclasses.replace(
+            linear, weight=scaled, standardising_offset=offset, statistics=statistics
+        )
         bias = None if bias is None else bias * found.scale
     terms = [term for term in (bias, found.offset) if term is not None]
     return dataclasses.replace(linear, bias=Constant.of(sum(terms), tf.float32) if terms else None)

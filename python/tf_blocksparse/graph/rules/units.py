@@ -165,8 +165,11 @@ def _with_outputs(linear: Linear | None, indices: Array) -> Linear:
     assert linear
     bias = linear.bias and linear.bias.taken(indices, 0)
     offset = linear.standardising_offset and linear.standardising_offset.taken(indices, 0)
+    statistics = linear.statistics and linear.statistics.taken(indices, -1)
     weight = linear.weight.taken(indices, -1)
-    return dataclasses.replace(linear, weight=weight, bias=bias, standardising_offset=offset)
+    return dataclasses.replace(
+        linear, weight=weight, bias=bias, standardising_offset=offset, statistics=statistics
+    )
 
 
 class AttentionBefore(NamedTuple):

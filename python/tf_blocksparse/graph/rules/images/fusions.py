@@ -180,5 +180,8 @@ def _scaled(
     window = Window.of_one_tap([1] * (x.rank - 2))
     weight = Constant.of(found.scale.reshape(*window.taps, 1, -1), x.dtype)
     bias = Constant.of(found.offset.astype(np.float32))
-    linear = Linear(weight, bias, activation, window, groups=len(found.scale))
+    statistics = None if found.statistics is None else Constant.of(found.statistics, tf.float32)
+    linear = Linear(
+        weight, bias, activation, window, groups=len(found.scale), statistics=statistics
+    )
     return windows.apply(graph, linear, [x], name)

@@ -137,6 +137,7 @@ def _by_phase(linear: Linear, axes: Sequence[_Axis]) -> Linear:
         window=Window(taps, ones, ones, tuple(axis.pads for axis in axes)),
         bias=repeated(linear.bias),
         standardising_offset=repeated(linear.standardising_offset),
+        statistics=repeated(linear.statistics),
     )
 
 
