@@ -26,6 +26,15 @@ size_t CountLone(const std::vector<int32_t>& alike) {
   return lone;
 }
 
+bool HasWholeGroups(const Panels& panels) {
+  const auto is_odd = [](int32_t number) { return number % 2 != 0; };
+  if (std::any_of(panels.starts.begin(), panels.starts.end(), is_odd)) return false;
+  for (size_t i = 0; i < panels.sources.size(); i += 2) {
+    if (is_odd(panels.sources[i]) || panels.sources[i + 1] != panels.sources[i] + 1) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 int64_t Panels::CountTiles(const LayoutPlan& plan) {
@@ -57,6 +66,7 @@ Panels::Panels(const LayoutPlan& plan) : starts{0} {
   }
   alike = CountAlike(*this);
   are_mostly_lone = 2 * CountLone(alike) > alike.size();
+  has_whole_groups = HasWholeGroups(*this);
 }
 
 Status GetTiledPlan(const Attributes& attributes, std::shared_ptr<const LayoutPlan>& plan,

@@ -28,6 +28,8 @@ struct Panels {
   std::vector<int32_t> alike;
   // Whether most panels are lone: they read other tiles of x than both of their neighbours.
   bool are_mostly_lone;
+  // Whether each panel has both tiles of every group of inputs that it reads.
+  bool has_whole_groups;
 };
 
 // Reads the layout of packed weights, whose blocks are whole tiles, and the number of those tiles.

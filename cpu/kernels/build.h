@@ -53,16 +53,22 @@ struct PanelKernel {
   Kernel<PanelJob>* pack_image;  // null if it takes no convolutions
   int mr;                        // the most rows of a microkernel
   int row_unit;                  // row blocks are cut at, and padded to, multiples of this
-  int position_unit;             // a packed image is padded to a multiple of this many positions
   int joined;                    // the most panels of a microkernel
   int x_words;                   // the 32-bit words that a row of packed x takes for one tile
   int x_tiles;                   // packed x is padded to a multiple of this many tiles
   int block_rows;                // the most rows in a row block
 };
 
+// The two steps of int8_direct.h.
+struct DirectInt8Kernels {
+  Kernel<DirectInt8Job>* quantize_images;
+  Kernel<DirectInt8Job>* multiply;
+};
+
 struct Int8Kernels {
   // For an x that must be quantised first, and for one that is int8 already.
   PanelKernel float_rows, int8_rows;
+  const DirectInt8Kernels* direct;  // for groups of one tile and of two; null in most builds
 };
 
 struct AmxKernels {

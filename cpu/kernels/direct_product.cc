@@ -306,12 +306,7 @@ class DirectTask {
 }  // namespace
 
 void DirectProduct(const DirectProductJob& job, int64_t task, int worker) {
-  const int64_t rows = job.panels.args.rows, panels = CeilDiv(job.panels.outputs, kTileSide);
-  const int64_t slices = CeilDiv(panels, job.slice_panels);
-  const int64_t first_row = task / slices * job.task_rows, begin = task % slices * job.slice_panels;
-  const int64_t next = (task + 1) % slices * job.slice_panels;
-  const int64_t end_row = Min(first_row + job.task_rows, rows);
-  const int64_t end = Min(begin + job.slice_panels, panels);
+  const auto [first_row, end_row, begin, end, next] = job.tasks[task];
   // A product may have several results, and the slice a piece of each.
   for (int64_t panel = begin; panel < end;) {
     const ResultPart part = job.panels.args.PartWith(panel * kTileSide, job.panels.outputs);

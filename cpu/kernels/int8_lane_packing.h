@@ -59,6 +59,24 @@ class LaneWriter {
   Bits multiplier_ = {}, inverse_ = {}, running_correction_ = {};
 };
 
+// Gives each input the one that is kRun later, kShift bits above it.
+template <int kRun, int kShift, uint32_t kLow>
+TFBS_INLINE void JoinBytes(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kRun; ++i) {
+    const Bits low = Bits(Shuffle<Runs<kRun, 0>>(rows[i], rows[i + kRun], LaneIndices{}));
+    const Bits high = Bits(Shuffle<Runs<kRun, 1>>(rows[i], rows[i + kRun], LaneIndices{}));
+    rows[i] = Vec((low & kLow) | (high << kShift & ~kLow));
+  }
+}
+
+// Takes 16 tiles whose int8 values are in the low bytes of their lanes, and joins those into words
+// in the order of the weights. Vector i then has the words of tiles i, i + 4, i + 8 and i + 12.
+TFBS_INLINE void JoinIntoWords(Vec (&tiles)[kLanes]) {
+  JoinBytes<8, 16, 0x0000FFFF>(tiles);
+  JoinBytes<4, 8, 0x00FF00FF>(tiles);
+}
+
 // Quantises up to 16 rows of floats together. Each gets the same values as from QuantizedRow.
 template <class T>
 class LaneQuantizer {
@@ -68,12 +86,11 @@ class LaneQuantizer {
       : x_(rows.x.as<const T>() + rows.start + first * rows.stride),
         stride_(rows.stride),
         inputs_(rows.inputs),
-        count_(Lanes(rows.count - first)),
-        least_peak_(rows.least_peak) {}
+        count_(Lanes(rows.count - first)) {}
 
   // Gives the rows' scales. `group_peaks` is scratch, with a vector for each group.
   TFBS_INLINE Vec Pack(float* group_peaks, LaneWriter writer) const {
-    Vec peaks = Splat(least_peak_);
+    Vec peaks = {};
     for (int64_t input = 0; input < inputs_; input += kGroupSize) {
       const Vec group = GroupPeaks(input);
       Store(group_peaks + input / kGroupSize * kLanes, group);
@@ -133,10 +150,7 @@ class LaneQuantizer {
     for (int i = 0; i < kTileSize * static_cast<int>(sizeof(T)); i += kCacheLineBytes) {
       PrefetchToL2(next + i);
     }
-    // This is a transpose, in which the first two rounds also join the bytes of a word. So each
-    // leaves half as many vectors for the next.
-    JoinBytes<8, 16, 0x0000FFFF>(square);
-    JoinBytes<4, 8, 0x00FF00FF>(square);
+    JoinIntoWords(square);
     Transpose<LaneWords::kValues>(square);
     Bits words[LaneWords::kValues];
 #pragma GCC unroll 4
@@ -144,21 +158,9 @@ class LaneQuantizer {
     writer.AddTile(words);
   }
 
-  // Gives each input the one that is kRun later, kShift bits above it.
-  template <int kRun, int kShift, uint32_t kLow>
-  TFBS_INLINE static void JoinBytes(Vec (&rows)[kLanes]) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kRun; ++i) {
-      const Bits low = Bits(Shuffle<Runs<kRun, 0>>(rows[i], rows[i + kRun], LaneIndices{}));
-      const Bits high = Bits(Shuffle<Runs<kRun, 1>>(rows[i], rows[i + kRun], LaneIndices{}));
-      rows[i] = Vec((low & kLow) | (high << kShift & ~kLow));
-    }
-  }
-
   const T* const x_;
   const int64_t stride_, inputs_;
   const int count_;
-  const float least_peak_;
 };
 
 // The even (kOdd = 0) or odd lanes of two vectors laid end to end.

@@ -14,7 +14,7 @@
 #define TFBS_CPU_KERNELS_INT8_ROW_LANES_H_
 
 #include "cpu/kernels/int8_groups.h"
-#include "cpu/kernels/int8_lane_patches.h"
+#include "cpu/kernels/int8_lane_packing.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
@@ -38,19 +38,9 @@ struct RowLanesInt8 : FormatDefaults<3 * kLanes> {
     });
   }
 
-  static void PackLaneImage(const PanelJob& job, int64_t task, int worker) {
-    LaneImages(job).Pack(task, worker);
-  }
+  // The convolutions that could copy whole tiles go to int8_direct.h.
   template <class>
-  static constexpr Kernel<PanelJob>* kPackImage = PackLaneImage;
-  static constexpr int kPositionUnit = kLanes;
-
-  template <int>
-  static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,
-                     uint32_t* to) {
-    if (height < kLanes) return LaneImages(job).GatherRows(walk, rows, height, to);
-    LaneImages(job).GatherSets(walk, rows, height, to);
-  }
+  static constexpr Kernel<PanelJob>* kPackImage = nullptr;
 
   template <int kRows, int>
   static void Multiply(const PanelJob& job, const MicrokernelArgs& m) {

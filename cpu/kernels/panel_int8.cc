@@ -3,7 +3,9 @@
 #include "cpu/kernels/int8_groups.h"
 
 #if defined(TFBS_HAS_DOT4) && TFBS_LANES == 16
+#include "cpu/kernels/int8_direct.h"
 #include "cpu/kernels/int8_row_lanes.h"
+#define TFBS_DIRECT kDirectInt8
 #define TFBS_FOR_FLOAT_ROWS RowLanesInt8
 #define TFBS_FOR_INT8_ROWS RowLanesInt8
 #elif defined(__AVX2__) && !defined(TFBS_HAS_DOT4)
@@ -14,9 +16,13 @@
 #define TFBS_FOR_FLOAT_ROWS GroupedInt8
 #define TFBS_FOR_INT8_ROWS GroupedInt8
 #endif
+#ifndef TFBS_DIRECT
+#define TFBS_DIRECT nullptr
+#endif
 
 namespace tfbs::cpu::TFBS_ISA {
 
-const Int8Kernels kInt8Panels = {KernelOf<TFBS_FOR_FLOAT_ROWS>(), KernelOf<TFBS_FOR_INT8_ROWS>()};
+const Int8Kernels kInt8Panels = {KernelOf<TFBS_FOR_FLOAT_ROWS>(), KernelOf<TFBS_FOR_INT8_ROWS>(),
+                                 TFBS_DIRECT};
 
 }  // namespace tfbs::cpu::TFBS_ISA

@@ -42,8 +42,7 @@ struct Patches {
   Scratch<float> rows;  // for kElements
   // For kTiles, unless x and the weights are float32. Each image is packed by `parts` tasks.
   int64_t parts;
-  // [images, positions of a half, tiles, halves, words], or as int8_lane_patches.h has it
-  uint32_t* words;
+  uint32_t* words;     // [images, positions of a half, tiles, halves, words]
   const float* peaks;  // for int8, the largest magnitude of each image
   float* scales;       // for int8, the scale of each image
 };
@@ -94,12 +93,32 @@ struct PanelJob {
   Scratch<int64_t> packed_block;  // which row block the worker has packed
 };
 
-// A task is some rows, with a slice of the panels.
+// The tasks of a product that reads x in place. Each is some rows, with a slice of the panels.
+struct DirectTasks {
+  struct Task {
+    int64_t first_row, end_row, first_panel, end_panel;
+    int64_t next_panel;  // the first of the next task
+  };
+
+  int64_t rows, panels, task_rows, slice_panels;
+
+  TFBS_INLINE int64_t slices() const { return CeilDiv(panels, slice_panels); }
+  TFBS_INLINE int64_t size() const { return CeilDiv(rows, task_rows) * slices(); }
+
+  TFBS_INLINE Task operator[](int64_t task) const {
+    const int64_t row = task / slices() * task_rows, panel = task % slices() * slice_panels;
+    const bool is_last_slice = panel + slice_panels >= panels;
+    return {row, row + task_rows < rows ? row + task_rows : rows, panel,
+            is_last_slice ? panels : panel + slice_panels,
+            is_last_slice ? 0 : panel + slice_panels};
+  }
+};
+
 struct DirectProductJob {
   static constexpr int kMostRows = 6;  // of a microkernel
 
   PanelJob panels;
-  int64_t task_rows, slice_panels;
+  DirectTasks tasks;
   // Long panels are cut into this many chunks. All of a task's rows meet one chunk before the next,
   // and their sums wait in the result.
   int64_t chunks = 1;
@@ -109,6 +128,29 @@ struct DirectProductJob {
   // channels. The kernel cuts each run into pieces of up to 16 inputs, which replace the tiles.
   int64_t run_taps, pieces;
   const int32_t* piece_sources;  // 0 to pieces - 1
+};
+
+// The quantised inputs of one group, which has kTiles tiles.
+template <int kTiles>
+struct GroupRecord {
+  uint32_t values[4 * kTiles];  // int8, in the order of the weights
+  float scale;
+  uint32_t correction;  // cancels what the weights' zero point adds to the group's sum
+};
+
+// The int8 convolution that reads its rows in place, from GroupRecords.
+struct DirectInt8Job {
+  PanelJob panels;
+  DirectTasks tasks;
+  bool is_dense;
+  // A window reads each position several times, so `parts` tasks first quantise all the `groups` of
+  // the images. In a plain product, each task quantises its own rows.
+  char* images;
+  int64_t groups, parts;
+  Scratch<char> own_rows;
+  const void* zeros;           // the records of a position outside the image
+  uint64_t per_tap;            // 2^63 over the groups of a tap, to divide by them
+  Scratch<const void*> table;  // [taps, rows of a microkernel]: what each tap of each row reads
 };
 
 // A task is a slice of the channels in a band, which is some neighbouring lines of one image.

@@ -37,16 +37,9 @@ struct FormatDefaults {
   // From this height on, one call of the microkernel lasts long enough to prefetch a whole chunk.
   static constexpr int kLongHeight = kMr + 1;
 
-  // For a convolution that copies whole tiles: how each image is packed beforehand, and how the
-  // rows of one microkernel are then put together from it.
+  // How each image is packed beforehand, for a convolution that copies whole tiles.
   template <class Format>
   static constexpr Kernel<PanelJob>* kPackImage = PackImage<Format>;
-  static constexpr int kPositionUnit = 2;  // An image is packed as two halves.
-  template <int kWords>
-  static void Gather(const PanelJob& job, WindowWalk& walk, const XRows& rows, int height,
-                     uint32_t* to) {
-    GatherTiles<kWords>(job, walk, rows.count, height, rows.scales, to);
-  }
   // May copy a chunk into a form that is quicker to multiply by, and gives true if it did.
   static bool Stage(const PanelJob&, const RowBlock&, const PanelChunk&, void*) { return false; }
   // Whether the first call of the microkernel makes that copy instead, for some joined panels.
@@ -138,7 +131,7 @@ class PanelProduct {
     for (int64_t row = 0; row < block_.rows; row += Rows(row)) {
       XRows rows = RowsOf(job_, block_, worker_, row, Rows(row));
       if (job_.patches.gather == Patches::Gather::kTiles) {
-        Format::template Gather<Format::kWords>(job_, walk, rows, Height(row), X(row));
+        GatherTiles<Format::kWords>(job_, walk, rows.count, Height(row), rows.scales, X(row));
       } else {
         float* const gathered = job_.patches.rows.of(worker_);
         WithType(rows.x.dtype, [&](auto type) {
@@ -310,7 +303,6 @@ constexpr PanelKernel KernelOf() {
           Format::template kPackImage<Format>,
           Format::kMr,
           Format::kRowUnit,
-          Format::kPositionUnit,
           Format::kJoins ? kMostJoined : 1,
           Format::kWords,
           kXTiles,

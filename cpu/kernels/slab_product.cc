@@ -274,8 +274,8 @@ void SlabProduct([[maybe_unused]] const PanelJob& job, [[maybe_unused]] int64_t 
 
 constexpr PanelKernel SlabKernel() {
   // No x is packed, so that takes no words.
-  constexpr int kPositionUnit = 1, kXWords = 0, kXTiles = 1, kMostBlockRows = 240;
-  return {SlabProduct,  nullptr, kSlabRows, kSlabRows,     kPositionUnit,
+  constexpr int kXWords = 0, kXTiles = 1, kMostBlockRows = 240;
+  return {SlabProduct,  nullptr, kSlabRows, kSlabRows,
           kSlabVectors, kXWords, kXTiles,   kMostBlockRows};
 }
 

@@ -1,6 +1,7 @@
 // Cuts a packed convolution or product into tasks for the kernel that reads x in place.
 #include <numeric>
 
+#include "cpu/launch/direct_tasks.h"
 #include "cpu/launch/panel_kernels.h"
 
 namespace tfbs::cpu {
@@ -24,8 +25,8 @@ void ReadRunsInPlace(const PanelJob& job, DirectProductJob& direct, Context& con
 }  // namespace
 
 bool TryDirectProduct(PanelJob job, Context& context) {
-  // Two slices fit a common L2 cache, beside the rows. One of a single microkernel may be larger.
-  constexpr int64_t kSliceBytes = 128 << 10, kMostSliceBytes = 300 << 10;
+  // The slice of a single microkernel may be this large.
+  constexpr int64_t kMostSliceBytes = 300 << 10;
   constexpr int kRows = DirectProductJob::kMostRows;
   if (job.args.weights.values.dtype != DType::kFloat32) return false;
   const ImageWindow& window = job.patches.window;
@@ -48,35 +49,16 @@ bool TryDirectProduct(PanelJob job, Context& context) {
 
   const int workers =
       context.Workers((rows + 8.0) * (bytes / 4 + 8 * job.outputs) / context.build.lanes);
-  const int64_t tasks = workers == 1 ? 1 : kTasksPerWorker * workers;
-  // A slice is read from further away once for each task, so a task needs this many rows.
-  const int64_t fewest_rows = fitting < panels ? 16 * kRows : 4 * kRows;
-  const int64_t most_parts = std::max<int64_t>(rows / fewest_rows, 1);
-  const int64_t slices =
-      std::max(CeilDiv(panels, fitting), is_gathered ? 1 : CeilDiv(tasks, most_parts));
   DirectProductJob direct{};
   direct.chunks = chunks;
-  direct.slice_panels = RoundUp(CeilDiv(panels, slices), together);
-  const int64_t columns = CeilDiv(panels, direct.slice_panels);
-  int64_t parts = std::min(most_parts, CeilDiv(tasks, columns));
-  // Each slice reads a task's rows again, so they should stay in a cache.
-  constexpr int64_t kMostTaskRows = 384;
-  if (columns > 1 && rows > kMostTaskRows) {
-    parts = std::max(parts, RoundUp(CeilDiv(rows, kMostTaskRows), workers));
-  }
-  // A few tasks, as on a small image, must come out even among the workers.
-  const bool comes_out_even = parts * columns % workers == 0 && panels % direct.slice_panels == 0;
-  const bool is_uneven = parts * columns < tasks && !comes_out_even;
-  if (is_uneven) parts = std::max(parts, std::min(RoundUp(parts, workers), rows / (2 * kRows)));
-  direct.task_rows = RoundUp(CeilDiv(rows, parts), is_uneven ? 1 : kRows);
+  direct.tasks = CutDirectProduct(rows, panels, {together, fitting, !is_gathered}, workers);
   direct.zeros = context.TakeZeros(window.channels);
   direct.rows = context.TakeScratch<const float*>(workers, window.geometry.taps() * kRows);
   const int64_t gathered_floats = is_gathered ? kRows * job.x_stride + kMostLanes : 0;
   job.patches.rows = context.TakeScratch<float>(workers, gathered_floats);
   if (is_gathered && !job.patches.gains) ReadRunsInPlace(job, direct, context);
   direct.panels = job;
-  context.RunInShares(context.build.DirectProduct, direct,
-                      CeilDiv(rows, direct.task_rows) * columns, workers);
+  context.RunInShares(context.build.DirectProduct, direct, direct.tasks.size(), workers);
   return true;
 }
 

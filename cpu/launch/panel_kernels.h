@@ -35,8 +35,9 @@ bool SuitsWinograd(const PanelJob& job);
 // there to hide its inputs, which that method would mix into the rounding errors.
 bool HasMaskedTap(const PanelJob& job);
 void LaunchWinograd(const PanelJob& job, Context& context);
-// Gives false if the kernel that reads x in place does not suit the job.
+// These give false if their kernel, which reads x in place, does not suit the job.
 bool TryDirectProduct(PanelJob job, Context& context);
+bool TryDirectInt8(const PanelJob& job, Context& context);
 
 }  // namespace tfbs::cpu
 

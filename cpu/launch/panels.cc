@@ -30,11 +30,6 @@ const PanelKernel& KernelFor(const PanelJob& job, const Build& build) {
   return args.x_scales ? build.int8->int8_rows : build.int8->float_rows;
 }
 
-// The positions of all images, when each image is padded to a multiple of `unit`.
-int64_t CountPackedPositions(const ConvGeometry& geometry, int64_t unit) {
-  return geometry.batch * RoundUp(geometry.Volume(&ConvAxis::input), unit);
-}
-
 // Sizes the scratch, collects the row blocks and runs them.
 class PanelLaunch {
  public:
@@ -136,8 +131,7 @@ class PanelLaunch {
     const int64_t tiles = patches.window.channels / kTileSide;
     patches.parts = std::min(half, CeilDiv(2 * workers_, geometry.batch));
     Workspace& workspace = context_.workspace;
-    const int64_t positions = CountPackedPositions(geometry, kernel_.position_unit);
-    patches.words = workspace.Take<uint32_t>(positions * tiles * kernel_.x_words);
+    patches.words = workspace.Take<uint32_t>(geometry.batch * 2 * half * tiles * kernel_.x_words);
     if (quantizes()) patches.scales = workspace.Take<float>(geometry.batch);
   }
 
@@ -158,12 +152,11 @@ Patches::Gather GatherFor(const PackedConvArgs& args) {
   if (args.IsProduct()) return Patches::Gather::kNothing;
   // Whole tiles can be copied only if none spans two taps, and in int8 no group of inputs may
   // either. With one tap each position is read once, so quantising the image first would save
-  // nothing. A kernel numbers the packed positions in 32 bits.
+  // nothing.
   const bool quantizes = static_cast<bool>(args.product.weights.scales);
   const bool by_tiles = args.channels % (quantizes ? kGroupSize : kTileSide) == 0 &&
                         args.channels > 0 && args.geometry.Volume(&ConvAxis::input) > 0 &&
-                        (args.geometry.taps() > 1 || !quantizes) && !args.gains &&
-                        CountPackedPositions(args.geometry, kMostLanes) < UINT32_MAX;
+                        (args.geometry.taps() > 1 || !quantizes) && !args.gains;
   return by_tiles ? Patches::Gather::kTiles : Patches::Gather::kElements;
 }
 
@@ -239,6 +232,7 @@ void Launch(const PackedConvArgs& args, Context& context) {
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
+  if (TryDirectInt8(job, context)) return;
   if (args.product.weights.scales && job.patches.gather == Patches::Gather::kTiles) {
     return LaunchInt8Images(job, context);
   }

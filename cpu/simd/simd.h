@@ -154,17 +154,6 @@ TFBS_INLINE Vec Shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #endif
 }
 
-// Lane i of the result is lane from[i] of v.
-TFBS_INLINE Bits Permute(Bits v, Bits from) {
-#ifdef __clang__
-  Bits moved;
-  for (int i = 0; i < kLanes; ++i) moved[i] = v[from[i]];
-  return moved;
-#else
-  return __builtin_shuffle(v, from);
-#endif
-}
-
 // The even (kOdd = 0) or odd runs of kRun lanes, from a and b in turn.
 template <int kRun, int kOdd>
 struct Runs {

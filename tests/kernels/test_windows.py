@@ -159,10 +159,11 @@ def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
 @pytest.mark.every_dot
 @pytest.mark.parametrize("int8", [False, True])
 def test_slopes_on_an_image_that_fills_the_microkernels(backend, rng, int8):
-    """In float32 it goes by Winograd's method, and in int8 its sums lie transposed."""
+    """In float32 it goes by Winograd's method, and in int8 with gains its sums are transposed."""
     geometry = Geometry((14, 12), (3, 3), (1, 1), (1, 1), "same")
     x = normal(rng, (1, *geometry.sizes, 32), "float32")
     check_packed(backend, rng, geometry, x, 72, int8, "prelu", bias="same", residual=True)
+    check_packed(backend, rng, geometry, x, 72, int8, "prelu", residual=True, gains=True)
 
 
 @pytest.mark.parametrize("activation", ["relu", "prelu"])
@@ -202,7 +203,33 @@ def test_packed_on_any_geometry(backend, geometry, channels, int8, seed):
 
 
 @pytest.mark.every_dot
-@pytest.mark.parametrize("channels", [24, 32])
+@pytest.mark.parametrize("name", ["3x3", "1x1"])
+@pytest.mark.parametrize("channels", [16, 80, 96])
+@pytest.mark.parametrize(("block", "density"), [(16, 1.0), (16, 0.3), (32, 0.4), (16, 0.0)])
+def test_int8_sums_are_exact_for_any_layout(backend, rng, name, channels, block, density):
+    """Signs are quantised without error, so one misplaced weight would show."""
+    geometry, outputs = GEOMETRIES[name], 107
+    rows = math.prod(geometry.taps) * channels
+    grid = rng.random((-(-rows // block), -(-outputs // block))) < density
+    layout = Layout.of(grid, block, (-rows % block, -outputs % block))
+    tiles, matrix = tiles_of(layout, rng.integers(-128, 128, layout.shape, np.int8))
+    x = np.sign(normal(rng, (3, *geometry.sizes, channels), "float32"))
+    inputs = {"x": x, "tiles": tiles, "scales": np.ones(outputs, np.float32)}
+    attributes = attributes_of(geometry, layout=layout.encode(), taps=list(geometry.taps))
+    kernel = dense.wide(matrix).reshape(*geometry.taps, channels, outputs)
+    y = backend.run("PackedConv", inputs, attributes)["y"]
+    assert_close(y, geometry.conv(dense.wide(x), kernel))
+
+
+@pytest.mark.parametrize(("positions", "channels", "outputs"), [(500, 1040, 40), (130, 2048, 150)])
+def test_int8_rows_that_do_not_fit_the_cache(backend, rng, positions, channels, outputs):
+    geometry = Geometry((positions,), (1,), (1,), (1,), "same")
+    x = normal(rng, (1, positions, channels), "float32")
+    check_packed(backend, rng, geometry, x, outputs, True, "silu", bias="same", residual=True)
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize("channels", [24, 32, 48])
 @pytest.mark.parametrize("name", ["3x3", "1x1", "stem"])
 def test_int8_keeps_the_images_of_a_batch_apart(backend, rng, name, channels):
     geometry = GEOMETRIES[name]

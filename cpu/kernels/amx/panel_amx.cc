@@ -277,7 +277,7 @@ class AmxProduct {
 // Each row block stages all the weights, which takes as long as multiplying 32 rows by them.
 template <class Format>
 constexpr PanelKernel kAmxKernel = {
-    RunRowBlock<AmxProduct<Format>>, nullptr, Format::kRows, Format::kRows, 1, 2, 8,
+    RunRowBlock<AmxProduct<Format>>, nullptr, Format::kRows, Format::kRows, 2, 8,
     AmxProduct<Format>::kStepTiles,  512};
 
 }  // namespace
