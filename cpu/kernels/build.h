@@ -20,6 +20,7 @@
   X(Conv, ConvJob)                           \
   X(ConvFilterGrad, ConvFilterGradJob)       \
   X(DirectProduct, DirectProductJob)         \
+  X(ShallowConv, ShallowConvJob)             \
   X(Winograd, WinogradJob)                   \
   X(ImagePeaks, ImagePeaksJob)               \
   X(Channelwise, ChannelwiseJob)             \

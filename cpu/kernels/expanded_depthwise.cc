@@ -8,9 +8,7 @@ namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
 void Expand(const ExpandedDepthwiseJob& job, const ImagePart& y, int64_t end, int worker) {
-#if TFBS_LANES == 16
   if (job.is_shallow) return ShallowExpansionInto(job.expansion.panels, y, end);
-#endif
   DirectProductInto(job.expansion, y, end, worker);
 }
 

@@ -21,7 +21,7 @@ struct ImagePart {
 
 // Fills the part up to position `end`. Its first channel must start a panel.
 void DirectProductInto(const DirectProductJob& job, const ImagePart& y, int64_t end, int worker);
-// The same for an expansion that `is_shallow`, into a part of up to four panels.
+// The same for an expansion that `is_shallow`.
 void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end);
 
 // Writes the part's channels of the output positions from `begin` to `end`, which read only it.

@@ -130,6 +130,13 @@ struct DirectProductJob {
   const int32_t* piece_sources;  // 0 to pieces - 1
 };
 
+// A convolution with few inputs. A task is one of the `pieces` of a line of outputs.
+struct ShallowConvJob {
+  PanelJob panels;
+  int64_t pieces;
+  Scratch<float> lines;  // what each run of taps reads for the piece
+};
+
 // The quantised inputs of one group, which has kTiles tiles.
 template <int kTiles>
 struct GroupRecord {
@@ -158,7 +165,7 @@ struct ExpandedDepthwiseJob {
   DirectProductJob expansion;
   ChannelwiseJob depthwise;
   int64_t bands, slices;  // of an image
-  bool is_shallow;        // whether shallow_expansion.cc takes the expansion
+  bool is_shallow;        // whether shallow_product.cc takes the expansion
   Scratch<float> expanded;
 };
 

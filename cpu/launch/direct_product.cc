@@ -24,6 +24,31 @@ void ReadRunsInPlace(const PanelJob& job, DirectProductJob& direct, Context& con
 
 }  // namespace
 
+bool TryShallowConv(const PanelJob& job, Context& context) {
+  // The weights stay in the cache, and the lines that a piece reads fit L1.
+  constexpr int64_t kMostInputs = 256, kMostPiece = 128;
+  const ImageWindow& window = job.patches.window;
+  const ConvAxis& axis = window.geometry.axes[2];
+  const bool is_plain = job.args.weights.values.dtype == DType::kFloat32 && IsDense(job) &&
+                        !job.residual && !job.patches.gains;
+  const bool is_shallow = job.patches.gather == Patches::Gather::kElements &&
+                          job.x_stride <= kMostInputs && 4 * CountWeights(job) <= kSliceBytes;
+  // The microkernel needs its rows on one line, and copying must not be wasted.
+  const bool suits_lines =
+      axis.output >= DirectProductJob::kMostRows && axis.dilation == 1 && axis.stride <= axis.taps;
+  if (!is_plain || !is_shallow || !suits_lines) return false;
+
+  const int workers = context.Workers(1.0 * job.args.rows * (CountWeights(job) + 8 * job.outputs) /
+                                      context.build.lanes);
+  ShallowConvJob shallow{job, CeilDiv(axis.output, kMostPiece), {}};
+  const int64_t line_floats = (kMostPiece * axis.stride + axis.taps) * window.channels;
+  shallow.lines =
+      context.TakeScratch<float>(workers, window.geometry.taps() / axis.taps * line_floats);
+  context.RunInShares(context.build.ShallowConv, shallow,
+                      job.args.rows / axis.output * shallow.pieces, workers);
+  return true;
+}
+
 bool TryDirectProduct(PanelJob job, Context& context) {
   // The slice of a single microkernel may be this large.
   constexpr int64_t kMostSliceBytes = 300 << 10;

@@ -20,9 +20,9 @@ bool SuitsOneKernel(const ExpandedDepthwiseArgs& args) {
 // The kernel for few inputs needs dense weights, and a line that fills its microkernel. With more
 // inputs the direct product is faster, since it prefetches the weights.
 bool IsShallow(const PanelJob& product, const ConvGeometry& geometry, const Build& build) {
-  constexpr int64_t kMostInputs = 128;
-  return build.lanes == kTileSide && product.x_stride <= kMostInputs && IsDense(product) &&
-         !product.panels_are_mostly_lone && geometry.axes[2].input >= DirectProductJob::kMostRows;
+  const int64_t most_inputs = 8 * build.lanes;
+  return product.x_stride <= most_inputs && IsDense(product) && !product.panels_are_mostly_lone &&
+         geometry.axes[2].input >= DirectProductJob::kMostRows;
 }
 
 // How many lines of outputs a band may have. The lines that two bands read are expanded twice, so a

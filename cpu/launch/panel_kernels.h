@@ -37,6 +37,7 @@ bool HasMaskedTap(const PanelJob& job);
 void LaunchWinograd(const PanelJob& job, Context& context);
 // These give false if their kernel, which reads x in place, does not suit the job.
 bool TryDirectProduct(PanelJob job, Context& context);
+bool TryShallowConv(const PanelJob& job, Context& context);
 bool TryDirectInt8(const PanelJob& job, Context& context);
 
 }  // namespace tfbs::cpu

@@ -232,7 +232,7 @@ void Launch(const PackedConvArgs& args, Context& context) {
   job.patches.gather = GatherFor(args);
   job.patches.window = TakeWindow(args.geometry, args.channels, context);
   job.patches.gains = args.gains;
-  if (TryDirectInt8(job, context)) return;
+  if (TryDirectInt8(job, context) || TryShallowConv(job, context)) return;
   if (args.product.weights.scales && job.patches.gather == Patches::Gather::kTiles) {
     return LaunchInt8Images(job, context);
   }

@@ -143,6 +143,25 @@ def test_few_channels_on_long_lines(backend, rng, channels, taps, outputs):
     check_packed(backend, rng, geometry, x, outputs, False, "silu", bias="same", residual=True)
 
 
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry((700,), (10,), (5,), (1,), "same"),
+        Geometry((300,), (3,), (1,), (1,), ((140, 9),)),
+        Geometry((5, 13), (3, 3), (2, 2), (2, 1), "same"),
+        Geometry((2, 7), (7, 7), (1, 1), (1, 1), ((8, 3), (3, 3))),
+        Geometry((3, 4, 24), (2, 3, 4), (1, 2, 4), (1, 1, 1), "same"),
+    ],
+    ids=["long line", "pieces of padding", "dilated lines", "lines of padding", "three axes"],
+)
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 8), (3, 32), (5, 75)])
+@pytest.mark.parametrize("activation", ["relu6", "prelu"])
+def test_first_layers(backend, rng, geometry, channels, outputs, activation):
+    """Without a residual, the lines that they read are copied with their padding."""
+    x = normal(rng, (2, *geometry.sizes, channels), "float32")
+    check_packed(backend, rng, geometry, x, outputs, False, activation, bias="same")
+
+
 @pytest.mark.parametrize(("channels", "outputs"), [(128, 136), (544, 20), (120, 88)])
 def test_weights_that_do_not_fit_the_cache(backend, rng, channels, outputs):
     """They go in slices, or else through packed rows. Either way an image has its own bits."""

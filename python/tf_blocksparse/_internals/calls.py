@@ -18,7 +18,7 @@ from tensorflow.python.ops.parallel_for import pfor
 
 # The public ways of calling an op take longer than a small op does.
 EagerTensor = tf.__internal__.EagerTensor
-dtype_enum = EagerTensor._datatype_enum
+dtype_enum, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple
 op_definition = op_def_registry.get  # no public call gives a loaded op's default attributes
 
 

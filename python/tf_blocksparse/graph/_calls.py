@@ -262,9 +262,15 @@ def as_plain_arrays(args: Sequence[Any]) -> tuple[Any, list[Any]] | None:
         else:
             names.append(None)
             arrays.append(argument)
-    if any(type(x) not in (_internals.EagerTensor, np.ndarray) for x in arrays):
-        return None
-    return (*names, *[(type(x), x.dtype, *x.shape) for x in arrays]), arrays
+    kinds = []
+    for x in arrays:
+        if type(x) is _internals.EagerTensor:
+            kinds.append((_internals.dtype_enum(x), _internals.shape_tuple(x)))
+        elif type(x) is np.ndarray:
+            kinds.append((x.shape, x.dtype))
+        else:
+            return None
+    return (*names, *kinds), arrays
 
 
 def leaves_by_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
