@@ -56,6 +56,20 @@ class FlatFunction:
         self._dtypes = [x.dtype for x in function.inputs]
         self._outputs = len(function.function_type.flat_outputs)
         self._gives_one_tensor = isinstance(function.structured_outputs, tf.Tensor)
+        self._inline: tf.Tensor | None = None
+        self._inline_attributes: tuple[Any, ...] = ()
+
+    def make_inline(self) -> None:
+        """Makes later calls run on the caller's thread, as tf_ops/inline_call.cc describes."""
+        definition = self._function.function_def
+        types = [each.type for each in definition.signature.input_arg]
+        given = len(types) - len(self._captured)
+        inputs = [tf.constant(definition.SerializeToString()), *self._captured]
+        results = [each.type for each in definition.signature.output_arg]
+        self._inline_attributes = "Tin", types[:given], "Tout", results
+        (self._inline,) = execute_unrecorded(
+            "TfBlocksparseMakeInlineFunction", 1, inputs, ("Tcaptured", types[given:])
+        )
 
     def __call__(self, arrays: Sequence[Any], executor: str = "") -> Any:
         """An executor that the user has chosen comes before `executor`."""
@@ -66,12 +80,16 @@ class FlatFunction:
         if tape_may_record():
             return self._function._call_flat(tensors, self._captured)
         options = context.context().function_call_options
-        attributes = (
-            *("executor_type", options.executor_type or executor),
-            *("config_proto", options.config_proto_serialized),
-        )
-        inputs = tensors + self._captured
-        results = execute_unrecorded(self._name, self._outputs, inputs, attributes)
+        if self._inline is not None and not options.executor_type:
+            op, inputs = "TfBlocksparseCallInline", [self._inline, *tensors]
+            attributes = self._inline_attributes
+        else:
+            op, inputs = self._name, tensors + self._captured
+            attributes = (
+                *("executor_type", options.executor_type or executor),
+                *("config_proto", options.config_proto_serialized),
+            )
+        results = execute_unrecorded(op, self._outputs, inputs, attributes)
         if self._gives_one_tensor:
             return results[0]
         return self._function.function_type.pack_output(results)

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_blocksparse import _internals
+from tf_blocksparse.graph.ir import stock_ops
 from tf_blocksparse.ops._signature import NATIVE
 
 # This executor runs the ops one after another. Each op still uses all the intra-op threads.
 _IN_ORDER = "SINGLE_THREADED_EXECUTOR"
+# Stock ops that need none of TensorFlow's rewrites of a graph, either to run or to be fast.
+_PLAIN = {
+    *stock_ops.ELEMENTWISE,
+    *stock_ops.REDUCTIONS,
+    *("ArgMax", "BroadcastTo", "ConcatV2", "Cumsum", "EnsureShape", "ExpandDims", "Fill", "Pack"),
+    *("GatherNd", "GatherV2", "NoOp", "OnesLike", "Pad", "Range", "ReadVariableOp", "Reshape"),
+    *("ReverseV2", "ScatterNd", "Shape", "Size", "Slice", "Softmax", "Split", "SplitV", "Squeeze"),
+    *("StridedSlice", "Tile", "Transpose", "Unpack", "Where", "ZerosLike"),
+}
+# With more, as in a transformer's arithmetic on sizes, Grappler saves as much as running inline.
+_MOST_STOCK_OPS = 64
 
 
 class EagerCall:
@@ -26,6 +39,10 @@ class EagerCall:
         # Ops on several devices wait for each other, and in order they could wait for ever.
         has_one_device = len(tf.config.list_logical_devices()) == 1
         self._runs_in_order = has_one_device and may_run_in_order(function.graph)
+        if self._runs_in_order and may_run_inline(function.graph):
+            # Only TensorFlow's own way of calling adds the kernels that oneDNN has for some dtypes.
+            with contextlib.suppress(tf.errors.NotFoundError):
+                self._flat.make_inline()
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if not self._runs_in_order:
@@ -61,3 +78,10 @@ def may_run_in_order(graph: tf.Graph) -> bool:
         cost = 1 if is_work and not is_ours else 0
         depths[op] = cost + max((depths[x.op] for x in op.inputs), default=0)
     return 2 * (ours + max(depths.values(), default=0)) >= work
+
+
+def may_run_inline(graph: tf.Graph) -> bool:
+    """Whether the graph is ours but for a few plain ops. Inline, TensorFlow does not rewrite it."""
+    types = [op.type for op in graph.get_operations() if op.type not in ("Const", "Placeholder")]
+    stock = [each for each in types if not each.startswith(NATIVE)]
+    return len(stock) < min(len(types), _MOST_STOCK_OPS) and _PLAIN.issuperset(stock)

@@ -156,8 +156,10 @@ class Optimized(_internals.PartOfSavedModels):
         for each in call.inputs:
             each.value = None  # `export` needs only their specs
         self._last = call
-        if shortcut_key and len(self._traces.shortcuts) < _MOST_SHORTCUTS:
-            self._traces.shortcuts[shortcut_key] = call, trace
+        if shortcut_key:
+            if len(self._traces.shortcuts) < _MOST_SHORTCUTS:
+                self._traces.shortcuts[shortcut_key] = call, trace
+            return trace.call_eagerly(arrays)  # so that the first call has the bits of later ones
         return (trace.eager_function if tf.executing_eagerly() else trace.function)(*values)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:

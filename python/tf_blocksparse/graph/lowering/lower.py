@@ -25,7 +25,14 @@ from tf_blocksparse.graph.ir.operations import (
 )
 from tf_blocksparse.graph.ir.stock_ops import is_reshape, slice_index
 from tf_blocksparse.graph.ir.write import ReadConstant
-from tf_blocksparse.graph.lowering import attention, convolution, linear, lookup, packing, recurrence
+from tf_blocksparse.graph.lowering import (
+    attention,
+    convolution,
+    linear,
+    lookup,
+    packing,
+    recurrence,
+)
 from tf_blocksparse.graph.rules.images.windows import window_of
 from tf_blocksparse.ops._elementwise import elementwise
 from tf_blocksparse.ops._norms import fused_norm
