@@ -3,7 +3,7 @@
 
 namespace tfbs::tf_ops {
 
-// The one op without a schema: it needs TensorFlow to hand it its input's buffer.
+// It has no schema, since it needs TensorFlow to hand it its input's buffer.
 inline constexpr char kUpdateSlice[] = "TfBlocksparseUpdateSlice";
 
 }  // namespace tfbs::tf_ops

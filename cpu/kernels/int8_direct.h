@@ -8,8 +8,9 @@
 #ifndef TFBS_CPU_KERNELS_INT8_DIRECT_H_
 #define TFBS_CPU_KERNELS_INT8_DIRECT_H_
 
+#include "cpu/kernels/int8_direct_epilogue.h"
 #include "cpu/kernels/int8_group_records.h"
-#include "cpu/kernels/panel_epilogue.h"
+#include "cpu/kernels/int8_lines.h"
 
 namespace tfbs::cpu::TFBS_ISA {
 
@@ -27,7 +28,7 @@ class DirectInt8Task {
         taps_(job_.patches.window.geometry.taps()),
         tap_groups_(job_.patches.window.channels / (kTiles * kTileSide)),
         table_(reinterpret_cast<const Record**>(direct.table.of(worker))),
-        clamp_(job_.args.activation) {}
+        epilogue_(job_) {}
 
   void Run() {
     if (IsProduct()) QuantizeOwnRows();
@@ -101,11 +102,7 @@ class DirectInt8Task {
       if (rows < kRows) return WithRows<kRows - 1>(rows, first_row);
     }
     MultiplyPanels<kRows>(first_row);
-    if (job_.args.y.dtype != DType::kFloat32) return;
-    const int64_t outputs = job_.outputs, column = task_.first_panel * kTileSide;
-    ActivateAfterClamp(clamp_, job_.slopes, column,
-                       job_.args.y.as<float>() + first_row * outputs + column,
-                       Min(task_.end_panel * kTileSide, outputs) - column, kRows, outputs);
+    epilogue_.FinishRows(first_row, kRows, task_);
   }
 
   template <int kRows>
@@ -128,16 +125,7 @@ class DirectInt8Task {
   TFBS_INLINE void Multiply(int64_t first_row, int64_t panel, Count lanes) {
     Vec totals[kRows][kPanels];
     FindTotals(panel, totals);
-    if (TFBS_MOSTLY(job_.args.y.dtype == DType::kFloat32)) {
-      return Finish(totals, first_row, panel * kTileSide, lanes);
-    }
-#pragma GCC unroll 2
-    for (int v = 0; v < kPanels; ++v) {
-      Vec sums[kRows];
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) sums[row] = totals[row][v];
-      FinishIn16Bits(sums, first_row, kRows, panel + v);
-    }
+    epilogue_.Finish(totals, first_row, panel, lanes);
   }
 
   template <int kRows, int kPanels>
@@ -242,62 +230,20 @@ class DirectInt8Task {
     }
   }
 
-  // Writes float32 results, with as much of the activation as a clamp can do.
-  template <int kRows, int kPanels, class Count>
-  TFBS_INLINE void Finish(Vec (&totals)[kRows][kPanels], int64_t first_row, int64_t column,
-                          Count lanes) const {
-    const MatmulArgs& args = job_.args;
-    const int64_t stride = job_.outputs, start = first_row * stride + column;
-#pragma GCC unroll 2
-    for (int v = 0; v < kPanels; ++v) {
-      const int64_t at = column + v * kLanes;
-      const Vec scale = Load(args.weights.scales.as<const float>() + at, lanes);
-      const Vec bias = args.bias ? Load(args.bias.as<const float>() + at, lanes) : Vec{};
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row) totals[row][v] = Fma(totals[row][v], scale, bias);
-    }
-    if (job_.residual) {
-      const float* residual = job_.residual.as<const float>() + start;
-#pragma GCC unroll 6
-      for (int row = 0; row < kRows; ++row, residual += stride) {
-        asm("" : "+r"(residual));  // or each row's offset would be worked out ahead, and spilled
-#pragma GCC unroll 2
-        for (int v = 0; v < kPanels; ++v) totals[row][v] += Load(residual + v * kLanes, lanes);
-      }
-    }
-    const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
-    float* y = args.y.as<float>() + start;
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row, y += stride) {
-      asm("" : "+r"(y));
-#pragma GCC unroll 2
-      for (int v = 0; v < kPanels; ++v) {
-        Store(y + v * kLanes, Clamp(totals[row][v], least, most), lanes);
-      }
-    }
-  }
-
-  __attribute__((noinline)) void FinishIn16Bits(Vec* sums, int64_t first_row, int rows,
-                                                int64_t panel) const {
-    static constexpr float kRowScales[kMostRows] = {1, 1, 1, 1, 1, 1};
-    PanelEpilogue epilogue;
-    epilogue.Start(job_, {first_row, rows, 0, 0, 0, 0}, panel, kRowScales);
-    epilogue.Finish(0, rows, reinterpret_cast<float*>(sums));
-  }
-
   const DirectInt8Job& direct_;
   const PanelJob& job_;
   const DirectTasks::Task task_;
   const int worker_;
   const int64_t taps_, tap_groups_;
   const Record** const table_;
-  const ActivationAsClamp clamp_;
+  const DirectInt8Epilogue epilogue_;
   uintptr_t ahead_;
   int64_t ahead_step_;  // the bytes for each group of each panel
 };
 
 template <int kTiles>
 void DirectInt8(const DirectInt8Job& job, int64_t task, int worker) {
+  if (job.goes_by_lines) return Int8LinesTask(job, job.tasks[task], worker).Run();
   DirectInt8Task<kTiles>(job, job.tasks[task], worker).Run();
 }
 

@@ -22,8 +22,9 @@ TFBS_INLINE void WriteRecords(LoadTile load, GroupRecord<kTiles>* to) {
     square[i] = Abs(load(kTiles * i));
     if (kTiles == 2) square[i] = LargerMagnitude(square[i], Abs(load(2 * i + 1)));
   }
-  const Quantization<1, Vec> quantization(FoldEach(square, LargerMagnitude));
-  Vec factors = quantization.Factor(Splat(1));
+  // With a lower floor, a scale would be subnormal.
+  const Vec peaks = LargerMagnitude(FoldEach(square, LargerMagnitude), Splat(1e-33f));
+  Vec factors = 127 / peaks;
   asm("" : "+m"(factors));  // A broadcast from memory needs no shuffle.
 
   // Each of these vectors has the words of four tiles.
@@ -59,8 +60,10 @@ TFBS_INLINE void WriteRecords(LoadTile load, GroupRecord<kTiles>* to) {
                     Bits(Shuffle<EveryOther<1>>(a, b, LaneIndices{})));
     }
   }
-  // A record ends with its scale and its correction, which are copied together.
-  const Vec scales = quantization.scale(), corrections = Vec(-Bits(sums[0]));
+  // The second term is zero for a finite group, and makes any other's scale NaN.
+  const Vec scales = peaks * (1 / (127 * kRecordHeadroom)) + (peaks - peaks);
+  const Vec corrections = Vec(-Bits(sums[0]));
+  // A record ends with those two, which are copied together.
   Vec endings[2] = {Shuffle<InTurn<0>>(scales, corrections, LaneIndices{}),
                     Shuffle<InTurn<1>>(scales, corrections, LaneIndices{})};
   asm("" : "+m"(endings));

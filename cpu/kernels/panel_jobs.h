@@ -137,6 +137,10 @@ struct ShallowConvJob {
   Scratch<float> lines;  // what each run of taps reads for the piece
 };
 
+// A record's scale is this much too small, so that sums do not overflow before they meet the
+// weights' scales.
+inline constexpr float kRecordHeadroom = 256;
+
 // The quantised inputs of one group, which has kTiles tiles.
 template <int kTiles>
 struct GroupRecord {
@@ -147,9 +151,13 @@ struct GroupRecord {
 
 // The int8 convolution that reads its rows in place, from GroupRecords.
 struct DirectInt8Job {
+  // Those of int8_lines.h. Seven rows divide the lines of the usual images.
+  static constexpr int kLineTaps = 3, kMostLineRows = 7;
+
   PanelJob panels;
   DirectTasks tasks;
   bool is_dense;
+  bool goes_by_lines;  // whether int8_lines.h takes it
   // A window reads each position several times, so `parts` tasks first quantise all the `groups` of
   // the images. In a plain product, each task quantises its own rows.
   char* images;

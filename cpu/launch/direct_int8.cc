@@ -48,6 +48,15 @@ void QuantizeImages(DirectInt8Job& job, const Grouping& grouping, int workers, C
                       job.parts, workers);
 }
 
+bool GoesByLines(const PanelJob& job, const Grouping& grouping) {
+  // On a shorter line, too few of the positions would serve all three taps.
+  constexpr int64_t kShortestLine = 4;
+  const ConvAxis& axis = job.patches.window.geometry.axes[2];
+  const bool is_plain = axis.taps == DirectInt8Job::kLineTaps && axis.stride == 1 &&
+                        axis.dilation == 1 && axis.output >= kShortestLine;
+  return is_plain && grouping.tiles == 1 && job.panels_are_mostly_lone && TapsHaveTheSameTiles(job);
+}
+
 }  // namespace
 
 bool TryDirectInt8(const PanelJob& job, Context& context) {
@@ -69,6 +78,11 @@ bool TryDirectInt8(const PanelJob& job, Context& context) {
   direct.panels = job;
   direct.tasks = CutDirectProduct(rows, panels, {unit, fitting, true}, workers);
   direct.is_dense = IsDense(job);
+  direct.goes_by_lines = GoesByLines(job, grouping);
+  if (const int64_t line = window.geometry.axes[2].output;
+      direct.goes_by_lines && direct.tasks.task_rows > line) {
+    direct.tasks.task_rows = direct.tasks.task_rows / line * line;
+  }
   direct.per_tap = (uint64_t{1} << 63) / grouping.tap_groups + 1;
   direct.table = context.TakeScratch<const void*>(workers, window.geometry.taps() * kRows);
   (is_product ? TakeOwnRows : QuantizeImages)(direct, grouping, workers, context);

@@ -23,6 +23,21 @@ inline bool IsDense(const PanelJob& job) {
   return CountWeights(job) == RoundUp(job.x_stride, kTileSide) * RoundUp(job.outputs, kTileSide);
 }
 
+// Whether each panel reads the same channels at every tap. The channels must be whole tiles.
+inline bool TapsHaveTheSameTiles(const PanelJob& job) {
+  const int64_t tap_tiles = job.patches.window.channels / kTileSide;
+  const int64_t taps = job.patches.window.geometry.taps();
+  for (int64_t panel = 0; panel * kTileSide < job.outputs; panel += job.alike[panel]) {
+    const int32_t* const sources = job.sources + job.starts[panel];
+    const int64_t count = job.starts[panel + 1] - job.starts[panel];
+    if (count % taps != 0) return false;
+    for (int64_t step = count / taps, i = step; i < count; ++i) {
+      if (sources[i] != sources[i - step] + tap_tiles) return false;
+    }
+  }
+  return true;
+}
+
 // The product by panels, which takes any job.
 void LaunchPanelProduct(const PanelJob& job, Context& context);
 // That product, for an int8 convolution that is to gather tiles. It first finds the images' scales.

@@ -16,20 +16,6 @@ bool IsPlain3x3(const ConvGeometry& geometry) {
   return geometry.IsFlat() && is_plain(geometry.axes[1]) && is_plain(geometry.axes[2]);
 }
 
-// The transform mixes the taps, so a tile that only some taps have would be filled in.
-bool TapsHaveTheSameTiles(const PanelJob& job) {
-  const int64_t tap_tiles = job.patches.window.channels / kTileSide;
-  for (int64_t panel = 0; panel * kTileSide < job.outputs; panel += job.alike[panel]) {
-    const int32_t* const sources = job.sources + job.starts[panel];
-    const int64_t count = job.starts[panel + 1] - job.starts[panel];
-    if (count % WinogradJob::kTaps != 0) return false;
-    for (int64_t step = count / WinogradJob::kTaps, i = step; i < count; ++i) {
-      if (sources[i] != sources[i - step] + tap_tiles) return false;
-    }
-  }
-  return true;
-}
-
 // Compares the two methods on one image, in units of one multiply-add.
 bool WinogradPays(const PanelJob& job) {
   // Transforming a weight costs about as much as using it this often.
@@ -54,6 +40,7 @@ int64_t FittingSquares(const ImageWindow& window) {
 
 }  // namespace
 
+// The transform mixes the taps, so a tile that only some taps have would be filled in.
 bool SuitsWinograd(const PanelJob& job) {
   const ImageWindow& window = job.patches.window;
   return job.args.weights.values.dtype == DType::kFloat32 &&

@@ -240,6 +240,49 @@ def test_int8_sums_are_exact_for_any_layout(backend, rng, name, channels, block,
     assert_close(y, geometry.conv(dense.wide(x), kernel))
 
 
+@pytest.mark.every_dot
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        *(Geometry((3, width), (3, 3), (1, 1), (1, 1), "same") for width in (4, 7, 9, 30)),
+        Geometry((200,), (3,), (1,), (1,), ((12, 1),)),
+        Geometry((6, 9), (2, 3), (2, 1), (2, 1), ((5, 0), (0, 0))),
+        Geometry((2, 3, 6), (3, 1, 3), (1, 1, 1), (1, 1, 1), "same"),
+    ],
+    ids=["4", "7", "9", "30", "one axis", "strided lines", "three axes"],
+)
+def test_int8_with_the_same_lone_panels_at_each_tap(backend, rng, geometry, dtype):
+    """AVX-512 takes three taps of a line together. The second panel has no tile."""
+    channels, outputs = 80, 75
+    grid = rng.random((5, 5)) < 0.5
+    grid[:, 1] = False
+    layout = Layout.of(np.tile(grid, (math.prod(geometry.taps), 1)), 16, (0, 5))
+    tiles, matrix = tiles_of(layout, rng.integers(-128, 128, layout.shape, np.int8))
+    x = np.sign(normal(rng, (3, *geometry.sizes, channels), dtype))
+    inputs = {"x": x, "tiles": tiles, "scales": np.full(outputs, 2**-9, np.float32)}
+    kernel = dense.wide(matrix).reshape(*geometry.taps, channels, outputs) * 2**-9
+    z = geometry.conv(dense.wide(x), kernel)
+    inputs["residual"] = normal(rng, z.shape, dtype)
+    exact = activated(rng, z + dense.wide(inputs["residual"]), "prelu", inputs)
+    attributes = attributes_of(
+        geometry, layout=layout.encode(), taps=list(geometry.taps), activation="prelu"
+    )
+    assert_close(backend.run("PackedConv", inputs, attributes)["y"], exact)
+
+
+@pytest.mark.every_dot
+@pytest.mark.parametrize("channels", [48, 64])
+@pytest.mark.parametrize("size", [3e-33, 1e36])
+def test_int8_on_tiny_and_huge_images(backend, rng, channels, size):
+    geometry = GEOMETRIES["3x3"]
+    inputs, attributes, kernel = packed_kernel(rng, geometry, channels, 40, "float32", int8=True)
+    x = normal(rng, (1, *geometry.sizes, channels), "float32") * np.float32(size)
+    y = backend.run("PackedConv", inputs | {"x": x}, attributes)["y"]
+    exact = geometry.conv(dense.wide(x), kernel)
+    assert_close(y / np.float32(size), exact / size, tolerance=QUANTIZED)
+
+
 @pytest.mark.parametrize(("positions", "channels", "outputs"), [(500, 1040, 40), (130, 2048, 150)])
 def test_int8_rows_that_do_not_fit_the_cache(backend, rng, positions, channels, outputs):
     geometry = Geometry((positions,), (1,), (1,), (1,), "same")
