@@ -7,9 +7,13 @@
 namespace tfbs::cpu::TFBS_ISA {
 namespace {
 
-void Expand(const ExpandedDepthwiseJob& job, const ImagePart& y, int64_t end, int worker) {
-  if (job.is_shallow) return ShallowExpansionInto(job.expansion.panels, y, end);
-  DirectProductInto(job.expansion, y, end, worker);
+// The filters arrive while the expansion runs.
+void FetchFilters(const ChannelwiseArgs& args, int64_t first_channel, int64_t end_channel) {
+  for (int64_t tap = 0; tap < args.geometry.taps(); ++tap) {
+    for (int64_t channel = first_channel; channel < end_channel; channel += kTileSide) {
+      Prefetch(args.filters.data, (tap * args.channels + channel) * sizeof(float));
+    }
+  }
 }
 
 }  // namespace
@@ -40,7 +44,16 @@ void ExpandedDepthwise(const ExpandedDepthwiseJob& job, int64_t task, int worker
                            end_channel - first_channel};
   // The band may read only padding, or the image may have no width.
   const int64_t end_position = input_position(bottom);
-  if (expanded.first_position < end_position) Expand(job, expanded, end_position, worker);
+  if (expanded.first_position < end_position) {
+    FetchFilters(args, first_channel, end_channel);
+    const LaterResults later{args.y.as<float>() + output_position(begin) * args.channels,
+                             (end - begin) * width.output, args.channels};
+    if (job.is_shallow) {
+      ShallowExpansionInto(job.expansion.panels, expanded, end_position, later);
+    } else {
+      DirectProductInto(job.expansion, expanded, end_position, worker);
+    }
+  }
   DepthwiseLinesFrom(job.depthwise, expanded, output_position(begin), output_position(end), worker);
 }
 

@@ -19,10 +19,18 @@ struct ImagePart {
   }
 };
 
+// The results that a worker will write next, which a product prefetches meanwhile. Their memory
+// was often another core's in the op before, and takes long to get where the cores share no cache.
+struct LaterResults {
+  const float* data;
+  int64_t positions, stride;
+};
+
 // Fills the part up to position `end`. Its first channel must start a panel.
 void DirectProductInto(const DirectProductJob& job, const ImagePart& y, int64_t end, int worker);
 // The same for an expansion that `is_shallow`.
-void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end);
+void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end,
+                          const LaterResults& later);
 
 // Writes the part's channels of the output positions from `begin` to `end`, which read only it.
 void DepthwiseLinesFrom(const ChannelwiseJob& job, const ImagePart& x, int64_t begin, int64_t end,

@@ -15,6 +15,7 @@ struct ShallowRows {
   const float* x;
   int64_t count, step;
   int64_t runs, run_step, run_inputs;
+  LaterResults later;
 };
 
 // Writes the outputs of one microkernel, from `output` on. There must be kRows rows at least.
@@ -54,9 +55,17 @@ class ShallowProduct {
     const int64_t step = RoundUp(job_.x_stride, kTileSide) * kTileSide;
     const float* const bias = job_.args.bias.as<const float>();
     const Vec least = Splat(clamp_.least), most = Splat(clamp_.most);
+    LaterResults later = rows.later;
+    const int64_t later_step = CeilDiv(later.positions * kRows, rows.count);
     for (int64_t next = 0; next < rows.count; next += kRows) {
       // The last call goes back over some rows, so that it too has kRows.
       const int64_t first = Min(next, rows.count - kRows);
+      for (int64_t i = Min(later_step, later.positions); i > 0; --i) {
+#pragma GCC unroll 4
+        for (int at = 0; at < kVectors * kLanes; at += kTileSide)
+          PrefetchToWrite(later.data + output + at, 0);
+        later.data += later.stride, --later.positions;
+      }
       Vec sums[kRows][kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
@@ -133,10 +142,11 @@ TFBS_INLINE void CopyWithPadding(const float* line, int64_t line_size, int64_t s
 
 }  // namespace
 
-void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end) {
+void ShallowExpansionInto(const PanelJob& job, const ImagePart& y, int64_t end,
+                          const LaterResults& later) {
   const int64_t inputs = job.x_stride;
   const float* const x = job.args.x.as<const float>() + y.first_position * inputs;
-  const ShallowRows rows{x, end - y.first_position, inputs, 1, 0, inputs};
+  const ShallowRows rows{x, end - y.first_position, inputs, 1, 0, inputs, later};
   MultiplyShallow<false>(job, rows, y);
 }
 
@@ -166,8 +176,10 @@ void ShallowConv(const ShallowConvJob& shallow, int64_t task, int worker) {
   });
   pad_until(runs);
 
-  const ShallowRows rows{copy, count, axis.stride * channels, runs, size, axis.taps * channels};
   float* const y = job.args.y.as<float>() + (line * axis.output + begin) * job.outputs;
+  const LaterResults of_next_piece{y + count * job.outputs, count, job.outputs};
+  const ShallowRows rows{
+      copy, count, axis.stride * channels, runs, size, axis.taps * channels, of_next_piece};
   MultiplyShallow<true>(job, rows, {y, 0, 0, job.outputs});
 }
 
