@@ -84,17 +84,28 @@ struct Team::State : std::enable_shared_from_this<State> {
     std::fenv_t own;
     std::fegetenv(&own);
     int worker = 1;
-    for (auto busy = Clock::now(); Clock::now() - busy < helper_patience.load();) {
-      if (next >= end) {
+    bool has_left = false;
+    int64_t joined = -1;  // the end of the last loop that it worked on
+    for (auto busy = Clock::now(); !has_left && Clock::now() - busy < helper_patience.load();) {
+      if (const int64_t latest = end; next >= latest) {
+        has_left = joined != latest && LeaveIfSpare();
         std::this_thread::yield();
       } else if (Work(true, worker)) {
-        busy = Clock::now();
+        busy = Clock::now(), joined = latest;
       } else {
         break;
       }
     }
     std::fesetenv(&own);
-    --helpers;
+    if (!has_left) --helpers;
+  }
+
+  // After a second wake-up there is a helper too many. It would take turns with another thread on
+  // one core, and delay each loop.
+  bool LeaveIfSpare() {
+    int count = helpers;
+    return count >= static_cast<int>(slots.size()) &&
+           helpers.compare_exchange_strong(count, count - 1);
   }
 
   void Wait() {
