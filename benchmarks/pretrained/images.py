@@ -69,7 +69,8 @@ def _megabytes(optimized: Any) -> float:
 
 def resnet_accuracy(sst2: Path | None, rounds: int) -> Iterator[str]:
     model = presets.image_classifier(presets.RESNET50)
-    batches = np.split(photographs.crops(400, 1), 50)
+    # On 400 crops, the agreement varies by a point from one draw to the next.
+    batches = [each for seed in range(1, 6) for each in np.split(photographs.crops(400, seed), 50)]
     exact, logits = (
         np.concatenate([function(batch) for batch in batches])
         for function in (tf.function(model), bs.optimize(model, quantize="int8", report=None))
