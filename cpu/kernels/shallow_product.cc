@@ -19,6 +19,7 @@ struct ShallowRows {
 };
 
 // Writes the outputs of one microkernel, from `output` on. There must be kRows rows at least.
+// Without kHasRuns each row is one run.
 template <bool kHasRuns>
 class ShallowProduct {
   static constexpr int kRows = DirectProductJob::kMostRows;
@@ -62,8 +63,9 @@ class ShallowProduct {
       const int64_t first = Min(next, rows.count - kRows);
       for (int64_t i = Min(later_step, later.positions); i > 0; --i) {
 #pragma GCC unroll 4
-        for (int at = 0; at < kVectors * kLanes; at += kTileSide)
+        for (int at = 0; at < kVectors * kLanes; at += kTileSide) {
           PrefetchToWrite(later.data + output + at, 0);
+        }
         later.data += later.stride, --later.positions;
       }
       Vec sums[kRows][kVectors];

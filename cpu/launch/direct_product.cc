@@ -1,4 +1,4 @@
-// Cuts a packed convolution or product into tasks for the kernel that reads x in place.
+// Cuts a float32 convolution or product into tasks for the direct product, or for the shallow one.
 #include <numeric>
 
 #include "cpu/launch/direct_tasks.h"
@@ -25,14 +25,16 @@ void ReadRunsInPlace(const PanelJob& job, DirectProductJob& direct, Context& con
 }  // namespace
 
 bool TryShallowConv(const PanelJob& job, Context& context) {
-  // The weights stay in the cache, and the lines that a piece reads fit L1.
-  constexpr int64_t kMostInputs = 256, kMostPiece = 128;
+  constexpr int64_t kMostPiece = 128;  // outputs, so that the lines that they read fit L1
+  // With one vector of outputs the microkernel is bound by its loads, and the direct product is
+  // not.
+  const int64_t most_inputs = job.outputs <= context.build.lanes ? 64 : 256;
   const ImageWindow& window = job.patches.window;
   const ConvAxis& axis = window.geometry.axes[2];
   const bool is_plain = job.args.weights.values.dtype == DType::kFloat32 && IsDense(job) &&
                         !job.residual && !job.patches.gains;
   const bool is_shallow = job.patches.gather == Patches::Gather::kElements &&
-                          job.x_stride <= kMostInputs && 4 * CountWeights(job) <= kSliceBytes;
+                          job.x_stride <= most_inputs && 4 * CountWeights(job) <= kSliceBytes;
   // The microkernel needs its rows on one line, and copying must not be wasted.
   const bool suits_lines =
       axis.output >= DirectProductJob::kMostRows && axis.dilation == 1 && axis.stride <= axis.taps;

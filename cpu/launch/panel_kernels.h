@@ -50,7 +50,7 @@ bool SuitsWinograd(const PanelJob& job);
 // there to hide its inputs, which that method would mix into the rounding errors.
 bool HasMaskedTap(const PanelJob& job);
 void LaunchWinograd(const PanelJob& job, Context& context);
-// These give false if their kernel, which reads x in place, does not suit the job.
+// These give false if their kernel does not suit the job.
 bool TryDirectProduct(PanelJob job, Context& context);
 bool TryShallowConv(const PanelJob& job, Context& context);
 bool TryDirectInt8(const PanelJob& job, Context& context);

@@ -127,12 +127,13 @@ def _after_convolution(linear: Linear, inputs: list[Moments | None]) -> Moments 
 def _products(linear: Linear, x: Moments) -> Array:
     """The mean product of each pair of inputs, weighted by the harm that its errors do.
 
-    The weights were chosen on six pretrained classifiers, and matter little. Each input gets some
-    more variance, so that no weight's error is taken to be harmless.
+    Both estimates of the mean count, since either may be off. Each input gets some more variance,
+    so that no weight's error is taken to be harmless. The factors here and in `_fitted_mean` were
+    chosen on six pretrained classifiers, and matter little.
     """
     variances = x.covariance.diagonal()
-    means = np.float32([x.mean, _fitted_mean(linear, x)])
-    products = x.covariance + means.T @ (means * np.float32([[0.1], [0.3]]))
+    means = np.array([x.mean, _fitted_mean(linear, x)], np.float32)
+    products = x.covariance + (means.T * np.array([0.1, 0.3], np.float32)) @ means
     return np.asarray(products + np.diag(0.2 * (variances + variances.mean())), np.float32)
 
 
