@@ -79,8 +79,9 @@ bool TryDirectInt8(const PanelJob& job, Context& context) {
   direct.tasks = CutDirectProduct(rows, panels, {unit, fitting, true}, workers);
   direct.is_dense = IsDense(job);
   direct.goes_by_lines = GoesByLines(job, grouping);
-  if (const int64_t line = window.geometry.axes[2].output;
-      direct.goes_by_lines && direct.tasks.task_rows > line) {
+  // A task that ended within a line would leave a microkernel few rows.
+  const int64_t line = window.geometry.axes[2].output;
+  if (direct.goes_by_lines && direct.tasks.task_rows > line) {
     direct.tasks.task_rows = direct.tasks.task_rows / line * line;
   }
   direct.per_tap = (uint64_t{1} << 63) / grouping.tap_groups + 1;

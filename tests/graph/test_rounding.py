@@ -82,6 +82,16 @@ def test_odd_statistics_do_no_harm(row, value):
     assert error_of_means(layers, in_one_op, x) < 2 * error_of_means(layers, folded, x)
 
 
+def test_equal_outputs_with_next_to_no_variance():
+    """Fitting the inputs' means to those must not meet a singular system."""
+    rng = np.random.default_rng(3)
+    x = np.float32(rng.normal(size=(2, 16, 16, WIDTH)))
+    layers = network(rng, x)
+    kernel, parameters = layers[1]
+    kernel[..., :8], parameters[:, :8] = kernel[..., :1], [[1e-3], [0.5], [0], [1e-30]]
+    assert error_of_means(layers, in_one_op, x) < 2 * error_of_means(layers, folded, x)
+
+
 @pytest.mark.parametrize("taps", [(1, 1), (3, 3), (5,)])
 def test_a_weight_moves_only_to_the_step_on_its_other_side(taps):
     rng = np.random.default_rng(2)

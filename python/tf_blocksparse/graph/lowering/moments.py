@@ -151,8 +151,10 @@ def _fitted_mean(linear: Linear, x: Moments) -> Array:
     input_doubts, output_doubts = sizes + 0.1 * sizes.mean(), 0.03 * abs(spreads)
     if len(by_tap) > 1:
         output_doubts += 0.1 * np.linalg.norm(np.float32(sizes) @ by_tap, axis=0)
-    weights = _ratio(1, output_doubts)
-    steps = _ridge_regression((input_doubts[:, None] * matrix * weights).T, misses * weights)
+    effects = input_doubts.astype(np.float64)[:, None] * matrix
+    # The second term keeps the system regular where an output has next to no spread.
+    weights = _ratio(1, output_doubts + 1e-4 * np.linalg.norm(effects, axis=0))
+    steps = _ridge_regression((effects * weights).T, misses * weights)
     return np.asarray(x.mean + steps.clip(-1, 1) * input_doubts)
 
 
