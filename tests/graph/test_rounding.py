@@ -92,6 +92,20 @@ def test_equal_outputs_with_next_to_no_variance():
     assert error_of_means(layers, in_one_op, x) < 2 * error_of_means(layers, folded, x)
 
 
+def test_an_offset_that_only_looks_like_a_batch_norm():
+    """Its first term has a number for each group of features, and not for each feature."""
+    rng = np.random.default_rng(4)
+    shapes = (3, 40), (40, 4, 8), (4, 1), (4, 8), (4, 8)
+    x, weight, offset, mean, variance = (np.float32(rng.uniform(1, 2, each)) for each in shapes)
+
+    def layer(x):
+        factor = tf.math.rsqrt(tf.constant(variance))
+        return tf.einsum("bi,igf->bgf", x, weight) * factor + (tf.constant(offset) - factor * mean)
+
+    exact = (np.einsum("bi,igf->bgf", f64(x), weight) - mean) / np.sqrt(f64(variance)) + offset
+    np.testing.assert_allclose(bs.optimize(layer, report=None)(x), exact, rtol=1e-5)
+
+
 @pytest.mark.parametrize("taps", [(1, 1), (3, 3), (5,)])
 def test_a_weight_moves_only_to_the_step_on_its_other_side(taps):
     rng = np.random.default_rng(2)

@@ -173,6 +173,8 @@ def _statistics_in_arithmetic(
         return None
     variance = [each for each in root.parts() if each.size == features][-1]
     offset = next((each.operands[0] for each in parts if each.op == "Sub"), None)
+    if offset and offset.size not in (1, features):
+        return None
     mean = offset.array().astype(np.float64).ravel() if offset else 0
     spread = found.scale * np.sqrt(variance.array().astype(np.float64).ravel())
     return mean + np.zeros(features), spread
