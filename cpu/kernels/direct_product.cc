@@ -84,14 +84,8 @@ class DirectTask {
       for (int row = 0; row < count; ++row) rows_[row] = x + (first + row) * channels_;
       return;
     }
-    const int64_t image_size = job_.patches.window.geometry.Volume(&ConvAxis::input) * channels_;
-    for (int row = 0; row < count; ++row, walk.Next()) {
-      const float* const image = job_.args.x.as<const float>() + walk.image() * image_size;
-      walk.ForTaps([&](int64_t tap, int64_t position) {
-        rows_[tap * kDirectRows + row] =
-            position == WindowWalk::kOutside ? direct_.zeros : image + position * channels_;
-      });
-    }
+    PointAtTaps<kDirectRows>(job_.patches.window, walk, count, job_.args.x.as<const float>(),
+                             channels_, direct_.zeros, rows_);
   }
 
   // The same for runs of taps. Only rows at the image's border are gathered.

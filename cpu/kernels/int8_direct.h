@@ -17,7 +17,7 @@ namespace tfbs::cpu::TFBS_ISA {
 template <int kTiles>
 class DirectInt8Task {
   using Record = GroupRecord<kTiles>;
-  static constexpr int kMostRows = DirectProductJob::kMostRows, kTileWords = kTileSize / 4;
+  static constexpr int kMostRows = DirectProductJob::kMostRows;
 
  public:
   DirectInt8Task(const DirectInt8Job& direct, const DirectTasks::Task& task, int worker)
@@ -34,7 +34,7 @@ class DirectInt8Task {
     if (IsProduct()) QuantizeOwnRows();
     const int64_t count = task_.end_row - task_.first_row, calls = CeilDiv(count, kMostRows);
     // The next task's weights are fetched at the rate that has them all there after the last call.
-    ahead_ = reinterpret_cast<uintptr_t>(Weights(task_.next_panel));
+    ahead_ = reinterpret_cast<uintptr_t>(Int8Tiles(job_, task_.next_panel));
     ahead_step_ = CeilDiv(kTiles * kTileSize, calls);
     WindowWalk walk(job_.patches.window, task_.first_row);
     for (int64_t call = 0, first = task_.first_row; call < calls; ++call) {
@@ -47,10 +47,6 @@ class DirectInt8Task {
   }
 
  private:
-  const uint32_t* Weights(int64_t panel) const {
-    return job_.args.weights.values.as<const uint32_t>() + int64_t{job_.starts[panel]} * kTileWords;
-  }
-
   bool IsProduct() const { return job_.patches.gather == Patches::Gather::kNothing; }
   Record* OwnRows() const { return reinterpret_cast<Record*>(direct_.own_rows.of(worker_)); }
 
@@ -65,34 +61,14 @@ class DirectInt8Task {
 
   // Points the table at what each tap of the next `count` rows reads.
   TFBS_LOOP void FindRows(WindowWalk& walk, int64_t first, int count) const {
-    const int64_t groups = tap_groups_;
-    const Record** const table = table_;
     if (IsProduct()) {
-      const Record* const x = OwnRows() + (first - task_.first_row) * groups;
-      for (int row = 0; row < count; ++row) table[row] = x + row * groups;
+      const Record* const x = OwnRows() + (first - task_.first_row) * tap_groups_;
+      for (int row = 0; row < count; ++row) table_[row] = x + row * tap_groups_;
       return;
     }
-    const ImageWindow& window = job_.patches.window;
-    const int64_t image_groups = window.geometry.Volume(&ConvAxis::input) * groups;
-    const Record* const images = reinterpret_cast<const Record*>(direct_.images);
-    if (walk.AreInside(count)) {
-      const Record* const image = images + walk.image() * image_groups;
-      const int64_t step = window.geometry.axes[2].stride * groups;
-      for (int64_t tap = 0; tap < taps_; ++tap) {
-        const Record* const x = image + walk.Position(tap) * groups;
-        for (int row = 0; row < count; ++row) table[tap * kMostRows + row] = x + row * step;
-      }
-      for (int row = 0; row < count; ++row) walk.Next();
-      return;
-    }
-    const Record* const zeros = reinterpret_cast<const Record*>(direct_.zeros);
-    for (int row = 0; row < count; ++row, walk.Next()) {
-      const Record* const image = images + walk.image() * image_groups;
-      walk.ForTaps([&](int64_t tap, int64_t position) {
-        table[tap * kMostRows + row] =
-            position == WindowWalk::kOutside ? zeros : image + position * groups;
-      });
-    }
+    PointAtTaps<kMostRows>(job_.patches.window, walk, count,
+                           reinterpret_cast<const Record*>(direct_.images), tap_groups_,
+                           static_cast<const Record*>(direct_.zeros), table_);
   }
 
   // Turns the number of rows into a constant, and runs the microkernel over the task's panels.
@@ -134,7 +110,7 @@ class DirectInt8Task {
     for (int i = 0; i < kRows * kPanels; ++i) totals[i / kPanels][i % kPanels] = Vec{};
     const uint32_t* weights[kPanels];
 #pragma GCC unroll 2
-    for (int v = 0; v < kPanels; ++v) weights[v] = Weights(panel + v);
+    for (int v = 0; v < kPanels; ++v) weights[v] = Int8Tiles(job_, panel + v);
     uintptr_t ahead = ahead_;
     const int64_t ahead_step = ahead_step_ * kPanels, tap_groups = tap_groups_;
     const auto add = [&](int64_t tap, int64_t group) __attribute__((always_inline)) {
@@ -150,7 +126,7 @@ class DirectInt8Task {
       AddGroup(x, weights, totals);
 #pragma GCC unroll 2
       for (const uint32_t*& each : weights) {
-        each += kTiles * kTileWords;
+        each += kTiles * kInt8TileWords;
         asm("" : "+r"(each));
       }
     };
@@ -215,16 +191,13 @@ class DirectInt8Task {
   template <int kRows>
   TFBS_INLINE static void AddPairOfWords(const Record* const (&x)[kRows], int word,
                                          const uint32_t* weights, Bits (&sums)[kRows][1]) {
-    using Pairs = uint64_t __attribute__((vector_size(sizeof(Bits))));
     const Bits first = LoadRaw<Bits>(weights + word * kTileSide, Full{});
     const Bits second = LoadRaw<Bits>(weights + (word + 1) * kTileSide, Full{});
     const Ints is_odd = (Iota() & 1) != 0;
     const Bits straight = is_odd ? second : first, crossed = is_odd ? first : second;
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      uint64_t pair;
-      __builtin_memcpy(&pair, x[row]->values + word, sizeof pair);
-      const Vec in = Vec(Pairs{} + pair);
+      const Vec in = SplatTwo(x[row]->values + word);
       const Vec swapped = Shuffle<SwappedRuns<1>>(in, in, LaneIndices{});
       sums[row][0] = Dot4(Bits(swapped), crossed, Dot4(Bits(in), straight, sums[row][0]));
     }

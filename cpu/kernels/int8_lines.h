@@ -7,7 +7,7 @@
 #define TFBS_CPU_KERNELS_INT8_LINES_H_
 
 #include "cpu/kernels/int8_direct_epilogue.h"
-#include "cpu/kernels/window_walk.h"
+#include "cpu/kernels/panel_product.h"
 #include "cpu/simd/dot.h"
 
 namespace tfbs::cpu::TFBS_ISA {
@@ -15,7 +15,7 @@ namespace tfbs::cpu::TFBS_ISA {
 class Int8LinesTask {
   using Record = GroupRecord<1>;
   static constexpr int kTaps = DirectInt8Job::kLineTaps, kMostRows = DirectInt8Job::kMostLineRows;
-  static constexpr int kMostPositions = kMostRows + kTaps - 1, kTileWords = kTileSize / 4;
+  static constexpr int kMostPositions = kMostRows + kTaps - 1;
 
  public:
   Int8LinesTask(const DirectInt8Job& direct, const DirectTasks::Task& task, int worker)
@@ -28,7 +28,7 @@ class Int8LinesTask {
 
   void Run() {
     // The next task's weights are fetched at the rate that has them all there after the last call.
-    ahead_ = reinterpret_cast<uintptr_t>(Weights(task_.next_panel));
+    ahead_ = reinterpret_cast<uintptr_t>(Int8Tiles(job_, task_.next_panel));
     ahead_step_ = CeilDiv(kTaps * kTileSize * kMostRows, task_.end_row - task_.first_row);
     WindowWalk walk(job_.patches.window, task_.first_row);
     for (int64_t first = task_.first_row; first < task_.end_row;) {
@@ -42,10 +42,6 @@ class Int8LinesTask {
   }
 
  private:
-  const uint32_t* Weights(int64_t panel) const {
-    return job_.args.weights.values.as<const uint32_t>() + int64_t{job_.starts[panel]} * kTileWords;
-  }
-
   // Points the table at the positions that each line of taps reads for the next rows.
   TFBS_LOOP void FindPositions(const WindowWalk& walk) const {
     const ImageWindow& window = job_.patches.window;
@@ -84,10 +80,11 @@ class Int8LinesTask {
 #pragma GCC unroll 7
       for (int row = 0; row < kRows; ++row) totals[row][0] = Vec{};
       for (int64_t line = 0; line < lines; ++line) {
-        const uint32_t* weights = Weights(panel) + line * kTaps * tiles * kTileWords;
-        for (int64_t i = 0; i < tiles; ++i, weights += kTileWords, ahead += ahead_step) {
+        const uint32_t* weights = Int8Tiles(job_, panel) + line * kTaps * tiles * kInt8TileWords;
+        for (int64_t i = 0; i < tiles; ++i, weights += kInt8TileWords, ahead += ahead_step) {
           PrefetchToL2(ahead), PrefetchToL2(ahead + kCacheLineBytes);
-          AddTile(table_ + line * kMostPositions, sources[i], weights, tiles * kTileWords, totals);
+          AddTile(table_ + line * kMostPositions, sources[i], weights, tiles * kInt8TileWords,
+                  totals);
         }
       }
       epilogue_.Finish(totals, first_row, panel, Lanes(job_.outputs - panel * kTileSide));

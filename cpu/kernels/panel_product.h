@@ -73,6 +73,12 @@ TFBS_INLINE const float* FloatTiles(const PanelJob& job, int64_t panel) {
   return job.args.weights.values.as<const float>() + int64_t{job.starts[panel]} * kTileSize;
 }
 
+// The same of int8 weights, as words of four.
+constexpr int kInt8TileWords = kTileSize / 4;
+TFBS_INLINE const uint32_t* Int8Tiles(const PanelJob& job, int64_t panel) {
+  return job.args.weights.values.as<const uint32_t>() + int64_t{job.starts[panel]} * kInt8TileWords;
+}
+
 // One worker's product of one row block: Pack packs its rows of x, and Run multiplies them.
 template <class Format>
 class PanelProduct {

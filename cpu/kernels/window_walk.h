@@ -102,6 +102,30 @@ class WindowWalk {
   bool is_line_inside_;
 };
 
+// Fills a table of [taps, kRows] with what each tap of the walk's next `count` positions reads. A
+// position of `images` has `size` elements, and one outside them reads `zeros`.
+template <int kRows, class T>
+TFBS_INLINE void PointAtTaps(const ImageWindow& window, WindowWalk& walk, int count,
+                             const T* images, int64_t size, const T* zeros, const T** table) {
+  const int64_t image_size = window.geometry.Volume(&ConvAxis::input) * size;
+  if (walk.AreInside(count)) {
+    const T* const image = images + walk.image() * image_size;
+    const int64_t step = window.geometry.axes[2].stride * size, taps = window.geometry.taps();
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const T* const first = image + walk.Position(tap) * size;
+      for (int row = 0; row < count; ++row) table[tap * kRows + row] = first + row * step;
+    }
+    for (int row = 0; row < count; ++row) walk.Next();
+    return;
+  }
+  for (int row = 0; row < count; ++row, walk.Next()) {
+    const T* const image = images + walk.image() * image_size;
+    walk.ForTaps([&](int64_t tap, int64_t position) {
+      table[tap * kRows + row] = position == WindowWalk::kOutside ? zeros : image + position * size;
+    });
+  }
+}
+
 }  // namespace tfbs::cpu::TFBS_ISA
 
 #endif  // TFBS_CPU_KERNELS_WINDOW_WALK_H_

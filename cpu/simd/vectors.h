@@ -17,8 +17,8 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 // Subtracting zero keeps every value, -0 included, so it compiles to a bare broadcast.
 TFBS_INLINE Vec Splat(float value) { return value - Vec{}; }
 
-// Gives every pair of lanes the same two floats.
-TFBS_INLINE Vec SplatTwo(const float* from) {
+// Gives every pair of lanes the same two 32-bit words.
+TFBS_INLINE Vec SplatTwo(const void* from) {
   using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
   uint64_t both;
   __builtin_memcpy(&both, from, sizeof both);
